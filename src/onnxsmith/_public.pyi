@@ -1,0 +1,1 @@
+"""The top-level names, as editors and type checkers see them."""

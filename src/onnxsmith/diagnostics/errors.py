@@ -1,0 +1,72 @@
+"""The exceptions that onnxsmith raises. Each carries its diagnostics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location
+
+
+class OnnxsmithError(Exception):
+    """The base of every error. `diagnostics[0]` is the main finding, and `node` its subject."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        *,
+        location: Location | None = None,
+        module_path: str | None = None,
+        fix: str | None = None,
+        node: Any = None,
+        more: Sequence[Diagnostic] = (),
+    ) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.node = node
+        self.diagnostics = [
+            Diagnostic(code, Level.ERROR, message, location, module_path, fix),
+            *more,
+        ]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.diagnostics))
+
+
+class ModelFileError(OnnxsmithError):
+    """A file cannot be read or written as an ONNX model."""
+
+
+class GraphError(OnnxsmithError, ValueError):
+    """A graph is invalid, or an edit would make it so."""
+
+
+class BuildError(OnnxsmithError, ValueError):
+    """An operator was called with inputs or attributes that it does not take."""
+
+
+class ScriptError(OnnxsmithError):
+    """A script cannot become a graph."""
+
+
+class RewriteError(OnnxsmithError):
+    """A rule or an optimizer option is at fault."""
+
+
+class ExportError(OnnxsmithError):
+    """A model cannot be exported as asked."""
+
+
+class UnsupportedOperatorError(ExportError):
+    """The model uses operators, or arguments of them, that have no ONNX form."""
+
+
+class VerificationError(OnnxsmithError):
+    """A model gives other results than its reference. `program` is the faulty export, if any."""
+
+    program: Any = None
+
+
+class HubError(OnnxsmithError):
+    """A Hugging Face model cannot be found, loaded or understood."""

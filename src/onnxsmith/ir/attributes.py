@@ -1,0 +1,44 @@
+"""Attribute values.
+
+They are plain Python values: an int, float, str (bytes if it is not UTF-8), `Tensor`, `Graph` or
+type, or a list of one of those. The classes here cover what plain values cannot say.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+
+class AttributeType(enum.IntEnum):
+    UNDEFINED = 0
+    FLOAT = 1
+    INT = 2
+    STRING = 3
+    TENSOR = 4
+    GRAPH = 5
+    FLOATS = 6
+    INTS = 7
+    STRINGS = 8
+    TENSORS = 9
+    GRAPHS = 10
+    SPARSE_TENSOR = 11
+    SPARSE_TENSORS = 12
+    TYPE_PROTO = 13
+    TYPE_PROTOS = 14
+
+
+@dataclass(frozen=True, slots=True)
+class RefAttr:
+    """Inside a function: the value that the caller gives the function's attribute `name`."""
+
+    name: str
+    type: AttributeType
+
+
+class EmptyList(list[Any]):
+    """An empty list that knows its type. A plain empty list is taken for INTS."""
+
+    def __init__(self, type: AttributeType) -> None:
+        self.type = type

@@ -1,0 +1,49 @@
+"""The active back end, which decides what `op.Add(x, 1)` and `x + 1` do: build, match or compute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from onnxsmith.diagnostics import BuildError
+
+# An `onnxsmith.ops.Backend`, or None outside every builder.
+active_backend: ContextVar[Any] = ContextVar("active_backend", default=None)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Operand, *others: Any) -> Any:
+        operands = (*others, self) if reflected else (self, *others)
+        return self._backend().operator(name, *operands)
+
+    return method
+
+
+class Operand:
+    """Gives a tensor-like object Python's operators. `==` stays identity: use `op.Equal`."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that `array + value` comes here
+
+    def _backend(self) -> Any:
+        if (backend := active_backend.get()) is None:
+            raise BuildError("no-builder", "an operator was used on a value outside every builder")
+        return backend
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lt__, __le__ = _operator("lt"), _operator("le")
+    __gt__, __ge__ = _operator("gt"), _operator("ge")
+    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("invert")
+    __getitem__ = _operator("getitem")
+    __iter__ = None  # without this, Python would iterate through __getitem__ for ever

@@ -1,0 +1,239 @@
+"""Graphs, functions and models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from onnxsmith.diagnostics import GraphError
+from onnxsmith.ir.node import Annotated, Body, Node, Value
+
+
+class Graph(Body):
+    """Nodes in an order in which they can run.
+
+    Iteration goes over the nodes that the graph had when it began and still has, so any edit is
+    safe meanwhile. `initializers` lists the constants that a file declared here; a constant that
+    is merely used needs no entry. `owner` is the node that holds this graph as an attribute.
+    """
+
+    __slots__ = ("_length", "_outputs", "_ring", "initializers", "inputs", "name")
+
+    def __init__(
+        self,
+        inputs: Iterable[Value] = (),
+        outputs: Iterable[Value] = (),
+        *,
+        nodes: Iterable[Node] = (),
+        initializers: Iterable[Value] = (),
+        name: str | None = None,
+    ) -> None:
+        self.name, self.owner, self._notes = name, None, None
+        self.inputs, self.initializers = list(inputs), list(initializers)
+        self._ring = Node("", "", num_outputs=0)  # stands before the first node and after the last
+        self._ring._next = self._ring._previous = self._ring
+        self._length = 0
+        self._outputs: tuple[Value, ...] = ()
+        self.extend(nodes)
+        self.outputs = tuple(outputs)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, values: Sequence[Value]) -> None:
+        for value in self._outputs:
+            value._output_of = tuple(graph for graph in value._output_of if graph is not self)
+        self._outputs = tuple(values)
+        for value in self._outputs:
+            value._output_of += (self,)
+
+    def add_output(self, value: Value, name: str | None = None) -> Value:
+        """Add an output. It goes through an Identity unless a node here makes it for no other."""
+        output = self._claim(value, name)
+        output._output_of += (self,)
+        self._outputs += (output,)
+        return output
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Node]:
+        return (node for node in self.nodes() if node.graph is self)
+
+    def __reversed__(self) -> Iterator[Node]:
+        return (node for node in reversed(self.nodes()) if node.graph is self)
+
+    def nodes(self) -> list[Node]:
+        found, node, ring = [], self._ring._next, self._ring
+        while node is not ring:
+            found.append(node)
+            node = node._next
+        return found
+
+    def all_nodes(self) -> Iterator[Node]:
+        """The nodes of this graph and its subgraphs, each owner before its subgraphs' nodes."""
+        for node in self:
+            yield node
+            for subgraph in node.subgraphs:
+                yield from subgraph.all_nodes()
+
+    def all_graphs(self) -> Iterator[Graph]:
+        yield self
+        for node in self.all_nodes():
+            yield from node.subgraphs
+
+    def captured(self) -> list[Value]:
+        """The values of enclosing graphs that this graph reads, constants included."""
+        graphs, nodes = list(self.all_graphs()), list(self.all_nodes())
+        local = {value for graph in graphs for value in (*graph.inputs, *graph.initializers)}
+        local.update(value for node in nodes for value in node.outputs)
+        read = [value for node in nodes for value in node.inputs]
+        read += [value for graph in graphs for value in graph.outputs]
+        return [value for value in dict.fromkeys(read) if value is not None and value not in local]
+
+    def append(self, node: Node) -> None:
+        self._link(node, self._ring)
+
+    def extend(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self._link(node, self._ring)
+
+    def insert_before(self, anchor: Node, *nodes: Node) -> None:
+        self._require_own(anchor)
+        for node in nodes:
+            self._link(node, anchor)
+
+    def insert_after(self, anchor: Node, *nodes: Node) -> None:
+        self._require_own(anchor)
+        following = anchor._next
+        for node in nodes:
+            self._link(node, following)
+
+    def take(self, node: Node) -> Node:
+        """Unlink a node that is about to be inserted elsewhere. It keeps its inputs and users."""
+        self._require_own(node)
+        node._previous._next, node._next._previous = node._next, node._previous
+        node.graph = None
+        self._length -= 1
+        return node
+
+    def remove(self, node: Node) -> None:
+        """Delete a node whose outputs nothing reads, and release what it reads."""
+        if node.is_used():
+            raise GraphError("invalid-edit", f"the node {node} is still in use", node=node)
+        self.take(node).set_inputs(())
+        for subgraph in node.subgraphs:
+            for graph in subgraph.all_graphs():
+                graph.outputs = ()
+            for inner in subgraph.all_nodes():
+                inner.set_inputs(())
+
+    def sort(self) -> None:
+        """Put each node after those it depends on, in subgraphs too, moving as few as it can."""
+        for graph in list(self.all_graphs()):
+            for node in graph._sorted():
+                graph.append(graph.take(node))
+
+    def _sorted(self) -> list[Node]:
+        finished: dict[Node, None] = {}
+        visiting: set[Node] = set()
+        stack = self.nodes()[::-1]
+        while stack:
+            node = stack[-1]
+            if node in finished or node in visiting:
+                finished[stack.pop()] = None
+                continue
+            visiting.add(node)
+            read = [*node.inputs, *(value for sub in node.subgraphs for value in sub.captured())]
+            for value in reversed(read):
+                source = None if value is None else value.producer()
+                if source is not None and source.graph is self and source not in finished:
+                    if source in visiting:
+                        raise GraphError("graph-cycle", f"{source} depends on itself", node=source)
+                    stack.append(source)
+        return list(finished)
+
+    def _link(self, node: Node, before: Node) -> None:
+        if node.graph is not None:
+            raise GraphError("invalid-edit", f"the node {node} is in a graph already", node=node)
+        node._previous, node._next = before._previous, before
+        before._previous._next = node
+        before._previous = node
+        node.graph = self
+        self._length += 1
+
+    def _require_own(self, node: Node) -> None:
+        if node.graph is not self:
+            raise GraphError("invalid-edit", f"the node {node} is not in this graph", node=node)
+
+    def _claim(self, value: Value, name: str | None) -> Value:
+        producer = value.producer()
+        if producer is None or producer.graph is not self or value.is_graph_output():
+            self.append(copy := Node("", "Identity", [value]))
+            copy.outputs[0].type, copy.outputs[0].symbolic = value.type, value.symbolic
+            value = copy.outputs[0]
+        value.name = name or value.name
+        return value
+
+    def _replace_output(self, old: Value, new: Value) -> None:
+        heir = self._claim(new, old.name)
+        if old._notes:
+            heir._notes = old._notes
+        if heir.type is None or (heir.shape is None and old.shape is not None):
+            heir.type = old.type
+        self.outputs = [heir if value is old else value for value in self._outputs]
+
+    def __repr__(self) -> str:
+        return f"Graph({self.name!r}, {self._length} nodes)"
+
+
+class Function(Annotated):
+    """A model-local function. `attributes` maps each name to its default, or to None."""
+
+    def __init__(
+        self,
+        domain: str,
+        name: str,
+        graph: Graph,
+        *,
+        opset_imports: dict[str, int],
+        attributes: dict[str, Any] | None = None,
+        overload: str = "",
+    ) -> None:
+        self.domain, self.name, self.overload, self.graph = domain, name, overload, graph
+        self.opset_imports, self.attributes, self._notes = opset_imports, attributes or {}, None
+
+    def identifier(self) -> tuple[str, str, str]:
+        return self.domain, self.name, self.overload
+
+    def __repr__(self) -> str:
+        return f"Function({self.domain!r}, {self.name!r}, {len(self.graph)} nodes)"
+
+
+class Model(Annotated):
+    """A graph, the opsets that it is written in, and the functions that it calls."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        opset_imports: dict[str, int],
+        ir_version: int = 10,
+        functions: Iterable[Function] = (),
+        producer_name: str = "",
+        producer_version: str = "",
+        domain: str = "",
+        model_version: int = 0,
+    ) -> None:
+        self.graph, self.opset_imports, self.ir_version = graph, opset_imports, ir_version
+        self.functions = {function.identifier(): function for function in functions}
+        self.producer_name, self.producer_version = producer_name, producer_version
+        self.domain, self.model_version, self._notes = domain, model_version, None
+
+    def __repr__(self) -> str:
+        return f"Model({self.graph!r}, opsets {self.opset_imports})"

@@ -1,0 +1,118 @@
+"""Constant tensors. A weight is a reference to bytes, which move only when a file is written."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.ir.dtypes import DataType
+from onnxsmith.ir.types import TensorType
+
+Array = np.ndarray[Any, np.dtype[Any]]
+CHUNK_BYTES = 4 << 20
+
+
+class Tensor(ABC):
+    """An immutable array whose type and shape are known without reading it."""
+
+    dtype: DataType
+    shape: tuple[int, ...]
+    # False for a meta-device weight, or one whose external data is missing.
+    available = True
+
+    @abstractmethod
+    def numpy(self) -> Array:
+        """The elements. This is a view where it can be, so never write to it."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return -(-self.size * self.dtype.bitwidth // 8)
+
+    def blocks(self) -> Iterator[Array]:
+        """The elements in row-major order, as contiguous arrays of about `CHUNK_BYTES`."""
+        return blocks_of(self.numpy())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({TensorType(self.dtype, self.shape)})"
+
+
+class ArrayTensor(Tensor):
+    """A NumPy array of any layout: in memory, mapped, or a view of torch storage."""
+
+    def __init__(self, array: Array) -> None:
+        self.dtype, self.shape = DataType.from_numpy(array.dtype), array.shape
+        self._array = array.astype(self.dtype.numpy(), copy=False)
+
+    def numpy(self) -> Array:
+        return self._array
+
+
+class LazyTensor(Tensor):
+    """`function` of the arrays of `sources`, computed on each request and never kept.
+
+    Pass `rowwise=True` if a range of the result's first axis needs only that range of each
+    source, as in a cast or a scaling. It is then written in chunks, however large it is.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Array],
+        sources: Sequence[Tensor],
+        dtype: DataType,
+        shape: Sequence[int],
+        *,
+        rowwise: bool = False,
+    ) -> None:
+        self.function, self.sources, self.rowwise = function, tuple(sources), rowwise
+        self.dtype, self.shape = dtype, tuple(shape)
+        self.available = all(source.available for source in sources)
+
+    def numpy(self) -> Array:
+        return self._compute([source.numpy() for source in self.sources])
+
+    def blocks(self) -> Iterator[Array]:
+        if not self.rowwise or self.nbytes <= CHUNK_BYTES:
+            yield from super().blocks()
+            return
+        arrays = [source.numpy() for source in self.sources]
+        rows = max(1, CHUNK_BYTES * self.shape[0] // self.nbytes)
+        for start in range(0, self.shape[0], rows):
+            yield from blocks_of(self._compute([array[start : start + rows] for array in arrays]))
+
+    def _compute(self, arrays: list[Array]) -> Array:
+        return np.asarray(self.function(*arrays), self.dtype.numpy())
+
+
+def tensor(data: Any, dtype: DataType | None = None) -> Tensor:
+    """A tensor from an array or Python values. Python floats become float32, as in ONNX."""
+    if isinstance(data, Tensor):
+        if dtype in (None, data.dtype):
+            return data
+        data = data.numpy()
+    array = np.asarray(data)
+    if dtype is None and array.dtype == np.float64 and not hasattr(data, "dtype"):
+        dtype = DataType.FLOAT
+    with np.errstate(over="ignore"):
+        return ArrayTensor(array if dtype is None else array.astype(dtype.numpy(), copy=False))
+
+
+def blocks_of(array: Array) -> Iterator[Array]:
+    if array.nbytes <= CHUNK_BYTES:
+        yield np.ascontiguousarray(array)
+    elif rows := CHUNK_BYTES * len(array) // array.nbytes:
+        for start in range(0, len(array), rows):
+            yield np.ascontiguousarray(array[start : start + rows])
+    else:
+        for row in array:
+            yield from blocks_of(row)

@@ -1,0 +1,185 @@
+"""The graph back end: the one way to make a node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnxsmith import ir
+from onnxsmith.diagnostics import BuildError
+from onnxsmith.ir import DataType, Graph, Node, Origin, SymbolicDim, Value
+from onnxsmith.ir.backend import active_backend
+from onnxsmith.ops import adapters
+from onnxsmith.ops.backend import Backend
+from onnxsmith.ops.inference import infer_node
+from onnxsmith.ops.literals import literal_tensor, literal_type
+from onnxsmith.ops.opsets import Op, op
+from onnxsmith.ops.schemas import OpSignature, signature
+from onnxsmith.ops.sizes import Sizes
+
+
+class GraphBuilder(Backend):
+    """Adds nodes to `graph`, at its end or ahead of the node `before`.
+
+    Operators are respelled for the versions in `opset_imports`, to which new domains are added.
+    Each output gets its type and shape at once, and each node the current `origin`. An input may
+    be a value, an array, a number, a dim, or a list of numbers, dims and one-element values.
+    Unless `strict`, an element type that the operator's schema lacks is let through, for
+    `ops.legalize` to cast around.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        opset_imports: dict[str, int],
+        *,
+        before: Node | None = None,
+        origin: Origin | None = None,
+        strict: bool = True,
+        parent: GraphBuilder | None = None,
+    ) -> None:
+        self.graph, self.opset_imports, self.before = graph, opset_imports, before
+        self.origin, self.strict = origin, strict
+        self.sizes: Sizes = Sizes(parent and parent.sizes)
+        self._constants: dict[Any, Value] = parent._constants if parent else {}
+        for value in graph.inputs:
+            self.sizes.learn(value)
+
+    @property
+    def opset_version(self) -> int:
+        return self.opset_imports[""]
+
+    def subgraph(self, inputs: Sequence[Value] = (), name: str | None = None) -> GraphBuilder:
+        """A builder for a new graph attribute, whose nodes may read this graph's values."""
+        graph = Graph(inputs, name=name)
+        return GraphBuilder(
+            graph, self.opset_imports, origin=self.origin, strict=self.strict, parent=self
+        )
+
+    def call(
+        self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
+    ) -> Sequence[Value]:
+        opset, known = operator.opset, operator.op_signature
+        values = [
+            x if x is None or type(x) is Value else self._cast(x, literal_type(known, inputs, i))
+            for i, x in enumerate(inputs)
+        ]
+        version = self.opset_imports.setdefault(opset.domain, opset.version)
+        if known is not None:
+            _check_call(known, values, attributes, self.strict)
+        count = outputs or output_count(known, values, attributes)
+        if known is not None and known is not signature(opset.domain, operator.name, version):
+            return adapters.adapt(self, operator, values, attributes, count)
+        return self.add_node(opset.domain, operator.name, values, attributes, count).outputs
+
+    def add_node(
+        self,
+        domain: str,
+        op_type: str,
+        inputs: Sequence[Value | None],
+        attributes: dict[str, Any],
+        outputs: int = 1,
+    ) -> Node:
+        """Add a node exactly as spelled, with no literals, checks or adaptation."""
+        node = Node(domain, op_type, inputs, attributes, num_outputs=outputs, origin=self.origin)
+        if self.before is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self.before, node)
+        infer_node(node, self.opset_imports)
+        for value in node.outputs:
+            for dim in value.shape or ():
+                if type(dim) is SymbolicDim and dim.anonymous:
+                    self.sizes.learn(value)
+                    break
+        return node
+
+    def literal(self, data: Any, dtype: DataType | None = None) -> Value:
+        """`data` as a value of type `dtype`, or of its natural type."""
+        if isinstance(data, Value):
+            return data
+        items = data if isinstance(data, list | tuple) else (data,)
+        kinds = set(map(type, items))
+        if kinds & {Value, SymbolicDim}:
+            with self:
+                made = self._dynamic(data, kinds, dtype)
+                return made if dtype in (None, made.dtype) else op.Cast(made, to=dtype)
+        if not kinds <= {int, float, bool} or len(items) > 16:
+            return ir.constant(literal_tensor(data, dtype))
+        key = repr(data), dtype  # the text tells 0.0 from -0.0 and 1 from True
+        if key not in self._constants:
+            self._constants[key] = ir.constant(literal_tensor(data, dtype))
+        return self._constants[key]
+
+    def _dynamic(self, data: Any, kinds: set[type], dtype: DataType | None) -> Value:
+        if isinstance(data, SymbolicDim):
+            return self.sizes.scalar(data)
+        if kinds <= {int, SymbolicDim}:
+            return self.sizes.vector(data)
+        pieces = [
+            (x if x.rank == 1 else op.Reshape(x, [-1])) if isinstance(x, Value) else [x]
+            for x in data
+        ]
+        if Value not in kinds:
+            pieces = [self.literal(piece, dtype or DataType.FLOAT) for piece in pieces]
+        return op.Concat(*pieces, axis=0)
+
+    def _cast(self, data: Any, like: DataType | Value) -> Value:
+        if isinstance(like, Value):
+            return op.CastLike(self.literal(data), like)
+        return self.literal(data, like)
+
+
+def current_builder() -> GraphBuilder:
+    if not isinstance(backend := active_backend.get(), GraphBuilder):
+        raise BuildError("no-builder", "no graph is being built")
+    return backend
+
+
+def output_count(
+    known: OpSignature | None, inputs: Sequence[Any], attributes: dict[str, Any]
+) -> int:
+    """How many outputs a call has if it does not say: the required ones, or as its arguments imply."""
+    if known is None:
+        return 1
+    for name in ("then_branch", "body"):
+        if isinstance(body := attributes.get(name), Graph):
+            return len(body.outputs) - (known.name == "Loop")
+    if known.name == "Split":
+        if "num_outputs" in attributes or "split" in attributes:
+            return attributes.get("num_outputs") or len(attributes["split"])
+        if len(inputs) > 1 and inputs[1].shape and isinstance(inputs[1].shape[0], int):
+            return inputs[1].shape[0]
+        raise BuildError("bad-operator-call", "Split needs num_outputs, sizes or _outputs")
+    return max(1, sum(parameter.required for parameter in known.outputs))
+
+
+def _check_call(
+    known: OpSignature, inputs: list[Value | None], attributes: dict[str, Any], strict: bool
+) -> None:
+    if len(inputs) > len(known.inputs) and not (known.inputs and known.inputs[-1].variadic):
+        message = f"{known.name} takes at most {len(known.inputs)} inputs, and got {len(inputs)}"
+        raise BuildError("bad-operator-call", message)
+    for position, parameter in enumerate(known.inputs):
+        if parameter.required and (position >= len(inputs) or inputs[position] is None):
+            raise BuildError(
+                "bad-operator-call", f"{known.name} needs its input {parameter.name!r}"
+            )
+    for name, attribute in known.attributes.items():
+        if attribute.required and name not in attributes:
+            raise BuildError("bad-operator-call", f"{known.name} needs its attribute {name!r}")
+    bound: dict[str, DataType] = {}
+    for position, value in enumerate(inputs):
+        if value is None or value.dtype is None:
+            continue
+        parameter, dtype = known.input(position), value.dtype
+        if strict and dtype not in parameter.dtypes:
+            message = f"{known.name} does not take {dtype} for its input {parameter.name!r}"
+            raise BuildError("type-mismatch", message)
+        if (variable := parameter.type_variable) and bound.setdefault(variable, dtype) != dtype:
+            message = (
+                f"{known.name} needs inputs of one type, and got {bound[variable]} and {dtype}"
+            )
+            raise BuildError(
+                "type-mismatch", message, fix="convert one with op.Cast or op.CastLike"
+            )

@@ -1,0 +1,78 @@
+"""The one place that decides which element type a Python literal takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxsmith import ir
+from onnxsmith.diagnostics import BuildError
+from onnxsmith.ir import DataType
+from onnxsmith.ir.backend import Operand
+from onnxsmith.ops.schemas import OpSignature
+
+_NATURAL = {bool: DataType.BOOL, int: DataType.INT64, float: DataType.FLOAT}
+_NATURAL |= {str: DataType.STRING, bytes: DataType.STRING, ir.SymbolicDim: DataType.INT64}
+
+
+def literal_type(known: OpSignature | None, inputs: Sequence[Any], position: int) -> Any:
+    """The type for the literal `inputs[position]`, or the operand of unknown type to cast it like.
+
+    Arrays keep their type. Python numbers take that of a tensor with the same type variable.
+    """
+    data = inputs[position]
+    if own := _own_type(data):
+        return own
+    if known is None or not known.inputs:
+        return _natural_type([data])
+    parameter = known.input(position)
+    peers = [data]
+    if parameter.type_variable is not None:
+        variable = parameter.type_variable
+        peers = [x for i, x in enumerate(inputs) if known.input(i).type_variable == variable]
+    if typed := next(filter(None, map(_own_type, peers)), None):
+        return typed
+    if len(parameter.dtypes) == 1:
+        return min(parameter.dtypes)
+    for peer in peers:
+        if isinstance(peer, Operand):
+            return peer
+    natural = _natural_type(peers)
+    choices = (natural, DataType.INT64, DataType.FLOAT, *sorted(parameter.dtypes))
+    return next((dtype for dtype in choices if dtype in parameter.dtypes), natural)
+
+
+def literal_tensor(data: Any, dtype: DataType | None) -> ir.Tensor:
+    """A constant of `dtype`. Rounding a float to a shorter float is the only loss allowed."""
+    try:
+        with np.errstate(invalid="ignore"):
+            made = ir.tensor(data, dtype)
+        exact = made.dtype.is_integer() or made.dtype == DataType.BOOL
+        if not exact or _own_type(data) or np.array_equal(made.numpy(), data):
+            return made
+    except (TypeError, ValueError, KeyError, OverflowError):
+        pass
+    raise BuildError("type-mismatch", f"{data!r:.60} is not a tensor of type {dtype}")
+
+
+def _own_type(data: Any) -> DataType | None:
+    if isinstance(data, np.ndarray | np.generic):
+        return DataType.from_numpy(data.dtype)
+    dtype = getattr(data, "dtype", None)
+    return dtype if isinstance(dtype, DataType) else None
+
+
+def _natural_type(literals: Sequence[Any]) -> DataType:
+    found = {_own_type(leaf) or _NATURAL.get(type(leaf)) for leaf in _leaves(literals)}
+    order = (DataType.STRING, DataType.DOUBLE, DataType.FLOAT, DataType.INT64, DataType.BOOL)
+    return next((dtype for dtype in (*order, *found) if dtype and dtype in found), DataType.INT64)
+
+
+def _leaves(data: Any) -> Iterator[Any]:
+    if isinstance(data, list | tuple | range):
+        for item in data:
+            yield from _leaves(item)
+    else:
+        yield data
