@@ -1,0 +1,30 @@
+"""The `onnxsmith` command. Each subcommand's module imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+
+import typer
+
+from onnxsmith.diagnostics import OnnxsmithError
+
+COMMANDS = ("export", "optimize", "compare", "inspect", "decompile", "explain")
+
+app = typer.Typer(
+    help="PyTorch to ONNX, fast and never silently wrong.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for name in COMMANDS:
+    app.command(name)(import_module(f"onnxsmith.cli.{name}").command)
+
+
+def main() -> None:
+    try:
+        app()
+    except OnnxsmithError as error:
+        print(error, file=sys.stderr)
+        sys.exit(1)
