@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxsmith.ir import DataType
+from onnxsmith.ops.indexing import getitem, setitem
 from onnxsmith.ops.opsets import op
 
 _DIRECT = {
     **{"add": "Add", "sub": "Sub", "mul": "Mul", "truediv": "Div", "pow": "Pow"},
     **{"lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"},
-    **{"matmul": "MatMul", "neg": "Neg", "abs": "Abs"},
+    **{"matmul": "MatMul", "neg": "Neg", "abs": "Abs", "eq": "Equal"},
 }
 _LOGICAL = {"and": "And", "or": "Or", "xor": "Xor", "invert": "Not"}
 
@@ -49,4 +50,7 @@ def _floordiv(a: Any, b: Any) -> Any:
     return op.Round(exact) if _is_float(a, b) else exact
 
 
-_COMPOSED: dict[str, Callable[..., Any]] = {"mod": _mod, "floordiv": _floordiv}
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    **{"mod": _mod, "floordiv": _floordiv, "getitem": getitem, "setitem": setitem},
+    "ne": lambda a, b: op.Not(op.Equal(a, b)),
+}
