@@ -1,6 +1,16 @@
 """Codes, messages and source locations, and their terminal, SARIF and HTML forms."""
 
-from onnxsmith.diagnostics.context import Context, report
+from onnxsmith.diagnostics.context import (
+    Context,
+    count,
+    enabled,
+    listening,
+    muted,
+    record_verification,
+    recorded,
+    report,
+    stage,
+)
 from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location
 from onnxsmith.diagnostics.errors import (
     BuildError,
@@ -14,11 +24,15 @@ from onnxsmith.diagnostics.errors import (
     UnsupportedOperatorError,
     VerificationError,
 )
+from onnxsmith.diagnostics.formatting import format_tensor_type, format_value, formats, shorten
+from onnxsmith.diagnostics.outcome import Difference, Trial, Verification
+from onnxsmith.diagnostics.reports import reporting
 
 __all__ = [
     "BuildError",
     "Context",
     "Diagnostic",
+    "Difference",
     "ExportError",
     "GraphError",
     "HubError",
@@ -28,7 +42,21 @@ __all__ = [
     "OnnxsmithError",
     "RewriteError",
     "ScriptError",
+    "Trial",
     "UnsupportedOperatorError",
+    "Verification",
     "VerificationError",
+    "count",
+    "enabled",
+    "format_tensor_type",
+    "format_value",
+    "formats",
+    "listening",
+    "muted",
+    "record_verification",
+    "recorded",
     "report",
+    "reporting",
+    "shorten",
+    "stage",
 ]

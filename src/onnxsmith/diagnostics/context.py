@@ -1,38 +1,178 @@
-"""Collecting diagnostics."""
+"""Collecting diagnostics, stage times and tallies. With no listener, each call returns at once."""
 
 from __future__ import annotations
 
+import functools
+import logging
+import os
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import ParamSpec, Self, TypeVar
 
 from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location
+from onnxsmith.diagnostics.errors import OnnxsmithError
+from onnxsmith.diagnostics.formatting import format_value
+from onnxsmith.diagnostics.outcome import Verification
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _open: ContextVar[tuple[Context, ...]] = ContextVar("diagnostics", default=())
+_muted: ContextVar[bool] = ContextVar("muted", default=False)
+
+logger = logging.getLogger("onnxsmith")
+logger.addHandler(logging.NullHandler())  # or Python would print warnings by itself
+if _asked := os.environ.get("ONNXSMITH_LOG"):
+    logger.setLevel(Level.__members__.get(_asked.upper(), Level.NOTE))
+    logger.addHandler(logging.StreamHandler())
+    logger.propagate = False
+
+
+@dataclass
+class Stage:
+    name: str
+    depth: int
+    seconds: float = 0.0
 
 
 class Context:
-    """Collects what is reported inside a `with` block, in nested contexts too."""
+    """Collects what is reported inside a `with` block, in nested contexts too.
 
-    def __init__(self) -> None:
+    Diagnostics below `verbosity` are dropped unformatted; `verbose` also prints the others to
+    stderr. All state is local to the thread or task, and `logging` is left as it was found.
+    """
+
+    def __init__(
+        self,
+        verbosity: int = Level.NOTE,
+        *,
+        warnings_as_errors: bool = False,
+        verbose: bool = False,
+        on_stage: Callable[[str], object] | None = None,
+    ) -> None:
+        self.verbosity = verbosity
+        self.warnings_as_errors = warnings_as_errors
+        self.verbose = verbose
+        self.on_stage = on_stage
         self.diagnostics: list[Diagnostic] = []
+        self.stages: list[Stage] = []
+        self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.verifications: list[Verification] = []
+        self._depth = 0
 
-    def __enter__(self) -> Context:
+    def __enter__(self) -> Self:
         self._token = _open.set((*_open.get(), self))
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         _open.reset(self._token)
+        if isinstance(error, OnnxsmithError):
+            self.diagnostics += error.diagnostics
+
+
+def listening() -> bool:
+    """Whether a context is open, so that tallies are worth the work of making them."""
+    return bool(_open.get())
+
+
+def enabled(level: int) -> bool:
+    """Whether a diagnostic of this level would reach anyone."""
+    for context in _open.get():
+        if level >= context.verbosity:
+            return True
+    return logger.isEnabledFor(level) and not _muted.get()
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Hide work that is only a repetition or a trial from every listener."""
+    contexts, mute = _open.set(()), _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(mute)
+        _open.reset(contexts)
 
 
 def report(
     code: str,
-    message: str,
+    message: str | Callable[[], str],
     *,
     level: Level = Level.NOTE,
     location: Location | None = None,
     module_path: str | None = None,
     fix: str | None = None,
 ) -> None:
-    """Tell the user something that does not stop the work."""
-    diagnostic = Diagnostic(code, level, message, location, module_path, fix)
-    for context in _open.get():
+    """Tell the user something that does not stop the work. A callable message is made on demand."""
+    fatal = level == Level.WARNING and any(context.warnings_as_errors for context in _open.get())
+    if not fatal and not enabled(level):
+        return
+    text = message if isinstance(message, str) else message()
+    if fatal:
+        raise OnnxsmithError(code, text, location=location, module_path=module_path, fix=fix)
+    diagnostic = Diagnostic(code, level, text, location, module_path, fix)
+    listeners = [context for context in _open.get() if level >= context.verbosity]
+    for context in listeners:
         context.diagnostics.append(diagnostic)
+    if any(context.verbose for context in listeners):
+        print(diagnostic, file=sys.stderr)
+    if not _muted.get():
+        logger.log(level, "%s", diagnostic)
+
+
+def count(group: str, name: str, times: int = 1) -> None:
+    """Add to a tally. Reports show every group, such as "rules fired"; they set "operators before"
+    beside "operators after"."""
+    for context in _open.get():
+        context.counts[group][name] += times
+
+
+def record_verification(verification: Verification) -> None:
+    for context in _open.get():
+        context.verifications.append(verification)
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Time a part of the work, for progress displays and reports. Stages nest."""
+    entries = [(context, Stage(name, context._depth)) for context in _open.get()]
+    for context, entry in entries:
+        context.stages.append(entry)
+        context._depth += 1
+        if context.on_stage:
+            context.on_stage(name)
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        seconds = time.perf_counter() - start
+        for context, entry in entries:
+            entry.seconds = seconds
+            context._depth -= 1
+        report("stage", lambda: f"{name} took {seconds:.3f} s", level=Level.DEBUG)
+
+
+def recorded(function: Callable[P, R]) -> Callable[P, R]:
+    """Report each call at debug level, with its arguments and its result or exception."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not enabled(Level.DEBUG):
+            return function(*args, **kwargs)
+        # Formatted before the call, which may change its arguments.
+        shown = [*map(format_value, args), *(f"{k}={format_value(v)}" for k, v in kwargs.items())]
+        call = f"{function.__qualname__}({', '.join(shown)})"
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            report("call", f"{call} raised {format_value(error)}", level=Level.DEBUG)
+            raise
+        report("call", f"{call} -> {format_value(result)}", level=Level.DEBUG)
+        return result
+
+    return wrapper

@@ -1,0 +1,59 @@
+"""What the commands have in common: `--report`, the progress display and tables."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxsmith.diagnostics import Context, Level, reporting
+
+ReportOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--report", metavar="FILE", help="Write a .html or .sarif report, on failure too."
+    ),
+]
+
+
+@contextmanager
+def running(title: str, report: Path | None = None) -> Iterator[Context]:
+    """Wrap a command's work: show each stage on a terminal, write the report, and end by
+    printing the notes and warnings. The context has the stage times and tallies."""
+    context = Context()
+    try:
+        with reporting(report, title=title), _progress(context), context:
+            yield context
+    finally:
+        for diagnostic in context.diagnostics:
+            if diagnostic.level < Level.ERROR:  # errors are printed where they are caught
+                print(diagnostic, file=sys.stderr)
+
+
+def _progress(context: Context) -> ExitStack:
+    stack = ExitStack()
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+        display = Progress(*columns, console=Console(stderr=True), transient=True)
+        task = stack.enter_context(display).add_task("starting", total=None)
+        context.on_stage = lambda name: display.update(task, description=name)
+    return stack
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a plain table to stdout. Cells are shown as they are, never read as markup."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(name, overflow="fold") for name in headers), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    width = None if sys.stdout.isatty() else 10_000  # piped lines are never wrapped
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)

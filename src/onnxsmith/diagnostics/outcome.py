@@ -1,0 +1,82 @@
+"""The numbers that a verification leaves behind, as plain data for callers and reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How far one value is from its reference. `problem` says what is wrong, if anything is."""
+
+    name: str
+    type: str
+    max_abs: float = 0.0
+    # The largest error as a share of the reference's largest magnitude.
+    max_rel: float = 0.0
+    problem: str | None = None
+    # Why the values were not compared in full.
+    note: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.problem is None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One set of inputs: the difference in each output, or why the set was skipped."""
+
+    label: str
+    outputs: tuple[Difference, ...] = ()
+    skipped: str | None = None
+    # What went wrong other than in an output, such as the model failing to run.
+    failure: str | None = None
+
+    @property
+    def problem(self) -> str | None:
+        wrong = (f"output {d.name!r} {d.problem}" for d in self.outputs if not d.ok)
+        return self.failure or next(wrong, None)
+
+    @property
+    def ok(self) -> bool:
+        return self.problem is None
+
+
+@dataclass
+class Verification:
+    """Every trial that was run. It is true if at least one was compared and none differs."""
+
+    trials: list[Trial] = field(default_factory=list)
+    # Why nothing could be checked.
+    unverified: str | None = None
+    # On a mismatch: the difference at each inner value in running order, and the first to matter.
+    layers: list[Difference] = field(default_factory=list)
+    first_difference: Difference | None = None
+
+    @property
+    def compared(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.skipped is None]
+
+    @property
+    def mismatch(self) -> Trial | None:
+        return next((trial for trial in self.trials if not trial.ok), None)
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.compared) and self.mismatch is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        if trial := self.mismatch:
+            return f"mismatch on {trial.label}: {trial.problem}"
+        if not (compared := self.compared):
+            return f"unverified: {self.unverified}"
+        worst = max((d.max_abs for trial in compared for d in trial.outputs), default=0.0)
+        skipped = len(self.trials) - len(compared)
+        return (
+            f"verified on {len(compared)} input set{'s' * (len(compared) > 1)}"
+            f"{f' ({skipped} skipped)' if skipped else ''}, largest error {worst:.2g}"
+        )
