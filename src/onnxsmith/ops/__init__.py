@@ -3,7 +3,7 @@
 from onnxsmith.ops.backend import Backend
 from onnxsmith.ops.builder import GraphBuilder, current_builder
 from onnxsmith.ops.control import branch, loop, subgraph
-from onnxsmith.ops.inference import infer_node
+from onnxsmith.ops.inference import infer_node, infer_shapes
 from onnxsmith.ops.opsets import Op, Opset, op
 from onnxsmith.ops.schemas import NEWEST_OPSET, OpSignature, signature
 
@@ -17,6 +17,7 @@ __all__ = [
     "branch",
     "current_builder",
     "infer_node",
+    "infer_shapes",
     "loop",
     "op",
     "signature",

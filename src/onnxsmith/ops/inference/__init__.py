@@ -1,14 +1,18 @@
 """Symbolic type and shape inference."""
 
-from __future__ import annotations
+from onnxsmith.ops.inference import control, elementwise, indexing, layout, linear, spatial
+from onnxsmith.ops.inference.model import infer_shapes
+from onnxsmith.ops.inference.node import infer_node
+from onnxsmith.ops.inference.rules import elements
 
-from collections.abc import Mapping
-
-from onnxsmith.ir import Node
-
-
-def infer_node(node: Node, opset_imports: Mapping[str, int]) -> None:
-    """Give the node's outputs their types, shapes and symbolic values.
-
-    A size that cannot be told becomes a new anonymous symbol, never None.
-    """
+__all__ = [
+    "control",
+    "elements",
+    "elementwise",
+    "indexing",
+    "infer_node",
+    "infer_shapes",
+    "layout",
+    "linear",
+    "spatial",
+]

@@ -1,0 +1,119 @@
+"""Inference for one node: element types from its schema, sizes from its rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+from onnxsmith.ir import DataType, Node, RefAttr, dims
+from onnxsmith.ops.inference.elementwise import SIZED_BY_INPUTS
+from onnxsmith.ops.inference.fallback import infer_with_onnx
+from onnxsmith.ops.inference.rules import (
+    DTYPES,
+    ELEMENTS,
+    INDEX_TYPES,
+    MAX_ELEMENTS,
+    SHAPES,
+    Unknown,
+    tamed,
+)
+from onnxsmith.ops.schemas import OpSignature, Parameter, signature
+
+# The rest are what a malformed node provokes, such as an axis that its input lacks.
+_CANNOT_TELL = (Unknown, LookupError, TypeError, ValueError, ArithmeticError)
+
+
+class _Plan(NamedTuple):
+    signature: OpSignature
+    # For each output: its element type, or the positions of the inputs that share it.
+    dtypes: tuple[DataType | tuple[int, ...], ...]
+    dtype_rule: Callable[[Node], DataType | None] | None
+    shape_rule: Callable[[Node, int], Any] | None
+    elements_rule: Callable[[Node], Any] | None
+
+
+def infer_node(node: Node, opset_imports: Mapping[str, int]) -> None:
+    """Give the node's outputs their types, shapes and symbolic values.
+
+    A size that cannot be told becomes a new anonymous symbol, never None. Subgraphs must have
+    been inferred already. The outputs of an operator without a schema are left as they are.
+    """
+    plan = _plan(node.domain, node.op_type, opset_imports.get(node.domain, 0))
+    if plan is None:
+        return
+    for value in node.inputs:
+        if value is not None and value.shape and None in value.shape:
+            value.shape = tuple(dims.symbol() if dim is None else dim for dim in value.shape)
+    _set_dtypes(node, plan)
+    try:
+        if plan.dtype_rule:
+            node.outputs[0].dtype = plan.dtype_rule(node)
+        if node.attributes and _depends_on_caller(node):
+            return
+        if plan.shape_rule is None:
+            infer_with_onnx(node, plan.signature)
+            return
+        result = plan.shape_rule(node, plan.signature.since_version)
+        if type(result) is tuple:
+            node.outputs[0].shape = result
+            if len(result) <= 1 and plan.elements_rule:
+                _set_elements(node, plan.elements_rule)
+        elif result is not None:
+            for output, sizes in zip(node.outputs, result):
+                output.shape = sizes
+    except _CANNOT_TELL:
+        pass
+
+
+@cache
+def _plan(domain: str, name: str, version: int) -> _Plan | None:
+    if (known := signature(domain, name, version)) is None:
+        return None
+    dtypes = tuple(_dtype_source(known, output) for output in known.outputs)
+    if domain:
+        return _Plan(known, dtypes, None, None, None)
+    return _Plan(known, dtypes, DTYPES.get(name), SHAPES.get(name), ELEMENTS.get(name))
+
+
+def _dtype_source(known: OpSignature, output: Parameter) -> DataType | tuple[int, ...]:
+    variable = output.type_variable
+    if variable is None:
+        return ()
+    peers = tuple(i for i, x in enumerate(known.inputs) if x.type_variable == variable)
+    generic = peers and not variable.startswith("tensor(")
+    return min(output.dtypes) if len(output.dtypes) == 1 and not generic else peers
+
+
+def _set_dtypes(node: Node, plan: _Plan) -> None:
+    inputs, last = node.inputs, len(plan.dtypes) - 1
+    for position, output in enumerate(node.outputs):
+        source = plan.dtypes[position if position < last else last]
+        output.dtype = output.shape = output.symbolic = None
+        if type(source) is not tuple:
+            output.dtype = source  # type: ignore[assignment]
+            continue
+        for peer in source:
+            if peer < len(inputs) and (value := inputs[peer]) is not None and value.dtype:
+                output.dtype = value.dtype
+                break
+
+
+def _depends_on_caller(node: Node) -> bool:
+    return RefAttr in map(type, node.attributes.values()) and node.op_type not in SIZED_BY_INPUTS
+
+
+def _set_elements(node: Node, rule: Callable[[Node], Any]) -> None:
+    output = node.outputs[0]
+    count = output.shape[0] if output.shape else 1
+    if output.dtype not in INDEX_TYPES or type(count) is not int or count > MAX_ELEMENTS:
+        return
+    found = tuple(rule(node))
+    limit = 1 << (output.dtype.bitwidth - 1)
+    wraps = any(not -limit <= c < limit for x in found for c in _coefficients(x))
+    if len(found) == count and not wraps:
+        output.symbolic = tuple(tamed(x, -limit) for x in found)
+
+
+def _coefficients(dim: dims.Dim) -> list[int]:
+    return [dim] if isinstance(dim, int) else [coefficient for _, coefficient in dim.terms]
