@@ -42,3 +42,19 @@ class EmptyList(list[Any]):
 
     def __init__(self, type: AttributeType) -> None:
         self.type = type
+
+
+# For each type, the field of `AttributeProto` that holds it and the type of one element.
+FIELDS: dict[int, tuple[str, AttributeType]] = {
+    AttributeType[name + suffix]: (field, AttributeType[name])
+    for name, one, many in [
+        ("FLOAT", "f", "floats"),
+        ("INT", "i", "ints"),
+        ("STRING", "s", "strings"),
+        ("TENSOR", "t", "tensors"),
+        ("GRAPH", "g", "graphs"),
+        ("SPARSE_TENSOR", "sparse_tensor", "sparse_tensors"),
+        ("TYPE_PROTO", "tp", "type_protos"),
+    ]
+    for suffix, field in [("", one), ("S", many)]
+}

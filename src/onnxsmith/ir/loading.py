@@ -1,0 +1,79 @@
+"""Reading model files."""
+
+from __future__ import annotations
+
+import secrets
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from onnxsmith.diagnostics import ModelFileError
+from onnxsmith.ir import wire
+from onnxsmith.ir.deserialize import Reader
+from onnxsmith.ir.graph import Model
+from onnxsmith.ir.mapped import DataFolder, MappedFile, Region, unreadable
+from onnxsmith.ir.stored import StoredTensor
+
+
+def load(path: str | PathLike[str]) -> Model:
+    """Read a model. Its weights are mapped, and none is read until it is asked for."""
+    path = Path(path)
+    try:
+        file = MappedFile(path)
+        reader = _FileReader(file)
+        proto = reader.skeleton()
+        return reader.model(proto)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except DecodeError as error:
+        raise ModelFileError("not-a-model", f"{path} is not an ONNX model: {error}") from None
+
+
+class _FileReader(Reader):
+    """Leaves the large payloads in the file, by making them external data of its own."""
+
+    def __init__(self, file: MappedFile) -> None:
+        super().__init__(DataFolder(file.path.parent, file.path))
+        self._file, self._data = file, file.view()
+        self._key = secrets.token_hex(8)  # no file can name it
+        self._regions: list[Region] = []
+
+    def skeleton(self) -> onnx.ModelProto:
+        return onnx.ModelProto.FromString(b"".join(wire.edit_tensors(self._data, self._cut)))
+
+    def _cut(self, start: int, end: int, fields: list[wire.Field]) -> list[Any]:
+        data = self._data
+        if len(fields) == 1 and (field := fields[0]).number in _PAYLOADS:
+            rest = TensorProto.FromString(
+                b"".join([data[start : field.tag], data[field.end : end]])
+            )
+            typed_alike = field.number == wire.RAW_DATA or rest.data_type in _PAYLOADS[field.number]
+            alone = not (rest.float_data or rest.double_data or rest.HasField("raw_data"))
+            if typed_alike and alone and rest.data_location != TensorProto.EXTERNAL:
+                rest.data_location = TensorProto.EXTERNAL
+                rest.external_data.add(key=self._key, value=str(len(self._regions)))
+                self._regions.append(Region(self._file, field.start, field.end - field.start))
+                return [memoryview(rest.SerializeToString())]
+        return [data[start:end]]
+
+    def locate(self, tensor: StoredTensor, entries: dict[str, str]) -> Region | None:
+        if self._key in entries:
+            return self._regions[int(entries[self._key])]
+        return super().locate(tensor, entries)
+
+    def tensor(self, proto: TensorProto) -> StoredTensor:
+        tensor = super().tensor(proto)
+        tensor.check()
+        return tensor
+
+
+# Packed `float_data` and `double_data` have the same bytes as `raw_data`.
+_PAYLOADS = {
+    wire.RAW_DATA: (),
+    TensorProto.FLOAT_DATA_FIELD_NUMBER: (TensorProto.FLOAT, TensorProto.COMPLEX64),
+    TensorProto.DOUBLE_DATA_FIELD_NUMBER: (TensorProto.DOUBLE, TensorProto.COMPLEX128),
+}

@@ -1,0 +1,61 @@
+"""Transformations of whole models."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Concatenate, ParamSpec
+
+import onnx
+
+from onnxsmith.ir.deserialize import from_proto
+from onnxsmith.ir.graph import Model
+from onnxsmith.ir.serialize import to_proto
+
+_Options = ParamSpec("_Options")
+
+
+def takes_model(
+    function: Callable[Concatenate[Model, _Options], Any],
+) -> Callable[Concatenate[Any, _Options], Any]:
+    """Let a function that changes an `ir.Model` in place take a `ModelProto` too.
+
+    The proto is left alone, and where the function returns a model, the caller gets a new proto.
+    """
+
+    @functools.wraps(function)
+    def wrapper(model: Any, *args: _Options.args, **options: _Options.kwargs) -> Any:
+        if isinstance(model, Model):
+            return function(model, *args, **options)
+        if not isinstance(model, onnx.ModelProto):
+            raise TypeError(
+                f"expected an ir.Model or an onnx.ModelProto, got {type(model).__name__}; "
+                "onnxsmith.load reads a file"
+            )
+        result = function(from_proto(model), *args, **options)
+        if isinstance(result, PassResult):
+            return replace(result, model=to_proto(result.model))
+        return to_proto(result) if isinstance(result, Model) else result
+
+    return wrapper
+
+
+@dataclass(frozen=True)
+class PassResult:
+    """The model after a pass, whether it changed, and how often each thing was done."""
+
+    model: Any
+    modified: bool
+    counts: dict[Any, int] = field(default_factory=dict)
+
+
+class Pass(ABC):
+    """A transformation that changes a model in place. Subclasses define `call`."""
+
+    @abstractmethod
+    def call(self, model: Model) -> PassResult: ...
+
+    def __call__(self, model: Model | onnx.ModelProto) -> PassResult:
+        return takes_model(self.call)(model)
