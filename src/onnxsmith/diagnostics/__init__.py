@@ -1,5 +1,6 @@
 """Codes, messages and source locations, and their terminal, SARIF and HTML forms."""
 
+from onnxsmith.diagnostics.catalog import explain
 from onnxsmith.diagnostics.context import (
     Context,
     count,
@@ -48,6 +49,7 @@ __all__ = [
     "VerificationError",
     "count",
     "enabled",
+    "explain",
     "format_tensor_type",
     "format_value",
     "formats",

@@ -5,8 +5,14 @@ from __future__ import annotations
 import enum
 import linecache
 import logging
+import os
 from dataclasses import dataclass
 from typing import NamedTuple
+
+MAX_SOURCE_WIDTH = 160
+
+# Names from a model file must not be able to drive the terminal.
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
 
 
 class Level(enum.IntEnum):
@@ -25,10 +31,33 @@ class Location(NamedTuple):
     end_column: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.short_path()}:{self.line}"
+
+    def short_path(self) -> str:
+        """The file, relative to the working folder if it is inside it."""
+        return self.file.removeprefix(os.path.join(os.getcwd(), ""))
 
     def source(self) -> str:
         return linecache.getline(self.file, self.line).rstrip()
+
+    def span(self) -> tuple[int, int] | None:
+        """The columns as character positions in `source()`: `ast` counts bytes."""
+        if self.column is None:
+            return None
+        line = self.source().encode()
+        start, end = (len(line[:n].decode(errors="ignore")) for n in (self.column, self.end_column))
+        return start, max(end, start + 1)
+
+    def excerpt(self) -> list[str]:
+        """The source line without its indent, underlined if the columns are known."""
+        line = self.source()
+        shown = line.lstrip()
+        if not shown or len(shown) > MAX_SOURCE_WIDTH:
+            return [shown[:MAX_SOURCE_WIDTH] + "..."] if shown else []
+        if (span := self.span()) is None:
+            return [shown]
+        start, end = span
+        return [shown, " " * (start - len(line) + len(shown)) + "^" * (end - start)]
 
 
 @dataclass
@@ -42,8 +71,12 @@ class Diagnostic:
 
     def __str__(self) -> str:
         lines = [f"{self.level.name.lower()}[{self.code}]: {self.message}"]
+        inside = [f"in {self.module_path}"] if self.module_path else []
         if self.location:
-            lines += [f"  at {self.location}", f"    {self.location.source().strip()}"]
+            lines.append(" ".join(["  at", str(self.location), *inside]))
+            lines += [f"    {line}" for line in self.location.excerpt()]
+        else:
+            lines += [f"  {module}" for module in inside]
         if self.fix:
             lines.append(f"  fix: {self.fix}")
-        return "\n".join(lines)
+        return "\n".join(line.replace("\n", "\n    ") for line in lines).translate(_CONTROLS)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location
+from onnxsmith.diagnostics.outcome import Verification
 
 
 class OnnxsmithError(Exception):
@@ -32,6 +34,10 @@ class OnnxsmithError(Exception):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.diagnostics))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A node or a program holds a whole model, so it stays in the process that made it."""
+        return type(self), self.args, {**vars(self), "node": None, "program": None}
 
 
 class ModelFileError(OnnxsmithError):
@@ -63,9 +69,15 @@ class UnsupportedOperatorError(ExportError):
 
 
 class VerificationError(OnnxsmithError):
-    """A model gives other results than its reference. `program` is the faulty export, if any."""
+    """A model gives other results than its reference.
+
+    `program` is the faulty export, `verification` has the numbers, and `reproducer` is a folder
+    with a small model and inputs that show the fault.
+    """
 
     program: Any = None
+    verification: Verification | None = None
+    reproducer: Path | None = None
 
 
 class HubError(OnnxsmithError):
