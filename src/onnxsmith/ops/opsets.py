@@ -13,6 +13,8 @@ from onnxsmith.ir import AttributeType
 from onnxsmith.ir.backend import active_backend
 from onnxsmith.ops.schemas import NEWEST_OPSET, OpSignature, signature
 
+OTHER_ATTRIBUTES = "**"  # the keyword under which a pattern passes its `**attributes`
+
 
 class Op:
     """An operator of an opset. Without a schema, arguments are inputs and keywords attributes."""
@@ -38,7 +40,9 @@ class Op:
     ) -> tuple[list[Any], dict[str, Any]]:
         inputs, attributes, known = list(args), {}, self.op_signature
         for name, value in keywords.items():
-            if known is not None and name not in known.attributes:
+            if name == OTHER_ATTRIBUTES:
+                attributes[name] = value
+            elif known is not None and name not in known.attributes:
                 self._bind_input(known, inputs, name, value)
             elif value is not None:
                 kind = known.attributes[name].type if known else AttributeType.UNDEFINED

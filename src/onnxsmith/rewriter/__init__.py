@@ -1,0 +1,37 @@
+"""Patterns, the worklist driver that applies rules, and helpers for rule writers."""
+
+from onnxsmith.rewriter.constants import (
+    constant_array,
+    constant_tensor,
+    int_list,
+    is_int_list,
+    is_near,
+    is_scalar,
+    single_element,
+)
+from onnxsmith.rewriter.driver import Rewriter, rewrite
+from onnxsmith.rewriter.match import Match
+from onnxsmith.rewriter.patterns import either, near
+from onnxsmith.rewriter.rules import Rule, rule
+from onnxsmith.rewriter.shapes import get_dim, has_rank, same_dim, same_shape
+
+__all__ = [
+    "Match",
+    "Rewriter",
+    "Rule",
+    "constant_array",
+    "constant_tensor",
+    "either",
+    "get_dim",
+    "has_rank",
+    "int_list",
+    "is_int_list",
+    "is_near",
+    "is_scalar",
+    "near",
+    "rewrite",
+    "rule",
+    "same_dim",
+    "same_shape",
+    "single_element",
+]

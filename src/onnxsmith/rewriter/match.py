@@ -1,0 +1,62 @@
+"""What a rule knows about the place where it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from onnxsmith.ir import Dim, Model, Node, Value
+
+if TYPE_CHECKING:
+    from onnxsmith.rewriter.building import ReplacementBuilder
+
+
+class Match:
+    """`nodes` are the matched nodes, `root` first, and `outputs` the values to replace.
+
+    `state` is a dict that is the rule's own for one run over the main graph or a function.
+    """
+
+    __slots__ = ("builder", "nodes", "outputs", "reason", "root", "state")
+
+    def __init__(
+        self,
+        builder: ReplacementBuilder,
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        state: dict[Any, Any],
+    ) -> None:
+        self.builder, self.root, self.nodes, self.outputs = builder, nodes[0], nodes, outputs
+        self.state, self.reason = state, ""
+
+    @property
+    def model(self) -> Model:
+        return self.builder.model
+
+    @property
+    def opset_imports(self) -> dict[str, int]:
+        return self.builder.opset_imports
+
+    @property
+    def opset_version(self) -> int:
+        return self.builder.opset_version
+
+    def can_compute(self, *sizes: Dim | None) -> bool:
+        """Whether the graph's inputs give all these sizes, so that they can be used as literals."""
+        return all(size is not None and self.builder.sizes.can_compute(size) for size in sizes)
+
+    def decline(self, reason: str) -> Any:
+        """`return match.decline("...")` declines, and tells `why_not` the reason."""
+        self.reason = reason
+
+    def shared_value(self) -> Value | None:
+        """A value inside the match that something outside it reads, if there is one."""
+        for node in self.nodes:
+            for value in node.outputs:
+                if value not in self.outputs and (
+                    value.use_count() > 4 * len(self.nodes)
+                    or value.is_graph_output()
+                    or any(reader not in self.nodes for reader, _ in value.uses())
+                ):
+                    return value
+        return None

@@ -1,0 +1,154 @@
+"""Patterns, and the back end that turns operator calls into them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxsmith.diagnostics import RewriteError
+from onnxsmith.ir.backend import Operand
+from onnxsmith.ops import Backend, Op
+from onnxsmith.ops.opsets import OTHER_ATTRIBUTES
+
+
+class Pattern(Operand):
+    """Stands for a value while a pattern is written."""
+
+    def __bool__(self) -> bool:
+        raise bad_pattern("a pattern cannot branch on its variables; put conditions in the rule")
+
+
+@dataclass(eq=False)
+class Variable(Pattern):
+    """A parameter of the pattern. It binds an input, an attribute or, if `variadic`, inputs."""
+
+    name: str
+    optional: bool = False
+    variadic: bool = False
+
+
+@dataclass(eq=False)
+class Literal(Pattern):
+    data: Any
+    rounded: bool = False
+
+
+@dataclass(eq=False)
+class Either(Pattern):
+    choices: list[Pattern | None]
+
+
+@dataclass(eq=False)
+class Call:
+    """Stands for a node."""
+
+    operator: Op
+    inputs: list[Pattern | None]
+    attributes: dict[str, Any]
+    other_attributes: Variable | None
+    outputs: int
+
+
+@dataclass(eq=False)
+class Output(Pattern):
+    call: Call
+    index: int
+
+
+def either(*choices: Any) -> Any:
+    """In a pattern: any one of `choices`, tried in order. None stands for an absent input."""
+    return Either([_pattern(choice) for choice in choices])
+
+
+def near(number: float) -> Any:
+    """In a pattern: a constant that differs from `number` by float rounding only."""
+    return Literal(number, rounded=True)
+
+
+def bad_pattern(message: str) -> RewriteError:
+    return RewriteError("bad-rule", message)
+
+
+class _PatternBuilder(Backend):
+    def call(
+        self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
+    ) -> Sequence[Output]:
+        if outputs is None:
+            known = operator.op_signature
+            parts = attributes.get("num_outputs")
+            required = sum(output.required for output in known.outputs) if known else 1
+            outputs = parts if isinstance(parts, int) else max(1, required)
+        others = attributes.pop(OTHER_ATTRIBUTES, None)
+        call = Call(operator, [_pattern(x) for x in inputs], attributes, others, outputs)
+        if sum(isinstance(x, Variable) and x.variadic for x in call.inputs) > 1:
+            raise bad_pattern(f"{operator.name} is given variadic inputs twice")
+        return [Output(call, index) for index in range(outputs)]
+
+
+def _pattern(data: Any) -> Pattern | None:
+    if isinstance(data, list | tuple) and any(isinstance(item, Pattern) for item in data):
+        raise bad_pattern("a list in a pattern holds numbers only; bind the whole input instead")
+    return data if data is None or isinstance(data, Pattern) else Literal(data)
+
+
+class Form:
+    """One alternative of a rule. The node that makes its first output is the root."""
+
+    def __init__(self, outputs: Sequence[Output], variables: Sequence[Variable]) -> None:
+        self.outputs, self.variables, self.root = outputs, variables, outputs[0].call
+        self.key = self.root.operator.opset.domain, self.root.operator.name
+        # The operators that must feed the root. Testing these first rejects most nodes.
+        self.fed_by = {x.call.operator.name for x in self.root.inputs if isinstance(x, Output)}
+        self.depth = max(map(_depth, outputs))
+        reached: set[object] = set()
+        for output in outputs:
+            parts = set(_parts(output))
+            if reached and not reached & parts:
+                raise bad_pattern("the outputs of a pattern must share an input or a node")
+            reached |= parts
+
+
+def forms_of(function: Callable[..., Any]) -> list[Form]:
+    """Call a pattern function on its variables."""
+    arguments, keywords, variables = [], {}, []
+    for name, parameter in inspect.signature(function).parameters.items():
+        variadic = parameter.kind == parameter.VAR_POSITIONAL
+        variables.append(variable := Variable(name, parameter.default is None, variadic))
+        if parameter.kind == parameter.VAR_KEYWORD:
+            keywords[OTHER_ATTRIBUTES] = variable
+        elif parameter.kind == parameter.KEYWORD_ONLY:
+            keywords[name] = variable
+        else:
+            arguments.append(variable)
+    with _PatternBuilder():
+        result = function(*arguments, **keywords)
+    return [Form(outputs, variables) for outputs in _alternatives(result)]
+
+
+def _alternatives(result: Any) -> Iterator[Sequence[Output]]:
+    if isinstance(result, Either):
+        for choice in result.choices:
+            yield from _alternatives(choice)
+        return
+    outputs = result if isinstance(result, list | tuple) else [result]
+    if not outputs or not all(isinstance(output, Output) for output in outputs):
+        raise bad_pattern("a pattern must return the result of an operator, or a tuple of those")
+    yield outputs
+
+
+def _depth(pattern: Pattern | None) -> int:
+    if isinstance(pattern, Output):
+        return 1 + max(map(_depth, pattern.call.inputs), default=0)
+    return max(map(_depth, pattern.choices)) if isinstance(pattern, Either) else 0
+
+
+def _parts(pattern: Pattern | None) -> Iterator[object]:
+    """The calls and variables that every match of `pattern` binds."""
+    if isinstance(pattern, Variable):
+        yield pattern
+    elif isinstance(pattern, Output):
+        yield pattern.call
+        for source in pattern.call.inputs:
+            yield from _parts(source)
