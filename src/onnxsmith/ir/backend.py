@@ -44,6 +44,21 @@ class Operand:
     __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
+    __lshift__, __rlshift__ = _operator("lshift"), _operator("lshift", True)
+    __rshift__, __rrshift__ = _operator("rshift"), _operator("rshift", True)
+    __pos__ = _operator("pos")
     __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("invert")
     __getitem__ = _operator("getitem")
     __iter__ = None  # without this, Python would iterate through __getitem__ for ever
+
+
+class Comparable(Operand):
+    """A tensor as scripts see it, whose `==` and `!=` compare elements."""
+
+    __slots__ = ()
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __hash__ = object.__hash__
+
+    def _stand_in(self) -> Any:
+        """The value or array that a graph builder takes in this tensor's place."""
+        raise NotImplementedError

@@ -30,7 +30,7 @@ def clone(source: _Cloned) -> _Cloned:
 
 
 class Cloner:
-    """Copies nodes, reading `values[v]` wherever an original reads `v`, and records the copies there.
+    """Copies nodes. Where an original reads `v`, its copy reads `values[v]`, which is kept filled.
 
     Constants are copied, and other values without an entry are read as they are. With `bindings`,
     each reference attribute becomes its binding, or is left out if it has none.
@@ -89,8 +89,7 @@ class Cloner:
             if type(value) is not RefAttr or self.bindings is None:
                 made[name] = self._attribute(value)
             elif (bound := self.bindings.get(value.name)) is not None:
-                # A graph that the caller gives reads the caller's values, and each use needs a copy.
-                made[name] = Cloner()._attribute(bound)
+                made[name] = _ArgumentCloner()._attribute(bound)
         return made
 
     def _attribute(self, value: Any) -> Any:
@@ -99,6 +98,18 @@ class Cloner:
         if isinstance(value, list) and value:
             return [self.graph(x) for x in value] if isinstance(value[0], Graph) else list(value)
         return value
+
+
+class _ArgumentCloner(Cloner):
+    """Copies a graph that a caller passes, which goes on reading the caller's own values."""
+
+    def value(self, value: Value | None) -> Any:
+        return value if value is None else self.values.get(value, value)
+
+    def graph(self, graph: Graph) -> Graph:
+        for value in graph.initializers:
+            self.define(value)
+        return super().graph(graph)
 
 
 def _notes_of(source: Annotated) -> dict[str, Any] | None:

@@ -9,7 +9,21 @@ from onnxsmith.diagnostics import GraphError
 from onnxsmith.ir.node import Annotated, Body, Node, Value
 
 
-class Graph(Body):
+class _Container:
+    __slots__ = ()
+
+    def __str__(self: Any) -> str:
+        from onnxsmith.ir.printing import describe
+
+        return describe(self)
+
+    def __deepcopy__(self: Any, memo: Any) -> Any:
+        from onnxsmith.ir.cloning import clone
+
+        return clone(self)  # the default would recurse along the nodes
+
+
+class Graph(Body, _Container):
     """Nodes in an order in which they can run.
 
     Iteration goes over the nodes that the graph had when it began and still has, so any edit is
@@ -192,7 +206,7 @@ class Graph(Body):
         return f"Graph({self.name!r}, {self._length} nodes)"
 
 
-class Function(Annotated):
+class Function(Annotated, _Container):
     """A model-local function. `attributes` maps each name to its default, or to None."""
 
     def __init__(
@@ -215,7 +229,7 @@ class Function(Annotated):
         return f"Function({self.domain!r}, {self.name!r}, {len(self.graph)} nodes)"
 
 
-class Model(Annotated):
+class Model(Annotated, _Container):
     """A graph, the opsets that it is written in, and the functions that it calls."""
 
     def __init__(

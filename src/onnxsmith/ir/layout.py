@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from google.protobuf.message import EncodeError
 from onnx import TensorProto
 
-from onnxsmith.diagnostics import ModelFileError
 from onnxsmith.ir import wire
 from onnxsmith.ir.dtypes import DataType
 from onnxsmith.ir.graph import Model
@@ -104,7 +103,3 @@ class Layout(Writer):
         embedded = len(self._payloads) > len(self._locations)
         pieces = wire.edit_tensors(data, splice) if embedded else [data]
         return pieces if sum(piece.nbytes for piece in pieces) <= MAX_PROTO_BYTES else None
-
-
-def too_large(fix: str | None = None) -> ModelFileError:
-    return ModelFileError("limit-exceeded", "one ONNX file cannot hold 2 GB or more", fix=fix)

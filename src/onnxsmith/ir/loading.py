@@ -11,26 +11,34 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from onnxsmith.diagnostics import ModelFileError
+from onnxsmith.diagnostics import GraphError, ModelFileError
 from onnxsmith.ir import wire
 from onnxsmith.ir.deserialize import Reader
 from onnxsmith.ir.graph import Model
+from onnxsmith.ir.identify import not_a_model
 from onnxsmith.ir.mapped import DataFolder, MappedFile, Region, unreadable
 from onnxsmith.ir.stored import StoredTensor
+from onnxsmith.ir.text import parse_proto, text_format_of
 
 
 def load(path: str | PathLike[str]) -> Model:
     """Read a model. Its weights are mapped, and none is read until it is asked for."""
     path = Path(path)
     try:
-        file = MappedFile(path)
-        reader = _FileReader(file)
-        proto = reader.skeleton()
+        reader = _FileReader(MappedFile(path))
+        form = text_format_of(path)
+        proto = reader.text(form) if form else reader.skeleton()
+        # A file that is cut between two fields still parses, and the opsets come last.
+        if not proto.HasField("graph") or not (proto.opset_import or 0 < proto.ir_version < 3):
+            raise wire.TruncatedError("it has no graph, or no opsets")
         return reader.model(proto)
     except OSError as error:
         raise unreadable(path, error) from None
-    except DecodeError as error:
-        raise ModelFileError("not-a-model", f"{path} is not an ONNX model: {error}") from None
+    except (DecodeError, UnicodeDecodeError) as error:
+        truncated = isinstance(error, wire.TruncatedError)
+        raise not_a_model(path, reader.data, str(error), truncated) from None
+    except GraphError as error:
+        raise ModelFileError(error.code, f"{path}: {error.diagnostics[0].message}") from None
 
 
 class _FileReader(Reader):
@@ -38,15 +46,18 @@ class _FileReader(Reader):
 
     def __init__(self, file: MappedFile) -> None:
         super().__init__(DataFolder(file.path.parent, file.path))
-        self._file, self._data = file, file.view()
+        self._file, self.data = file, file.view()
         self._key = secrets.token_hex(8)  # no file can name it
         self._regions: list[Region] = []
 
+    def text(self, form: str) -> onnx.ModelProto:
+        return parse_proto(str(self.data, "utf-8-sig"), form)
+
     def skeleton(self) -> onnx.ModelProto:
-        return onnx.ModelProto.FromString(b"".join(wire.edit_tensors(self._data, self._cut)))
+        return onnx.ModelProto.FromString(b"".join(wire.edit_tensors(self.data, self._cut)))
 
     def _cut(self, start: int, end: int, fields: list[wire.Field]) -> list[Any]:
-        data = self._data
+        data = self.data
         if len(fields) == 1 and (field := fields[0]).number in _PAYLOADS:
             rest = TensorProto.FromString(
                 b"".join([data[start : field.tag], data[field.end : end]])

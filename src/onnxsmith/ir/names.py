@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from onnxsmith.ir.graph import Graph
@@ -10,16 +10,18 @@ from onnxsmith.ir.node import Value
 
 
 class Numbering:
-    """Gives `stem`, `stem_1`, `stem_2` and so on, in constant time each."""
+    """Gives the first of `stem`, `stem_1`, `stem_2` and so on that is not `taken`, and takes it."""
 
-    def __init__(self) -> None:
+    def __init__(self, taken: Iterable[str | None] = ()) -> None:
+        self.taken = set(taken)
         self._next: dict[str, int] = {}
 
-    def fresh(self, stem: str, taken: Container[str]) -> str:
+    def fresh(self, stem: str) -> str:
         number = self._next.get(stem, 0)
-        while (name := f"{stem}_{number}" if number else stem) in taken:
+        while (name := f"{stem}_{number}" if number else stem) in self.taken:
             number += 1
         self._next[stem] = number + 1
+        self.taken.add(name)
         return name
 
 
@@ -33,7 +35,6 @@ class Names(dict[Value | None, str]):
     def __init__(self) -> None:
         super().__init__({None: ""})
         self._visible: set[str] = set()
-        self._ever: set[str] = set()
         self._numbering = Numbering()
 
     @contextmanager
@@ -54,7 +55,7 @@ class Names(dict[Value | None, str]):
                 self[value] = ""
             else:
                 nameless.append(value)
-        self._ever.update([self[value] for value in own if value in self])
+        self._numbering.taken.update([self[value] for value in own if value in self])
         for value in nameless:
             self.add(value)
         yield
@@ -67,8 +68,7 @@ class Names(dict[Value | None, str]):
         return name
 
     def fresh(self, stem: str) -> str:
-        name = self._numbering.fresh(stem, self._ever)
-        self._ever.add(name)
+        name = self._numbering.fresh(stem)
         self._visible.add(name)
         return name
 

@@ -17,6 +17,17 @@ from onnxsmith.ir.serialize import to_proto
 _Options = ParamSpec("_Options")
 
 
+def as_model(model: Model | onnx.ModelProto) -> Model:
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, onnx.ModelProto):
+        return from_proto(model)
+    raise TypeError(
+        f"expected an ir.Model or an onnx.ModelProto, got {type(model).__name__}; "
+        "onnxsmith.load reads a file"
+    )
+
+
 def takes_model(
     function: Callable[Concatenate[Model, _Options], Any],
 ) -> Callable[Concatenate[Any, _Options], Any]:
@@ -29,12 +40,7 @@ def takes_model(
     def wrapper(model: Any, *args: _Options.args, **options: _Options.kwargs) -> Any:
         if isinstance(model, Model):
             return function(model, *args, **options)
-        if not isinstance(model, onnx.ModelProto):
-            raise TypeError(
-                f"expected an ir.Model or an onnx.ModelProto, got {type(model).__name__}; "
-                "onnxsmith.load reads a file"
-            )
-        result = function(from_proto(model), *args, **options)
+        result = function(as_model(model), *args, **options)
         if isinstance(result, PassResult):
             return replace(result, model=to_proto(result.model))
         return to_proto(result) if isinstance(result, Model) else result

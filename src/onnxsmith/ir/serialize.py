@@ -199,6 +199,8 @@ class Writer:
     def _constant(self, value: Value, proto: onnx.GraphProto) -> None:
         assert value.const_value is not None
         self._has_constants = True
+        if proto is self._root and not self._depth:
+            self._hoisted.setdefault(value.const_value, self._names[value])
         self._initializer(value.const_value, self._names[value], proto)
 
     def _initializer(self, held: Tensor, name: str, proto: onnx.GraphProto) -> None:
@@ -214,8 +216,8 @@ class Writer:
 
     def _nodes(self, nodes: list[Node], proto: Any) -> None:
         names, add = self._names, proto.node.add
-        labels = {node.name for node in nodes if node.name}
-        free, numbering = set(labels), Numbering()
+        free = {node.name for node in nodes if node.name}
+        numbering = Numbering(free)
         for node in nodes:
             written = add(
                 op_type=node.op_type,
@@ -226,8 +228,7 @@ class Writer:
                 free.remove(node.name)
                 written.name = node.name
             elif stem := node.name or (node.origin and _name_from_origin(node)):
-                written.name = fresh = numbering.fresh(stem, labels)
-                labels.add(fresh)
+                written.name = numbering.fresh(stem)
             if node.domain:
                 written.domain = node.domain
             if node.overload:

@@ -14,6 +14,8 @@ from onnxsmith.ir.types import TensorType
 
 Array = np.ndarray[Any, np.dtype[Any]]
 CHUNK_BYTES = 4 << 20
+_CACHED_BYTES = 1 << 20
+_TILE_ROWS, _TILE_COLUMNS = 128, 384
 
 
 class Tensor(ABC):
@@ -108,7 +110,11 @@ def tensor(data: Any, dtype: DataType | None = None) -> Tensor:
 
 
 def blocks_of(array: Array) -> Iterator[Array]:
-    if array.nbytes <= CHUNK_BYTES:
+    if _is_transposed(array):
+        rows = max(_TILE_ROWS, _CACHED_BYTES // array[0].nbytes)
+        for start in range(0, len(array), rows):
+            yield _copy_by_tiles(array[start : start + rows])
+    elif array.nbytes <= CHUNK_BYTES:
         yield np.ascontiguousarray(array)
     elif rows := CHUNK_BYTES * len(array) // array.nbytes:
         for start in range(0, len(array), rows):
@@ -116,3 +122,30 @@ def blocks_of(array: Array) -> Iterator[Array]:
     else:
         for row in array:
             yield from blocks_of(row)
+
+
+def _is_transposed(array: Array) -> bool:
+    return (
+        array.ndim == 2
+        and array.strides[0] == array.itemsize <= 8
+        and not array.dtype.hasobject
+        and min(array.shape) >= 32
+        and array.shape[1] * array.itemsize * _TILE_ROWS <= 16 * CHUNK_BYTES
+    )
+
+
+def _copy_by_tiles(source: Array) -> Array:
+    """A row-major copy of a column-major matrix, several times faster than NumPy's.
+
+    A weight's stride is near a power of two, so the elements of a row all compete for one set of
+    the cache. Each tile goes through a buffer whose stride is not.
+    """
+    words = source.view(f"u{source.itemsize}")
+    rows, columns = words.shape
+    result = np.empty(words.shape, words.dtype)
+    buffer = np.empty((_TILE_COLUMNS, rows + 16), words.dtype)[:, :rows]
+    for start in range(0, columns, _TILE_COLUMNS):
+        tile = buffer[: columns - start]
+        tile[...] = words[:, start : start + _TILE_COLUMNS].T
+        result[:, start : start + _TILE_COLUMNS] = tile.T
+    return result.view(source.dtype)

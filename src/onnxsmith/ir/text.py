@@ -1,28 +1,56 @@
-"""ONNX's text syntax, both ways."""
+"""Models as text: ONNX's own syntax, protobuf's text format, and JSON."""
 
 from __future__ import annotations
 
-import onnx.parser
-import onnx.printer
+import re
+from pathlib import Path
+
+import onnx
+from google.protobuf import json_format, text_format
 
 from onnxsmith.diagnostics import GraphError
 from onnxsmith.ir.deserialize import from_proto
 from onnxsmith.ir.graph import Function, Graph, Model
 from onnxsmith.ir.serialize import to_proto
 
+_MAX_BRACKETS = 100
+_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|#.*|=>|([(<{])|([)>}])')
+_PARSE_ERRORS = (onnx.parser.ParseError, text_format.ParseError, json_format.ParseError)
+
 
 def parse(text: str) -> Model:
     """A model from ONNX's text syntax."""
-    return from_proto(parse_proto(text))
-
-
-def parse_proto(text: str) -> onnx.ModelProto:
-    try:
-        return onnx.parser.parse_model(text)
-    except onnx.parser.ParseError as error:
-        raise GraphError("invalid-model", f"the text is not a model: {error}") from None
+    return from_proto(parse_proto(text, "onnxtxt"))
 
 
 def to_text(source: Model | Function | Graph) -> str:
     """ONNX's text syntax, with every weight."""
     return onnx.printer.to_text(to_proto(source))
+
+
+def text_format_of(path: Path) -> str | None:
+    """The name of the text format that a file's suffix stands for, if any."""
+    name = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+    return None if name == "protobuf" else name
+
+
+def parse_proto(text: str, form: str) -> onnx.ModelProto:
+    depth = 0
+    for match in _BRACKETS.finditer(text):  # the parsers recurse
+        depth += {1: 1, 2: -1, None: 0}[match.lastindex]
+        if depth > _MAX_BRACKETS:
+            raise GraphError("limit-exceeded", f"brackets are nested over {_MAX_BRACKETS} deep")
+    try:
+        if form == "onnxtxt":
+            return onnx.parser.parse_model(text)
+        return onnx.serialization.registry.get(form).deserialize_proto(text, onnx.ModelProto())
+    except (*_PARSE_ERRORS, ValueError, IndexError, RuntimeError) as error:
+        reason = error.args[0] if error.args else ""
+        reason = reason.decode(errors="replace") if isinstance(reason, bytes) else str(error)
+        raise GraphError("invalid-model", f"the text is not a model: {reason[:600]}") from None
+
+
+def format_model(model: Model, form: str) -> bytes:
+    if form == "onnxtxt":
+        return to_text(model).encode()
+    return onnx.serialization.registry.get(form).serialize_proto(to_proto(model))

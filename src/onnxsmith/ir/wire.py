@@ -45,7 +45,7 @@ Edit = Callable[[int, int, list[Field]], list[Any]]
 
 
 def edit_tensors(data: memoryview, edit: Edit) -> list[Any]:
-    """The pieces of the model `data`, with `edit` applied to each tensor of `LARGE` bytes or more."""
+    """The pieces of the model `data`, after `edit` of each tensor of `LARGE` bytes or more."""
     return _edit(data, "model", 0, len(data), edit, 0)
 
 
@@ -98,7 +98,7 @@ def _large_fields(data: memoryview, position: int, end: int) -> list[Field]:
         else:
             raise DecodeError(f"byte {tag_at} starts no field")
     if position > end:
-        raise TruncatedError(position)
+        raise TruncatedError("a field runs past the end")
     return found
 
 
@@ -109,5 +109,5 @@ def _varint(data: memoryview, start: int, end: int) -> tuple[int, int]:
         if data[position] < 0x80:
             return value, position + 1
     if start + 10 > end:
-        raise TruncatedError(end + 1)
+        raise TruncatedError("a number runs past the end")
     raise DecodeError(f"the number at byte {start} has no end")
