@@ -1,0 +1,152 @@
+"""What the trace knows and assumes about sizes, on the path that it is following."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxsmith.diagnostics import Location
+from onnxsmith.exporter.capture import scalars
+from onnxsmith.exporter.capture.record import Record
+from onnxsmith.exporter.capture.sampling import Solutions, derivation, free_symbols
+from onnxsmith.exporter.capture.scalars import Condition, Truth
+from onnxsmith.ir import Dim, Origin, SymbolicDim, dims
+from onnxsmith.ir.dims import Symbol
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition that the inputs must meet for the graph to stand for the model."""
+
+    condition: Condition
+    reason: str
+    location: Location | None = None
+
+
+class Hints(dict[Symbol, int]):
+    """A plausible value for each free symbol. One that comes from data starts as a small number."""
+
+    def __missing__(self, symbol: Symbol) -> int:
+        return int(min(max(2, symbol.low), symbol.high))
+
+
+class Knowledge:
+    def __init__(self, record: Record, example: dict[Symbol, int], unnamed: set[Symbol]) -> None:
+        self.record, self.example, self._unnamed = record, example, unnamed
+        self.hints = Hints(example)
+        self.path: list[Condition] = []  # the sides taken at the branches that are still open
+        self.checks: dict[Condition, Check] = {}
+        self.branches: dict[Condition, Origin] = {}
+        # Input axes found to be other than declared. The trace is then made again.
+        self.equalities: dict[Symbol, tuple[Dim, Origin]] = {}
+        self.broadcasts: dict[tuple[Dim, Dim], Origin] = {}
+        self._solutions: dict[tuple[Condition, ...], Solutions] = {}
+
+    def hint(self, scalar: Any, hints: Hints | None = None) -> Any:
+        chosen = self.hints if hints is None else hints
+
+        def value_of(leaf: Any) -> Any:
+            if not isinstance(leaf, Symbol):
+                return 1.0
+            formula = derivation(self.record, leaf)
+            return int(scalars.number(formula, value_of)) if formula else chosen[leaf]
+
+        return scalars.number(scalar, value_of)
+
+    def from_data(self, scalar: Any) -> bool:
+        """Whether the sizes of the inputs are not enough to settle the scalar."""
+        if any(not isinstance(leaf, Symbol) for leaf in scalars.leaves(scalar)):
+            return True
+        return any(symbol not in self.example for symbol in free_symbols(self.record, scalar))
+
+    def on_example(self) -> bool:
+        """Whether the example is sure to take the present path."""
+        example = Hints(self.example)
+        return all(not self.from_data(side) and self.hint(side, example) for side in self.path)
+
+    def solutions(self, *conditions: Condition, about: Any = None) -> Solutions:
+        """Sizes that meet the conditions, and each fact that bears on them or on `about`."""
+        wanted = list(conditions)
+        symbols = {s for item in (*conditions, about) for s in free_symbols(self.record, item)}
+        facts = {fact: set(free_symbols(self.record, fact)) for fact in (*self.path, *self.checks)}
+        while related := [fact for fact, own in facts.items() if own & symbols]:
+            symbols.update(*map(facts.pop, related))
+            wanted += related
+        if (key := tuple(wanted)) not in self._solutions:
+            self._solutions[key] = Solutions(self.record, wanted, self.hints)
+        return self._solutions[key]
+
+    def settled(self, condition: Condition) -> bool | None:
+        """The condition's value, if the facts leave it only one."""
+        for side, value in ((condition, True), (scalars.negation(condition), False)):
+            if side in self.path or side in self.checks:
+                return value
+        for value in (True, False):
+            other: Any = scalars.negation(condition) if value else condition
+            if not self.solutions(other).count:
+                return value
+        return None
+
+    def follow(self, side: Condition) -> None:
+        """Take a side of a branch, and move the hints onto it."""
+        if not self.hint(side):
+            self.hints = Hints(self.hints | next(self.solutions(side).nearest(self.hints), {}))
+        self.path.append(side)
+
+    def require(self, truth: Truth, reason: str, origin: Origin) -> None:
+        """Assume from now on that the present path implies `truth`."""
+        if isinstance(truth, Condition) and truth.kind == "and":
+            for part in truth.args:
+                self.require(part, reason, origin)
+            return
+        implied = scalars.negation(scalars.conjunction(*self.path, scalars.negation(truth)))
+        if isinstance(implied, bool) or implied in self.checks:
+            return
+        if not (implied.kind == "==" and self.equate(implied.args[0], 0, origin)):
+            self.checks[implied] = Check(implied, reason, origin.location)
+        if not self.hint(implied) and self.from_data(implied):
+            self.hints = Hints(self.hints | next(self.solutions(implied).nearest(self.hints), {}))
+
+    def equate(self, left: Dim, right: Dim, origin: Origin, *, or_one: bool = False) -> bool:
+        """Learn that two sizes are equal, if that makes one input axis a sum of others."""
+        gap = left - right
+        if self.path or not isinstance(gap, SymbolicDim) or self.from_data(gap) or self.hint(gap):
+            return False
+        if or_one and self.hint(left) == 1:
+            return False
+        # The last axis declared gives way, and one without a name before one with.
+        order = [symbol for symbol in reversed(self.example) if symbol in gap.symbols]
+        for symbol in sorted(order, key=lambda symbol: symbol not in self._unnamed):
+            solved = dims.solve(gap, symbol)
+            if solved is None or not _is_plain_sum(solved):
+                continue
+            if or_one and not isinstance(solved, int) and symbol not in self._unnamed:
+                self.broadcasts.setdefault((left, right), origin)  # either may still be 1
+                return False
+            self.equalities.setdefault(symbol, (solved, origin))
+            return True
+        return False
+
+    def attempts(self, items: Sequence[Any]) -> Iterator[Hints]:
+        """Hints with which to try an operator on these sizes, until it accepts some."""
+        symbols = list(dict.fromkeys(s for item in items for s in free_symbols(self.record, item)))
+        # Away from sizes 0 and 1, torch shows its general behaviour.
+        if small := {s: 2 for s in symbols if 0 <= self.hints[s] < 2 <= s.high}:
+            yield Hints(self.hints | small)
+        yield self.hints
+        data = [symbol for symbol in symbols if symbol not in self.example]
+        if data:
+            others = {self.hint(item) for item in items if isinstance(item, int | SymbolicDim)}
+            for size in (*sorted(others), *range(17), 60, 840):
+                yield Hints(self.hints | dict.fromkeys(data, size))
+        if symbols and not self.on_example():
+            cases = self.solutions(about=sum(symbol.dim for symbol in symbols))
+            for step, case in zip(range(65), cases.nearest(self.hints)):
+                if step & (step - 1) == 0:
+                    yield Hints(self.hints | case)
+
+
+def _is_plain_sum(dim: Dim) -> bool:
+    terms = dim.terms if isinstance(dim, SymbolicDim) else ()
+    return all(not m or (c > 0 and len(m) == 1 and isinstance(m[0], Symbol)) for m, c in terms)

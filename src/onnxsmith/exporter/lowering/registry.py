@@ -1,0 +1,100 @@
+"""The tables that say how each torch operator becomes ONNX, and what a lowering may ask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.ir import DataType, Dim
+
+aten = torch.ops.aten
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Unsupported(Exception):
+    """Raised by a lowering that cannot honour an argument. Torch's decomposition is tried next."""
+
+
+class Lowering(NamedTuple):
+    function: Callable[..., Any]
+    promote: Literal["result", "common"] | None = None
+    keep: Collection[str] = ()
+
+
+LOWERINGS: dict[Any, Lowering] = {}
+COMPLEX_LOWERINGS: dict[Any, Lowering] = {}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def lowers(
+    *operators: Any,
+    promote: Literal["result", "common"] | None = None,
+    keep: Collection[str] = (),
+    complex: bool = False,
+) -> Callable[[Function], Function]:
+    """Register a function that builds ONNX nodes for overloads, or for all of an operator's.
+
+    It gets the arguments of the operator's schema with defaults filled in, the keyword-only ones
+    by keyword, less those about devices and memory. Tensors are values, dtypes are `DataType`s,
+    and ints may be dims. A Scalar may also be a value of rank 0. It returns a value, or a
+    sequence with None for any output that it cannot give. Results are cast to torch's type.
+
+    Operators that write in place or to `out=` need no lowering of their own. The function runs
+    first on placeholders, to find the sizes of the results, so it must not rely on `const_value`.
+
+    `promote` casts all tensors but those named in `keep` to the type of the first "result", or
+    to the "common" type of the arguments; a number given for a tensor then becomes a value.
+    With `complex`, it serves the calls that take or give a complex tensor, each as a `Complex`.
+    """
+    table = COMPLEX_LOWERINGS if complex else LOWERINGS
+    return lambda function: _enter(table, operators, Lowering(function, promote, keep), function)
+
+
+def decomposes(*operators: Any) -> Callable[[Function], Function]:
+    """Register a function that writes an operator with other torch operators, while tracing.
+
+    It gets the arguments as they were passed, and comes before any lowering. It may branch on
+    sizes, and may return NotImplemented to decline.
+    """
+    return lambda function: _enter(DECOMPOSITIONS, operators, function, function)
+
+
+def find(table: dict[Any, Any], operator: Any) -> Any:
+    """The entry for an overload, else for its operator, else for a name such as "vision::nms"."""
+    for key in (operator, operator.overloadpacket, operator.name().partition(".")[0]):
+        if key in table:
+            return table[key]
+    return None
+
+
+def _enter(table: dict[Any, Any], operators: Any, entry: Any, function: Function) -> Function:
+    for operator in operators:
+        if operator in table:
+            raise ValueError(f"{operator} is registered twice")
+        table[operator] = entry
+    return function
+
+
+@dataclass
+class Request:
+    """The call that is being lowered."""
+
+    operator: Any
+    dtypes: list[DataType | None]
+    requirements: list[tuple[Dim, str]] = field(default_factory=list)
+
+
+request: ContextVar[Request] = ContextVar("request")
+
+
+def result_dtype(position: int = 0) -> DataType:
+    """The element type that torch gives the result at `position`."""
+    return request.get().dtypes[position] or DataType.UNDEFINED
+
+
+def require_at_least(size: Dim, least: Dim, reason: str) -> None:
+    """Say that the nodes are right only if `size >= least`. It becomes a check on the inputs."""
+    request.get().requirements.append((size - least, reason))

@@ -1,0 +1,170 @@
+"""Every private torch name that onnxsmith uses, so that a new release is checked in one place."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+from onnxsmith.diagnostics import ExportError
+
+TESTED_RELEASES = "2.13 and 2.14"
+
+try:
+    import torch
+except ImportError as error:
+    message = f"exporting needs PyTorch, which cannot be imported: {error}"
+    raise ExportError("torch-needed", message, fix="pip install 'onnxsmith[torch]'") from None
+
+try:
+    from torch._decomp import decomposition_table
+    from torch._ops import HigherOrderOperator as HigherOrderOperator
+    from torch._ops import OpOverload as OpOverload
+    from torch._ops import OpOverloadPacket as OpOverloadPacket
+    from torch.fx.experimental.sym_node import SymNode as SymNode
+    from torch.utils import _pytree as pytree
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+    _BelowAutograd = torch._C._AutoDispatchBelowADInplaceOrView
+    _make_wrapper = torch.Tensor._make_wrapper_subclass
+    is_alias = torch._C._is_alias_of
+    no_torch_function = torch._C._disabled_torch_function_impl
+    call_module = torch.nn.Module._call_impl
+    _FLAGS = [(torch.compiler, "_is_compiling_flag"), (torch.compiler, "_is_exporting_flag")]
+    for _owner, _name in _FLAGS:
+        getattr(_owner, _name)
+except (ImportError, AttributeError) as error:
+    message = f"the internals of torch {torch.__version__} are not as expected: {error}"
+    fix = f"use one of the tested releases, {TESTED_RELEASES}"
+    raise ExportError("torch-needed", message, fix=fix) from None
+
+# What a module holds besides its state; these never change during a call.
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping would import dynamo, which takes a second
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str  # such as "Tensor", "number" or "Optional[List[int]]"
+    keyword_only: bool
+    written: bool
+    has_default: bool
+    default: Any
+
+
+class Schema(NamedTuple):
+    name: str
+    arguments: tuple[Argument, ...]
+    returns: int
+    writes: bool
+    random: bool
+    reshapes_in_place: bool
+
+
+@cache
+def schema_of(operator: Any) -> Schema:
+    schema = operator._schema
+    arguments = tuple(
+        Argument(
+            *(item.name, str(item.type), item.kwarg_only),
+            bool(item.alias_info and item.alias_info.is_write),
+            *(item.has_default_value(), item.default_value),
+        )
+        for item in schema.arguments
+    )
+    return Schema(
+        *(operator._opname, arguments, len(schema.returns), schema.is_mutable),
+        random=torch.Tag.nondeterministic_seeded in operator.tags,
+        reshapes_in_place=torch.Tag.inplace_view in operator.tags,
+    )
+
+
+def decompositions_of(operator: Any) -> Iterator[Callable[..., Any]]:
+    """Torch's own ways to write the operator with others, the best first."""
+    if operator.namespace == "prims" and hasattr(operator, "impl_aten"):
+        yield operator.impl_aten
+    elif operator in decomposition_table:
+        yield decomposition_table[operator]
+    if operator._can_decompose():
+        yield operator.decompose
+
+
+def make_dataless(cls: type, sizes: Sequence[Any], strides: Sequence[Any], dtype: Any) -> Any:
+    return _make_wrapper(cls, sizes, strides, 0, dtype=dtype, device="cpu", storage_size=0)
+
+
+def adopt_sizes(tensor: Any, source: Any) -> None:
+    """Give one dataless tensor the sizes of another."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        tensor.data = source
+
+
+def version_of(tensor: Any) -> int:
+    """A count that grows with each write in place. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_hooks(module: Any) -> bool:
+    shared = torch.nn.modules.module
+    if shared._global_forward_hooks or shared._global_forward_pre_hooks:
+        return True
+    return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+
+
+def registered_children(container: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """The parts of an object whose class is registered as a pytree, and how to rebuild it."""
+    if (node := pytree.SUPPORTED_NODES.get(type(container))) is None:
+        return None
+    children, context = node.flatten_fn(container)
+    return list(children), lambda new: node.unflatten_fn(new, context)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Run real operators in the midst of tracing."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        yield
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for a while. `unittest.mock` would do, but is slow to import."""
+    missing = object()
+    old = vars(owner).get(name, missing)
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        delattr(owner, name) if old is missing else setattr(owner, name, old)
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Make composite operators arrive whole, and tell models that they are being exported."""
+    import torch.onnx
+    from torch._higher_order_ops import utils
+
+    def call_directly(function: Any, args: Any, kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}))
+
+    from torch.onnx._internal.exporter import _flags
+
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # without it, nothing can have been compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for owner, name in [*_FLAGS, (_flags, "_is_onnx_exporting")]:
+            stack.enter_context(patched(owner, name, True))
+        stack.enter_context(patched(utils, "_hop_compile_and_call", call_directly))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(_BelowAutograd())
+        stack.callback(torch.clear_autocast_cache)
+        yield
