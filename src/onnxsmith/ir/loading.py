@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import TensorProto
 
 from onnxsmith.diagnostics import GraphError, ModelFileError
@@ -30,11 +33,16 @@ def load(path: str | PathLike[str]) -> Model:
         proto = reader.text(form) if form else reader.skeleton()
         # A file that is cut between two fields still parses, and the opsets come last.
         if not proto.HasField("graph") or not (proto.opset_import or 0 < proto.ir_version < 3):
-            raise wire.TruncatedError("it has no graph, or no opsets")
+            foreign = len(UnknownFieldSet(proto)) > 0
+            raise (DecodeError if foreign else wire.TruncatedError)("it lacks a graph or opsets")
         return reader.model(proto)
     except OSError as error:
         raise unreadable(path, error) from None
     except (DecodeError, UnicodeDecodeError) as error:
+        if form:
+            raise ModelFileError(
+                "not-a-model", f"{path} is not a model in {form}: {error}"
+            ) from None
         truncated = isinstance(error, wire.TruncatedError)
         raise not_a_model(path, reader.data, str(error), truncated) from None
     except GraphError as error:
@@ -54,7 +62,13 @@ class _FileReader(Reader):
         return parse_proto(str(self.data, "utf-8-sig"), form)
 
     def skeleton(self) -> onnx.ModelProto:
-        return onnx.ModelProto.FromString(b"".join(wire.edit_tensors(self.data, self._cut)))
+        data = b"".join(wire.edit_tensors(self.data, self._cut))
+        proto = onnx.ModelProto.FromString(data)
+        try:
+            _strict_model_class().FromString(data)
+        except DecodeError:
+            _escape_invalid_text(proto)
+        return proto
 
     def _cut(self, start: int, end: int, fields: list[wire.Field]) -> list[Any]:
         data = self.data
@@ -80,6 +94,32 @@ class _FileReader(Reader):
         tensor = super().tensor(proto)
         tensor.check()
         return tensor
+
+
+@functools.cache
+def _strict_model_class() -> Any:
+    """`ModelProto` under proto3's rules, by which a string that is not UTF-8 fails to parse."""
+    schema = descriptor_pb2.FileDescriptorProto.FromString(
+        onnx.ModelProto.DESCRIPTOR.file.serialized_pb
+    )
+    schema.syntax = "proto3"
+    return message_factory.GetMessages([schema])[onnx.ModelProto.DESCRIPTOR.full_name]
+
+
+def _escape_invalid_text(message: Any) -> None:
+    """Protobuf hands such a string over as bytes, and would refuse to write it again."""
+
+    def escaped(text: str | bytes) -> str:
+        return text if isinstance(text, str) else text.decode(errors="backslashreplace")
+
+    for field, held in message.ListFields():
+        if field.type == field.TYPE_MESSAGE:
+            for inner in [held] if isinstance(held, Message) else held:
+                _escape_invalid_text(inner)
+        elif field.type == field.TYPE_STRING and isinstance(held, str | bytes):
+            setattr(message, field.name, escaped(held))
+        elif field.type == field.TYPE_STRING:
+            held[:] = map(escaped, held[:])
 
 
 # Packed `float_data` and `double_data` have the same bytes as `raw_data`.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import stat
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
@@ -19,6 +20,9 @@ class MappedFile:
     def __init__(self, path: Path, *, hold: bool = True) -> None:
         self.path = path.absolute()
         self._status = self.path.stat()
+        if not stat.S_ISREG(self._status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(self._status.st_mode) else "not a regular file"
+            raise ModelFileError("file-access", f"cannot read {path}: it is {kind}")
         self.size = self._status.st_size
         self._held = self._map() if hold else None
 
@@ -70,8 +74,9 @@ class DataFolder:
         self.folder = folder
         self._files: dict[str, MappedFile | None] = {}
         self._real = folder.resolve()
-        snapshots = (parent for parent in self._real.parents if parent.name == "snapshots")
-        self._blobs = {parent.with_name("blobs") for parent in snapshots}
+        repositories = [up.parent for up in self._real.parents if up.name == "snapshots"]
+        caches = [repository.parent for repository in repositories if "--" in repository.name]
+        self._allowed = [self._real, *(up / "blobs" for up in repositories + caches)]
         self._beside_target = model_file.resolve().parent if model_file else self._real
 
     def find(self, location: str) -> MappedFile | None:
@@ -88,8 +93,9 @@ class DataFolder:
             path = Path(os.path.normpath(Path(*spelled.parts)))
             if ".." not in path.parts:
                 real = Path(os.path.realpath(self._real / path))
-                linked = real.parent == self._beside_target or real.parent in self._blobs
-                if linked or real.is_relative_to(self._real):
+                if real.parent == self._beside_target or any(
+                    map(real.is_relative_to, self._allowed)
+                ):
                     return real
         raise ModelFileError(
             "bad-external-data",

@@ -117,7 +117,7 @@ class Value(Operand, Annotated):
         return bool(self._output_of)
 
     def replace_all_uses_with(self, new: Value) -> None:
-        """Make every reader take `new`. A graph output keeps its name, by an Identity if need be."""
+        """Make every reader take `new`. A graph output keeps its name, by Identity if need be."""
         if new is self:
             return
         for node, position in self.uses():

@@ -29,20 +29,7 @@ _CONSTANT_INITIALIZERS = 4
 
 def to_proto(source: Model | Function | Graph | Tensor | Type) -> Any:
     """The protobuf message for a model, function, graph, tensor or type, with all its weights."""
-    writer = Writer()
-    if isinstance(source, Model):
-        return writer.model(source)
-    if isinstance(source, Function):
-        return writer.function(source, onnx.FunctionProto())
-    if isinstance(source, Graph):
-        return writer.fragment(source)
-    if isinstance(source, SparseTensor):
-        return writer.sparse_tensor(source, onnx.SparseTensorProto())
-    if isinstance(source, Tensor):
-        return writer.tensor(source, TensorProto())
-    if isinstance(source, Type):
-        return write_type(source)
-    raise TypeError(f"cannot make an ONNX message of {type(source).__name__}")
+    return Writer().write(source)
 
 
 def attribute_type(value: Any) -> AttributeType:
@@ -94,6 +81,21 @@ class Writer:
         self._types: dict[Any, onnx.TypeProto] = {}
         self._depth = -1
         self._has_constants = False
+
+    def write(self, source: Model | Function | Graph | Tensor | Type) -> Any:
+        if isinstance(source, Model):
+            return self.model(source)
+        if isinstance(source, Function):
+            return self.function(source, onnx.FunctionProto())
+        if isinstance(source, Graph):
+            return self.fragment(source)
+        if isinstance(source, SparseTensor):
+            return self.sparse_tensor(source, onnx.SparseTensorProto())
+        if isinstance(source, Tensor):
+            return self.tensor(source, TensorProto())
+        if isinstance(source, Type):
+            return write_type(source)
+        raise TypeError(f"cannot make an ONNX message of {type(source).__name__}")
 
     def model(self, model: Model) -> onnx.ModelProto:
         proto = onnx.ModelProto(

@@ -86,7 +86,7 @@ class StoredTensor(Tensor):
 
 
 class SparseTensor(Tensor):
-    """Zeros but for `values`. `indices` holds their flat positions, or a row of coordinates each."""
+    """Zeros but for `values`. `indices` holds their flat positions, or rows of coordinates."""
 
     def __init__(self, values: Tensor, indices: Tensor, shape: Sequence[int]) -> None:
         self.values, self.indices = values, indices

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import re
+import secrets
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf import json_format, text_format
 
 from onnxsmith.diagnostics import GraphError
 from onnxsmith.ir.deserialize import from_proto
 from onnxsmith.ir.graph import Function, Graph, Model
-from onnxsmith.ir.serialize import to_proto
+from onnxsmith.ir.serialize import Writer, to_proto
+from onnxsmith.ir.stored import SparseTensor, StoredTensor, stored_bytes
+from onnxsmith.ir.tensors import Tensor
 
 _MAX_BRACKETS = 100
 _BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|#.*|=>|([(<{])|([)>}])')
+_MARK = secrets.token_hex(8)
+_DISGUISED = re.compile(
+    rf'\bstring((?:\[[\d,]*\])? *(?:\w+|"(?:[^"\\]|\\.)*")? *=? *)\{{"{_MARK} (\w+) ([^"]*)"\}}'
+)
 _PARSE_ERRORS = (onnx.parser.ParseError, text_format.ParseError, json_format.ParseError)
 
 
@@ -24,8 +33,37 @@ def parse(text: str) -> Model:
 
 
 def to_text(source: Model | Function | Graph) -> str:
-    """ONNX's text syntax, with every weight."""
-    return onnx.printer.to_text(to_proto(source))
+    """ONNX's text syntax, with every weight. It has no sparse tensors, and drops most metadata."""
+    text = onnx.printer.to_text(_TextWriter().write(source))
+    return _DISGUISED.sub(r"\2\1{\3}", text) if _MARK in text else text
+
+
+class _TextWriter(Writer):
+    """ONNX's printer leaves out complex and sub-byte elements, so they pass through as a string."""
+
+    def copies(self, source: StoredTensor) -> bool:
+        return not source.available
+
+    def payload(self, source: Tensor, proto: onnx.TensorProto, weight: bool) -> None:
+        dtype = source.dtype
+        if dtype.numpy().kind == "c":
+            entries = source.numpy().ravel().view(f"f{dtype.bitwidth // 16}")
+        elif dtype.bitwidth == 6:
+            entries = source.numpy().ravel().view("u1")
+        elif dtype.bitwidth < 8:
+            entries = np.concatenate([np.empty(0, "u1"), *stored_bytes(source)])
+        else:
+            return super().payload(source, proto, weight)
+        proto.data_type = onnx.TensorProto.STRING
+        spelled = f"{_MARK} {dtype.name.lower()} {','.join(map(str, entries))}"
+        proto.string_data.append(spelled.encode())
+
+    def sparse_tensor(self, source: SparseTensor, proto: Any) -> onnx.SparseTensorProto:
+        raise GraphError(
+            "invalid-model",
+            "ONNX's text syntax has no sparse tensors",
+            fix="print the model, or save it as .textproto",
+        )
 
 
 def text_format_of(path: Path) -> str | None:
