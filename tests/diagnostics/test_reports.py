@@ -20,6 +20,8 @@ from onnxsmith.diagnostics import (
 )
 
 MARKUP = "<img src=x onerror=alert(1)> {0} [a](b) {{ 7 * 7 }}"
+FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+    --disable-component-update --disable-sync --dump-dom"""
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def test_sarif_tools_reads_the_file(failed):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_page_in_a_browser(failed, tmp_path):
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync", "--dump-dom"]
+    flags = FLAGS.split()
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         flags.append("--no-sandbox")
     page = (failed / "onnxsmith_report.html").as_uri()

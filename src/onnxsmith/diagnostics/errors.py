@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location
@@ -69,15 +68,13 @@ class UnsupportedOperatorError(ExportError):
 
 
 class VerificationError(OnnxsmithError):
-    """A model gives other results than its reference.
+    """A model gives other results than its reference, or cannot be compared with it.
 
-    `program` is the faulty export, `verification` has the numbers, and `reproducer` is a folder
-    with a small model and inputs that show the fault.
+    After an export, `program` is the faulty model and `verification` has the numbers.
     """
 
     program: Any = None
     verification: Verification | None = None
-    reproducer: Path | None = None
 
 
 class HubError(OnnxsmithError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Verification:
     # On a mismatch: the difference at each inner value in running order, and the first to matter.
     layers: list[Difference] = field(default_factory=list)
     first_difference: Difference | None = None
+    # A folder with the least model and inputs that show the mismatch.
+    reproducer: Path | None = None
 
     @property
     def compared(self) -> list[Trial]:

@@ -1,0 +1,31 @@
+"""Named arrays in .npz files."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.diagnostics import VerificationError
+
+
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        with np.lib.npyio.NpzFile(os.fspath(path), allow_pickle=False) as archive:
+            return dict(archive)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        message = f"cannot read arrays from {path}: {error}"
+        fix = "write the inputs by name: numpy.savez(path, **inputs)"
+        raise VerificationError("cannot-compare", message, fix=fix) from None
+
+
+def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
+    """As `numpy.savez`, which cannot take an array named "file"."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in arrays.items():
+            array = np.asarray(value)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype == object else array)

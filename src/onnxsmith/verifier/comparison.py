@@ -1,0 +1,204 @@
+"""Comparing two ONNX models."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from onnxsmith import diagnostics, ir, ops
+from onnxsmith.diagnostics import Difference, Verification, VerificationError, format_value
+from onnxsmith.ir import DataType, Model, Value
+from onnxsmith.verifier.archives import read_arrays
+from onnxsmith.verifier.inputs import generate_inputs
+from onnxsmith.verifier.locate import Located, compute, locate, upstream
+from onnxsmith.verifier.randomness import random_outputs, random_values
+from onnxsmith.verifier.reproducer import write_reproducer
+from onnxsmith.verifier.tolerance import Tolerance, precision
+from onnxsmith.verifier.trials import Expected, Feeds, expect, run_trials
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+AnyModel: TypeAlias = Model | onnx.ModelProto | AnyPath
+
+GENERATED_SETS = 3
+
+
+def compare(
+    reference: AnyModel,
+    candidate: AnyModel,
+    inputs: Feeds | AnyPath | Iterable[Feeds | AnyPath] | None = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    seed: int = 0,
+    rtol: float | None = None,
+    atol: float | None = None,
+    artifacts_dir: AnyPath | None = None,
+) -> Verification:
+    """Run two models on the same inputs. The result is true if their outputs agree.
+
+    `inputs` is a dict of arrays or an .npz file, or a list of those. Without it, valid inputs are
+    generated from `seed`, at several sizes of each dynamic axis that `sizes` does not fix. On a
+    mismatch the result names the first value that differs, and `artifacts_dir` gets a reproducer.
+    """
+    tolerance = Tolerance(rtol, atol)
+    with diagnostics.stage("load"):
+        first, second = _model(reference), _model(candidate)
+        renamed = _pair_names(first, second, "inputs")
+        order = _pair_names(first, second, "outputs")
+        _rename(second, renamed, order)
+        tolerance = replace(tolerance, least=max(map(_least_precision, (first, second))))
+        sessions = ops.Session(first), ops.Session(second)
+    ask = functools.partial(
+        expect,
+        reference=sessions[0].run,
+        names=list(order),
+        tolerance=tolerance,
+        random=random_outputs(first),
+    )
+    with diagnostics.stage("compare"):
+        if inputs is None:
+            sets, enough = generate_inputs(first, sizes, seed), GENERATED_SETS
+        else:
+            sets, enough = iter(_given(first, inputs)), None
+        verification, failed = run_trials(sets, ask, sessions[1].run, enough)
+    diagnostics.record_verification(verification)
+    if verification.unverified or (
+        inputs is not None and len(verification.compared) < len(verification.trials)
+    ):
+        trial = next((t for t in verification.trials if t.skipped), None)
+        message = f"{trial.label} was {trial.skipped}" if trial else "no inputs were given"
+        fix = "give inputs or sizes that the reference model accepts"
+        raise VerificationError("cannot-compare", message, fix=fix)
+    if failed and (trial := verification.mismatch) and trial.outputs:
+        with diagnostics.stage("locate"):
+            found = locate_difference(first, second, failed, trial.outputs)
+            verification.layers = list(found.layers.values())
+            verification.first_difference = found.layers[found.value]
+            if artifacts_dir is not None:
+                verification.reproducer = reproduce(
+                    first, second, found, failed.feeds, artifacts_dir
+                )
+    return verification
+
+
+def locate_difference(
+    reference: Model, candidate: Model, expected: Expected, outputs: Iterable[Difference]
+) -> Located:
+    """The first value of `candidate` to differ from the value of the same name in `reference`."""
+    theirs, random = _by_name(reference), random_values(reference)
+    twins = {
+        value: twin
+        for name, value in _by_name(candidate).items()
+        if (twin := theirs.get(name)) is not None and twin not in random and _alike(value, twin)
+    }
+
+    def measure(values: list[Value]) -> list[Difference]:
+        run = functools.partial(compute, reference, [twins[value] for value in values])
+        names = [value.name or "" for value in values]
+        inner = expect("", expected.feeds, run, names, tolerance=expected.tolerance)
+        got = compute(candidate, values, expected.feeds)
+        return [inner.difference(*pair) for pair in enumerate(got)]
+
+    wrong = {value: found for value, found in zip(candidate.graph.outputs, outputs) if not found.ok}
+    return locate(candidate, wrong, twins, measure)
+
+
+def reproduce(
+    reference: Model, candidate: Model, found: Located, feeds: Feeds, artifacts_dir: AnyPath | None
+) -> Path:
+    """Cut both models down to what lies between the last right values and the first wrong one."""
+    theirs, ours = _by_name(reference), _by_name(candidate)
+    theirs.update(zip([v.name or "" for v in candidate.graph.outputs], reference.graph.outputs))
+    target = theirs[found.value.name or ""]
+    right = {value.name or "" for value, layer in found.layers.items() if layer.ok}
+    right.update(value.name or "" for value in reference.graph.inputs if value.default is None)
+    names: dict[str, None] = {}
+    for start, known in ((found.value, ours), (target, theirs)):
+        stop = {known[name] for name in right}
+        names.update((value.name or "", None) for value in upstream([start], stop) if value in stop)
+    arrays = compute(reference, [theirs[name] for name in names], feeds) if names else []
+    models = {
+        "reference": ir.extract(reference, [theirs[name] for name in names], [target]),
+        "candidate": ir.extract(candidate, [ours[name] for name in names], [found.value]),
+    }
+    return write_reproducer(artifacts_dir, models, {"inputs": dict(zip(names, arrays))})
+
+
+def _by_name(model: Model) -> dict[str, Value]:
+    made = (value for node in model.graph for value in node.outputs)
+    return {value.name: value for value in (*made, *model.graph.inputs) if value.name}
+
+
+def _alike(a: Value, b: Value) -> bool:
+    """Whether two values of one name can mean the same. Unrelated files share names by chance."""
+    return a.dtype is not None and (a.dtype, a.rank) == (b.dtype, b.rank)
+
+
+def _model(source: AnyModel) -> Model:
+    """A private copy, with its types inferred."""
+    if isinstance(source, Model):
+        model = ir.clone(source)
+    else:
+        model = ir.from_proto(source) if isinstance(source, onnx.ModelProto) else ir.load(source)
+    ops.infer_shapes(model)
+    return model
+
+
+def _pair_names(first: Model, second: Model, kind: str) -> dict[str, Value]:
+    """The second model's input or output for each name in the first: by name, else by position."""
+    ours, theirs = (
+        {value.name or "": value for value in getattr(model.graph, kind) if value.default is None}
+        for model in (first, second)
+    )
+    if len(ours) != len(theirs):
+        a, b = format_value([*ours]), format_value([*theirs])
+        message = f"the reference has the {kind} {a}, and the candidate {b}"
+        raise VerificationError("cannot-compare", message)
+    unmatched = (value for name, value in theirs.items() if name not in ours)
+    return {name: theirs[name] if name in theirs else next(unmatched) for name in ours}
+
+
+def _rename(model: Model, inputs: dict[str, Value], outputs: dict[str, Value]) -> None:
+    for name, value in inputs.items():
+        value.name = name
+    model.graph.outputs = list(outputs.values())
+
+
+def _least_precision(model: Model) -> float:
+    """A model that works in half precision inside is no more exact than that."""
+    types = {value.dtype for node in model.graph.all_nodes() for value in node.outputs}
+    return max(map(precision, types & {DataType.FLOAT16, DataType.BFLOAT16}), default=0.0)
+
+
+def _given(model: Model, inputs: Any) -> list[tuple[str, Feeds]]:
+    declared = {value.name: value for value in model.graph.inputs}
+    required = {name for name, value in declared.items() if value.default is None}
+    sets: list[tuple[str, Feeds]] = []
+    for given in [inputs] if isinstance(inputs, Mapping | str | os.PathLike) else inputs:
+        if not isinstance(given, Mapping | str | os.PathLike):
+            message = f"inputs are a dict of arrays or an .npz file, not {format_value(given)}"
+            raise VerificationError("cannot-compare", message)
+        label = f"input set {len(sets)}" if isinstance(given, Mapping) else os.fspath(given)
+        feeds = dict(given) if isinstance(given, Mapping) else read_arrays(given)
+        if not required <= feeds.keys() <= declared.keys():
+            message = (
+                f"{label} has {format_value([*feeds])}; the model takes {format_value([*declared])}"
+            )
+            raise VerificationError("cannot-compare", message)
+        sets.append((label, {name: _typed(array, declared[name]) for name, array in feeds.items()}))
+    return sets
+
+
+def _typed(array: Any, value: Value) -> Any:
+    """An .npz file holds strings as fixed-width text, and bfloat16 and the like as raw bytes."""
+    if not isinstance(array, np.ndarray) or not value.dtype:
+        return array
+    if array.dtype.kind == "V" and array.itemsize == value.dtype.numpy().itemsize:
+        return array.view(value.dtype.numpy())
+    return array.astype(object) if array.dtype.kind == "U" else array

@@ -1,0 +1,28 @@
+"""The least that shows a fault, as files to attach to a bug report."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from onnxsmith import ir
+from onnxsmith.verifier.archives import write_arrays
+from onnxsmith.verifier.trials import Feeds
+
+
+def write_reproducer(
+    artifacts_dir: str | os.PathLike[str] | None,
+    models: Mapping[str, ir.Model],
+    arrays: Mapping[str, Feeds],
+) -> Path:
+    """Write NAME.onnx and NAME.npz files into a new folder, by default a temporary one."""
+    if artifacts_dir is not None:
+        os.makedirs(artifacts_dir, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="onnxsmith-reproducer-", dir=artifacts_dir))
+    for name, model in models.items():
+        ir.save(model, folder / f"{name}.onnx")
+    for name, named in arrays.items():
+        write_arrays(folder / f"{name}.npz", named)
+    return folder

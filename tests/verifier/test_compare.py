@@ -1,0 +1,171 @@
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import onnxsmith
+from onnxsmith import VerificationError, ir, ops
+from onnxsmith.cli import app
+from onnxsmith.optimizer import fusions
+from onnxsmith.verifier import bisect_optimizer, generate_inputs, locate
+from onnxsmith.verifier.archives import write_arrays
+
+
+def parse(text):
+    return ir.parse(f'<ir_version: 10, opset_import: ["" : 20]> g {text}')
+
+
+def chain(length, wrong=None):
+    steps = (f"v{i + 1} = {'Abs' if i == wrong else 'Neg'}(v{i})" for i in range(length))
+    return parse(f"(float[n, 4] v0) => (float[n, 4] v{length}) {{ {' '.join(steps)} }}")
+
+
+TEXT = """(int64[batch, seq] ids, int64[batch, "past + seq"] keep, float[batch, past] cache)
+    => (float[batch, seq, 1] y, float[batch, ?] z) <float[3, 1] table = {1, 2, 3}> {
+    copy = Identity(ids)  y = Gather(table, copy)  z = Cast <to = 1> (keep) }"""
+
+
+def test_generated_inputs_are_valid_and_vary_in_size():
+    sets = [feeds for _, feeds in generate_inputs(parse(TEXT))][:3]
+    assert [feeds["ids"].shape for feeds in sets] == [(2, 5), (1, 1), (3, 16)]
+    for feeds in sets:
+        assert set(feeds["ids"].flat) <= {0, 1, 2} and feeds["keep"][:, 0].all()
+        assert feeds["keep"].shape[1] == feeds["ids"].shape[1] + feeds["cache"].shape[1]
+    assert set(sets[2]["ids"].flat) == {0, 1, 2} and set(sets[2]["keep"].flat) == {0, 1}
+    assert next(generate_inputs(parse(TEXT), {"seq": 9}))[1]["ids"].shape == (2, 9)
+
+
+def test_a_model_equals_itself_in_every_form(tmp_path):
+    model = parse(TEXT)
+    before = ir.to_text(model)
+    ir.save(model, tmp_path / "a.onnx")
+    assert len(onnxsmith.compare(model, tmp_path / "a.onnx").compared) == 3
+    assert onnxsmith.compare(ir.to_proto(model), model)
+    assert ir.to_text(model) == before
+
+
+def test_sizes_that_the_reference_rejects_are_skipped():
+    model = parse("(float[b, n] x, float[b, m] y) => (float[b, n] z) { z = Add(x, y) }")
+    result = onnxsmith.compare(model, model)
+    assert result and len(result.compared) == 3 and result.trials[0].skipped
+
+
+def test_a_fault_at_one_size_only():
+    head = "(float[n, 4] x) => (float[?, ?] y)"
+    result = onnxsmith.compare(
+        parse(head + "{ y = Identity(x) }"), parse(head + "{ y = Squeeze(x) }")
+    )
+    assert [trial.ok for trial in result.trials] == [True, False, True]
+
+
+def test_the_first_differing_value_takes_few_runs(monkeypatch, tmp_path):
+    runs = []
+    monkeypatch.setattr(
+        ops.Session, "run", lambda *a, run=ops.Session.run: runs.append(1) or run(*a)
+    )
+    result = onnxsmith.compare(chain(2000), chain(2000, wrong=1234), artifacts_dir=tmp_path)
+    assert result.first_difference.name == "v1235" and len(runs) < 25
+    pair = [ir.load(result.reproducer / f"{name}.onnx") for name in ("reference", "candidate")]
+    assert [[node.op_type for node in model.graph] for model in pair] == [["Neg"], ["Abs"]]
+    assert not onnxsmith.compare(*pair, result.reproducer / "inputs.npz")
+
+
+def test_a_harmless_inner_difference_is_not_blamed():
+    text = "(float[8] x) => (float[8] y) {{ a = {}(x)  b = Abs(a)  c = {}(b)  y = Neg(c) }}"
+    result = onnxsmith.compare(
+        parse(text.format("Neg", "Sin")), parse(text.format("Identity", "Cos"))
+    )
+    assert result.first_difference.name == "c"
+
+
+def test_names_pair_before_positions(tmp_path):
+    first = parse(
+        "(float[2] a, float[2] b) => (float[2] d, float[2] e) { d = Sub(a, b) e = Neg(a) }"
+    )
+    text = "(float[2] b, float[2] p) => (float[2] q, float[2] d) {{ d = Sub(p, b) q = {}(p) }}"
+    assert onnxsmith.compare(first, parse(text.format("Neg")))
+    assert not onnxsmith.compare(first, parse(text.format("Exp")), artifacts_dir=tmp_path)
+
+
+def test_random_outputs_are_checked_for_shape_and_the_rest_in_full():
+    text = """(float[n] x) => (float[?] y, float[n] z) {{
+        r = RandomNormalLike(x)  y = Concat <axis = 0> ({})  z = {}(x) }}"""
+    reference = parse(text.format("r", "Neg"))
+    assert onnxsmith.compare(reference, parse(text.format("x", "Neg")))
+    assert not onnxsmith.compare(reference, parse(text.format("r, r", "Neg")))
+    assert not onnxsmith.compare(reference, parse(text.format("r", "Exp")))
+
+
+@pytest.mark.parametrize(
+    ("kind", "array"),
+    [("bfloat16", np.ones(1, ml_dtypes.bfloat16)), ("string", np.array(["é"], object))],
+)
+def test_npz_inputs_keep_odd_names_and_types(tmp_path, kind, array):
+    model = parse(f"({kind}[1] file) => ({kind}[1] y) {{ y = Identity(file) }}")
+    write_arrays(tmp_path / "in.npz", {"file": array})
+    assert onnxsmith.compare(model, model, tmp_path / "in.npz")
+    assert onnxsmith.compare(model, model)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"inputs": {"other": np.zeros(1)}}, "the model takes"),
+        ({"inputs": {"v0": np.zeros((1, 4))}}, "was rejected"),
+        ({"inputs": [np.zeros(1)]}, "not f64"),
+        ({"inputs": []}, "no inputs"),
+        ({"inputs": __file__}, "cannot read arrays"),
+        ({"sizes": {"m": 1}}, "the dynamic axes are"),
+        ({"sizes": {"n": 2**40}}, "the limit is"),
+        ({"rtol": float("nan")}, "0 or more"),
+    ],
+)
+def test_bad_requests(options, message):
+    with pytest.raises(VerificationError, match=message):
+        onnxsmith.compare(chain(1), chain(1), **options)
+
+
+def test_the_node_that_fails_to_run():
+    model = parse("""(float[n] x) => (float[?] y) <int64[1] two = {2}> {
+        a = Neg(x)  b = Abs(a)  c = Reshape(b, two)  y = Neg(c) }""")
+    assert locate.first_failing_node(model, {"x": np.ones(3, np.float32)}).op_type == "Reshape"
+    assert locate.first_failing_node(model, {"x": np.ones(2, np.float32)}) is None
+
+
+def test_bisecting_names_the_rule(monkeypatch):
+    model = parse("""(float[4] x) => (float[4] y) {
+        a = Identity(x)  b = Identity(a)  c = Sin(b)  d = Identity(c)  y = Exp(d) }""")
+
+    def is_right(candidate):
+        return bool(onnxsmith.compare(model, candidate))
+
+    @onnxsmith.rule(lambda x: ops.op.Sin(x))
+    def small_angle(x):
+        return x
+
+    assert bisect_optimizer(model, is_right) is None
+    monkeypatch.setattr(fusions, "STANDARD", [*fusions.STANDARD, small_angle])
+    culprit = bisect_optimizer(model, is_right)
+    assert (culprit.rule, culprit.definition.file) == ("small_angle", __file__)
+    assert is_right(culprit.before) and not is_right(culprit.after)
+
+
+def test_the_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ir.save(chain(3), "a.onnx")
+    ir.save(chain(3, wrong=1), "b.onnx")
+    np.savez("in.npz", v0=np.ones((1, 4), np.float32))
+    run = CliRunner().invoke
+    same = run(app, ["compare", "a.onnx", "a.onnx", "--size", "n=7"])
+    assert same.exit_code == 0 and "f32[7, 4]" in same.output and "verified on 3" in same.output
+    differ = run(app, ["compare", "a.onnx", "b.onnx", "--report", "r.sarif"])
+    assert differ.exit_code == 1 and "first value that differs: 'v2'" in str(differ.exception)
+    assert (
+        json.loads((tmp_path / "r.sarif").read_text())["runs"][0]["results"][0]["ruleId"]
+        == "models-differ"
+    )
+    assert run(app, ["compare", "a.onnx", "b.onnx", "--inputs", "in.npz"]).exit_code == 0
+    assert run(app, ["compare", "a.onnx", "b.onnx", "--atol", "100"]).exit_code == 0
+    assert run(app, ["compare", "a.onnx", "b.onnx", "--size", "n"]).exit_code == 2
