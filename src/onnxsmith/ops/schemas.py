@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from onnx import defs
+from onnx import IR_VERSION, defs, helper
 
 from onnxsmith.ir import AttributeType, DataType
 
 NEWEST_OPSET: int = defs.onnx_opset_version()
-_TENSOR_TYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in DataType}
+TENSOR_TYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in DataType}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,7 @@ class AttributeParameter:
     name: str
     type: AttributeType
     required: bool
+    default: Any = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -57,19 +59,37 @@ def signature(domain: str, name: str, version: int) -> OpSignature | None:
         return None
     if schema.since_version != version:
         return signature(domain, name, schema.since_version)
-    attributes = {
-        key: AttributeParameter(key, AttributeType(int(attribute.type)), attribute.required)
-        for key, attribute in schema.attributes.items()
-    }
+    attributes = {key: _attribute(formal) for key, formal in schema.attributes.items()}
     inputs, outputs = (tuple(map(_parameter, side)) for side in (schema.inputs, schema.outputs))
     return OpSignature(name, version, inputs, attributes, outputs, schema)
+
+
+def ir_version_for(opset_imports: Mapping[str, int]) -> int:
+    """The oldest IR version that goes with these opsets, so that the most runtimes load a file."""
+    needed = [4]  # the first in which an initializer need not be an input
+    for domain, version in opset_imports.items():
+        if (column := {"": 2, "ai.onnx.ml": 3}.get(domain)) is None:
+            needed.append(8)  # the first with functions
+        else:
+            rows: list[Any] = helper.VERSION_TABLE
+            needed.append(next((row[1] for row in rows if row[column] >= version), IR_VERSION))
+    return max(needed)
+
+
+def _attribute(formal: Any) -> AttributeParameter:
+    proto = formal.default_value
+    default = helper.get_attribute_value(proto) if proto.type else None
+    if isinstance(default, bytes):
+        default = default.decode()
+    kind = AttributeType(int(formal.type))
+    return AttributeParameter(formal.name, kind, formal.required, default)
 
 
 def _parameter(formal: Any) -> Parameter:
     return Parameter(
         formal.name,
         formal.type_str if formal.is_homogeneous else None,
-        frozenset(_TENSOR_TYPES[name] for name in formal.types if name in _TENSOR_TYPES),
+        frozenset(TENSOR_TYPES[name] for name in formal.types if name in TENSOR_TYPES),
         required=formal.option == formal.option.Single,
         variadic=formal.option == formal.option.Variadic,
     )

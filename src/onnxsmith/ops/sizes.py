@@ -69,7 +69,8 @@ class Sizes:
             return self._computed(sizes[0])
         pieces: list[Value] = []
         for is_static, run in itertools.groupby(sizes, lambda dim: isinstance(dim, int)):
-            pieces += [self.vector(list(run))] if is_static else [self._one(dim) for dim in run]
+            group = list(run)
+            pieces += [self.vector(group)] if is_static else map(self._one, group)
         return op.Concat(*pieces, axis=0)
 
     def _one(self, dim: Dim) -> Value:

@@ -23,6 +23,7 @@ from onnxsmith.ops.inference.rules import (
     Unknown,
     axis_in,
     axis_of,
+    constant_of,
     elements,
     given,
     replaced,
@@ -113,8 +114,8 @@ def _stays_true(value: Value | None, before: Value | None) -> bool:
         value = source.input(0)
     if value is None or value is before:
         return True
-    held = value.const_value
-    return held is not None and held.available and bool(held.numpy().all())
+    held = constant_of(value)
+    return held is not None and bool(held.numpy().all())
 
 
 def _stack(output: Value, item: Type | None, axis: int, count: Dim | None) -> None:

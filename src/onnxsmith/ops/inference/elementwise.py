@@ -11,6 +11,7 @@ from onnxsmith.ops.inference.rules import (
     Dims,
     Unknown,
     broadcast,
+    constant_of,
     dtype_rule,
     elements,
     elements_rule,
@@ -172,8 +173,8 @@ _COMPARISONS: dict[str, Callable[[Dim, Dim], bool | None]] = {
 def _where(node: Node) -> list[Dim]:
     condition, rows = given(node, 0), list(_rows(node, 1))
     answers: list[bool | None]
-    if condition.const_value is not None and condition.const_value.available:
-        answers = condition.const_value.numpy().reshape(-1).tolist()
+    if (held := constant_of(condition)) is not None:
+        answers = held.numpy().reshape(-1).tolist()
     elif (test := condition.producer()) and not test.domain:
         answers = [_COMPARISONS[test.op_type](*row) for row in _rows(test)]
     else:

@@ -2,76 +2,75 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import onnx
-from onnx import helper, numpy_helper, shape_inference
+from onnx import helper, shape_inference
 
 from onnxsmith import ir
-from onnxsmith.ir import Dim, Node, TensorType, Value, dims
-from onnxsmith.ops.inference.rules import MAX_ELEMENTS, Unknown, elements
+from onnxsmith.ir import Dim, Node, Value
+from onnxsmith.ops.inference.control import assign, map_sizes
+from onnxsmith.ops.inference.rules import MAX_ELEMENTS, Unknown, constant_of, elements
 from onnxsmith.ops.schemas import OpSignature
 
 
 def infer_with_onnx(node: Node, known: OpSignature) -> None:
-    if node.subgraphs:
+    if node.subgraphs or any(x is not None and x.dtype is x.type is None for x in node.inputs):
         raise Unknown
-    names: dict[Dim | None, str] = {}  # ONNX sees each symbolic size as an opaque name
-    inputs = tuple(None if value is None else _describe(value, names) for value in node.inputs)
-    attributes = tuple(_attribute(name, value, known) for name, value in node.attributes.items())
+    names: dict[Dim | None, str] = {}
+    types = tuple(b"" if value is None else type_bytes(value, names) for value in node.inputs)
+    proto = node_proto(known, [bool(type) for type in types], node.attributes, len(node.outputs))
     sizes = {name: dim for dim, name in names.items()}
-    for output, found in zip(node.outputs, _ask(known, inputs, attributes, len(node.outputs))):
-        if isinstance(found, TensorType) and found.shape is not None:
-            shape = (d if isinstance(d, int) else sizes.get(str(d)) for d in found.shape)
-            filled = tuple(dims.symbol() if dim is None else dim for dim in shape)
-            found = dataclasses.replace(found, shape=filled)
+    answers = _ask(known, proto, types, tuple(map(_contents, node.inputs)))
+    for output, found in zip(node.outputs, answers):
         if found is not None:
-            output.type = found
+            assign(output, map_sizes(found, lambda d: d if type(d) is int else sizes.get(str(d))))
 
 
-def _describe(value: Value, names: dict[Dim | None, str]) -> tuple[bytes, bytes | None]:
-    """The value's type and, if it is a short constant, its contents, both serialized."""
-    if value.dtype is None:
-        if value.type is None or value.shape is not None:
-            raise Unknown
-        return ir.to_proto(value.type).SerializeToString(), None
-    shape = value.shape and [
-        dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}")
-        for dim in value.shape
-    ]
-    held, items = value.const_value, elements(value)
-    if held is None and items and all(isinstance(x, int) for x in items):
+def type_bytes(value: Value, names: dict[Dim | None, str]) -> bytes:
+    """The value's type for ONNX, which sees each symbolic size as an opaque name."""
+
+    def rename(dim: Dim | None) -> Dim | None:
+        if dim is None or isinstance(dim, int):
+            return dim
+        return ir.dims.symbol(names.setdefault(dim, f"d{len(names)}"))
+
+    renamed = map_sizes(value.type, rename)
+    return b"" if renamed is None else ir.to_proto(renamed).SerializeToString()
+
+
+def node_proto(
+    known: OpSignature, present: Sequence[bool], attributes: dict[str, Any], outputs: int
+) -> bytes:
+    inputs = [f"x{position}" if given else "" for position, given in enumerate(present)]
+    results = [f"y{position}" for position in range(outputs)]
+    proto = helper.make_node(known.name, inputs, results, domain=known.schema.domain)
+    for name, value in attributes.items():
+        plain = ir.to_proto(value) if isinstance(value, ir.Tensor) else value
+        kind: Any = int(known.attributes[name].type)
+        proto.attribute.append(helper.make_attribute(name, plain, attr_type=kind))
+    return proto.SerializeToString()
+
+
+def _contents(value: Value | None) -> bytes:
+    held, items = constant_of(value), elements(value)
+    if value is not None and held is None and items and all(type(x) is int for x in items):
         held = ir.tensor(items if value.shape else items[0], value.dtype)
-    data = None
-    if held is not None and held.available and held.size <= MAX_ELEMENTS:
-        data = numpy_helper.from_array(held.numpy()).SerializeToString()
-    return helper.make_tensor_type_proto(value.dtype, shape).SerializeToString(), data
-
-
-def _attribute(name: str, value: Any, known: OpSignature) -> bytes:
-    plain = numpy_helper.from_array(value.numpy()) if isinstance(value, ir.Tensor) else value
-    kind: Any = int(known.attributes[name].type)
-    return helper.make_attribute(name, plain, attr_type=kind).SerializeToString()
+    short = held is not None and held.size <= MAX_ELEMENTS
+    return ir.to_proto(ir.tensor(held.numpy())).SerializeToString() if held and short else b""
 
 
 @lru_cache(1 << 10)
 def _ask(
-    known: OpSignature,
-    inputs: tuple[tuple[bytes, bytes | None] | None, ...],
-    attributes: tuple[bytes, ...],
-    count: int,
+    known: OpSignature, node: bytes, types: Sequence[bytes], contents: Sequence[bytes]
 ) -> list[ir.Type | None]:
-    names = [f"x{i}" if described else "" for i, described in enumerate(inputs)]
-    present = {name: described for name, described in zip(names, inputs) if described}
-    outputs = [f"y{i}" for i in range(count)]
-    proto = helper.make_node(known.name, names, outputs, domain=known.schema.domain)
-    proto.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
-    types = {name: onnx.TypeProto.FromString(type) for name, (type, _) in present.items()}
-    data = {name: onnx.TensorProto.FromString(held) for name, (_, held) in present.items() if held}
+    proto = onnx.NodeProto.FromString(node)
+    given = {name: onnx.TypeProto.FromString(x) for name, x in zip(proto.input, types) if x}
+    data = {name: onnx.TensorProto.FromString(x) for name, x in zip(proto.input, contents) if x}
     try:
-        found = shape_inference.infer_node_outputs(known.schema, proto, types, data)
+        found = shape_inference.infer_node_outputs(known.schema, proto, given, data)
     except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
         return []
-    return [ir.from_proto(found[name]) if name in found else None for name in outputs]
+    return [ir.from_proto(found[name]) if name in found else None for name in proto.output]

@@ -12,9 +12,11 @@ from onnxsmith.ops.inference.rules import (
     Dims,
     Unknown,
     argument,
+    attribute_dtype,
     axis_in,
     axis_of,
     broadcast,
+    constant_attribute,
     dtype_rule,
     elements,
     elements_rule,
@@ -32,17 +34,16 @@ from onnxsmith.ops.inference.rules import (
     unified,
 )
 
-_CONSTANT_TYPES = {"float": DataType.FLOAT, "int": DataType.INT64, "string": DataType.STRING}
-
 
 @shape_rule("Constant")
 def _constant(node: Node, version: int) -> None:
-    ((name, data),), output = node.attributes.items(), node.outputs[0]
-    if name == "sparse_value":
-        output.dtype, output.shape = data.dtype, data.shape
-        return
-    held = ir.constant(data, _CONSTANT_TYPES.get(name.removeprefix("value_").rstrip("s")))
-    output.type, output.symbolic = held.type, elements(held)
+    held = ir.constant(constant_attribute(node.attributes))
+    node.outputs[0].type, node.outputs[0].symbolic = held.type, elements(held)
+
+
+@dtype_rule("Constant")
+def _constant_type(node: Node) -> DataType | None:
+    return attribute_dtype(next(iter(node.attributes), ""))
 
 
 @shape_rule("Shape")
@@ -113,7 +114,7 @@ def _reshape(node: Node, version: int) -> Dims:
     open_axes = inferred or [
         axis for axis, dim in enumerate(target) if dim not in source and not dims.less_equal(0, dim)
     ]
-    unsure = [a for a, dim in enumerate(target) if copies and _may_copy(dim, source, a)]
+    unsure = [a for a, dim in enumerate(target) if copies and may_copy(dim, source, a)]
     for axis in {*unsure, *open_axes}:
         target[axis] = dims.symbol()
     if len(open_axes) == 1 and set(unsure) <= set(open_axes):
@@ -125,7 +126,7 @@ def _reshape(node: Node, version: int) -> Dims:
     return tuple(target)
 
 
-def _may_copy(dim: Dim, source: Dims, axis: int) -> bool:
+def may_copy(dim: Dim, source: Dims, axis: int) -> bool:
     """Whether a requested size can be 0 at run time, and so stand for another that is not."""
     if isinstance(dim, int) or axis >= len(source) or dims.equal(dim, 0) is False:
         return False

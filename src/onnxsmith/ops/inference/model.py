@@ -24,7 +24,7 @@ def infer_shapes(model: Model) -> Model:
     of the model's outputs. An element type that cannot be inferred stays as declared.
     """
     for value in model.graph.inputs:
-        assign(value, map_sizes(value.type, _trusted))
+        assign(value, map_sizes(value.type, trusted_size))
         value.symbolic = None
     walker = _Walker(model.functions)
     declared = {f: [value.type for value in f.graph.inputs] for f in model.functions.values()}
@@ -34,7 +34,7 @@ def infer_shapes(model: Model) -> Model:
     return model
 
 
-def _trusted(dim: Dim | None) -> Dim | None:
+def trusted_size(dim: Dim | None) -> Dim | None:
     return None if dim is None or _PLACEHOLDER.fullmatch(str(dim)) else dim
 
 
@@ -75,7 +75,7 @@ class _Walker:
             carried = len(types) - node.attributes.get("num_scan_inputs", 0)
             axes = node.attributes.get("scan_input_axes") or [0] * len(types)
             for value, whole, axis in zip(body.inputs[carried:], types[carried:], axes):
-                self.bind(value, _without_axis(whole, axis))
+                self.bind(value, without_axis(whole, axis))
             self.loop(body, body.inputs[:carried], types[:carried], body.outputs, opsets)
         elif kind == "SequenceMap":
             for value, whole in zip(body.inputs, node.inputs):
@@ -143,7 +143,7 @@ def _restore(output: Value, declared: DataType | Type) -> None:
         output.type = map_sizes(declared, None)
 
 
-def _without_axis(whole: Type | None, axis: Any) -> Type | None:
+def without_axis(whole: Type | None, axis: Any) -> Type | None:
     if not isinstance(whole, TensorType) or not whole.shape or not isinstance(axis, int):
         return map_sizes(whole, None)
     axis %= len(whole.shape)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
-from onnxsmith.ir import DataType, Dim, Node, SymbolicDim, Value, dims
+from onnxsmith.ir import DataType, Dim, Node, RefAttr, SymbolicDim, Tensor, Value, dims, tensor
 from onnxsmith.ops.inference import facts
 
 Dims: TypeAlias = tuple[Dim, ...]
@@ -28,6 +28,7 @@ DTYPES: dict[str, Callable[[Node], DataType | None]] = {}
 MAX_ELEMENTS = 64
 INDEX_TYPES = (DataType.INT64, DataType.INT32)
 _MAX_WEIGHT = 48
+_CONSTANT_TYPES = {"float": DataType.FLOAT, "int": DataType.INT64, "string": DataType.STRING}
 
 
 class Unknown(Exception):
@@ -85,6 +86,28 @@ def elements(value: Value | None) -> Dims | None:
     return None
 
 
+def constant_of(value: Value | None) -> Tensor | None:
+    """The readable contents of a constant or of a Constant node's output."""
+    if value is None:
+        return None
+    held, source = value.const_value, value.producer()
+    if source is not None and source.op_type == "Constant" and not source.domain:
+        held = constant_attribute(source.attributes)
+    return held if held is not None and held.available else None
+
+
+def constant_attribute(attributes: dict[str, Any]) -> Tensor | None:
+    """What a Constant node with these attributes holds, unless its function's caller says."""
+    for name, data in attributes.items():
+        if not isinstance(data, RefAttr):
+            return tensor(data, attribute_dtype(name))
+    return None
+
+
+def attribute_dtype(name: str) -> DataType | None:
+    return _CONSTANT_TYPES.get(name.removeprefix("value_").rstrip("s"))
+
+
 def known(node: Node, position: int) -> Dims:
     if (found := elements(node.input(position))) is None:
         raise Unknown
@@ -108,8 +131,8 @@ def integers(node: Node, position: int, low: float = -math.inf) -> Dims:
 def numbers(node: Node, position: int) -> list[Any] | None:
     """The elements of a short input of any type: a constant, or sizes cast to a wide type."""
     value = given(node, position)
-    if (held := value.const_value) is not None:
-        if held.size > MAX_ELEMENTS or not held.available:
+    if (held := constant_of(value)) is not None:
+        if held.size > MAX_ELEMENTS:
             return None
         flat = held.numpy().reshape(-1).tolist()
         return [int(x) if isinstance(x, float) and x.is_integer() else x for x in flat]

@@ -112,10 +112,12 @@ def _resize(node: Node, version: int) -> Dims:
     if node.input(3) is not None and given(node, 3).shape != (0,):
         if get("keep_aspect_ratio_policy", "stretch") == "stretch":
             sizes = elements(node.inputs[3])
-    elif scales := get("scales") or numbers(node, 1 if version < 11 else 2):
-        # With a region of interest, ONNX scales the region and its runtime the whole axis.
-        if get("coordinate_transformation_mode") != "tf_crop_and_resize":
-            sizes = [_scaled(result[axis], scale) for axis, scale in zip(axes, scales)]
+    # With a region of interest, ONNX scales the region and its runtime the whole axis.
+    elif get("coordinate_transformation_mode") != "tf_crop_and_resize":
+        if "height_scale" in node.attributes:
+            return (*result[:2], *fresh(2))
+        scales = get("scales") or numbers(node, 1 if version < 11 else 2) or ()
+        sizes = [_scaled(result[axis], scale) for axis, scale in zip(axes, scales)]
     for axis, size in zip(axes, sizes or fresh(len(axes)), strict=True):
         result[axis] = size
     return tuple(result)

@@ -1,0 +1,98 @@
+"""Expanding an operator by the function body in its schema."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from onnxsmith import ir
+from onnxsmith.ir import Function, Graph, RefAttr, Value
+from onnxsmith.ops.adapters.call import Call, Inexpressible
+from onnxsmith.ops.inference.fallback import node_proto, type_bytes
+from onnxsmith.ops.inference.rules import constant_attribute
+from onnxsmith.ops.opsets import Opset
+from onnxsmith.ops.schemas import OpSignature
+
+if TYPE_CHECKING:
+    from onnxsmith.ops.builder import GraphBuilder
+
+
+def has_body(known: OpSignature) -> bool:
+    return known.schema.has_function or known.schema.has_context_dependent_function
+
+
+def expand_body(call: Call, known: OpSignature) -> list[Value]:
+    node = b""
+    types: tuple[bytes, ...] = ()
+    if not known.schema.has_function:  # the body depends on the attributes and types
+        attributes = {name: call.get(name) for name in call.attributes}
+        if any(isinstance(value, Graph) for value in attributes.values()):
+            raise Inexpressible("it holds a graph")
+        present = [x is not None for x in call.inputs]
+        node = node_proto(known, present, attributes, call.outputs)
+        types = tuple(b"" if x is None else type_bytes(x, {}) for x in call.inputs)
+    function = _body(known, node, types)
+    arguments = {name: formal.default for name, formal in known.attributes.items()}
+    replay = _Replay(Opset("", function.opset_imports[""]), arguments | call.attributes)
+    replay.values |= {x: call.input(position) for position, x in enumerate(function.graph.inputs)}
+    return replay.graph(function.graph, call.building())[: call.outputs]
+
+
+@lru_cache(256)
+def _body(known: OpSignature, node: bytes, types: Sequence[bytes]) -> Function:
+    schema = known.schema
+    try:
+        if schema.has_function:
+            data = schema.get_function_with_opset_version(max(schema.function_opset_versions))
+        else:
+            version = max(schema.context_dependent_function_opset_versions)
+            data = schema.get_context_dependent_function_with_opset_version(
+                version, node, list(types)
+            )
+    except (RuntimeError, ValueError):
+        data = b""
+    if not data:
+        raise Inexpressible("ONNX defines no expansion for these types and attributes")
+    proto = onnx.FunctionProto.FromString(data)
+    made = {name for body_node in proto.node for name in body_node.output}
+    proto.output[:] = [name if name in made else proto.input[0] for name in proto.output]
+    return ir.from_proto(proto)
+
+
+class _Replay:
+    """Calls a body's operators one by one, so that the builder adapts each."""
+
+    def __init__(self, opset: Opset, arguments: dict[str, Any]) -> None:
+        self.opset, self.arguments = opset, arguments
+        self.values: dict[Value | None, Any] = {None: None}
+
+    def graph(self, graph: Graph, builder: GraphBuilder) -> list[Value]:
+        for node in graph:
+            given = {name: self.attribute(x, builder) for name, x in node.attributes.items()}
+            attributes = {name: x for name, x in given.items() if x is not None}
+            held = constant_attribute(attributes) if node.op_type == "Constant" else None
+            if held is not None:
+                self.values[node.outputs[0]] = ir.constant(held)
+                continue
+            inputs = [self.values.get(x, x) for x in node.inputs]
+            while inputs and inputs[-1] is None:
+                inputs.pop()
+            operator = getattr(self.opset, node.op_type)
+            made = builder.call(operator, inputs, attributes, len(node.outputs))
+            self.values.update(zip(node.outputs, made))
+        return [self.values.get(x, x) for x in graph.outputs]
+
+    def attribute(self, value: Any, builder: GraphBuilder) -> Any:
+        if isinstance(value, RefAttr):
+            return self.arguments[value.name]
+        if not isinstance(value, Graph):
+            return value
+        inputs = [Value(x.name, x.dtype, x.shape) for x in value.inputs]
+        self.values.update(zip(value.inputs, inputs))
+        with builder.subgraph(inputs, value.name) as inner:
+            for result in self.graph(value, inner):
+                inner.graph.add_output(result)
+        return inner.graph

@@ -1,0 +1,116 @@
+"""An operator call on its way from one opset's spelling to another's, and the tables of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from onnxsmith.ir import DataType, RefAttr, Value
+from onnxsmith.ops.inference.rules import constant_of, elements
+from onnxsmith.ops.schemas import signature
+
+if TYPE_CHECKING:
+    from onnxsmith.ops.builder import GraphBuilder
+
+
+class Inexpressible(Exception):
+    """The call cannot be spelled in the other opset. The message says what stands in the way."""
+
+
+@dataclass(slots=True)
+class Call:
+    """`version` is the opset whose spelling the arguments are in. Without a builder, a step may
+    only change them; with one, which is then active, it may add nodes too."""
+
+    name: str
+    inputs: list[Any]
+    attributes: dict[str, Any]
+    outputs: int
+    version: int
+    builder: GraphBuilder | None = None
+
+    def get(self, name: str) -> Any:
+        """An attribute, or its default."""
+        if name not in self.attributes:
+            known = signature("", self.name, self.version)
+            return known.attributes[name].default if known and name in known.attributes else None
+        if isinstance(value := self.attributes[name], RefAttr):
+            raise Inexpressible(f"its {name} is an attribute of the function around it")
+        return value
+
+    def pop(self, name: str) -> Any:
+        value = self.get(name)
+        self.attributes.pop(name, None)
+        return value
+
+    def input(self, position: int) -> Any:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def set_input(self, position: int, data: Any) -> None:
+        self.inputs += [None] * (position + 1 - len(self.inputs))
+        self.inputs[position] = data if data is None or type(data) is Value else self._value(data)
+        while self.inputs and self.inputs[-1] is None:
+            self.inputs.pop()
+
+    def _value(self, data: Any) -> Value:
+        return self.building().literal(data)
+
+    def constant(self, position: int) -> list[Any] | None:
+        """The elements of an input that must be constant, or None if it is omitted."""
+        if (value := self.input(position)) is None:
+            return None
+        if (held := constant_of(value)) is not None:
+            return held.numpy().reshape(-1).tolist()
+        items = () if value.shape == (0,) else elements(value)
+        if items is None or not all(isinstance(item, int) for item in items):
+            raise Inexpressible(f"its input {position} is not a constant")
+        return list(items)
+
+    def rank(self, position: int = 0) -> int:
+        if (rank := self.inputs[position].rank) is None:
+            raise Inexpressible(f"the rank of its input {position} is unknown")
+        return rank
+
+    def dtype(self, position: int = 0) -> DataType:
+        if (dtype := self.inputs[position].dtype) is None:
+            raise Inexpressible(f"the type of its input {position} is unknown")
+        return dtype
+
+    def building(self) -> GraphBuilder:
+        if self.builder is None:
+            raise Inexpressible("it takes several nodes")
+        return self.builder
+
+
+# A step changes the call and returns None, or builds something equal and returns the results.
+Step: TypeAlias = Callable[[Call], Value | Sequence[Value] | None]
+
+# Each is keyed by an operator and the opset in which its spelling or meaning changed.
+UPGRADES: dict[tuple[str, int], list[Step]] = {}
+DOWNGRADES: dict[tuple[str, int], list[Step]] = {}
+# These take the newest spelling, and always build.
+EXPANSIONS: dict[str, Step] = {}
+
+
+def _registrar(table: dict[tuple[str, int], list[Step]]) -> Callable[..., Callable[[Step], Step]]:
+    def register(names: str, version: int) -> Callable[[Step], Step]:
+        def decorate(step: Step) -> Step:
+            for name in names.split():
+                table.setdefault((name, version), []).append(step)
+            return step
+
+        return decorate
+
+    return register
+
+
+upgrade, downgrade = _registrar(UPGRADES), _registrar(DOWNGRADES)
+
+
+def expansion(names: str) -> Callable[[Step], Step]:
+    def decorate(step: Step) -> Step:
+        EXPANSIONS.update(dict.fromkeys(names.split(), step))
+        return step
+
+    return decorate

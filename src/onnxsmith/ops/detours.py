@@ -1,0 +1,119 @@
+"""Exact forms of operators for element types that no cast can carry through them.
+
+Each is tried on a node that cannot run as it is, and returns None where a cast will do.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.ir import DataType, Value, dims
+from onnxsmith.ops.adapters.call import Call, Step
+from onnxsmith.ops.opsets import Opset, op
+
+_FLOAT32_EXACT = 2**24
+
+
+def _again(call: Call, *inputs: Any) -> Any:
+    operator = getattr(Opset("", call.version), call.name)
+    return operator(*inputs, _outputs=call.outputs, **call.attributes)
+
+
+def _logical(call: Call) -> Value | None:
+    if call.dtype() != DataType.BOOL:
+        return None
+    return getattr(op, call.name.removeprefix("Bitwise"))(*call.inputs)
+
+
+def _already_whole(call: Call) -> Value | None:
+    return None if call.dtype().is_floating_point() else op.Identity(call.inputs[0])
+
+
+def _never_special(call: Call) -> Value | None:
+    if call.dtype().is_floating_point():
+        return None
+    return op.Expand(False, op.Shape(call.inputs[0]))
+
+
+def _relu(call: Call) -> Value | None:
+    return op.Max(call.inputs[0], 0) if call.dtype().is_integer() else None
+
+
+def _non_zero(call: Call) -> Value:
+    return op.NonZero(op.Cast(call.inputs[0], to=DataType.BOOL))
+
+
+def _max_pool(call: Call) -> Sequence[Value] | None:
+    """Pool each element's rank among the distinct values, which a double holds exactly."""
+    if call.dtype() != DataType.INT64:
+        return None
+    x = call.inputs[0]
+    distinct, _, ranks = op.Unique(x, _outputs=3)
+    ranks = op.Reshape(op.Cast(ranks, to=DataType.DOUBLE), op.Shape(x), allowzero=1)
+    pooled, *indices = _again(call, ranks) if call.outputs > 1 else [_again(call, ranks)]
+    return [op.Gather(distinct, op.Cast(pooled, to=DataType.INT64)), *indices]
+
+
+def _global_max_pool(call: Call) -> Value | None:
+    if call.dtype() in (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16):
+        return None
+    return op.ReduceMax(call.inputs[0], list(range(2, call.rank())))
+
+
+def _nearest(call: Call) -> Value | None:
+    """Resize the elements' positions instead of the elements."""
+    cropped = call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if call.dtype().bitwidth < 64 or call.get("mode") != "nearest" or cropped:
+        return None
+    x, *rest = call.inputs
+    positions = op.Cast(op.Range(0, op.Size(x), 1), to=DataType.INT32)
+    positions = op.Reshape(positions, op.Shape(x), allowzero=1)
+    return op.Gather(op.Reshape(x, [-1]), _again(call, positions, *rest))
+
+
+def _integer_conv(call: Call) -> Value | None:
+    """Convolve digits so small that float32 sums their products exactly, then recombine them."""
+    if not (dtype := call.dtype()).is_integer():
+        return None
+    (x, weights, bias), rank = (call.input(position) for position in range(3)), call.rank(1)
+    axis = int(call.name == "ConvTranspose")  # where the weights have their output channels
+    terms = dims.product((weights.shape[1 - axis], *weights.shape[2:]))
+    bits = int(math.log2(_FLOAT32_EXACT / max(terms, 1)) // 2) if isinstance(terms, int) else 1
+    bits = min(max(bits, 1), dtype.bitwidth)
+    shifts = range(0, dtype.bitwidth, bits)
+    y = _again(call, _digits(x, 0, rank, shifts), _digits(weights, axis, rank, shifts))
+    count, sizes = len(shifts), op.Shape(y)
+    pairs = [op.Shape(x, end=1), [count], op.Slice(sizes, [1], [2]) / count, [count]]
+    y = op.Reshape(y, op.Concat(*pairs, op.Slice(sizes, [2], [rank]), axis=0), allowzero=1)
+    y = op.Transpose(op.Cast(y, to=DataType.INT64), perm=[0, 2, *range(4, rank + 2), 1, 3])
+    worth = (np.uint64(1) << np.array(shifts, np.uint64)).view(np.int64)
+    y = y @ worth @ worth
+    if bias is not None:
+        y = y + op.Unsqueeze(op.Cast(bias, to=DataType.INT64), list(range(1, rank - 1)))
+    return op.Cast(y, to=dtype)
+
+
+def _digits(x: Value, axis: int, rank: int, shifts: range) -> Value:
+    """The digits of each element as floats, side by side along `axis`."""
+    places = np.array(shifts, np.uint64).reshape(-1, *[1] * (rank - axis - 1))
+    wide = op.Unsqueeze(op.Cast(x, to=DataType.UINT64), [axis + 1])
+    digits = op.Mod(op.BitShift(wide, places, direction="RIGHT"), 1 << shifts.step)
+    sizes = op.Shape(x) * [len(shifts) if position == axis else 1 for position in range(rank)]
+    return op.Reshape(op.Cast(digits, to=DataType.FLOAT), sizes, allowzero=1)
+
+
+DETOURS: dict[str, Step] = {
+    **dict.fromkeys(("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"), _logical),
+    **dict.fromkeys(("Ceil", "Floor", "Round"), _already_whole),
+    **dict.fromkeys(("IsInf", "IsNaN"), _never_special),
+    **dict.fromkeys(("Conv", "ConvTranspose"), _integer_conv),
+    "GlobalMaxPool": _global_max_pool,
+    "MaxPool": _max_pool,
+    "NonZero": _non_zero,
+    "Relu": _relu,
+    "Resize": _nearest,
+}
