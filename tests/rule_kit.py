@@ -67,7 +67,7 @@ def random_feeds(model, seed=0, sizes=SIZES):
     def size(dim):
         if isinstance(dim, int):
             return dim
-        return chosen.setdefault(dim or object(), sizes[len(chosen) % len(sizes)])
+        return chosen.setdefault(object() if dim is None else dim, sizes[len(chosen) % len(sizes)])
 
     for value in model.graph.inputs:
         shape = [size(dim) for dim in value.shape]
@@ -100,13 +100,16 @@ def apply(rules, text, opset=23):
 
 
 def assert_rewrites(rules, before, after, *, opset=23, feeds=None, tolerance=1e-5):
-    """`after` is a graph's text, a body in braces for the same signature, or a list of op types."""
+    """`after` is a graph's text, a body in braces for the same signature, or a list of op types.
+
+    With None, only validity and values are checked, and the caller inspects the returned model.
+    """
     model = apply(rules, before, opset)
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
     if isinstance(after, list):
         assert op_types(model) == after, ir.to_text(model)
-    else:
-        if after.lstrip().startswith("{"):
+    elif after is not None:
+        if after.lstrip().startswith(("{", "<")) and "=>" not in after.split("{")[0]:
             after = before[: before.index(")", before.index("=>")) + 1] + after
         wanted = parse(after, opset)
         assert structure(model) == structure(wanted), f"{structure(model)}\n{structure(wanted)}"

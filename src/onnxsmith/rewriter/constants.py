@@ -120,8 +120,10 @@ def equals_literal(value: Value, data: Any) -> bool:
     if DataType.from_numpy(found.dtype).is_floating_point() and wanted.dtype.kind in "biuf":
         with np.errstate(over="ignore"):
             rounded = wanted.astype(found.dtype)
-        vanished = not rounded.all() and np.count_nonzero(rounded) != np.count_nonzero(wanted)
-        return found.tobytes() == rounded.tobytes() and not vanished
+        if found.tobytes() != rounded.tobytes():
+            return False
+        out_of_range = (rounded == 0) | np.isinf(rounded)  # 1e-9 is not 0, even in float16
+        return bool((rounded.astype(float) == wanted)[out_of_range].all())
     return bool(found.ravel().tolist() == wanted.ravel().tolist())
 
 

@@ -50,6 +50,13 @@ class Rewriter:
                 model.opset_imports.setdefault(domain, version)
         return self.count - before
 
+    def tally(self, name: str, origin: Origin | None = None) -> None:
+        """Count one rewrite by the rule or pass `name`."""
+        self.count += 1
+        self.fired[name] += 1
+        self.last_rule, self.last_origin = name, origin
+        diagnostics.count("rules", name)
+
 
 @ir.takes_model
 def rewrite(model: Model, rules: Iterable[Rule], *, limit: int | None = None) -> Model:
@@ -137,7 +144,9 @@ class Run:
             match = Match(builder, nodes, outputs, self._states[rule])
             exclusive = rule.exclusive or any(map(ops.is_random, nodes))
             if exclusive and (shared := match.shared_value()) is not None:
-                return self.matcher.miss(root, "{} is also read outside the match", shared)
+                return self.matcher.miss(
+                    root, "{} is also read outside the match", shared, complete=True
+                )
             found = {variable.name: bound.get(variable) for variable in form.variables}
             found["match"] = match
             return self._attempt(rule, match, (), {n: found.get(n) for n in rule.parameters})
@@ -150,17 +159,29 @@ class Run:
         inputs = match.root.inputs
         try:
             result = rule.function(*node, **arguments)
-            pairs = [] if result is None or result is True else _pairs(rule, match, result)
+            in_place = result is True and not rule.patterns
+            pairs = [] if result is None or in_place else _pairs(rule, match, result)
         except BaseException as error:
             if not (isinstance(error, BuildError) and error.code == "size-unavailable"):
                 match.builder.discard()
                 error.add_note(f"in the rule {rule.name}, at {match.root}")
                 raise
-            result, pairs, match.reason = None, [], error.diagnostics[0].message
-        if pairs or result is True:
+            in_place, pairs, match.reason = False, [], error.diagnostics[0].message
+        if pairs and self._calls_itself(match):
+            pairs, match.reason = [], "the function would call itself"
+        if pairs or in_place:
             return self.commit(rule, match, pairs, inputs)
         match.builder.discard()
-        return self.matcher.miss(match.root, "{}", match.reason or "the rule declined")
+        return self.matcher.miss(
+            match.root, "{}", match.reason or "the rule declined", complete=True
+        )
+
+    def _calls_itself(self, match: Match) -> bool:
+        functions, body = self.model.functions, self.worklist.graph
+        if body is self.model.graph:
+            return False
+        called = [functions.get(node.op_identifier()) for node in match.builder.built()]
+        return any(function is not None and function.graph is body for function in called)
 
     def commit(
         self,
@@ -190,10 +211,7 @@ class Run:
 
     def _record(self, rule: Rule, root: Node, fresh: list[Node], removed: list[Node]) -> None:
         rewriter, generations = self.rewriter, self._generations
-        rewriter.count += 1
-        rewriter.fired[rule.name] += 1
-        rewriter.last_rule, rewriter.last_origin = rule.name, root.origin
-        diagnostics.count("rules", rule.name)
+        rewriter.tally(rule.name, root.origin)
         self._recent.append(rule)
         made = set(fresh)
         generation = 1 + min(generations.get(n, 0) for n in (root, *removed) if n not in made)
@@ -216,7 +234,7 @@ def _inner_nodes(node: Node) -> list[Node]:
 def _pairs(rule: Rule, match: Match, result: Any) -> list[tuple[Value, Value]]:
     """Each output that changes, with its replacement."""
     results = result if isinstance(result, list | tuple) else (result,)
-    if result is False or len(results) > len(match.outputs):
+    if isinstance(result, bool) or len(results) > len(match.outputs):
         raise rule.error(f"returned {result!r:.60} for {len(match.outputs)} outputs", match.root)
     if rule.patterns and len(results) < len(match.outputs):
         raise rule.error(f"replaced {len(results)} of {len(match.outputs)} outputs", match.root)

@@ -43,8 +43,8 @@ class Matcher:
             goals = output, _SEARCH, root, goals
         return self._solve((first, root.outputs[first.index], root, goals))
 
-    def miss(self, node: Node, reason: str, *details: Any) -> bool:
-        """Give up on one way to match. `reason` is a format string, for subclasses that explain."""
+    def miss(self, node: Node, reason: str, *details: Any, complete: bool = False) -> bool:
+        """Give up on one way to match, or on a `complete` match. `reason` is a format string."""
         return False
 
     def _solve(self, goals: Goals) -> bool:
@@ -100,9 +100,9 @@ class Matcher:
         inputs, attributes, known = view
         if len(node.outputs) != call.outputs and not _spare_outputs(node, call.outputs, known):
             return self.miss(node, "it has {} outputs, not {}", len(node.outputs), call.outputs)
-        if (attributes or call.attributes or call.other_attributes) and not self._attributes(
-            call, node, attributes, known
-        ):
+        if (
+            attributes or call.attributes or call.other_attributes is not None
+        ) and not self._attributes(call, node, attributes, known):
             return False
         if (
             len(inputs) == 2 == len(call.inputs)

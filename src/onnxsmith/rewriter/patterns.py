@@ -50,6 +50,9 @@ class Call:
     other_attributes: Variable | None
     outputs: int
 
+    def __post_init__(self) -> None:
+        self.depth: int = 1 + max(map(_depth, self.inputs), default=0)
+
 
 @dataclass(eq=False)
 class Output(Pattern):
@@ -103,7 +106,7 @@ class Form:
         self.fed_by = {x.call.operator.name for x in self.root.inputs if isinstance(x, Output)}
         self.depth = max(map(_depth, outputs))
         reached: set[object] = set()
-        for output in outputs:
+        for output in outputs if len(outputs) > 1 else ():
             parts = set(_parts(output))
             if reached and not reached & parts:
                 raise bad_pattern("the outputs of a pattern must share an input or a node")
@@ -140,7 +143,7 @@ def _alternatives(result: Any) -> Iterator[Sequence[Output]]:
 
 def _depth(pattern: Pattern | None) -> int:
     if isinstance(pattern, Output):
-        return 1 + max(map(_depth, pattern.call.inputs), default=0)
+        return pattern.call.depth
     return max(map(_depth, pattern.choices)) if isinstance(pattern, Either) else 0
 
 

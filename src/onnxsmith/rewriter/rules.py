@@ -30,7 +30,12 @@ class Rule:
 
     @cached_property
     def parameters(self) -> list[str]:
-        return list(inspect.signature(self.function).parameters)
+        """What the function takes by name. With `**variables`, that is every variable."""
+        formals = inspect.signature(self.function).parameters.values()
+        names = [formal.name for formal in formals if formal.kind != formal.VAR_KEYWORD]
+        if len(names) < len(formals):
+            names += [n for form in self.patterns for n in inspect.signature(form).parameters]
+        return names
 
     @cached_property
     def forms(self) -> list[Form]:
