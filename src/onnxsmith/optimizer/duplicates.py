@@ -1,0 +1,58 @@
+"""Finding equal constants, while reading as little of them as it can."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.ir import DataType, LazyTensor, SparseTensor, Tensor, Value
+
+_SAMPLE = 16
+_SMALL = 64
+
+
+class Duplicates:
+    """A tree of constants that branches by type and shape, then by a sample, then by a digest.
+
+    A step is taken only for tensors that the step before could not tell apart. Bytes are
+    compared, so 0.0 differs from -0.0 and a NaN equals itself.
+    """
+
+    def __init__(self) -> None:
+        self._tree: dict[Hashable, Any] = {}
+
+    def first_like(self, value: Value, tensor: Tensor) -> Value:
+        """The first constant seen that equals `value`, which holds `tensor`."""
+        if not tensor.available or tensor.dtype == DataType.STRING:
+            return value
+        if isinstance(
+            tensor, LazyTensor | SparseTensor
+        ):  # even a sample of it would compute the whole
+            return self._tree.setdefault(tensor, value)
+        if tensor.size <= _SMALL:
+            key = tensor.dtype, tensor.shape, tensor.numpy().tobytes()
+            return self._tree.setdefault(key, value)
+        branch, label = self._tree, (tensor.dtype, tensor.shape)
+        for describe in (_sample, _digest):
+            found = branch.setdefault(label, value)
+            if isinstance(found, Value):
+                if found.const_value is tensor:
+                    return found
+                found = branch[label] = {describe(found.const_value): found}
+            branch, label = found, describe(tensor)
+        return branch.setdefault(label, value)
+
+
+def _sample(tensor: Any) -> Any:
+    places = np.arange(_SAMPLE) * (tensor.size - 1) // (_SAMPLE - 1)
+    return tensor.numpy().flat[places].tobytes()
+
+
+def _digest(tensor: Any) -> Any:
+    digest = hashlib.sha256()
+    for block in tensor.blocks():
+        digest.update(block.view(np.uint8))
+    return digest.digest()

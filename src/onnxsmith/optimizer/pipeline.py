@@ -1,0 +1,162 @@
+"""The optimizer's stages, in order."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
+
+from onnxsmith import diagnostics, ir, ops
+from onnxsmith.diagnostics import RewriteError
+from onnxsmith.ir import Model, PassResult
+from onnxsmith.ir.collector import collector_paused
+from onnxsmith.optimizer import fusions
+from onnxsmith.optimizer.constants import declare_constants, lift_constants, merge_duplicate_weights
+from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functions
+from onnxsmith.optimizer.duplicates import Duplicates
+from onnxsmith.optimizer.inlining import inline
+from onnxsmith.optimizer.interface import fix_input_shapes, keeping_interface
+from onnxsmith.optimizer.rules import FINISHING, GROWTH_LIMIT, simplifying_rules
+from onnxsmith.optimizer.sizes import recompute_sizes
+from onnxsmith.rewriter import Rewriter, Rule
+
+# These work on a whole graph at once. They are skipped, counted and limited as rules are.
+_PASSES = ("merge_duplicate_weights", "recompute_sizes")
+
+
+@ir.takes_model
+def optimize(
+    model: Model,
+    *,
+    skip: Collection[str] = (),
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    opset_version: int | None = None,
+    inline: bool = True,
+    infer_shapes: bool = True,
+    growth_limit: int = GROWTH_LIMIT,
+    limit: int | None = None,
+) -> Model:
+    """Make a model smaller and faster, changing nothing in its results but float rounding.
+
+    `skip` names rules to leave out (see `rule_names`). `input_shapes` gives sizes to dynamic axes,
+    by input name, and `opset_version` converts the model, up or down. Functions are kept unless
+    `inline`. Without `infer_shapes`, the shapes that the values carry are trusted, as is right for
+    a graph fresh from the builder. Folding a node may add `growth_limit` bytes at most. `limit`
+    stops after that many rewrites, to find the one at fault.
+    """
+    optimizer = OptimizePass(
+        skip=skip,
+        input_shapes=input_shapes,
+        opset_version=opset_version,
+        inline=inline,
+        infer_shapes=infer_shapes,
+        growth_limit=growth_limit,
+        limit=limit,
+    )
+    optimizer.call(model)
+    return model
+
+
+def rule_names() -> list[str]:
+    """Every name that `skip` takes."""
+    rules = (*simplifying_rules(), *fusions.STANDARD, *FINISHING)
+    return [*dict.fromkeys(rule.name for rule in rules), *_PASSES]
+
+
+class OptimizePass(ir.Pass):
+    """`optimize` as a pass, whose result counts the rewrites by rule.
+
+    After a call, `rewriter` has their `count`, the `last_rule` and its `last_origin`.
+    """
+
+    def __init__(
+        self,
+        *,
+        skip: Collection[str] = (),
+        input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+        opset_version: int | None = None,
+        inline: bool = True,
+        infer_shapes: bool = True,
+        growth_limit: int = GROWTH_LIMIT,
+        limit: int | None = None,
+    ) -> None:
+        self.skip = _checked_names([skip] if isinstance(skip, str) else skip)
+        self.input_shapes, self.opset_version = input_shapes, opset_version
+        self.inline, self.infer_shapes, self.limit = inline, infer_shapes, limit
+        self.simplifying = simplifying_rules(growth_limit)
+        self.fusing = list(fusions.STANDARD)
+        self.finishing = [*self.simplifying, *FINISHING]
+        self.rewriter = Rewriter([])
+
+    def call(self, model: Model) -> PassResult:
+        if model.notes.get("training_info"):
+            message = "the model has training steps, which refer to its weights and values by name"
+            raise RewriteError("cannot-optimize", message, fix="remove its training_info")
+        # The exporter's graphs may hold element types that only `ops.legalize` makes valid.
+        self.rewriter = Rewriter([], limit=self.limit, strict=False)
+        before = _outline(model)
+        if self.input_shapes:
+            fix_input_shapes(model.graph, self.input_shapes)
+        with collector_paused():
+            if self.inline and model.functions:
+                with diagnostics.stage("inline"):
+                    inline(model)
+            lift_constants(model)
+            with keeping_interface(model.graph, refine=bool(self.input_shapes)):
+                self._transform(model)
+        modified = self.rewriter.count > 0 or _outline(model) != before
+        return PassResult(model, modified, dict(self.rewriter.fired))
+
+    def _transform(self, model: Model) -> None:
+        merge_weights = partial(merge_duplicate_weights, model.graph, Duplicates())
+        with diagnostics.stage("simplify"):
+            _remove_dead_code(model)
+            if self.infer_shapes or self.input_shapes:
+                ops.infer_shapes(model)
+            self._run_pass("merge_duplicate_weights", merge_weights)
+            self._run_rules(model, self.simplifying)
+        # Once simplified, more arguments are constants, as older opsets need them to be.
+        if self.opset_version not in (None, model.opset_imports.get("")):
+            with diagnostics.stage("convert opset"):
+                ops.convert_opset(model, self.opset_version)
+        with diagnostics.stage("fuse"):
+            self._run_rules(model, self.fusing)
+        with diagnostics.stage("finish"):
+            for graph in list(model.graph.all_graphs()):
+                recompute = partial(recompute_sizes, graph, model.opset_imports)
+                self._run_pass("recompute_sizes", recompute)
+            self._run_rules(model, self.finishing)
+            _remove_dead_code(model)
+            self._run_pass("merge_duplicate_weights", merge_weights)
+            declare_constants(model.graph)
+
+    def _run_rules(self, model: Model, rules: Iterable[Rule]) -> None:
+        self.rewriter.rules = [rule for rule in rules if rule.name not in self.skip]
+        self.rewriter.run(model)
+
+    def _run_pass(self, name: str, change: Callable[[], bool]) -> None:
+        rewriter = self.rewriter
+        allowed = self.limit is None or rewriter.count < self.limit
+        if allowed and name not in self.skip and change():
+            rewriter.tally(name)
+
+
+def _remove_dead_code(model: Model) -> None:
+    for body in (model, *model.functions.values()):
+        remove_dead_code(body.graph)
+    remove_unused_functions(model)
+
+
+def _outline(model: Model) -> tuple[object, ...]:
+    graph = model.graph
+    counts = sum(1 for _ in graph.all_nodes()), len(model.functions), len(graph.initializers)
+    return counts, dict(model.opset_imports), [value.type for value in graph.inputs]
+
+
+def _checked_names(skip: Iterable[str]) -> frozenset[str]:
+    names, known = frozenset(skip), rule_names()
+    for name in sorted(names.difference(known)):
+        close = difflib.get_close_matches(name, known, 1)
+        fix = f"did you mean {close[0]}?" if close else f"the rules are: {', '.join(known)}"
+        raise RewriteError("bad-optimizer-option", f"there is no rule {name!r} to skip", fix=fix)
+    return names

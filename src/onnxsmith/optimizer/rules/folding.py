@@ -1,0 +1,164 @@
+"""Computing now what does not depend on the model's inputs."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from onnxsmith import ir, ops
+from onnxsmith.diagnostics import OnnxsmithError
+from onnxsmith.ir import Node, Tensor, Value, dims
+from onnxsmith.ops import adapters
+from onnxsmith.ops.inference import elements
+from onnxsmith.optimizer.deferred import deferred
+from onnxsmith.optimizer.rules.shared import derived_name, held, is_tied
+from onnxsmith.rewriter import Match, Rule, rule, single_element
+
+GROWTH_LIMIT = 1 << 20
+_DEFERRED_ABOVE = 16 << 10  # bytes of input
+_MOST_READ = 64 << 20  # for a result that cannot be deferred
+_FEW_READERS = 64
+# Runtimes find quantized operators by these nodes, and integer weights would grow into floats.
+_NEVER_FOLDED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Identity"}
+_ORDERINGS = {"Less": operator.lt, "LessOrEqual": operator.le}
+_ORDERINGS |= {"Greater": operator.gt, "GreaterOrEqual": operator.ge}
+
+
+def folding_rule(growth_limit: int) -> Rule:
+    @rule.on()
+    def fold_constants(node: Node, match: Match) -> list[Value] | None:
+        """A node whose inputs are constants, or whose sizes are all known, becomes a constant."""
+        if (sizes := _static_sizes(node)) is not None:
+            return [sizes]
+        for value in node.inputs:
+            if value is not None and value.const_value is None:
+                return None
+        return _fold(node, match, growth_limit) if _may_fold(node, match) else None
+
+    return fold_constants
+
+
+@rule.on("Equal", *_ORDERINGS, since=7)
+def decide_comparisons(node: Node) -> Any:
+    """A comparison of sizes that has one answer, such as `n == -1`, becomes that answer."""
+    left, right = map(elements, node.inputs)
+    if not left or not right or node.outputs[0].rank is None:
+        return None
+    count = max(len(left), len(right))
+    answers = []
+    for a, b in zip(left * count, (right * count)[:count]):
+        if node.op_type == "Equal":
+            answers.append(dims.equal(a, b))
+        else:
+            low, high = (_ORDERINGS[node.op_type](bound, 0) for bound in dims.bounds(a - b))
+            answers.append(low if low == high else None)
+    return None if None in answers else np.array(answers if node.outputs[0].rank else answers[0])
+
+
+@rule.on("If")
+def inline_constant_if(node: Node) -> list[Value] | None:
+    """An If with a constant condition becomes the branch that it takes."""
+    if (taken := single_element(node.inputs[0])) is None or node.graph is None:
+        return None
+    branch = node.attributes["then_branch" if taken else "else_branch"]
+    results, branch.outputs = list(branch.outputs), ()
+    node.graph.insert_before(node, *map(branch.take, branch.nodes()))
+    return results
+
+
+def _static_sizes(node: Node) -> Value | None:
+    value = node.outputs[0]
+    if value.symbolic is None or len(node.outputs) > 1 or value.shape is None or not value.dtype:
+        return None
+    if not all(type(size) is int for size in value.symbolic) or node.op_type == "Constant":
+        return None
+    array = np.array(value.symbolic, value.dtype.numpy())
+    return ir.constant(array if value.shape else array.reshape(()))
+
+
+def _may_fold(node: Node, match: Match) -> bool:
+    if node.domain or node.subgraphs or node.op_type in _NEVER_FOLDED or ops.is_random(node):
+        return False
+    if not any(value is not None for value in node.inputs):
+        return False
+    known = ops.signature("", node.op_type, match.opset_imports.get("", 0))
+    tensors = all(value is None or held(value) for value in node.inputs)
+    return known is not None and tensors and all(v.dtype or not v.type for v in node.outputs)
+
+
+def _fold(node: Node, match: Match, growth_limit: int) -> list[Value] | None:
+    sources: dict[Value, Any] = {v: v.const_value for v in node.inputs if v is not None}
+    main = max(sources, key=lambda value: sources[value].nbytes)
+    read = sum(tensor.nbytes for tensor in sources.values())
+    freed = sum(tensor.nbytes for value, tensor in sources.items() if _is_freed(value, node))
+    counts = [_element_count(value) for value in node.outputs]
+    made = sum(n * (v.dtype.bitwidth if v.dtype else 8) // 8 for v, n in zip(node.outputs, counts))
+    # A constant that folding made is no weight, unless folding only rearranged one.
+    computed = match.state
+    tied = [v for v in sources if is_tied(v) and v not in computed and not _is_freed(v, node)]
+    if made > freed + growth_limit or any(sum(counts) >= sources[v].size for v in tied):
+        return None
+
+    results = _deferred(node, match) if read > _DEFERRED_ABOVE else None
+    if results is None:
+        if read > _MOST_READ or made > max(growth_limit, GROWTH_LIMIT):
+            return None
+        results = _evaluated(node, match)
+        if results is None or sum(tensor.nbytes for tensor in results) > freed + growth_limit:
+            return None
+    is_weight = main not in computed and len(sources[main].shape) > 1
+    name = derived_name(main, node.op_type.lower())
+    values = [
+        ir.constant(tensor, name=name or old.name if is_weight else old.name or name)
+        for tensor, old in zip(results, node.outputs)
+    ]
+    if not is_weight or not sources[main].dtype.is_floating_point():
+        computed.update(dict.fromkeys(values))
+    return values
+
+
+def _is_freed(value: Value, node: Node) -> bool:
+    """Whether the constant goes away once this node, and the others that cut it up, are folded."""
+    if value.use_count() <= node.inputs.count(value):
+        return True
+    if value.use_count() > _FEW_READERS or value.is_graph_output():
+        return False
+    readers = value.consumers()
+    for reader in readers:
+        if reader.op_type not in ("Slice", "Gather") or not all(map(held, reader.inputs[:3])):
+            return False
+    return sum(_element_count(reader.outputs[0]) for reader in readers) <= _element_count(value)
+
+
+def _element_count(value: Value) -> int:
+    """Sizes that only running the node will tell count as 1."""
+    return math.prod(dim for dim in value.shape or () if isinstance(dim, int))
+
+
+def _deferred(node: Node, match: Match) -> list[Tensor] | None:
+    shapes: list[Any] = [value.shape for value in node.outputs]
+    dtype, view = node.outputs[0].dtype, adapters.modern(node, match.opset_version)
+    static = all(shape is not None and all(type(d) is int for d in shape) for shape in shapes)
+    if not static or dtype is None or view is None:
+        return None
+    inputs, attributes = view
+    return deferred(node.op_type, list(map(held, inputs)), attributes, dtype, shapes)
+
+
+def _evaluated(node: Node, match: Match) -> list[Tensor] | None:
+    arrays = [None if tensor is None else tensor.numpy() for tensor in map(held, node.inputs)]
+    try:
+        results = ops.evaluate(node, arrays, match.opset_imports)
+    except OnnxsmithError:  # the node may sit in a branch that is never taken
+        return None
+    if not all(isinstance(result, np.ndarray | np.generic) for result in results):
+        return None
+    tensors = [ir.tensor(result) for result in results]
+    for tensor, value in zip(tensors, node.outputs):
+        shape = tensor.shape if value.shape is None else value.shape
+        if len(shape) != len(tensor.shape) or False in map(dims.equal, shape, tensor.shape):
+            return None  # the runtime and the standard disagree, so the choice stays the runtime's
+    return tensors

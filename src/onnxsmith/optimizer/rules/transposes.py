@@ -1,0 +1,57 @@
+"""Transposes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxsmith.ir import Node, Value
+from onnxsmith.ops import op
+from onnxsmith.optimizer.rules.shared import UNARY, made_by
+from onnxsmith.rewriter import Match, rule
+
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+
+
+def permutation(node: Any) -> list[int] | None:
+    rank = node.inputs[0].rank
+    return node.attributes.get("perm") or (None if rank is None else list(range(rank))[::-1])
+
+
+@rule.on("Transpose")
+def remove_unchanged_order(node: Node) -> Value | None:
+    """A Transpose that leaves every axis in place is x."""
+    perm = permutation(node)
+    return node.inputs[0] if perm is not None and perm == sorted(perm) else None
+
+
+@rule.on("Transpose")
+def merge_transposes(node: Node) -> Value | None:
+    """Two Transposes in a row become one."""
+    if (inner := made_by(node.inputs[0], "Transpose")) is None:
+        return None
+    first, second = permutation(inner), permutation(node)
+    if not first or not second:
+        return None
+    return op.Transpose(inner.inputs[0], perm=[first[axis] for axis in second])
+
+
+@rule.on("Transpose", since=7)
+def merge_transposes_across_elementwise(node: Node, match: Match) -> Value | None:
+    """Transposes on both sides of an elementwise operator become one, after it."""
+    middle = made_by(node.inputs[0], *UNARY, *_ARITHMETIC, private=True)
+    if middle is None or not (second := permutation(node)):
+        return None
+    inner = [made_by(value, "Transpose") for value in middle.inputs]
+    first = next((permutation(found) for found in inner if found), None)
+    if not first or len(first) != len(second):
+        return None
+    operands = []
+    for value, found in zip(middle.inputs, inner):
+        if value.rank != 0 and (found is None or permutation(found) != first):
+            return None
+        operands.append(found.inputs[0] if found else value)
+    moved = match.builder.add_node("", middle.op_type, operands, dict(middle.attributes))
+    return op.Transpose(moved.outputs[0], perm=[first[axis] for axis in second])
+
+
+RULES = [remove_unchanged_order, merge_transposes, merge_transposes_across_elementwise]

@@ -1,0 +1,147 @@
+"""Scales and shifts, folded into the weights before them. No large weight is read for this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from onnxsmith import ir
+from onnxsmith.ir import DataType, Node, Value
+from onnxsmith.ir.tensors import Array
+from onnxsmith.optimizer.deferred import FLOATS, VIEWS, elementwise, is_shallow
+from onnxsmith.optimizer.rules.shared import derived_name, held, is_tied, made_by
+from onnxsmith.rewriter import Match, has_rank, rule
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_MOST_MOVES = 4
+# The largest factor that cannot push a sane weight out of a type's range.
+_SAFE_FACTOR = {DataType.FLOAT16: 2.0**8}
+
+
+@rule.on("BatchNormalization", since=7)
+def fold_batch_norm(node: Node, match: Match) -> Value | None:
+    """BatchNormalization after a Conv, ConvTranspose or Gemm goes into its weight and bias."""
+    layer, statistics = made_by(node.inputs[0], *_LAYERS, private=True), node.inputs[1:]
+    training = node.attributes.get("training_mode") or len(node.outputs) > 1
+    if layer is None or training or not all(held(v) and has_rank(v, 1) for v in statistics):
+        return None
+    gain, offset, mean, variance = map(_wide, statistics)
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
+        return _absorbed(layer, scale, offset - mean * scale, match)
+
+
+@rule.on("Mul", "Div", "Add", "Sub", since=7)
+def fold_affine_into_layer(node: Node, match: Match) -> Value | None:
+    """A constant scale or shift per channel goes into the Conv, ConvTranspose or Gemm before it."""
+    value, constant = _with_constant(node)
+    if (layer := made_by(value, *_LAYERS, private=True)) is None or not value.rank:
+        return None
+    aligned = (1,) * (value.rank - constant.rank) + constant.shape
+    if len(aligned) > value.rank or any(size != 1 for size in (aligned[0], *aligned[2:])):
+        return None
+    numbers = _wide(constant).reshape(-1)
+    if node.op_type in ("Add", "Sub"):
+        return _absorbed(layer, None, numbers if node.op_type == "Add" else -numbers, match)
+    with np.errstate(all="ignore"):
+        return _absorbed(layer, numbers if node.op_type == "Mul" else 1 / numbers, None, match)
+
+
+@rule.on("Mul", "Div", since=7)
+def fold_scale_into_matmul(node: Node, match: Match) -> Value | None:
+    """A scalar factor goes into a MatMul's weight and bias, also past reshapes and transposes."""
+    value, constant = _with_constant(node)
+    if (
+        value is None
+        or constant.shape != ()
+        or constant.dtype not in (DataType.FLOAT, DataType.DOUBLE)
+    ):
+        return None
+    moves: list[Node] = []
+    while len(moves) < _MOST_MOVES and (move := made_by(value, *VIEWS, "Transpose", private=True)):
+        moves.append(move)
+        value = move.inputs[0]
+    bias = None
+    if add := made_by(value, "Add", private=True):
+        value, bias = _with_constant(add)
+    product, number = made_by(value, "MatMul", private=True), float(_wide(constant))
+    if product is None or not _is_scalable(product.inputs[1]) or not 1e-6 < abs(number) < 1e6:
+        return None
+    if bias is not None and not _is_scalable(bias):
+        return None
+    factor = np.array(number if node.op_type == "Mul" else 1 / number)
+    result = product.inputs[0] @ _scaled(product.inputs[1], factor)
+    if bias is not None:
+        result = result + _scaled(bias, factor)
+    for move in reversed(moves):
+        inputs = [result, *move.inputs[1:]]
+        result = match.builder.add_node("", move.op_type, inputs, dict(move.attributes)).outputs[0]
+    return result
+
+
+def _absorbed(layer: Any, scale: Array | None, shift: Array | None, match: Match) -> Value | None:
+    """The layer, with its result times `scale` plus `shift`. Both go by output channel."""
+    (x, weight), bias, attributes = layer.inputs[:2], layer.input(2), dict(layer.attributes)
+    if not held(weight) or weight.dtype not in FLOATS or (bias is not None and not held(bias)):
+        return None
+    groups = attributes.get("group", 1)
+    first_axis = layer.op_type == "Conv" or attributes.get("transB", 0)
+    channels = weight.shape[0] if first_axis else weight.shape[1] * groups
+    given = [numbers for numbers in (scale, shift) if numbers is not None]
+    if any(n.size not in (1, channels) or not np.isfinite(n).all() for n in given):
+        return None
+    if bias is not None and bias.shape not in ((), (1,), (channels,), (1, channels)):
+        return None
+    total, beta = np.zeros(channels), attributes.pop("beta", 1)
+    if bias is not None:
+        total += _wide(bias).reshape(-1) * beta
+    new_weight = weight
+    if scale is not None:
+        if not _is_scalable(weight) or abs(scale).max() > _SAFE_FACTOR.get(weight.dtype, 2.0**40):
+            return None
+        total *= scale
+        factor = np.broadcast_to(scale, channels)
+        if first_axis:
+            factor = factor.reshape(channels, 1)
+        else:  # each group of rows feeds its own channels
+            rows = weight.shape[0] // groups if groups > 1 else 1
+            factor = factor.reshape(groups, -1).repeat(rows, axis=0)
+        new_weight = _scaled(weight, factor.reshape(*factor.shape, *[1] * (weight.rank - 2)))
+    new_bias = ir.tensor(total if shift is None else total + shift, weight.dtype)
+    if not np.isfinite(new_bias.numpy()).all():
+        return None
+    inputs = [x, new_weight]
+    if bias is not None or shift is not None:
+        name = derived_name(weight, "bias") if bias is None else derived_name(bias, "folded")
+        inputs.append(ir.constant(new_bias, name=name))
+    return match.builder.add_node("", layer.op_type, inputs, attributes).outputs[0]
+
+
+def _with_constant(node: Node) -> tuple[Any, Any]:
+    """The node's variable operand and its float constant, or two Nones."""
+    a, b = node.inputs
+    for value, constant in [(a, b)] if node.op_type in ("Sub", "Div") else [(a, b), (b, a)]:
+        if (tensor := held(constant)) is not None and tensor.dtype in FLOATS:
+            return value, constant
+    return None, None
+
+
+def _is_scalable(weight: Value) -> bool:
+    tensor = held(weight)
+    return tensor is not None and not is_tied(weight) and is_shallow(tensor)
+
+
+def _scaled(weight: Any, factor: Array) -> Value:
+    factors = ir.tensor(
+        factor, DataType.DOUBLE if weight.dtype == DataType.DOUBLE else DataType.FLOAT
+    )
+    tensor = elementwise(np.multiply, [weight.const_value, factors], weight.dtype)
+    return ir.constant(tensor, name=derived_name(weight, "folded"))
+
+
+def _wide(constant: Any) -> Array:
+    return np.asarray(constant.const_value.numpy(), np.float64)
+
+
+FINISHING = [fold_batch_norm, fold_affine_into_layer, fold_scale_into_matmul]
