@@ -8,7 +8,7 @@ from typing import Any
 from onnxsmith import diagnostics, ir
 from onnxsmith.diagnostics import BuildError, Level
 from onnxsmith.ir import DataType, Graph, Model, Node, Value, takes_model
-from onnxsmith.ops.adapters.call import Call, Inexpressible
+from onnxsmith.ops.adapters.call import Call, Inexpressible, discard
 from onnxsmith.ops.adapters.respell import expand
 from onnxsmith.ops.builder import GraphBuilder
 from onnxsmith.ops.conversion import replace_node
@@ -52,48 +52,51 @@ class _Legalizer:
             if known is not None and node.outputs:
                 dtypes = tuple([None if x is None else x.dtype for x in node.inputs])
                 reduces = node.attributes.get("reduction", "none") != "none"
-                if plan := retyping(known, dtypes, node.outputs[0].dtype, reduces):
+                if plan := retyping(known, self.version, dtypes, node.outputs[0].dtype, reduces):
                     pending += self.mend(node, known, plan)[::-1]
 
     def mend(self, node: Node, known: OpSignature, plan: Retyping) -> list[Node]:
         """Replace the node, and return those of the new ones that may need the same."""
-        added = Graph()
-        builder = GraphBuilder(added, self.opset_imports, origin=node.origin, strict=False)
-        with builder:
-            results = self.detour(node, builder, plan)
-            again = added.nodes()
-            if results is None and plan.possible and (plan.exact or not self.exact):
-                if not plan.exact:
-                    _warn(node, "precision-lowered", f"is computed in {plan.inputs[0]}")
-                results = self.retyped(node, builder, plan)
-        if results is None:
+        builder = self.builder(node)
+        if (results := self.detour(node, builder, plan)) is not None:
+            again = builder.graph.nodes()
+            replace_node(node, builder.graph, results)
+            return again
+        discard(builder.graph)
+        if not plan.possible or (self.exact and not plan.exact):
             self.give_up(node, known)
             return []
-        replace_node(node, added, results)
-        return again
+        if not plan.exact:
+            _warn(node, "precision-lowered", f"is computed in {plan.inputs[0]}")
+        with self.builder(node) as builder:
+            results = self.retyped(node, known, builder, plan)
+        replace_node(node, builder.graph, results)
+        return []
+
+    def builder(self, node: Node) -> GraphBuilder:
+        return GraphBuilder(Graph(), self.opset_imports, origin=node.origin, strict=False)
 
     def detour(self, node: Node, builder: GraphBuilder, plan: Retyping) -> Sequence[Value] | None:
         inputs, count = list(node.inputs), len(node.outputs)
         call = Call(node.op_type, inputs, dict(node.attributes), count, self.version, builder)
         try:
-            built = DETOURS[node.op_type](call) if node.op_type in DETOURS else None
-            narrowed = plan.possible and not plan.exact
-            if built is None and narrowed and node.op_type not in _NEVER_EXPANDED:
+            with builder:
+                built = DETOURS[node.op_type](call) if node.op_type in DETOURS else None
+            if built is None and plan.expand and node.op_type not in _NEVER_EXPANDED:
                 built = expand(call)
         except Inexpressible:
-            for made in reversed(builder.graph):
-                builder.graph.remove(made)
             return None
         return [built] if isinstance(built, Value) else built
 
-    def retyped(self, node: Node, builder: GraphBuilder, plan: Retyping) -> list[Value]:
+    def retyped(
+        self, node: Node, known: OpSignature, builder: GraphBuilder, plan: Retyping
+    ) -> list[Value]:
         inputs = [self.cast(x, dtype) for x, dtype in zip(node.inputs, plan.inputs)]
         attributes = dict(node.attributes)
         if plan.output and node.op_type == "ConstantOfShape":
             attributes["value"] = ir.tensor(attributes["value"], plan.output)
         elif plan.output:
-            known = signature("", node.op_type, self.version)
-            (name,) = TYPE_ATTRIBUTES & (known.attributes.keys() if known else set())
+            (name,) = TYPE_ATTRIBUTES & known.attributes.keys()
             attributes[name] = int(plan.output)
         made = builder.add_node("", node.op_type, inputs, attributes, len(node.outputs))
         made.name, results = node.name, []

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from onnxsmith.ir import DataType
-from onnxsmith.ops.adapters.bodies import has_body
+from onnxsmith.ops.adapters.bodies import body_is_outdated, has_body
 from onnxsmith.ops.kernels import NEWEST_RUNNABLE, Kernel, kernels, runs_everywhere
 from onnxsmith.ops.schemas import OpSignature
 
@@ -66,6 +66,7 @@ class Retyping(NamedTuple):
     output: DataType | None = None  # where an attribute sets it
     exact: bool = False
     possible: bool = False
+    expand: bool = False  # its parts, if it has any, may do better
 
 
 def allows(known: OpSignature, dtypes: Sequence[DataType | None]) -> bool:
@@ -74,7 +75,11 @@ def allows(known: OpSignature, dtypes: Sequence[DataType | None]) -> bool:
 
 @cache
 def retyping(
-    known: OpSignature, inputs: tuple[DataType | None, ...], output: DataType | None, reduces: bool
+    known: OpSignature,
+    version: int,
+    inputs: tuple[DataType | None, ...],
+    output: DataType | None,
+    reduces: bool,
 ) -> Retyping | None:
     """The types to run a node in, or None if it runs as it is."""
     if known.name in _UNTOUCHABLE:
@@ -90,6 +95,8 @@ def retyping(
     legal = all(dtype in formal.dtypes and dtype not in refused for formal, dtype in slots)
     if legal and runs_everywhere(known, slots):
         return None
+    if not kernels(known.name, known.since_version) and body_is_outdated(known, version):
+        return Retyping(expand=True)
     options = []
     for kernel in _kernels(known):
         picks = [
@@ -111,7 +118,7 @@ def retyping(
         return None
     rest = iter(types)
     new_inputs = tuple(dtype and next(rest) for dtype in inputs)
-    return Retyping(new_inputs, next(rest, None), exact=cost < _LOSS, possible=True)
+    return Retyping(new_inputs, next(rest, None), cost < _LOSS, possible=True, expand=cost >= _LOSS)
 
 
 def _kernels(known: OpSignature) -> list[Kernel]:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import onnx
 
 from onnxsmith import ir
 from onnxsmith.ir import Function, Graph, RefAttr, Value
-from onnxsmith.ops.adapters.call import Call, Inexpressible
+from onnxsmith.ops.adapters.call import Call, Inexpressible, discard
 from onnxsmith.ops.inference.fallback import node_proto, type_bytes
 from onnxsmith.ops.inference.rules import constant_attribute
 from onnxsmith.ops.opsets import Opset
-from onnxsmith.ops.schemas import OpSignature
+from onnxsmith.ops.schemas import OpSignature, signature
 
 if TYPE_CHECKING:
     from onnxsmith.ops.builder import GraphBuilder
@@ -22,6 +22,19 @@ if TYPE_CHECKING:
 
 def has_body(known: OpSignature) -> bool:
     return known.schema.has_function or known.schema.has_context_dependent_function
+
+
+@cache
+def body_is_outdated(known: OpSignature, version: int) -> bool:
+    """Whether its parts have changed by opset `version`, so that runtimes will not use it."""
+    if not known.schema.has_function:
+        return False
+    body = _body(known, b"", ())
+    written = body.opset_imports[""]
+    names = {node.op_type for node in body.graph.all_nodes()}
+    return written < version and any(
+        signature("", x, written) is not signature("", x, version) for x in names
+    )
 
 
 def expand_body(call: Call, known: OpSignature) -> list[Value]:
@@ -93,6 +106,11 @@ class _Replay:
         inputs = [Value(x.name, x.dtype, x.shape) for x in value.inputs]
         self.values.update(zip(value.inputs, inputs))
         with builder.subgraph(inputs, value.name) as inner:
-            for result in self.graph(value, inner):
-                inner.graph.add_output(result)
+            try:
+                results = self.graph(value, inner)
+            except Inexpressible:
+                discard(inner.graph)
+                raise
+        for result in results:
+            inner.graph.add_output(result)
         return inner.graph

@@ -16,6 +16,7 @@ from onnxsmith.ops.adapters.call import Call, Inexpressible, downgrade
 from onnxsmith.ops.inference.layout import may_copy
 from onnxsmith.ops.inference.linear import REDUCTIONS
 from onnxsmith.ops.inference.rules import constant_attribute, elements
+from onnxsmith.ops.inference.spatial import windows
 from onnxsmith.ops.opsets import op
 
 
@@ -86,21 +87,39 @@ def _signed_shift(call: Call) -> Value | None:
     return op.Cast(flip(kept), to=x.dtype)
 
 
+@downgrade("MeanVarianceNormalization", 29)
+def _without_epsilon(call: Call) -> None:
+    raise Inexpressible("older runtimes leave out its epsilon")
+
+
 @downgrade("MaxPool AveragePool", 22)
 def _last_window(call: Call) -> None:
     """Older shape inference counts a window that starts in the padding; no runtime computes it."""
     if not call.attributes.get("ceil_mode") or call.get("auto_pad") != "NOTSET":
         return
-    kernel = call.get("kernel_shape")
-    ones = [1] * len(kernel)
-    strides, pads = call.get("strides") or ones, list(call.get("pads") or [0, 0] * len(kernel))
-    extents = [(k - 1) * d + 1 for k, d in zip(kernel, call.get("dilations") or ones)]
-    before, after = pads[: len(kernel)], pads[len(kernel) :]
-    if all(pad + stride <= extent for pad, stride, extent in zip(after, strides, extents)):
+    x, kernel = call.inputs[0], call.get("kernel_shape")
+    sizes = x.shape[2:] if x.shape else [None] * len(kernel)
+    axes = list(windows(call.get, kernel))
+    if not any(_overcounted(size, *window) for size, window in zip(sizes, axes)):
         return
+    extents, strides, before, after = (list(column) for column in zip(*axes))
+    # With these pads at the end, rounding down counts the same windows.
     floored = [min(pad + s - 1, extent - 1) for pad, s, extent in zip(after, strides, extents)]
-    if not call.get("count_include_pad") and all(pad < k for pad, k in zip(floored, kernel)):
-        call.attributes |= {"ceil_mode": 0, "pads": before + floored}
+    if any(pad >= size for pad, size in zip(floored, kernel)):  # the runtime refuses such pads
+        trimmed = [min(pad, extent - s) for pad, s, extent in zip(after, strides, extents)]
+        if min(trimmed) >= 0 and not call.get("count_include_pad"):
+            call.attributes["pads"] = before + trimmed
+        return
+    if call.pop("count_include_pad") and any(before + after):
+        call.set_input(0, op.Pad(x, [0, 0, *before, 0, 0, *after]))
+        before, floored = [0] * len(kernel), [pad - own for pad, own in zip(floored, after)]
+    call.attributes |= {"ceil_mode": 0, "pads": before + floored}
+
+
+def _overcounted(size: Any, extent: Any, stride: int, before: int, after: int) -> bool:
+    if not isinstance(size, int):
+        return after + stride > extent
+    return dims.ceildiv(size + before + after - extent, stride) * stride >= size + before
 
 
 @downgrade("QuantizeLinear", 21)
@@ -257,6 +276,23 @@ def _tensors_only(call: Call) -> None:
         raise Inexpressible("its input is no tensor")
 
 
+@downgrade("RNN GRU LSTM", 14)
+def _time_first(call: Call) -> list[Value] | None:
+    if not call.pop("layout"):
+        return None
+    inputs = [
+        op.Transpose(x, perm=[1, 0, 2]) if position in (0, 5, 6) and x is not None else x
+        for position, x in enumerate(call.inputs)
+    ]
+    steps, *last = call.building().call(
+        getattr(op, call.name), inputs, call.attributes, call.outputs
+    )
+    return [
+        op.Transpose(steps, perm=[2, 0, 1, 3]),
+        *(op.Transpose(x, perm=[1, 0, 2]) for x in last),
+    ]
+
+
 @downgrade("Reshape", 14)
 def _literal_zeros(call: Call) -> Value | None:
     if not call.pop("allowzero"):
@@ -325,12 +361,6 @@ def _axes_from_the_front(call: Call) -> None:
             call.set_input(3, ir.constant(axes, call.dtype(3)))
         else:
             call.attributes["axes"] = axes
-
-
-@downgrade("Dropout", 10)
-def _no_mask(call: Call) -> None:
-    if call.outputs > 1:
-        raise Inexpressible("its mask is boolean")
 
 
 @downgrade("Scan", 9)

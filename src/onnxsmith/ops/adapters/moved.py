@@ -9,6 +9,7 @@ from onnxsmith import ir
 from onnxsmith.ir import AttributeType, DataType, RefAttr
 from onnxsmith.ops.adapters.call import Call, Inexpressible, Step, downgrade, upgrade
 from onnxsmith.ops.inference.linear import REDUCTIONS
+from onnxsmith.ops.inference.rules import constant_of
 from onnxsmith.ops.opsets import op
 
 
@@ -104,7 +105,8 @@ def _unit_steps(call: Call) -> None:
 @downgrade("Clip", 11)
 def _clip_by_tensors(call: Call) -> Any:
     x, low, high = (call.input(position) for position in range(3))
-    if low is not None and high is not None and None not in (low.const_value, high.const_value):
+    lowest, highest = constant_of(low), constant_of(high)
+    if lowest and highest and lowest.numpy() <= highest.numpy():
         return None
     # An omitted bound would mean the largest float, and so turn infinities finite.
     x = op.Identity(x) if low is None else op.Max(x, low)
@@ -115,6 +117,8 @@ def _clip_by_tensors(call: Call) -> Any:
 def _inference_only(call: Call) -> None:
     if any(call.constant(2) or ()):
         raise Inexpressible("it is in training mode")
+    if call.outputs > 1:
+        raise Inexpressible("older runtimes leave its mask empty")
     call.attributes.pop("seed", None)
     del call.inputs[1:]
 

@@ -81,7 +81,8 @@ def _dtype_source(known: OpSignature, output: Parameter) -> DataType | tuple[int
     if variable is None:
         return ()
     peers = tuple(i for i, x in enumerate(known.inputs) if x.type_variable == variable)
-    generic = peers and not variable.startswith("tensor(")
+    # Legalization lets other types through operators whose schema lists just one.
+    generic = peers and not variable.startswith("tensor(") and output.dtypes != {DataType.BOOL}
     return min(output.dtypes) if len(output.dtypes) == 1 and not generic else peers
 
 

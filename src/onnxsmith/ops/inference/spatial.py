@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -26,9 +26,11 @@ from onnxsmith.ops.inference.rules import (
 _SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
-def _windows(node: Node, kernel: Sequence[Dim]) -> Iterator[tuple[Dim, int, int, int]]:
+def windows(
+    get: Callable[[str], Any], kernel: Sequence[Dim]
+) -> Iterator[tuple[Dim, int, int, int]]:
     """For each spatial axis: the dilated kernel's extent, the stride and the two pads."""
-    rank, get = len(kernel), node.attributes.get
+    rank = len(kernel)
     strides, dilations = get("strides") or [1] * rank, get("dilations") or [1] * rank
     pads = (get("auto_pad") != "VALID" and get("pads")) or [0] * 2 * rank
     for axis, size in enumerate(kernel):
@@ -39,7 +41,7 @@ def _slid(node: Node, sizes: Dims, kernel: Sequence[Dim]) -> list[Dim]:
     same, ceil = node.attributes.get("auto_pad") in _SAME, node.attributes.get("ceil_mode", 0)
     counts = [
         (size + window[1] - 1) // window[1] if same else _window_count(size, *window, ceil)
-        for size, window in zip(sizes, _windows(node, kernel), strict=True)
+        for size, window in zip(sizes, windows(node.attributes.get, kernel), strict=True)
     ]
     return [dims.symbol() if isinstance(n, int) and n < 0 else tamed(n) for n in counts]
 
@@ -69,7 +71,9 @@ def _spread(node: Node, sizes: Dims, kernel: Sequence[Dim]) -> list[Dim]:
     """The sizes from which sliding the kernel gives `sizes`."""
     extras = node.attributes.get("output_padding") or [0] * len(sizes)
     same, result = node.attributes.get("auto_pad") in _SAME, []
-    for size, extra, (extent, stride, before, after) in zip(sizes, extras, _windows(node, kernel)):
+    for size, extra, (extent, stride, before, after) in zip(
+        sizes, extras, windows(node.attributes.get, kernel)
+    ):
         full = (size - 1) * stride + extent + extra
         result.append(tamed(dims.minimum(full, size * stride) if same else full - before - after))
     return result
