@@ -6,9 +6,20 @@ from rule_kit import assert_declines, assert_rewrites
 from onnxsmith.optimizer.fusions import STANDARD
 
 NUMBERS = {
-    **{"half": 0.5, "one": 1, "two": 2, "three": 3, "six": 6, "zero": 0, "minus_half": -0.5},
-    **{"root2": 1.4142135, "over_root2": 0.70710678, "c": 0.044715, "s": 0.7978845608},
-    **{"rough": 0.7978, "quick": 1.702, "eps": 0.001},
+    "half": 0.5,
+    "one": 1,
+    "two": 2,
+    "three": 3,
+    "six": 6,
+    "zero": 0,
+    "minus_half": -0.5,
+    "root2": 1.4142135,
+    "over_root2": 0.70710678,
+    "c": 0.044715,
+    "s": 0.7978845608,
+    "rough": 0.7978,
+    "quick": 1.702,
+    "eps": 0.001,
 }
 
 

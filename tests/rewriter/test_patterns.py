@@ -206,6 +206,17 @@ def test_outputs_of_several_nodes_are_put_in_order():
     assert [value.name for value in model.graph.outputs] == ["y", "z"]
 
 
+def test_an_output_that_a_later_rewrite_makes_is_found():
+    @rule(lambda x, b: op.Sum(x, -b))
+    def subtract(x, b):
+        return x - b
+
+    before = """(float[2] x, float[2] a) => (float[2] y, float[2] z) {
+        y = Add(x, a)  b = Neg(a)  z = Sum(x, b) }"""
+    after = ["Concat", "Neg", "Concat", "Sum", "Split"]
+    assert_rewrites([both_at_once, subtract], before, after)
+
+
 def test_outputs_that_depend_on_each_other_are_left():
     text = "(float[2] x, float[2] a) => (float[2] z) { s = Add(x, a)  b = Exp(s)  z = Sub(x, b) }"
     assert_declines(both_at_once, text)

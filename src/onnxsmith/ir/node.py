@@ -224,7 +224,10 @@ class Node(Annotated):
         return list(dict.fromkeys(node for value in self.outputs for node, _ in value._uses))
 
     def is_used(self) -> bool:
-        return any(value._uses or value._output_of for value in self.outputs)
+        for value in self.outputs:  # noqa: SIM110 (a generator takes three times as long)
+            if value._uses or value._output_of:
+                return True
+        return False
 
     def _adopt_subgraphs(self) -> None:
         found: list[Any] = []

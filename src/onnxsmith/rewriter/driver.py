@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import BuildError, RewriteError
-from onnxsmith.ir import Graph, Model, Node, Origin, Value, dims
+from onnxsmith.ir import Graph, Model, Node, Origin, Value
+from onnxsmith.ir.backend import active_backend
+from onnxsmith.ir.collector import collector_paused
 from onnxsmith.rewriter.building import ReplacementBuilder
 from onnxsmith.rewriter.match import Match
 from onnxsmith.rewriter.matching import Matcher, has_references
-from onnxsmith.rewriter.patterns import Call, Form
+from onnxsmith.rewriter.patterns import Form
+from onnxsmith.rewriter.replacing import inherit, replacements
 from onnxsmith.rewriter.rules import Rule
-from onnxsmith.rewriter.worklist import Worklist, inherit_facts
+from onnxsmith.rewriter.worklist import Worklist
 
 # A node is one generation younger than the oldest that its rewrite removed. Only a loop gets far.
 _MOST_GENERATIONS = 300
+
+Entry: TypeAlias = tuple[Rule, Form | None]
 
 
 class Rewriter:
@@ -62,8 +67,8 @@ class Rewriter:
 def rewrite(model: Model, rules: Iterable[Rule], *, limit: int | None = None) -> Model:
     """Apply `rules` until none applies, or `limit` times, in subgraphs and functions too."""
     rewriter = Rewriter(rules, limit=limit)
-    ops.infer_shapes(model)
-    rewriter.run(model)
+    with collector_paused():
+        rewriter.run(ops.infer_shapes(model))
     return model
 
 
@@ -75,9 +80,12 @@ class Run:
     ) -> None:
         self.rewriter, self.model, self.opset_imports = rewriter, model, opset_imports
         self.rules = [rule for rule in rewriter.rules if rule.since <= opset_imports.get("", 0)]
-        reach = max([2, *(form.depth for rule in self.rules for form in rule.forms)])
+        forms = [form for rule in self.rules for form in rule.forms]
+        reach = max([2, *(form.depth for form in forms)])
+        # The worklist follows changes downward, and these patterns also depend on their siblings.
+        self._looks_sideways = any(x.call is not form.root for form in forms for x in form.outputs)
         self.matcher, self.worklist = Matcher(opset_imports), Worklist(graph, opset_imports, reach)
-        self._index: dict[tuple[str, str], list[tuple[Rule, Form | None]]] = {}
+        self._index: dict[tuple[str, str, frozenset[str]], list[Entry]] = {}
         self._builders: dict[Graph, ReplacementBuilder] = {}
         self._states: dict[Rule, dict[Any, Any]] = defaultdict(dict)
         self._generations: dict[Node, int] = {}
@@ -86,43 +94,55 @@ class Run:
     def to_fixed_point(self) -> None:
         rewriter, before = self.rewriter, self.rewriter.count
         try:
-            for node in self.worklist:
-                if rewriter.limit is not None and rewriter.count >= rewriter.limit:
-                    break
-                self.visit(node)
+            while self._sweep() and self._looks_sideways:
+                self.worklist.add_first(list(self.worklist.graph.all_nodes()))
         finally:
             if rewriter.count > before:
                 self.worklist.finish()
 
+    def _sweep(self) -> bool:
+        rewriter, before = self.rewriter, self.rewriter.count
+        for node in self.worklist:
+            if rewriter.limit is not None and rewriter.count >= rewriter.limit:
+                return False
+            self.visit(node)
+        return rewriter.count > before
+
     def visit(self, node: Node) -> None:
         """Apply the first rule that will at `node`."""
-        entries = self._entries(node)
+        sources = [x._producer.op_type for x in node.inputs if x is not None and x._producer]
+        key = node.domain, node.op_type, frozenset(sources)
+        if (entries := self._index.get(key)) is None:
+            entries = self._index[key] = self._entries(*key)
         if not entries or node.graph is None or (node.attributes and has_references(node)):
             return
-        fed_by = {p.op_type for x in node.inputs if x is not None and (p := x.producer())}
-        with self._builder(node.graph) as builder:
-            builder.start(node)
+        builder = self._builders.get(node.graph) or self._builder(node.graph)
+        builder.start(node)
+        token = active_backend.set(builder)  # `with builder`, at a fraction of the cost
+        try:
             for rule, form in entries:
                 if form is None:
                     match = Match(builder, (node,), node.outputs, self._states[rule])
                     arguments = {"match": match} if len(rule.parameters) > 1 else {}
                     if self._attempt(rule, match, (node,), arguments):
                         return
-                elif self.may_match(form, fed_by) and self._search(rule, form, node, builder):
+                elif self._search(rule, form, node, builder):
                     return
+        finally:
+            active_backend.reset(token)
 
-    def may_match(self, form: Form, fed_by: set[str]) -> bool:
-        return form.fed_by <= fed_by
+    def may_match(self, form: Form, sources: frozenset[str]) -> bool:
+        return all(choices & sources for choices in form.fed_by)
 
-    def _entries(self, node: Node) -> list[tuple[Rule, Form | None]]:
-        key = node.domain, node.op_type
-        if (entries := self._index.get(key)) is None:
-            entries = self._index[key] = []
-            for rule in self.rules:
-                entries += [(rule, form) for form in rule.forms if form.key == key]
-                named = node.op_type in rule.op_types and node.domain == rule.domain
-                if named or not (rule.patterns or rule.op_types):
-                    entries.append((rule, None))
+    def _entries(self, domain: str, op_type: str, sources: frozenset[str]) -> list[Entry]:
+        """What to try on a node of this operator, whose inputs come from those in `sources`."""
+        entries: list[Entry] = []
+        for rule in self.rules:
+            forms = [form for form in rule.forms if form.key == (domain, op_type)]
+            entries += [(rule, form) for form in forms if self.may_match(form, sources)]
+            named = op_type in rule.op_types and domain == rule.domain
+            if named or not (rule.patterns or rule.op_types):
+                entries.append((rule, None))
         return entries
 
     def _builder(self, graph: Graph) -> ReplacementBuilder:
@@ -137,7 +157,7 @@ class Run:
     def _search(self, rule: Rule, form: Form, root: Node, builder: ReplacementBuilder) -> bool:
         def accept() -> bool:
             bound = self.matcher.bound
-            nodes = list(dict.fromkeys(n for key, n in bound.items() if type(key) is Call))
+            nodes = self.matcher.nodes()
             outputs = [bound[output.call].outputs[output.index] for output in form.outputs]
             if len(outputs) > 1 and len(set(outputs)) < len(outputs):
                 return False
@@ -160,7 +180,7 @@ class Run:
         try:
             result = rule.function(*node, **arguments)
             in_place = result is True and not rule.patterns
-            pairs = [] if result is None or in_place else _pairs(rule, match, result)
+            pairs = [] if result is None or in_place else replacements(rule, match, result)
         except BaseException as error:
             if not (isinstance(error, BuildError) and error.code == "size-unavailable"):
                 match.builder.discard()
@@ -192,12 +212,12 @@ class Run:
     ) -> bool:
         root, worklist = match.root, self.worklist
         built = match.builder.built()
-        fresh = [n for node in built for n in (node, *_inner_nodes(node))]
-        origin = (root.origin or Origin())._replace(rule=rule.name)
+        fresh = built + [n for node in built for sub in node.subgraphs for n in sub.all_nodes()]
+        origin = Origin(*(root.origin or ())[:3], rule=rule.name) if fresh else None
         for node in fresh:
             node.origin = node.origin or origin
         for old, new in pairs:
-            _inherit(old, new, built)
+            inherit(old, new, built)
             if old.symbolic is not None:
                 match.builder.sizes.heirs[old] = new
             worklist.replace(old, new)
@@ -213,9 +233,11 @@ class Run:
         rewriter, generations = self.rewriter, self._generations
         rewriter.tally(rule.name, root.origin)
         self._recent.append(rule)
-        made = set(fresh)
-        generation = 1 + min(generations.get(n, 0) for n in (root, *removed) if n not in made)
-        generations.update((n, generation) for n in (root, *fresh) if n.graph is not None)
+        generations.update(dict.fromkeys(fresh, _MOST_GENERATIONS))  # some are removed already
+        generation = 1 + min([generations.get(node, 0) for node in (root, *removed)])
+        generations.update(
+            dict.fromkeys(fresh if root.graph is None else (root, *fresh), generation)
+        )
         if generation > _MOST_GENERATIONS:
             names = ", ".join(sorted({recent.name for recent in self._recent}))
             raise RewriteError(
@@ -225,85 +247,3 @@ class Run:
                 fix="leave one out, or make it decline what it or another rule has built",
                 node=root,
             )
-
-
-def _inner_nodes(node: Node) -> list[Node]:
-    return [inner for subgraph in node.subgraphs for inner in subgraph.all_nodes()]
-
-
-def _pairs(rule: Rule, match: Match, result: Any) -> list[tuple[Value, Value]]:
-    """Each output that changes, with its replacement."""
-    results = result if isinstance(result, list | tuple) else (result,)
-    if isinstance(result, bool) or len(results) > len(match.outputs):
-        raise rule.error(f"returned {result!r:.60} for {len(match.outputs)} outputs", match.root)
-    if rule.patterns and len(results) < len(match.outputs):
-        raise rule.error(f"replaced {len(results)} of {len(match.outputs)} outputs", match.root)
-    pairs = []
-    for old, given in zip(match.outputs, results):
-        if given is None or given is old or not old.use_count():
-            continue
-        new = given if type(given) is Value else match.builder.literal(given, old.dtype)
-        if _conflicts(old, new):
-            raise rule.error(f"replaces a {old.type} by a {new.type}, at {match.root}", match.root)
-        if not _is_needed_copy(old, new):
-            pairs.append((old, new))
-    if rule.patterns and _feeds_back(match, pairs):
-        match.decline("the replacement would depend on a value that it replaces")
-        return []
-    return pairs
-
-
-def _conflicts(old: Value, new: Value) -> bool:
-    if old.dtype != new.dtype and old.dtype and new.dtype:
-        return True
-    if old.shape is None or new.shape is None or old.shape == new.shape:
-        return False
-    return old.rank != new.rank or False in map(dims.equal, old.shape, new.shape)
-
-
-def _is_needed_copy(old: Value, new: Value) -> bool:
-    """Whether `old` is a graph output's Identity that replacing it would only make again."""
-    node, source = old.producer(), new.producer()
-    if node is None or node.op_type != "Identity" or node.domain or not old.is_graph_output():
-        return False
-    if old.use_count() > 1 and old.consumers():
-        return False
-    if (copied := node.inputs[0]) is not new:
-        return copied is not None and copied.const_value is not None and source is None
-    return source is None or source.graph is not node.graph or new.is_graph_output()
-
-
-def _feeds_back(match: Match, pairs: list[tuple[Value, Value]]) -> bool:
-    """Whether a replacement depends on a replaced value, as it may if several nodes make those."""
-    replaced = {old for old, _ in pairs}
-    if len({old.producer() for old in replaced}) < 2:
-        return False
-    # What all the replaced values are made from cannot be made from one of them.
-    seen = set.intersection(*(_sources(old, match.nodes) for old in replaced))
-    stack = [new for _, new in pairs]
-    while stack:
-        if (value := stack.pop()) in replaced:
-            return True
-        if value not in seen and (node := value.producer()) is not None:
-            seen.add(value)
-            stack += [x for x in node.inputs if x is not None]
-            stack += [x for subgraph in node.subgraphs for x in subgraph.captured()]
-    return False
-
-
-def _sources(value: Value, nodes: Sequence[Node]) -> set[Value]:
-    node = value.producer()
-    inputs = [x for x in node.inputs if x is not None] if node and node in nodes else []
-    return set(inputs).union(*(_sources(x, nodes) for x in inputs))
-
-
-def _inherit(old: Value, new: Value, built: list[Node]) -> None:
-    """Give a replacement the names, the notes and the known sizes of what it replaces."""
-    source, node = old.producer(), new.producer()
-    if new.name is None and not old.is_graph_output():
-        new.name = old.name
-    if source is not None and node is not None and node in built:
-        inherit_facts(new, old)
-        node.name = node.name or source.name
-        if source._notes and source.metadata_props:
-            node.metadata_props.update(source.metadata_props | node.metadata_props)

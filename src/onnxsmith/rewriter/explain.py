@@ -14,7 +14,7 @@ from onnxsmith.rewriter.display import format_nodes
 from onnxsmith.rewriter.driver import Rewriter, Run
 from onnxsmith.rewriter.match import Match
 from onnxsmith.rewriter.matching import Matcher
-from onnxsmith.rewriter.patterns import Call, Form, Literal, Output
+from onnxsmith.rewriter.patterns import Form, Literal, Output
 from onnxsmith.rewriter.rules import Rule
 
 _MOST_SHOWN = 8  # elements of a constant
@@ -68,7 +68,7 @@ def why_not(model: Model, rule: Rule, at: str | None = None) -> Miss | None:
 class _DryRun(Run):
     applies = False
 
-    def may_match(self, form: Form, fed_by: set[str]) -> bool:
+    def may_match(self, form: Form, sources: frozenset[str]) -> bool:
         return True
 
     def commit(self, rule: Rule, match: Match, *changes: Any) -> bool:
@@ -85,7 +85,7 @@ class _Witness(Matcher):
         self.nearest: Miss | None = None
 
     def miss(self, node: Node, reason: str, *details: Any, complete: bool = False) -> bool:
-        matched = list(dict.fromkeys(n for key, n in self.bound.items() if type(key) is Call))
+        matched = self.nodes()
         if (progress := (complete, len(matched), len(self.bound))) > self.progress:
             self.progress = progress
             self.nearest = Miss(self.rule.name, reason.format(*map(_text, details)), node, matched)

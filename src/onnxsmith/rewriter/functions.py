@@ -43,6 +43,8 @@ def as_function(match: Match, domain: str, name: str, *inputs: Value) -> Any:
     Whatever else they read must be constant. Matches with the same body share a definition; one
     with other attributes or constants gets a numbered name.
     """
+    if _is_whole_function(match):
+        return match.decline("the match is a whole function already")
     body = _outline(match, inputs)
     used = {node.domain for node in body.all_nodes()} | {""}
     imports = {key: version for key, version in match.opset_imports.items() if key in used}
@@ -53,6 +55,15 @@ def as_function(match: Match, domain: str, name: str, *inputs: Value) -> Any:
         known = match.model.functions.get(function.identifier())
         if known is None or _same_definition(known, function):
             return call_function(match, function, *inputs)
+
+
+def _is_whole_function(match: Match) -> bool:
+    graph = match.root.graph
+    if graph is None or graph is match.model.graph or graph.owner is not None:
+        return False
+    constants = {x.producer() for node in match.nodes for x in node.inputs if x is not None}
+    made = [node for node in constants if node is not None and node.op_type == "Constant"]
+    return len(graph) == len(match.nodes) + len(made)
 
 
 def _same_definition(a: Function, b: Function) -> bool:

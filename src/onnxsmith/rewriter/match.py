@@ -54,9 +54,7 @@ class Match:
         for node in self.nodes:
             for value in node.outputs:
                 if value not in self.outputs and (
-                    value.use_count() > 4 * len(self.nodes)
-                    or value.is_graph_output()
-                    or any(reader not in self.nodes for reader, _ in value.uses())
+                    value.is_graph_output() or any(x not in self.nodes for x, _ in value._uses)
                 ):
                     return value
         return None

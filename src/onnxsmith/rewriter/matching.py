@@ -32,6 +32,7 @@ class Matcher:
         self.opset_imports = opset_imports
         self.bound: dict[Variable | Call, Any] = {}
         self._accept: Callable[[], bool] = bool
+        self._compared: dict[tuple[Literal, Value], bool] = {}
 
     def search(self, form: Form, root: Node, accept: Callable[[], bool]) -> bool:
         """Call `accept` on each match at `root`, until it returns True."""
@@ -42,6 +43,10 @@ class Matcher:
         for output in form.outputs[:0:-1]:
             goals = output, _SEARCH, root, goals
         return self._solve((first, root.outputs[first.index], root, goals))
+
+    def nodes(self) -> list[Node]:
+        """The nodes matched so far, the root first."""
+        return list({node: None for key, node in self.bound.items() if type(key) is Call})
 
     def miss(self, node: Node, reason: str, *details: Any, complete: bool = False) -> bool:
         """Give up on one way to match, or on a `complete` match. `reason` is a format string."""
@@ -66,7 +71,7 @@ class Matcher:
                     ways = [(pattern, v, reader, goals) for v in found if _beside(v, reader)]
                     return self._any(ways) or self.miss(reader, "nothing nearby is {}", pattern)
                 return self._output(pattern, value, reader, goals)
-            elif type(pattern) is Literal and not _is_literal(pattern, value, reader):
+            elif type(pattern) is Literal and not self._is_literal(pattern, value, reader):
                 return self.miss(reader, "the input {} should be {}", value, pattern)
         return self._accept()
 
@@ -173,6 +178,17 @@ class Matcher:
         view = adapters.modern(node, version)
         return None if view is None else (view[0], view[1], newest)
 
+    def _is_literal(self, pattern: Literal, value: Value, reader: Node) -> bool:
+        if value.shape and np.ndim(pattern.data) == 0:
+            # [[2.0]] stands for 2.0 only where broadcasting it adds no axis.
+            others = [x.rank or 0 for x in reader.inputs if x is not None and x is not value]
+            if len(value.shape) > max(others, default=0):
+                return False
+        if (equal := self._compared.get((pattern, value))) is None:
+            equal = (is_near if pattern.rounded else equals_literal)(value, pattern.data)
+            self._compared[pattern, value] = equal
+        return equal
+
     def _candidates(self, pattern: Pattern | None) -> list[Value] | None:
         """The values that `pattern` may match, going forward from what is bound."""
         if isinstance(pattern, Variable) and pattern in self.bound:
@@ -234,15 +250,6 @@ def _spare_outputs(node: Node, count: int, known: OpSignature | None) -> bool:
     if len(node.outputs) < count or (known is not None and known.outputs[-1].variadic):
         return False
     return not any(value.use_count() for value in node.outputs[count:])
-
-
-def _is_literal(pattern: Literal, value: Value, reader: Node) -> bool:
-    if np.ndim(pattern.data) == 0 and value.rank:
-        # [[2.0]] stands for 2.0 only where broadcasting it adds no axis.
-        others = [x.rank or 0 for x in reader.inputs if x is not None and x is not value]
-        if value.rank > max(others, default=0):
-            return False
-    return (is_near if pattern.rounded else equals_literal)(value, pattern.data)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -102,8 +102,8 @@ class Form:
     def __init__(self, outputs: Sequence[Output], variables: Sequence[Variable]) -> None:
         self.outputs, self.variables, self.root = outputs, variables, outputs[0].call
         self.key = self.root.operator.opset.domain, self.root.operator.name
-        # The operators that must feed the root. Testing these first rejects most nodes.
-        self.fed_by = {x.call.operator.name for x in self.root.inputs if isinstance(x, Output)}
+        # One operator of each set must feed the root. Testing that first rejects most nodes.
+        self.fed_by = [names for names in map(_makers, self.root.inputs) if names]
         self.depth = max(map(_depth, outputs))
         reached: set[object] = set()
         for output in outputs if len(outputs) > 1 else ():
@@ -145,6 +145,14 @@ def _depth(pattern: Pattern | None) -> int:
     if isinstance(pattern, Output):
         return pattern.call.depth
     return max(map(_depth, pattern.choices)) if isinstance(pattern, Either) else 0
+
+
+def _makers(pattern: Pattern | None) -> set[str]:
+    """The operators that can make a value that matches, or none if it need not come from one."""
+    if isinstance(pattern, Either):
+        each = [_makers(choice) for choice in pattern.choices]
+        return set().union(*each) if all(each) else set()
+    return {pattern.call.operator.name} if isinstance(pattern, Output) else set()
 
 
 def _parts(pattern: Pattern | None) -> Iterator[object]:

@@ -36,7 +36,7 @@ class Worklist:
 
     def replace(self, old: Value, new: Value) -> None:
         readers = old.consumers()
-        if new.const_value is not None or (old.type, old.symbolic) != (new.type, new.symbolic):
+        if new.const_value is not None or _facts(old) != _facts(new):
             self._stale.update(readers)
         old.replace_all_uses_with(new)
         self._wake(readers, self.reach - 1)
@@ -100,17 +100,13 @@ class Worklist:
         self._stale.remove(node)
         if not any(map(_is_vague, node.outputs)):
             return
-        before = [Value(None, value.dtype, value.shape) for value in node.outputs]
+        before = [Value() for _ in node.outputs]
         for known, value in zip(before, node.outputs):
-            known.symbolic = value.symbolic
+            inherit_facts(known, value)
         infer_node(node, self.opset_imports)
         for known, value in zip(before, node.outputs):
             inherit_facts(value, known)
-            if (known.dtype, known.shape, known.symbolic) != (
-                value.dtype,
-                value.shape,
-                value.symbolic,
-            ):
+            if _facts(known) != _facts(value):
                 self._stale.update(value.consumers())
                 self._wake(value.consumers(), self.reach - 1)
 
@@ -126,6 +122,10 @@ def inherit_facts(value: Value, equal: Value) -> None:
         value.shape = tuple(old if _is_unknown(d) and old is not None else d for d, old in pairs)
     if equal.symbolic and (value.symbolic is None or any(map(_is_unknown, value.symbolic))):
         value.symbolic = equal.symbolic
+
+
+def _facts(value: Value) -> tuple[object, ...]:
+    return value.dtype, value.shape, value.symbolic, value._container
 
 
 def _is_unknown(dim: object) -> bool:
