@@ -42,7 +42,7 @@ def _print_tables(model: Path, summary: dict[str, Any]) -> None:
         "producer": summary["producer"],
     }
     print_table(["model", str(model)], [fact for fact in facts.items() if fact[1]])
-    tables = {
+    tables: dict[tuple[str, ...], list[Any]] = {
         ("input", "type"): [
             (row["name"], row["type"] + " (optional)" * row["optional"])
             for row in summary["inputs"]

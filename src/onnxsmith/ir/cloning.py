@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from onnxsmith.diagnostics import GraphError
 from onnxsmith.ir.attributes import RefAttr
 from onnxsmith.ir.collector import collector_paused
 from onnxsmith.ir.graph import Function, Graph, Model
@@ -17,9 +18,9 @@ _Cloned = TypeVar("_Cloned", Model, Function, Graph)
 def clone(source: _Cloned) -> _Cloned:
     """A copy that can be edited alone. A subgraph's copy reads the same outer values."""
     with collector_paused():
+        made: Any = Cloner().graph(source) if isinstance(source, Graph) else copy.copy(source)
         if isinstance(source, Graph):
-            return Cloner().graph(source)
-        made = copy.copy(source)
+            return made
         made.graph, made.opset_imports = clone(source.graph), dict(source.opset_imports)
         made._notes = _notes_of(source)
         if isinstance(made, Model):
@@ -79,7 +80,9 @@ class Cloner:
         made = Graph([self.define(value) for value in graph.inputs], name=graph.name)
         made.initializers = [self.value(value) for value in graph.initializers]
         made.extend(self.nodes(graph.nodes()))
-        made.outputs = [self.value(value) for value in graph.outputs]
+        if None in (outputs := [self.value(value) for value in graph.outputs]):
+            raise GraphError("cannot-inline", f"{graph!r} returns an input that a call omits")
+        made.outputs = outputs
         made._notes = _notes_of(graph)
         return made
 

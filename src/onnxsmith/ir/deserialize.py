@@ -200,7 +200,7 @@ class Reader:
         return tensor
 
     def locate(self, tensor: StoredTensor, entries: dict[str, str]) -> Region | None:
-        file = self._folder and self._folder.find(entries.get("location", ""))
+        file = self._folder.find(entries.get("location", "")) if self._folder else None
         if file is None:
             return None
         name = tensor.proto.name

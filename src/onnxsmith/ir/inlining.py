@@ -109,7 +109,7 @@ class _CallCloner(Cloner):
 
 
 class _Inliner:
-    """Inlines into the main graph or a kept function. All checks come before the first edit."""
+    """Inlines into the main graph or a kept function. Making one only checks the calls."""
 
     def __init__(
         self, host: Model | Function, functions: calls.Functions, model: Model, convert: Convert

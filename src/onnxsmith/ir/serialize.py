@@ -284,7 +284,7 @@ class Writer:
         proto.dims.extend(source.shape)
         if isinstance(source, StoredTensor):
             stored = source.proto
-            labels = {"name": stored.name or None, "doc_string": stored.doc_string or None}
+            labels: Any = {"name": stored.name or None, "doc_string": stored.doc_string or None}
             proto.MergeFrom(TensorProto(**labels, metadata_props=stored.metadata_props))
         if source.dtype is DataType.STRING:
             proto.string_data.extend(map(bytes_of, source.numpy().flat))

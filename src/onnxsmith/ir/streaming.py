@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, TypeAlias
 
+import numpy as np
+
 from onnxsmith.ir.stored import stored_bytes
 from onnxsmith.ir.tensors import CHUNK_BYTES, Tensor
 
@@ -19,6 +21,9 @@ def write_pieces(pieces: list[Piece], file: IO[bytes]) -> None:
     if sum(piece.nbytes for piece in pieces) <= CHUNK_BYTES:
         _write(list(_blocks(pieces)), file)
         return
+    # Once glibc has seen a large buffer freed, it reuses the blocks' memory instead of handing each
+    # back to the system and faulting it in again, which costs a third of the time.
+    np.empty(6 * CHUNK_BYTES, np.uint8)
     with ThreadPoolExecutor(1) as writer:
         pending: deque[Future[None]] = deque()
         for batch in _batches(_blocks(pieces)):
