@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from importlib import import_module
 
@@ -23,6 +24,8 @@ for name in COMMANDS:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the letters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except OnnxsmithError as error:
