@@ -22,11 +22,16 @@ _HOMES = {
     "graph": "language",
     "OnnxFunction": "language",
     "decompile": "language",
+    "traced": "language",
+    "ModelBuilder": "language",
+    "load_weights": "language",
+    "Op": "ops",
     "Opset": "ops",
 }
 _PACKAGES = {
     *("diagnostics", "ir", "ops", "language", "rewriter"),
     *("optimizer", "verifier", "exporter", "hub"),
+    *("evaluator", "onnx_opset", "onnx_types", "values"),
 }
 
 
@@ -36,9 +41,9 @@ def __getattr__(name: str) -> Any:
     if name.endswith("Error"):
         home = "diagnostics"
     elif name.startswith("opset"):
-        home = "ops"
+        home = "onnx_opset"
     else:
-        home = "language" if name.isupper() else _HOMES.get(name, "")
+        home = "onnx_types" if name.isupper() else _HOMES.get(name, "")
     if not home or not hasattr(module := import_module(f"onnxsmith.{home}"), name):
         raise AttributeError(f"module 'onnxsmith' has no attribute {name!r}")
     globals()[name] = found = getattr(module, name)

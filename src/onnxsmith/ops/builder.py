@@ -8,14 +8,17 @@ from typing import Any
 from onnxsmith import ir
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import DataType, Graph, Node, Origin, SymbolicDim, Value
-from onnxsmith.ir.backend import active_backend
+from onnxsmith.ir.backend import Comparable, active_backend
 from onnxsmith.ops import adapters
 from onnxsmith.ops.backend import Backend
+from onnxsmith.ops.bodies import with_bodies
 from onnxsmith.ops.inference import infer_node
-from onnxsmith.ops.literals import literal_tensor, literal_type
+from onnxsmith.ops.literals import exact_type, literal_tensor, literal_type
 from onnxsmith.ops.opsets import Op, op
 from onnxsmith.ops.schemas import OpSignature, signature
 from onnxsmith.ops.sizes import Sizes
+
+_PLAIN = {int, float, bool, SymbolicDim, Value}
 
 
 class GraphBuilder(Backend):
@@ -65,6 +68,8 @@ class GraphBuilder(Backend):
             for i, x in enumerate(inputs)
         ]
         version = self.opset_imports.setdefault(opset.domain, opset.version)
+        if operator.takes_graphs:
+            attributes = with_bodies(self, operator, values, attributes)
         if known is not None:
             _check_call(known, values, attributes, self.strict)
         count = outputs or output_count(known, values, attributes)
@@ -82,10 +87,7 @@ class GraphBuilder(Backend):
     ) -> Node:
         """Add a node exactly as spelled, with no literals, checks or adaptation."""
         node = Node(domain, op_type, inputs, attributes, num_outputs=outputs, origin=self.origin)
-        if self.before is None:
-            self.graph.append(node)
-        else:
-            self.graph.insert_before(self.before, node)
+        self.insert(node)
         infer_node(node, self.opset_imports)
         for value in node.outputs:
             for dim in value.shape or ():
@@ -94,12 +96,23 @@ class GraphBuilder(Backend):
                     break
         return node
 
+    def insert(self, node: Node) -> None:
+        if self.before is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self.before, node)
+
     def literal(self, data: Any, dtype: DataType | None = None) -> Value:
         """`data` as a value of type `dtype`, or of its natural type."""
         if isinstance(data, Value):
             return data
+        if isinstance(data, Comparable):
+            return self.literal(data._stand_in(), dtype)
         items = data if isinstance(data, list | tuple) else (data,)
         kinds = set(map(type, items))
+        if not kinds <= _PLAIN and any(issubclass(kind, Comparable) for kind in kinds):
+            parts = [self.literal(x) if isinstance(x, Comparable) else x for x in items]
+            return self.literal(parts, dtype)
         if kinds & {Value, SymbolicDim}:
             with self:
                 made = self._dynamic(data, kinds, dtype)
@@ -125,13 +138,16 @@ class GraphBuilder(Backend):
         return op.Concat(*pieces, axis=0)
 
     def _cast(self, data: Any, like: DataType | Value) -> Value:
-        if isinstance(like, Value):
-            return op.CastLike(self.literal(data), like)
-        return self.literal(data, like)
+        if isinstance(like, DataType):
+            return self.literal(data, like)
+        if isinstance(data, Comparable):
+            return self.literal(data)
+        return op.CastLike(self.literal(data, exact_type(data)), like)
 
 
 def current_builder() -> GraphBuilder:
-    if not isinstance(backend := active_backend.get(), GraphBuilder):
+    backend = active_backend.get()
+    if not isinstance(backend := getattr(backend, "builder", backend), GraphBuilder):
         raise BuildError("no-builder", "no graph is being built")
     return backend
 
@@ -139,7 +155,7 @@ def current_builder() -> GraphBuilder:
 def output_count(
     known: OpSignature | None, inputs: Sequence[Any], attributes: dict[str, Any]
 ) -> int:
-    """How many outputs a call has if it does not say: the required ones, or as its arguments imply."""
+    """How many outputs a call has by default: the required ones, or as its arguments imply."""
     if known is None:
         return 1
     for name in ("then_branch", "body"):

@@ -57,6 +57,13 @@ def literal_tensor(data: Any, dtype: DataType | None) -> ir.Tensor:
     raise BuildError("type-mismatch", f"{data!r:.60} is not a tensor of type {dtype}")
 
 
+def exact_type(data: Any) -> DataType | None:
+    """DOUBLE for floats that FLOAT would round: they may be cast to a type that holds them."""
+    with np.errstate(over="ignore"):
+        rounded = any(type(x) is float and abs(float(np.float32(x)) - x) > 0 for x in _leaves(data))
+    return DataType.DOUBLE if rounded else None
+
+
 def _own_type(data: Any) -> DataType | None:
     if isinstance(data, np.ndarray | np.generic):
         return DataType.from_numpy(data.dtype)

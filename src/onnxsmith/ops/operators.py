@@ -5,14 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from onnxsmith.ir import DataType
+from onnxsmith.ir.backend import Operand
 from onnxsmith.ops.indexing import getitem, setitem
+from onnxsmith.ops.literals import literal_tensor
 from onnxsmith.ops.opsets import op
 
 _DIRECT = {
-    **{"add": "Add", "sub": "Sub", "mul": "Mul", "truediv": "Div", "pow": "Pow"},
-    **{"lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"},
-    **{"matmul": "MatMul", "neg": "Neg", "abs": "Abs", "eq": "Equal"},
+    "add": "Add",
+    "sub": "Sub",
+    "mul": "Mul",
+    "truediv": "Div",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+    "matmul": "MatMul",
+    "neg": "Neg",
+    "abs": "Abs",
+    "eq": "Equal",
 }
 _LOGICAL = {"and": "And", "or": "Or", "xor": "Xor", "invert": "Not"}
 
@@ -34,7 +47,17 @@ def _dtype(operands: tuple[Any, ...]) -> DataType | None:
 
 def _is_float(*operands: Any) -> bool:
     dtype = _dtype(operands)
-    return dtype is not None and dtype.is_floating_point()
+    return float in map(type, operands) if dtype is None else dtype.is_floating_point()
+
+
+def _pow(a: Any, b: Any) -> Any:
+    """Pow's inputs may differ in type, so a literal must be told to follow the tensor."""
+    dtype = _dtype((a, b))
+    if type(a) in (int, float) and isinstance(b, Operand) and hasattr(b, "rank"):
+        a = op.CastLike(np.array(a), b) if dtype is None else literal_tensor(a, dtype)
+    elif type(b) is float and dtype == DataType.DOUBLE:
+        b = np.array(b)
+    return op.Pow(a, b)
 
 
 def _mod(a: Any, b: Any) -> Any:
@@ -51,6 +74,13 @@ def _floordiv(a: Any, b: Any) -> Any:
 
 
 _COMPOSED: dict[str, Callable[..., Any]] = {
-    **{"mod": _mod, "floordiv": _floordiv, "getitem": getitem, "setitem": setitem},
+    "mod": _mod,
+    "floordiv": _floordiv,
+    "getitem": getitem,
+    "setitem": setitem,
+    "pow": _pow,
+    "pos": lambda a: a,
+    "lshift": lambda a, b: a * 2**b,
+    "rshift": lambda a, b: a // 2**b,
     "ne": lambda a, b: op.Not(op.Equal(a, b)),
 }

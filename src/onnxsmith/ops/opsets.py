@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import numbers
+import sys
+from functools import cache
+from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
+import onnx
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import AttributeType
 from onnxsmith.ir.backend import active_backend
 from onnxsmith.ops.schemas import NEWEST_OPSET, OpSignature, signature
+from onnxsmith.ops.unpacking import unpacked_count
 
 OTHER_ATTRIBUTES = "**"  # the keyword under which a pattern passes its `**attributes`
+_MESSAGES = (onnx.TensorProto, onnx.SparseTensorProto, onnx.GraphProto, onnx.TypeProto)
 
 
 class Op:
@@ -21,19 +27,30 @@ class Op:
 
     def __init__(self, opset: Opset, name: str) -> None:
         self.opset, self.name = opset, name
-        self.op_signature = signature(opset.domain, name, opset.version)
+        self.op_signature = known = signature(opset.domain, name, opset.version)
+        self.takes_graphs = known is None or any(
+            attribute.type == AttributeType.GRAPH for attribute in known.attributes.values()
+        )
+        self._open_ended = known is None or not all(output.required for output in known.outputs)
+        if known is not None:
+            self.__doc__ = known.schema.doc
 
     @property
     def op_schema(self) -> Any:
         return self.op_signature and self.op_signature.schema
 
-    def __call__(self, *args: Any, _outputs: int | None = None, **keywords: Any) -> Any:
-        """One value, or a tuple of several. `_outputs` says how many, where that can vary."""
+    def __call__(self, /, *args: Any, _outputs: int | None = None, **keywords: Any) -> Any:
+        """One value, or a tuple of several.
+
+        Where their number can vary, it is `_outputs`, or that of the names they are unpacked into.
+        """
         inputs, attributes = self._bind(args, keywords)
+        unpacked = unpacked_count(sys._getframe(1)) if self._open_ended and not _outputs else None
         if (backend := active_backend.get()) is None:
-            raise BuildError("no-builder", f"{self.name} was called outside every builder")
-        outputs = backend.call(self, inputs, attributes, _outputs)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            outputs = _eager().call_directly(self, inputs, attributes, _outputs or unpacked)
+        else:
+            outputs = backend.call(self, inputs, attributes, _outputs or unpacked)
+        return outputs[0] if len(outputs) == 1 and not unpacked else tuple(outputs)
 
     def _bind(
         self, args: tuple[Any, ...], keywords: dict[str, Any]
@@ -73,23 +90,40 @@ class Opset:
     _all: ClassVar[dict[tuple[str, int], Opset]] = {}
     domain: str
     version: int
+    functions: dict[str, Any]  # the scripts defined in this opset
 
     def __new__(cls, domain: str, version: int) -> Opset:
         made = super().__new__(cls)
-        made.domain, made.version = domain, version
-        return cls._all.setdefault((domain, version), made)
+        made.domain = "" if domain == "ai.onnx" else domain
+        made.version, made.functions = version, {}
+        return cls._all.setdefault((made.domain, version), made)
 
-    def __getitem__(self, name: str) -> Op | None:
-        return getattr(self, name) if name in self else None
+    def add_function(self, function: Any) -> None:
+        self.functions[function.name] = function
+        if isinstance(vars(self).get(function.name), Op):
+            delattr(self, function.name)
+
+    def __getitem__(self, name: str) -> Any:
+        """The operator or function of that name, or None."""
+        return self.functions.get(name) or (getattr(self, name) if name in self else None)
 
     def __contains__(self, name: str) -> bool:
-        return signature(self.domain, name, self.version) is not None
+        return name in self.functions or signature(self.domain, name, self.version) is not None
 
     def __getattr__(self, name: str) -> Op:
         if name.startswith("_") or (self.domain in ("", "ai.onnx.ml") and name not in self):
-            raise AttributeError(f"{self} has no operator {name!r}")
+            raise AttributeError(f"{self} has no operator {name!r}", name=name, obj=self)
+        if name in self.functions:
+            return self.functions[name]
         setattr(self, name, found := Op(self, name))
         return found
+
+    def __dir__(self) -> list[str]:
+        names = {schema.name for schema in onnx.defs.get_all_schemas()}
+        return [*super().__dir__(), *self.functions, *filter(self.__contains__, names)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Opset, (self.domain, self.version)
 
     def __repr__(self) -> str:
         return f"Opset({self.domain!r}, {self.version})"
@@ -99,8 +133,19 @@ class Opset:
 op = Opset("", NEWEST_OPSET)
 
 
+@cache
+def _eager() -> Any:
+    return import_module("onnxsmith.ops.eager")  # which imports this module
+
+
 def _attribute(value: Any, kind: AttributeType) -> Any:
     """Normalize plain data. Anything else, such as a pattern variable, is the back end's affair."""
+    if type(value) is int and kind is AttributeType.INT:
+        return value
+    if isinstance(value, _MESSAGES):
+        return ir.from_proto(value)
+    if isinstance(value, type) and hasattr(value, "ir_type"):  # as in `to=FLOAT`
+        return value.ir_type if kind == AttributeType.TYPE_PROTO else int(value.ir_type.dtype)
     if kind == AttributeType.TENSOR or (isinstance(value, np.ndarray) and not kind):
         plain = isinstance(value, np.ndarray | np.generic | list | tuple | numbers.Real)
         return ir.tensor(value) if plain else value

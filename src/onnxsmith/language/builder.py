@@ -1,0 +1,149 @@
+"""Building a model statement by statement, with no decorator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import onnx
+
+from onnxsmith import ir, ops
+from onnxsmith._version import __version__
+from onnxsmith.diagnostics import ScriptError
+from onnxsmith.ir import Graph, Origin, Value
+from onnxsmith.language import types
+from onnxsmith.language.calls import prune
+from onnxsmith.language.tracer import Build, Tensor, Tracer
+from onnxsmith.ops import GraphBuilder, Opset
+from onnxsmith.ops.inference.control import assign, map_sizes
+
+DEFAULT_OPSET = 20
+_LOWEST_IR_VERSION = 10
+_MODEL_FIELDS = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
+
+
+class ModelBuilder(Tracer):
+    """Inside `with builder:`, operators and scripts add their nodes to one graph."""
+
+    def __init__(self, opset: Opset | int = DEFAULT_OPSET, name: str = "main") -> None:
+        version = opset if isinstance(opset, int) else opset.version
+        super().__init__(GraphBuilder(Graph(name=name), {"": version}), Build(functions={}))
+        self._is_subgraph = False
+
+    @property
+    def graph(self) -> Graph:
+        return self.builder.graph
+
+    @property
+    def is_open(self) -> bool:
+        return not self._is_subgraph or super().is_open
+
+    def input(self, name: str, type: Any = None, *, default: Any = None) -> Tensor:
+        """Add an input of a type such as `FLOAT["n", 3]`. One with a `default` may be left out."""
+        self._require_free(name)
+        self.graph.inputs.append(value := Value(name))
+        assign(value, types.ir_type(type))
+        if default is not None:
+            value.default = self.settled(default, value.dtype).const_value
+            assert value.default is not None
+            value.type = value.type or ir.TensorType(value.default.dtype, value.default.shape)
+        self.builder.sizes.learn(value)
+        return Tensor(self, value)
+
+    def initializer(self, name: str, data: Any) -> Tensor:
+        """Add a named constant. Inside a scope, the name gets the scope's prefix."""
+        path = self.builder.origin and self.builder.origin.module_path
+        self.graph.initializers.append(
+            value := ir.constant(data, name=f"{path}.{name}" if path else name)
+        )
+        return Tensor(self, value)
+
+    def output(self, tensor: Any, name: str | None = None, type: Any = None) -> None:
+        """Add an output. Its type is inferred unless it is given."""
+        if name is not None:
+            self._require_free(name)
+        value = self.graph.add_output(self.settled(tensor), name)
+        declared = types.ir_type(type)
+        if type in types.TENSOR_TYPES.values() and value.shape:  # FLOAT, written for FLOAT[...]
+            declared = map_sizes(declared, None)
+        if types.conflict(declared, value.type):
+            message = f"the output {value.name!r} is {value.type}, but is declared as {declared}"
+            raise ScriptError("type-mismatch", message)
+        if isinstance(declared, ir.TensorType) and declared.shape is None:
+            value.dtype = declared.dtype
+        elif declared is not None and (
+            value.type is None or value.type.__class__ is declared.__class__
+        ):
+            value.type = declared
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        """Name the nodes and initializers made inside the block after `name` and outer scopes."""
+        outer = self.builder.origin or Origin()
+        path = f"{outer.module_path}.{name}" if outer.module_path else name
+        self.builder.origin = outer._replace(module_path=path)
+        try:
+            yield
+        finally:
+            self.builder.origin = outer
+
+    def subgraph(self, name: str = "body") -> ModelBuilder:
+        """A builder whose `graph` serves as a graph attribute, and may read this one's tensors."""
+        made = ModelBuilder()
+        made.builder, made.build = self.builder.subgraph(name=name), self.build
+        made._is_subgraph = True
+        return made
+
+    def to_model(
+        self,
+        *,
+        ir_version: int | None = None,
+        metadata_props: Mapping[str, str] | None = None,
+        **fields: Any,
+    ) -> ir.Model:
+        """The model, with the functions that it calls. `fields` are those of `ModelProto`."""
+        if unknown := sorted(fields.keys() - {*_MODEL_FIELDS, "functions"}):
+            raise ScriptError("bad-signature", f"a model has no option {unknown[0]!r}")
+        graph = ir.clone(self.graph)
+        prune(graph)
+        extra = [ir.from_proto(x) for x in fields.pop("functions", ())]
+        functions = _called(graph, [*filter(None, (self.build.functions or {}).values()), *extra])
+        graphs = [graph, *(function.graph for function in functions)]
+        used = {"", *(node.domain for each in graphs for node in each.all_nodes())}
+        imports = {k: v for function in functions for k, v in function.opset_imports.items()}
+        imports = {k: v for k, v in (imports | self.builder.opset_imports).items() if k in used}
+        model = ir.Model(
+            graph,
+            opset_imports=imports,
+            ir_version=ir_version or max(_LOWEST_IR_VERSION, ops.ir_version_for(imports)),
+            functions=map(ir.clone, functions),
+            producer_name="onnxsmith",
+            producer_version="" if "producer_name" in fields else __version__,
+        )
+        for field, value in fields.items():
+            setattr(model, field, value)
+        model.metadata_props.update(metadata_props or {})
+        return model
+
+    def to_model_proto(self, **options: Any) -> onnx.ModelProto:
+        return ir.to_proto(self.to_model(**options))
+
+    def _require_free(self, name: str) -> None:
+        if any(value.name == name for value in (*self.graph.inputs, *self.graph.outputs)):
+            raise ScriptError("bad-signature", f"there is an input or output {name!r} already")
+
+
+def _called(graph: Graph, functions: list[ir.Function]) -> list[ir.Function]:
+    """The functions that the graph reaches, each after those that it calls."""
+    waiting = {function.identifier(): function for function in functions}
+    found: list[ir.Function] = []
+
+    def visit(caller: Graph) -> None:
+        for node in caller.all_nodes():
+            if function := waiting.pop(node.op_identifier(), None):
+                visit(function.graph)
+                found.append(function)
+
+    visit(graph)
+    return found

@@ -1,0 +1,282 @@
+"""Calling a script: eagerly, inline in a graph, or as a node that refers to its function."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from onnxsmith import ir
+from onnxsmith.diagnostics import ScriptError
+from onnxsmith.ir import AttributeType, DataType, Graph, RefAttr, Value
+from onnxsmith.ir.backend import Comparable
+from onnxsmith.language import trees
+from onnxsmith.language.errors import located
+from onnxsmith.language.signatures import Parameter
+from onnxsmith.language.tracer import (
+    NUMBERS,
+    Build,
+    Tensor,
+    Tracer,
+    as_literals,
+    attribute_data,
+    body,
+    current_tracer,
+)
+from onnxsmith.language.variables import discard
+from onnxsmith.ops import GraphBuilder, Op, op
+from onnxsmith.ops.eager import Eager, EagerTensor, from_arrays, to_arrays
+from onnxsmith.ops.evaluators import ArrayList
+from onnxsmith.ops.inference.control import map_sizes
+from onnxsmith.ops.literals import literal_tensor
+
+if TYPE_CHECKING:
+    from onnxsmith.language.function import OnnxFunction
+
+
+class EagerScripts(Eager):
+    """Eager mode inside a script, whose nested functions can be graph attributes."""
+
+    def call(
+        self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
+    ) -> Sequence[Any]:
+        known = operator.op_signature
+        for name, value in attributes.items():
+            if callable(value):
+                attributes[name] = body(value, Build())
+            elif any(isinstance(leaf, Comparable) for leaf in trees.leaves(value)):
+                kind = known.attributes[name].type if known else None
+                attributes[name] = trees.map_leaves(lambda x: attribute_data(x, kind), value)  # noqa: B023
+        return super().call(operator, inputs, attributes, outputs)
+
+    def operator(self, name: str, *operands: Any) -> Any:
+        return super().operator(name, *as_literals(operands))
+
+    def tensor(self, data: Any, dtype: DataType | None = None) -> EagerTensor:
+        return EagerTensor(literal_tensor(to_arrays(data), dtype).numpy())
+
+
+def run_eagerly(function: OnnxFunction, arguments: inspect.BoundArguments, nested: bool) -> Any:
+    with EagerScripts() as backend, located({}):
+        _coerce(function, arguments, backend.tensor, _eager_argument)
+        result = function.staged(eager=True)(*arguments.args, **arguments.kwargs)
+        result = _results(function, result, backend.tensor)
+    return result if nested else trees.map_leaves(to_arrays, result)
+
+
+def run_inline(function: OnnxFunction, tracer: Tracer, arguments: inspect.BoundArguments) -> Any:
+    with located(tracer.build.lost):
+        _coerce(function, arguments, tracer.tensor, lambda x, _: _graph_argument(tracer, x))
+        result = function.staged()(*arguments.args, **arguments.kwargs)
+        return _results(function, result, lambda x, dtype: Tensor(tracer, tracer.settled(x, dtype)))
+
+
+def call_in_graph(function: OnnxFunction, tracer: Tracer, arguments: inspect.BoundArguments) -> Any:
+    """Add a node that calls the function, if one body serves every call; else add its nodes."""
+    if tracer.build.functions is None or not function.is_callable_by_name:
+        return run_inline(function, tracer, arguments)
+    _coerce(function, arguments, tracer.tensor, lambda x, _: _graph_argument(tracer, x))
+    given, signature = arguments.arguments, function.signature
+    attributes = {x.name: attribute_value(x, given[x.name]) for x in signature.attributes}
+    fits = None not in attributes.values() and all(
+        _fits(x, given[x.name]) for x in signature.inputs
+    )
+    if not fits or (shared := _shared_body(function, tracer)) is None:
+        return run_inline(function, tracer, arguments)
+    # Building the call inline checks its types, and tells those of its results.
+    inline = dataclasses.replace(tracer.build, functions=None)
+    with Tracer(tracer.builder.subgraph(), inline) as scratch:
+        result = run_inline(function, scratch, arguments)
+    discard(scratch.builder.graph)
+    typed = trees.leaves(result)
+    if len(typed) != len(shared.graph.outputs):
+        return run_inline(function, tracer, arguments)
+    inputs = [given[x.name].value for x in signature.inputs]
+    tracer.builder.opset_imports.setdefault(shared.domain, function.opset.version)
+    node = tracer.building().add_node(shared.domain, shared.name, inputs, attributes, len(typed))
+    for output, like in zip(node.outputs, typed):
+        output.type = like._value.type
+        tracer.builder.sizes.learn(output)
+    return trees.refill(result, [Tensor(tracer, output) for output in node.outputs])
+
+
+def build_function(function: OnnxFunction, imports: dict[str, int], build: Build) -> ir.Function:
+    """The function for inputs of any shape, whose attributes are references."""
+    signature, graph = function.signature, Graph(name=function.name)
+    if variadic := [x.name for x in signature.parameters.values() if x.variadic]:
+        message = f"an ONNX function has a fixed number of inputs, so it cannot take *{variadic[0]}"
+        raise ScriptError("bad-signature", message, location=function.location)
+    with Tracer(GraphBuilder(graph, imports), build) as tracer:
+        given = {x.name: _reference(tracer, x) for x in signature.attributes}
+        for each in signature.inputs:
+            graph.inputs.append(value := Value(each.name))
+            value.type = (
+                None if isinstance(each.type, ir.OptionalType) else map_sizes(each.type, None)
+            )
+            given[each.name] = Tensor(tracer, value)
+        result = run_inline(function, tracer, function.bind_by_name(given))
+        for tensor, name in zip(*function.named_outputs(result)):
+            graph.add_output(tracer.settled(tensor), name)
+    prune(graph)
+    if any(value.const_value is None for value in graph.captured()):
+        discard(graph)
+        message = f"{function.name} reads tensors of an enclosing function, which ONNX cannot"
+        raise ScriptError("bad-signature", message, location=function.location)
+    defaults = {x.name: attribute_value(x, x.default) for x in signature.attributes}
+    used = {"", *(node.domain for node in graph.all_nodes())}
+    own_imports = {domain: version for domain, version in imports.items() if domain in used}
+    made = ir.Function(
+        function.opset.domain, function.name, graph, opset_imports=own_imports, attributes=defaults
+    )
+    made.doc_string = function.__doc__ or ""
+    return made
+
+
+def prune(graph: Graph) -> None:
+    """Remove the nodes that no output needs."""
+    for node in reversed(graph):
+        if not node.is_used():
+            graph.remove(node)
+        else:
+            for subgraph in node.subgraphs:
+                prune(subgraph)
+
+
+def attribute_value(parameter: Parameter, given: Any) -> Any:
+    """What a node holds for this attribute, or None if it cannot hold it."""
+    kind = parameter.attribute
+    assert kind is not None
+    if type(given) is Tensor:
+        return given.reference if given.reference and given.reference.type == kind else None
+    given = given.tolist() if isinstance(given, np.ndarray | np.generic) else given
+    many = kind.name.endswith("S")
+    if many != isinstance(given, list | tuple | range):
+        return None
+    convert = {"INT": int, "FLOAT": float, "STRING": str}[kind.name.removesuffix("S")]
+    items = list(given) if many else [given]
+    if not all(isinstance(x, convert) or (convert is float and isinstance(x, int)) for x in items):
+        return None
+    return ([convert(x) for x in items] or ir.EmptyList(kind)) if many else convert(given)
+
+
+def _reference(tracer: Tracer, parameter: Parameter) -> Tensor:
+    kind = parameter.attribute
+    assert kind is not None
+    reference, many = RefAttr(parameter.name, kind), kind.name.endswith("S")
+    node = tracer.builder.add_node("", "Constant", [], {f"value_{kind.name.lower()}": reference})
+    value = node.outputs[0]
+    value.dtype = _REFERENCE_TYPES[AttributeType[kind.name.removesuffix("S")]]
+    value.name, value.shape = parameter.name, (ir.dims.symbol(),) * many
+    if parameter.is_boolean:
+        value = op.Cast(value, to=DataType.BOOL).value
+    made = Tensor(tracer, value, weak=True)
+    made.reference = reference
+    return made
+
+
+_REFERENCE_TYPES = {
+    AttributeType.INT: DataType.INT64,
+    AttributeType.FLOAT: DataType.FLOAT,
+    AttributeType.STRING: DataType.STRING,
+}
+
+
+def _shared_body(function: OnnxFunction, tracer: Tracer) -> ir.Function | None:
+    """The body for every call, or None if the function needs to know its arguments."""
+    known = tracer.build.functions
+    assert known is not None
+    if function in known:
+        if known[function] is _UNFINISHED:
+            raise ScriptError("bad-signature", "an ONNX function cannot call itself")
+        return known[function]
+    known[function], build = _UNFINISHED, Build(known)
+    try:
+        made = build_function(function, tracer.builder.opset_imports, build)
+    except Exception:  # a real mistake comes up again when the call is built inline
+        made = None
+    known[function] = None
+    if made is None or build.guessed:
+        return None
+    taken = {each.identifier() for each in known.values() if each}
+    while made.identifier() in taken:
+        made.name += "_"
+    known[function] = made
+    return made
+
+
+_UNFINISHED = ir.Function("", "", Graph(), opset_imports={})
+
+
+def _fits(parameter: Parameter, given: Any) -> bool:
+    if type(given) is not Tensor or given.weak:
+        return False
+    return parameter.dtype is None or given.value.dtype in (None, parameter.dtype)
+
+
+def _coerce(
+    function: OnnxFunction,
+    arguments: inspect.BoundArguments,
+    tensor: Callable[[Any, DataType | None], Any],
+    wrap: Callable[[Any, Parameter], Any],
+) -> None:
+    """Make tensors of the arguments. A number stays one unless an annotation gives it a type."""
+    given, signature = arguments.arguments, function.signature
+    for name, parameter in signature.parameters.items():
+        if parameter.attribute is None or not isinstance(given[name], np.ndarray | np.generic):
+            given[name] = wrap(given[name], parameter)
+    for parameter in signature.inputs:
+        data, dtype = given[parameter.name], parameter.dtype
+        if dtype is None and isinstance(parameter.annotation, TypeVar):
+            peers = (
+                given[x.name] for x in signature.inputs if x.annotation is parameter.annotation
+            )
+            dtype = next(filter(None, map(_known_dtype, peers)), None)
+        is_vector = isinstance(data, list) and not function.is_traced
+        if type(data) is Tensor and data.weak and dtype:
+            given[parameter.name] = Tensor(tracer := current_tracer(), tracer.settled(data, dtype))
+        elif _is_numbers(data) and not parameter.variadic and (dtype or is_vector):
+            given[parameter.name] = tensor(data, dtype)
+
+
+def _known_dtype(data: Any) -> DataType | None:
+    if type(data) is Tensor:
+        return None if data.weak else data.value.dtype
+    return data.dtype if type(data) is EagerTensor else None
+
+
+def _is_numbers(data: Any) -> bool:
+    leaves = trees.leaves(data)
+    return bool(leaves) and all(type(leaf) in NUMBERS for leaf in leaves)
+
+
+def _eager_argument(data: Any, parameter: Parameter) -> Any:
+    if isinstance(parameter.type, ir.SequenceType) and isinstance(data, list | tuple):
+        data = ArrayList(data, parameter.type)
+    return trees.map_leaves(from_arrays, data)
+
+
+def _graph_argument(tracer: Tracer, data: Any) -> Any:
+    arrays = (np.ndarray, np.generic, EagerTensor, ir.Tensor)
+    return trees.map_leaves(
+        lambda x: tracer.tensor(x) if isinstance(x, arrays) else x, tracer.wrap(data)
+    )
+
+
+def _results(
+    function: OnnxFunction, result: Any, tensor: Callable[[Any, DataType | None], Any]
+) -> Any:
+    if result is None:
+        message = f"{function.name} returns nothing"
+        raise ScriptError("missing-return", message, location=function.location)
+    if isinstance(result, list) and _is_numbers(result):
+        return tensor(result, function.signature.output_dtype(0))
+    made = []
+    for position, leaf in enumerate(trees.leaves(result)):
+        literal = type(leaf) in NUMBERS or (type(leaf) is Tensor and leaf.weak)
+        dtype = function.signature.output_dtype(position) if literal else None
+        kept = leaf is None or isinstance(leaf, ArrayList)
+        made.append(leaf if kept else tensor(leaf, dtype))
+    return trees.refill(result, made)

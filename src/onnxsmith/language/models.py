@@ -1,0 +1,110 @@
+"""A script as a whole model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from types import CodeType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxsmith import ir
+from onnxsmith.diagnostics import ScriptError
+from onnxsmith.language import types
+from onnxsmith.language.builder import DEFAULT_OPSET, ModelBuilder
+from onnxsmith.language.calls import run_inline
+from onnxsmith.language.errors import is_ours
+from onnxsmith.language.source import cells_of, contents
+from onnxsmith.ops import Op, Opset
+
+if TYPE_CHECKING:
+    from onnxsmith.language.function import OnnxFunction
+
+
+def build_model(
+    function: OnnxFunction,
+    *,
+    io_types: Any = None,
+    input_types: Sequence[Any] | None = None,
+    output_types: Sequence[Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    value_infos: Mapping[str, Any] | None = None,
+    opset_version: int | None = None,
+    opset_imports: Sequence[Any] = (),
+    **fields: Any,
+) -> ir.Model:
+    signature = function.signature
+    if required := [x.name for x in signature.attributes if x.required]:
+        message = f"{function.name} cannot be a model: its attribute {required[0]!r} has no default"
+        raise ScriptError("bad-signature", message, location=function.location)
+    imports = {each.domain: each.version for each in opset_imports}
+    version = opset_version or imports.pop("", None) or opset_of(function)
+    inputs = [x for x in signature.inputs if not x.variadic]
+    try:
+        with ModelBuilder(version, function.name) as builder:
+            builder.builder.opset_imports.update(imports | {"": version})
+            given = {}
+            declared = _each(input_types, [io_types or x.annotation for x in inputs], "input_types")
+            names = _each(input_names, [x.name for x in inputs], "input_names")
+            for parameter, kind, name in zip(inputs, declared, names):
+                default = parameter.default
+                is_tensor = isinstance(default, np.ndarray | np.generic | ir.Value)
+                given[parameter.name] = builder.input(
+                    name, kind, default=default if is_tensor else None
+                )
+            result = run_inline(function, builder, function.bind_by_name(given))
+            tensors, own_names = function.named_outputs(result, taken=names)
+            annotated = _each(signature.outputs, [None] * len(tensors), "the return annotation")
+            declared = _each(output_types, [io_types or x for x in annotated], "output_types")
+            for each in zip(tensors, _each(output_names, own_names, "output_names"), declared):
+                builder.output(*each)
+        builder.graph.doc_string = function.__doc__ or ""
+        values = {value.name: value for node in builder.graph for value in node.outputs}
+        for name, kind in (value_infos or {}).items():
+            if name in values:
+                values[name].type = types.ir_type(kind)
+        return builder.to_model(**fields)
+    except ScriptError as error:
+        error.diagnostics[0].location = error.diagnostics[0].location or function.location
+        raise
+
+
+def _each(given: Sequence[Any] | None, otherwise: list[Any], what: str) -> list[Any]:
+    if given is not None and len(given) != len(otherwise):
+        message = f"{what} has {len(given)} entries, and {len(otherwise)} are needed"
+        raise ScriptError("bad-signature", message)
+    return otherwise if given is None else list(given)
+
+
+def opset_of(function: OnnxFunction) -> int:
+    """The newest standard opset that the function, or one that it calls, mentions."""
+    if function.default_opset is not None:
+        return function.default_opset.version
+    versions, seen = set(), set()
+    pending: list[Any] = [function]
+    while pending:
+        found = pending.pop()
+        if id(found) in seen:
+            continue
+        seen.add(id(found))
+        if isinstance(found, Op):
+            pending.append(found.opset)
+        elif isinstance(found, Opset):
+            versions.add(0 if found.domain else found.version)
+        elif isinstance(found, type(function)):
+            pending += found.function, found.default_opset
+        elif isinstance(found, MethodType):
+            pending.append(found.__func__)
+        elif isinstance(found, FunctionType) and not is_ours(found.__code__):
+            names = _names(found.__code__)
+            pending += [found.__globals__.get(name) for name in names]
+            pending += contents(cells_of(found)).values()
+            versions.update(int(name[5:]) for name in names if re.fullmatch(r"opset\d+", name))
+    return max(versions, default=0) or DEFAULT_OPSET
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = [_names(x) for x in code.co_consts if isinstance(x, CodeType)]
+    return set(code.co_names).union(*inner)

@@ -1,0 +1,107 @@
+"""From a Python function to one with rewritten code, at the same lines of the same file."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import inspect
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from onnxsmith.language.expressions import RUNTIME, rewrite_expressions
+from onnxsmith.language.statements import rewrite_statements
+
+# Code objects compare equal across files, so they are told apart by identity.
+_cache: dict[tuple[int, str], Any] = {}
+
+
+def staged(function: Any, *, eager: bool = False) -> Any:
+    """The function, rewritten to build a graph or to run eagerly; or as it is, without source."""
+    if not isinstance(function, FunctionType):
+        return function
+    code = _cached(function.__code__, "eager" if eager else "graph", _compiled, eager)
+    if code is None:
+        return function
+    cells = cells_of(function)
+    cells[RUNTIME] = CellType(import_module("onnxsmith.language.runtime"))  # which imports this
+    closure = tuple(cells[name] for name in code.co_freevars)
+    made = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    made.__kwdefaults__ = function.__kwdefaults__
+    return made
+
+
+def cells_of(function: Any) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
+def contents(cells: Mapping[str, CellType]) -> dict[str, Any]:
+    found = {}
+    for name, cell in cells.items():
+        with suppress(ValueError):  # the variable is unset
+            found[name] = cell.cell_contents
+    return found
+
+
+def source_of(code: CodeType) -> str | None:
+    return _cached(code, "source", _read)
+
+
+def definition(code: CodeType) -> ast.FunctionDef | None:
+    """A fresh syntax tree of the function, with the lines and columns that it has in its file."""
+    if (text := source_of(code)) is None:
+        return None
+    indented = text[:1].isspace()
+    try:
+        tree: Any = ast.parse("if 1:\n" * indented + text)
+    except SyntaxError:
+        return None
+    found = tree.body[0].body[0] if indented else tree.body[0]
+    if not isinstance(found, ast.FunctionDef) or found.name != code.co_name:
+        return None
+    return ast.increment_lineno(found, code.co_firstlineno - 1 - indented)
+
+
+def _cached(code: CodeType, kind: str, make: Any, *options: Any) -> Any:
+    if (key := (id(code), kind)) not in _cache:
+        _cache[key] = make(code, *options)
+        weakref.finalize(code, _cache.pop, key, None)
+    return _cache[key]
+
+
+def _read(code: CodeType) -> str | None:
+    try:
+        return None if code.co_name == "<lambda>" else inspect.getsource(code)
+    except (OSError, SyntaxError):
+        return None
+
+
+def _compiled(code: CodeType, eager: bool) -> CodeType | None:
+    tree = definition(code)
+    if tree is None or not _can_rewrite(tree, code):
+        return None
+    if not eager:
+        rewrite_statements(tree)
+    rewrite_expressions(tree, naming=not eager)
+    # The outer function makes the original's free variables free here too. It never runs.
+    outer: Any = ast.parse(f"def outer({', '.join({*code.co_freevars, RUNTIME})}): pass")
+    outer.body[0].body, tree.name, tree.decorator_list = [tree], "<script>", []
+    flags = code.co_flags & __future__.annotations.compiler_flag
+    made = compile(ast.fix_missing_locations(outer), code.co_filename, "exec", flags, True)
+    for name in ("outer", "<script>"):
+        made = next(x for x in made.co_consts if isinstance(x, CodeType) and x.co_name == name)
+    return made.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+
+
+def _can_rewrite(tree: ast.FunctionDef, code: CodeType) -> bool:
+    """Generators, `global`, `super()` and private names would not survive being moved."""
+    if code.co_flags & inspect.CO_GENERATOR or "__class__" in code.co_freevars:
+        return False
+    return not any(
+        isinstance(node, ast.Global)
+        or (isinstance(node, ast.Attribute) and node.attr[:2] == "__" != node.attr[-2:])
+        for node in ast.walk(tree)
+    )
