@@ -151,6 +151,13 @@ def test_norm_near_misses(text):
     assert_declines(STANDARD, text)
 
 
+def test_bfloat16_keeps_its_casts():
+    text = graph(in_float32(16) + "y = Identity(h)", dtype="bfloat16")
+    assert_rewrites(
+        STANDARD, text, ["Cast", "RMSNormalization", "Cast", "Identity"], tolerance=1e-2
+    )
+
+
 def test_a_mean_over_other_axes_is_no_layer_norm():
     assert_declines(
         STANDARD, graph(CENTRED.replace("last", "middle") + over_rms("d", "y")), opset=18

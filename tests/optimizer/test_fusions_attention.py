@@ -77,6 +77,12 @@ def test_an_ordinary_mask_costs_no_nodes():
     assert op_types(fused(graph(body, ", bool[i, j] keep"))) == ["Where", "Attention"]
 
 
+def test_a_position_bias_joins_the_mask():
+    body = f"{SCORES} b = Add(s, bias)  pad = Where(keep, zero, lowest)  m = Add(b, pad) {PLAIN}"
+    text = graph(body, ", float[1, 2, i, j] bias, bool[n, 1, 1, j] keep")
+    fused(text, feeds={"keep": with_empty_rows((3, 1, 1, 2))})
+
+
 def test_soft_cap():
     body = f"{SCORES} d = Div(s, cap)  h = Tanh(d)  m = Mul(h, cap) {PLAIN}"
     assert_rewrites(STANDARD, graph(body), "{ y = Attention<scale=0.5, softcap=2.0>(q, k, v) }")

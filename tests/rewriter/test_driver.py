@@ -4,7 +4,7 @@ import onnx
 import pytest
 from rule_kit import apply, assert_declines, assert_rewrites, assert_same_values, op_types, parse
 
-from onnxsmith import RewriteError, ir, ops
+from onnxsmith import RewriteError, ir, ops, script
 from onnxsmith.ops import op
 from onnxsmith.rewriter import Rewriter, as_function, call_function, constant_tensor, rewrite, rule
 
@@ -237,6 +237,21 @@ def test_a_given_function_is_added_and_never_calls_itself():
     )
     (function,) = rewrite(model, [use_square]).functions.values()
     assert [node.op_type for node in function.graph] == ["Mul"]
+
+
+def test_a_script_as_a_replacement_inline_or_called():
+    opset = ops.Opset("", 18)
+
+    @script(ops.Opset("local", 1))
+    def total(x):
+        return opset.ReduceSum(x, [1])
+
+    pattern, text = lambda x: op.ReduceL1(abs(x), [1]), "{ t = Abs(x)  y = ReduceL1<axes=[1]>(t) }"
+    text = "(float[n, 4] x) => (float[n, 1] y)" + text
+    inline = rule(pattern)(lambda x: total(abs(x)))
+    called = rule(pattern)(lambda x, match: call_function(match, total, abs(x)))
+    assert_rewrites(inline, text, ["Abs", "ReduceSum"], opset=12)
+    assert_rewrites(called, text, ["Abs", "total"], opset=12)
 
 
 @pytest.mark.parametrize("seed", range(25))

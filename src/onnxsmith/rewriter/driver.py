@@ -213,7 +213,7 @@ class Run:
         root, worklist = match.root, self.worklist
         built = match.builder.built()
         fresh = built + [n for node in built for sub in node.subgraphs for n in sub.all_nodes()]
-        origin = Origin(*(root.origin or ())[:3], rule=rule.name) if fresh else None
+        origin = (root.origin or Origin())._replace(rule=rule.name) if fresh else None
         for node in fresh:
             node.origin = node.origin or origin
         for old, new in pairs:

@@ -6,11 +6,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from onnxsmith import ir
+from onnxsmith import ir, ops
 from onnxsmith.diagnostics import RewriteError
 from onnxsmith.ir import Function, Graph, Node, Value
 from onnxsmith.ir.cloning import Cloner
-from onnxsmith.ops import current_builder
 from onnxsmith.rewriter.constants import constant_tensor
 from onnxsmith.rewriter.match import Match
 
@@ -18,12 +17,22 @@ _FUNCTIONS_SINCE = 8  # IR versions
 _OVERLOADS_SINCE = 10
 
 
-def call_function(match: Match, function: Function, *inputs: Any, **attributes: Any) -> Any:
-    """In a rule: call `function`, which is added to the model if it has none of that name."""
-    model, builder = match.model, current_builder()
-    if (known := model.functions.get(function.identifier())) is None:
-        model.functions[function.identifier()] = ir.clone(function)
-    elif not _same_definition(known, function):
+def call_function(match: Match, function: Any, *inputs: Any, **attributes: Any) -> Any:
+    """In a rule: call an `ir.Function` or a script, and add it to the model, in the model's opset."""
+    if (key := (call_function, function)) not in match.state:
+        given = function if isinstance(function, Function) else None
+        made = ir.clone(given) if given else ir.from_proto(function.to_function_proto())
+        if made.opset_imports.get("", match.opset_version) != match.opset_version:
+            ops.convert_function(made, match.opset_version)
+        match.state[key] = made
+    return _call(match, match.state[key], inputs, attributes)
+
+
+def _call(
+    match: Match, function: Function, inputs: Sequence[Any], attributes: dict[str, Any]
+) -> Any:
+    model, builder = match.model, match.builder
+    if not _same_definition(model.functions.setdefault(function.identifier(), function), function):
         message = f"the model has another function called {function.domain}.{function.name}"
         raise RewriteError("bad-rule", message, fix="give the function another name")
     for domain, version in (*function.opset_imports.items(), (function.domain, 1)):
@@ -54,7 +63,7 @@ def as_function(match: Match, domain: str, name: str, *inputs: Value) -> Any:
         )
         known = match.model.functions.get(function.identifier())
         if known is None or _same_definition(known, function):
-            return call_function(match, function, *inputs)
+            return _call(match, known or function, inputs, {})
 
 
 def _is_whole_function(match: Match) -> bool:
@@ -67,6 +76,8 @@ def _is_whole_function(match: Match) -> bool:
 
 
 def _same_definition(a: Function, b: Function) -> bool:
+    if a is b:
+        return True
     first, second = ir.to_proto(a), ir.to_proto(b)
     del first.value_info[:], second.value_info[:]  # inference may have typed one of them
     return bool(first == second)

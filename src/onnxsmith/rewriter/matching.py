@@ -37,7 +37,8 @@ class Matcher:
     def search(self, form: Form, root: Node, accept: Callable[[], bool]) -> bool:
         """Call `accept` on each match at `root`, until it returns True."""
         self.bound, self._accept = {}, accept
-        first, goals = form.outputs[0], None
+        first = form.outputs[0]
+        goals: Goals = None
         if first.index >= len(root.outputs):
             return False
         for output in form.outputs[:0:-1]:

@@ -25,14 +25,13 @@ _SWAP = [0, 1, 3, 2]
 
 def _attention(
     q: Any, keys: Any, v: Any, times: Any, over: Any, cap: Any,
-    mask: Any, keep: Any, drop: Any, fill: Any, axis: Any, to: Any,
+    bias: Any, mask: Any, keep: Any, drop: Any, fill: Any, axis: Any, to: Any,
 ) -> Any:  # fmt: skip
     scores = q @ keys
     scores = either(scores * times, scores / over, scores)
     scores = either(scores, op.Tanh(scores / cap) * cap)
-    scores = either(
-        scores + mask, op.Where(keep, scores, fill), op.Where(drop, fill, scores), scores
-    )
+    replaced = op.Where(keep, scores, fill), op.Where(drop, fill, scores)
+    scores = either(scores, either(scores, scores + bias) + mask, *replaced)
     precise = op.Cast(op.Softmax(op.Cast(scores, to=DataType.FLOAT), axis=axis), to=to)
     plain = op.Softmax(scores, axis=axis)
     guarded = [op.Where(op.IsNaN(weights), 0, weights) for weights in (plain, precise)]
@@ -42,8 +41,8 @@ def _attention(
 @rule(_attention, since=23, exclusive=True)
 def fuse_attention(
     q: Value, keys: Value, v: Value, times: Value | None, over: Value | None, cap: Value | None,
-    mask: Value | None, keep: Value | None, drop: Value | None, fill: Value | None,
-    axis: int, to: int | None, match: Match,
+    bias: Value | None, mask: Value | None, keep: Value | None, drop: Value | None,
+    fill: Value | None, axis: int, to: int | None, match: Match,
 ) -> Value | None:  # fmt: skip
     if not (_are_heads(q, keys, v) and is_last_axis(axis, q) and to in (None, q.dtype)):
         return match.decline("the operands are not known to be [batch, heads, sequence, size]")
@@ -55,6 +54,8 @@ def fuse_attention(
         return match.decline("the scale is not a positive constant")
     if fill is not None and (mask := _additive(match, q, keep, drop, fill)) is None:
         return match.decline("masked scores are not replaced by -inf or the lowest number")
+    if bias is not None and (unbiased := mask) is not None:
+        mask = once(match, (bias, mask, "sum"), lambda: bias + unbiased)
     if mask is not None and not (_broadcasts(mask, q) and masks.is_exact(mask)):
         return match.decline("the mask may enlarge the scores, or round them away")
     k = _transposed(keys)

@@ -84,9 +84,12 @@ def _in_float32(x: Any, ones: Any, axis: Any, epsilon: Any, to: Any) -> Any:
 def fuse_norm_casts(
     x: Value, ones: Value, axis: int, epsilon: float, to: int, match: Match
 ) -> Value | None:
-    """Both operators work in float32 by themselves, and round before they scale."""
+    """Both operators work in float32 by themselves, and round before they scale.
+
+    bfloat16 keeps its casts, since few runtimes have these operators for it.
+    """
     norm = _matched_norm(match, ones)
-    return _unscaled(norm, x, axis, epsilon) if norm and x.dtype == to else None
+    return _unscaled(norm, x, axis, epsilon) if norm and x.dtype == to == DataType.FLOAT16 else None
 
 
 def _scaled(x: Any, ones: Any, axis: Any, epsilon: Any, scale: Any) -> Any:
@@ -107,7 +110,7 @@ def fuse_norm_scale(
     exclusive=True,
 )
 def fuse_norm_bias(x: Value, scale: Value, bias: Value, attributes: dict[str, Any]) -> Value | None:
-    if not _spans(bias, x, attributes.get("axis", -1)):
+    if not all(_spans(parameter, x, attributes.get("axis", -1)) for parameter in (scale, bias)):
         return None
     return op.LayerNormalization(x, scale, bias, **attributes)
 

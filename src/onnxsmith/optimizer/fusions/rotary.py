@@ -138,7 +138,7 @@ def _has_equal_halves(table: Value | None) -> bool:
             return twice and is_last_axis(node.attributes["axis"], table)
         if (source := _same_columns(table)) is None:
             array = constant_array(table)
-            return array is not None and np.array_equal(*np.split(array, 2, axis=-1))
+            return array is not None and bool(np.equal(*np.split(array, 2, axis=-1)).all())
         table = source
     return False
 
