@@ -200,7 +200,12 @@ class Graph(Body, _Container):
             heir._notes = old._notes
         if heir.type is None or (heir.shape is None and old.shape is not None):
             heir.type = old.type
-        self.outputs = [heir if value is old else value for value in self._outputs]
+        outputs = list(self._outputs)  # the setter would visit every output, each time
+        for _ in range(old._output_of.count(self)):
+            outputs[outputs.index(old)] = heir
+            heir._output_of += (self,)
+        old._output_of = tuple(graph for graph in old._output_of if graph is not self)
+        self._outputs = tuple(outputs)
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {self._length} nodes)"

@@ -81,6 +81,8 @@ def _attribute(formal: Any) -> AttributeParameter:
     default = helper.get_attribute_value(proto) if proto.type else None
     if isinstance(default, bytes):
         default = default.decode()
+    elif proto.strings:
+        default = [text.decode() for text in proto.strings]
     kind = AttributeType(int(formal.type))
     return AttributeParameter(formal.name, kind, formal.required, default)
 

@@ -14,10 +14,10 @@ from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType, Node, RefAttr, Tensor, Value
 from onnxsmith.ir.backend import active_backend
 from onnxsmith.ir.tensors import Array
+from onnxsmith.ops.inference.rules import constant_attribute
 
 _MOST_FOLDED = 1 << 24  # elements that a node may make from fewer
 _MOST_COMPARED = 1024
-_CONSTANT_TYPES = {"float": DataType.FLOAT, "int": DataType.INT64, "string": DataType.STRING}
 # Folding one of these would hide a quantized weight from rules.
 _NEVER_FOLDED = {"DequantizeLinear", "QuantizeLinear"}
 # These mean the same in every opset since 7, so they fold where the opset is not known.
@@ -190,10 +190,7 @@ def _evaluate(
     if node.op_type == "Identity":
         return inputs
     if node.op_type == "Constant":
-        name, data = next(iter(node.attributes.items()), ("", None))
-        if dtype := _CONSTANT_TYPES.get(name.removeprefix("value_").removesuffix("s")):
-            return [ir.tensor(data, dtype)]
-        return [data] if name == "value" else []
+        return [constant_attribute(node.attributes)]
     given = [tensor for tensor in inputs if tensor is not None]
     size = math.prod(dim for dim in node.outputs[0].shape or () if isinstance(dim, int))
     if node.op_type in ("ConstantOfShape", "Expand") and given[-1].available:

@@ -21,6 +21,8 @@ from onnxsmith.rewriter.worklist import Worklist
 
 # A node is one generation younger than the oldest that its rewrite removed. Only a loop gets far.
 _MOST_GENERATIONS = 300
+# The rule is sound, but this model cannot express its replacement.
+_DECLINING = ("size-unavailable", "opset-too-low")
 
 Entry: TypeAlias = tuple[Rule, Form | None]
 
@@ -182,7 +184,7 @@ class Run:
             in_place = result is True and not rule.patterns
             pairs = [] if result is None or in_place else replacements(rule, match, result)
         except BaseException as error:
-            if not (isinstance(error, BuildError) and error.code == "size-unavailable"):
+            if not (isinstance(error, BuildError) and error.code in _DECLINING):
                 match.builder.discard()
                 error.add_note(f"in the rule {rule.name}, at {match.root}")
                 raise

@@ -18,7 +18,7 @@ _OVERLOADS_SINCE = 10
 
 
 def call_function(match: Match, function: Any, *inputs: Any, **attributes: Any) -> Any:
-    """In a rule: call an `ir.Function` or a script, and add it to the model, in the model's opset."""
+    """In a rule: call an `ir.Function` or a script, which joins the model in its opset."""
     if (key := (call_function, function)) not in match.state:
         given = function if isinstance(function, Function) else None
         made = ir.clone(given) if given else ir.from_proto(function.to_function_proto())

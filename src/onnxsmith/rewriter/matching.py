@@ -7,7 +7,6 @@ from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import helper
 
 from onnxsmith.ir import Node, RefAttr, Tensor, Value
 from onnxsmith.ops import NEWEST_OPSET, OpSignature, adapters, signature
@@ -214,15 +213,7 @@ def has_references(node: Node) -> bool:
 
 @cache
 def attribute_defaults(known: OpSignature | None) -> dict[str, Any]:
-    formals = known.schema.attributes.items() if known else ()
-    given = {name: formal.default_value for name, formal in formals if formal.default_value.type}
-    return {name: _decoded(helper.get_attribute_value(proto)) for name, proto in given.items()}
-
-
-def _decoded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_decoded(item) for item in value]
-    return value.decode() if isinstance(value, bytes) else value
+    return {name: formal.default for name, formal in known.attributes.items()} if known else {}
 
 
 @cache
