@@ -5,8 +5,9 @@ Each is tried on a node that cannot run as it is, and returns None where a cast 
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from onnxsmith.ops.adapters.call import Call, Step
 from onnxsmith.ops.opsets import Opset, op
 
 _FLOAT32_EXACT = 2**24
+_RUN_IN_FLOAT = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 
 
 def _again(call: Call, *inputs: Any) -> Any:
@@ -58,16 +60,34 @@ def _max_pool(call: Call) -> Sequence[Value] | None:
     return [op.Gather(distinct, op.Cast(pooled, to=DataType.INT64)), *indices]
 
 
-def _global_max_pool(call: Call) -> Value | None:
-    if call.dtype() in (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16):
+def _global_pool(call: Call) -> Value | None:
+    if call.dtype() in _RUN_IN_FLOAT:
         return None
-    return op.ReduceMax(call.inputs[0], list(range(2, call.rank())))
+    reduce = op.ReduceMax if call.name == "GlobalMaxPool" else op.ReduceMean
+    return reduce(call.inputs[0], list(range(2, call.rank())))
 
 
-def _nearest(call: Call) -> Value | None:
-    """Resize the elements' positions instead of the elements."""
+def _sum(call: Call) -> Value | None:
+    if call.dtype() in _RUN_IN_FLOAT:
+        return None
+    total = functools.reduce(op.Add, call.inputs[1:], op.Identity(call.inputs[0]))
+    return total / len(call.inputs) if call.name == "Mean" else total
+
+
+def _in_double(formula: Callable[[Value], Value]) -> Step:
+    return lambda call: formula(call.inputs[0]) if call.dtype() == DataType.DOUBLE else None
+
+
+def _one_hot(call: Call) -> Value:
+    indices, depth = (op.Cast(x, to=DataType.INT64) for x in call.inputs[:2])
+    return op.Gather(call.inputs[2], _again(call, indices, depth, np.int64([0, 1])))
+
+
+def _moved(call: Call) -> Value | None:
+    """Move the elements' positions instead of the elements."""
     cropped = call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    if call.dtype().bitwidth < 64 or call.get("mode") != "nearest" or cropped:
+    blends = call.name == "Resize" and (call.get("mode") != "nearest" or cropped)
+    if call.dtype().bitwidth < 64 or blends:
         return None
     x, *rest = call.inputs
     positions = op.Cast(op.Range(0, op.Size(x), 1), to=DataType.INT32)
@@ -111,9 +131,15 @@ DETOURS: dict[str, Step] = {
     **dict.fromkeys(("Ceil", "Floor", "Round"), _already_whole),
     **dict.fromkeys(("IsInf", "IsNaN"), _never_special),
     **dict.fromkeys(("Conv", "ConvTranspose"), _integer_conv),
-    "GlobalMaxPool": _global_max_pool,
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
+    **dict.fromkeys(("Mean", "Sum"), _sum),
+    **dict.fromkeys(("DepthToSpace", "Resize", "SpaceToDepth"), _moved),
     "MaxPool": _max_pool,
     "NonZero": _non_zero,
     "Relu": _relu,
-    "Resize": _nearest,
+    "OneHot": _one_hot,
+    "Softplus": _in_double(lambda x: op.Relu(x) + op.Log1p(op.Exp(-op.Abs(x)))),
+    "Tan": _in_double(lambda x: op.Sin(x) / op.Cos(x)),
+    "Sinh": _in_double(lambda x: (op.Expm1(x) - op.Expm1(-x)) / 2),
+    "Cosh": _in_double(lambda x: (op.Exp(x) + op.Exp(-x)) / 2),
 }

@@ -19,9 +19,6 @@ from onnxsmith.ops.opsets import op
 from onnxsmith.ops.retyping import TYPE_ATTRIBUTES, Retyping, allows, retyping
 from onnxsmith.ops.schemas import NEWEST_OPSET, OpSignature, signature
 
-# Their expansions overflow where the operators do not.
-_NEVER_EXPANDED = ("Softplus", "Mish")
-
 
 @takes_model
 def legalize(model: Model, *, exact: bool = False) -> Model:
@@ -51,8 +48,8 @@ class _Legalizer:
             known = None if node.domain else signature("", node.op_type, self.version)
             if known is not None and node.outputs:
                 dtypes = tuple([None if x is None else x.dtype for x in node.inputs])
-                reduces = node.attributes.get("reduction", "none") != "none"
-                if plan := retyping(known, self.version, dtypes, node.outputs[0].dtype, reduces):
+                reduction = node.attributes.get("reduction")
+                if plan := retyping(known, self.version, dtypes, node.outputs[0].dtype, reduction):
                     pending += self.mend(node, known, plan)[::-1]
 
     def mend(self, node: Node, known: OpSignature, plan: Retyping) -> list[Node]:
@@ -82,9 +79,9 @@ class _Legalizer:
         try:
             with builder:
                 built = DETOURS[node.op_type](call) if node.op_type in DETOURS else None
-            if built is None and plan.expand and node.op_type not in _NEVER_EXPANDED:
+            if built is None and plan.expand:
                 built = expand(call)
-        except Inexpressible:
+        except (Inexpressible, BuildError):  # a body may be written for one type only
             return None
         return [built] if isinstance(built, Value) else built
 

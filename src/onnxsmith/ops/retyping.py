@@ -58,7 +58,10 @@ _UNTOUCHABLE = _names("""
 _HALVES = _types("float16 bfloat16")
 # Kernels that are registered, but that refuse these types when they run.
 _REFUSED = {"GRU": _types("double"), "LSTM": _types("double")}
-_REFUSED_WITH_REDUCTION = {"ScatterElements": _HALVES, "ScatterND": _HALVES}
+_REFUSED_BY_SCATTER: dict[object, tuple[DataType, ...]] = {
+    **dict.fromkeys(("add", "mul"), _HALVES),
+    **dict.fromkeys(("max", "min"), (*_HALVES, DataType.BOOL)),
+}
 
 
 class Retyping(NamedTuple):
@@ -79,7 +82,7 @@ def retyping(
     version: int,
     inputs: tuple[DataType | None, ...],
     output: DataType | None,
-    reduces: bool,
+    reduction: object,
 ) -> Retyping | None:
     """The types to run a node in, or None if it runs as it is."""
     if known.name in _UNTOUCHABLE:
@@ -91,11 +94,11 @@ def retyping(
     else:
         chosen = False
     refused = _REFUSED.get(known.name, ())
-    refused += _REFUSED_WITH_REDUCTION.get(known.name, ()) if reduces else ()
+    refused += _REFUSED_BY_SCATTER.get(reduction, ())
     legal = all(dtype in formal.dtypes and dtype not in refused for formal, dtype in slots)
     if legal and runs_everywhere(known, slots):
         return None
-    if not kernels(known.name, known.since_version) and body_is_outdated(known, version):
+    if body_is_outdated(known, version):
         return Retyping(expand=True)
     options = []
     for kernel in _kernels(known):

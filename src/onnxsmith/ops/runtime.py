@@ -24,7 +24,9 @@ from onnxsmith.ops.kernels import NEWEST_RUNNABLE, opset_advice
 _IN_MEMORY_BYTES = 32 << 20
 _FATAL = 4  # the runtime logs each error that it also raises
 _NUMPY_NATIVE = re.compile(r"tensor\((float|float16|double|bool|string|u?int(8|16|32|64))\)")
-_NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)\((\d+)\)")
+_NO_KERNEL = re.compile(
+    r"(?:Could not find an implementation|Failed to find kernel) for (\w+)\((\d+)\)"
+)
 # Status codes, C++ source positions and signatures.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"

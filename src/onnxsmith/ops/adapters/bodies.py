@@ -13,6 +13,7 @@ from onnxsmith.ir import Function, Graph, RefAttr, Value
 from onnxsmith.ops.adapters.call import Call, Inexpressible, discard
 from onnxsmith.ops.inference.fallback import node_proto, type_bytes
 from onnxsmith.ops.inference.rules import constant_attribute
+from onnxsmith.ops.kernels import kernels
 from onnxsmith.ops.opsets import Opset
 from onnxsmith.ops.schemas import OpSignature, signature
 
@@ -26,15 +27,16 @@ def has_body(known: OpSignature) -> bool:
 
 @cache
 def body_is_outdated(known: OpSignature, version: int) -> bool:
-    """Whether its parts have changed by opset `version`, so that runtimes will not use it."""
-    if not known.schema.has_function:
+    """Whether the runtime, for want of a kernel, needs a body that opset `version` has outgrown."""
+    if not known.schema.has_function or kernels(known.name, known.since_version):
         return False
     body = _body(known, b"", ())
-    written = body.opset_imports[""]
-    names = {node.op_type for node in body.graph.all_nodes()}
-    return written < version and any(
-        signature("", x, written) is not signature("", x, version) for x in names
-    )
+    for node in body.graph.all_nodes():
+        part = signature("", node.op_type, body.opset_imports[""])
+        current = signature("", node.op_type, max(version, body.opset_imports[""]))
+        if part is not current or (part is not None and body_is_outdated(part, version)):
+            return True
+    return False
 
 
 def expand_body(call: Call, known: OpSignature) -> list[Value]:

@@ -39,10 +39,14 @@ def adapt(
         _check_other_domain(operator, builder.opset_imports[domain], attributes)
         return builder.add_node(domain, operator.name, inputs, attributes, outputs).outputs
     call = Call(operator.name, inputs, attributes, outputs, operator.opset.version, builder)
-    result = translate(call)
-    if isinstance(result, Call):
-        return builder.add_node("", result.name, result.inputs, result.attributes, outputs).outputs
-    return result
+    length = len(builder.graph)
+    if not isinstance(result := translate(call), Call):
+        return result
+    helped = len(builder.graph) > length
+    results = builder.add_node("", result.name, result.inputs, result.attributes, outputs).outputs
+    if helped:
+        _describe(results, call)
+    return results
 
 
 def modern(node: Node, version: int) -> tuple[Sequence[Value | None], dict[str, Any]] | None:

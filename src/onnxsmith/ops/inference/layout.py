@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Dim, Node, dims
 from onnxsmith.ops.inference import facts
@@ -81,7 +83,12 @@ def _range(node: Node, version: int) -> Dims:
         return fresh(1)
     if any(isinstance(x, float) for x in (start, limit, delta)):
         symbolic = any(isinstance(x, ir.SymbolicDim) for x in (start, limit, delta))
-        return fresh(1) if symbolic else (max(math.ceil((limit - start) / delta), 0),)
+        if symbolic:
+            return fresh(1)
+        # Runtimes differ on the precision in which they subtract.
+        spans = limit - start, float(np.float32(limit - start))
+        counts = {max(math.ceil(span / delta), 0) for span in spans}
+        return tuple(counts) if len(counts) == 1 else fresh(1)
     span = limit - start
     if not dims.less_equal(0, delta):
         if not dims.less_equal(delta, 0):
@@ -108,7 +115,8 @@ def _reshape(node: Node, version: int) -> Dims:
     if copies:
         target = [source[axis] if dim == 0 else dim for axis, dim in enumerate(target)]
     if -1 not in target and dims.product(target) == total:
-        # A symbolic 0 would copy a size instead, and then the element counts disagree.
+        # A size that is 0 at run time copies another instead. The counts then disagree and the
+        # node fails, unless a second axis is empty too, and there is no element to misplace.
         return tuple(target)
     inferred = [axis for axis, dim in enumerate(target) if dim == -1]
     open_axes = inferred or [
