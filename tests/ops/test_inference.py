@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import operator
 import random
 
 import numpy as np
@@ -241,3 +242,34 @@ def test_long_chains_keep_sizes_short():
     assert shortened.shape == (dims.maximum(dims.symbol("x0_0") - 300, 0),)
     assert len(repr(halved.shape)) < 500
     assert len(repr(squared.symbolic)) < 500
+
+
+def test_a_function_keeps_nothing_from_one_call():
+    text = """<ir_version: 10, opset_import: ["": 20, "custom": 1]>
+    g (float[3] x) => (y) { y = custom.Outer(x) }
+    <domain: "custom", opset_import: ["": 20]>
+    Inner (v) => (r) { r = Neg(v) }
+    <domain: "custom", opset_import: ["": 20, "custom": 1]>
+    Outer (v) => (r) { c = Constant<value_int = 1>() u = custom.Inner(c) r = custom.Inner(v) }"""
+    model = ops.infer_shapes(ir.parse(text))
+    assert model.graph.outputs[0].shape == (3,)
+    assert [function.graph.outputs[0].type for function in model.functions.values()] == [None] * 2
+
+
+@pytest.mark.parametrize("opset", [13, 20])
+@pytest.mark.parametrize("seed", range(15))
+def test_sizes_become_tensors_of_the_same_value(seed, opset):
+    rng, pool = random.Random(seed), []
+    steps = [operator.add, operator.sub, operator.mul, dims.minimum, dims.maximum]
+
+    def compute(x):
+        pool.extend(x.shape)
+        for _ in range(6):
+            combined = rng.choice(steps)(rng.choice(pool), rng.choice([*pool, 2, -3]))
+            pool.append(combined // rng.choice([1, 1, 2, -3, x.shape[0] + 1]))
+        return op.Identity(pool)
+
+    model = build(compute, floats(2, 2), dynamic=True, opset=opset)
+    for shape in ((0, 1), (1, 0), (3, 7), (6, 2)):
+        known = {dim.atom: n for dim, n in zip(pool, shape)}
+        assert run(model, floats(*shape))[0].tolist() == [dims.substitute(x, known) for x in pool]

@@ -34,6 +34,10 @@ EXACT = {
     "where": (lambda x: op.Where(x > 9, x, x + x), lambda x: np.where(x > 9, x, x + x)),
     "max_pool": (lambda x: op.MaxPool(x, kernel_shape=[2]), lambda x: windows(x, 2).max(-1)),
     "reduce_min": (lambda x: op.ReduceMin(x, [2], keepdims=0), lambda x: x.min(2)),
+    "product": (
+        lambda x: op.ReduceProd(x % 99, [2], keepdims=0),
+        lambda x: (x % 99).prod(2, x.dtype),
+    ),
     "matmul": (lambda x: x @ x, lambda x: x @ x),
     "einsum": (lambda x: op.Einsum(x, x, equation="bij,bjk->bik"), lambda x: x @ x),
     "resize": (lambda x: op.Resize(x, None, [1.0, 1.0, 2.0]), lambda x: x.repeat(2, 2)),

@@ -80,7 +80,7 @@ def _in_double(formula: Callable[[Value], Value]) -> Step:
 
 def _one_hot(call: Call) -> Value:
     indices, depth = (op.Cast(x, to=DataType.INT64) for x in call.inputs[:2])
-    return op.Gather(call.inputs[2], _again(call, indices, depth, np.int64([0, 1])))
+    return op.Gather(call.inputs[2], _again(call, indices, depth, np.arange(2, dtype=np.int64)))
 
 
 def _moved(call: Call) -> Value | None:

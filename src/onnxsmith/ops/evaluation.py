@@ -54,8 +54,8 @@ def evaluate(node: Node, arrays: Sequence[Any], opset_imports: Mapping[str, int]
     finally:
         discard(model.graph)  # its subgraphs must not stay users of outer constants
     session = Session(data, threads=1) if is_random(node) or len(data) > 1 << 16 else _session(data)
-    results = iter(session.run(feeds))
-    return [None if output.name == "" else next(results) for output in node.outputs]
+    computed = iter(session.run(feeds))
+    return [None if output.name == "" else next(computed) for output in node.outputs]
 
 
 def _check_division(node: Node, arrays: Sequence[Any]) -> None:

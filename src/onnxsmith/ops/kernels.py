@@ -58,11 +58,12 @@ def kernels(name: str, since_version: int) -> list[Kernel]:
             for variable, types in kernel.type_constraints.items()
         }
         for kernel in _registry().get(name, ())
-        if _serves(*kernel.version_range, since_version)
+        if _serves(kernel.version_range, since_version)
     ]
 
 
-def _serves(first: int, last: int, since_version: int) -> bool:
+def _serves(versions: tuple[int, int], since_version: int) -> bool:
+    first, last = versions
     # A kernel without an end was written before any later schema, and does not serve it.
     return first == since_version or first < since_version <= last < 2**31 - 1
 

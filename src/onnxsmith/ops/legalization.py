@@ -27,9 +27,10 @@ def legalize(model: Model, *, exact: bool = False) -> Model:
     The narrowest type that holds every value is used. Where there is only a narrower one, that is
     used with a warning, unless `exact`. Values must have their element types already.
     """
-    for graph, imports in [(x.graph, x.opset_imports) for x in (model, *model.functions.values())]:
-        if "" in imports:
-            _Legalizer(graph, imports, exact).run()
+    owners: list[Model | ir.Function] = [model, *model.functions.values()]
+    for owner in owners:
+        if "" in owner.opset_imports:
+            _Legalizer(owner.graph, owner.opset_imports, exact).run()
     return model
 
 

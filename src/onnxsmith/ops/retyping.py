@@ -42,8 +42,7 @@ _NARROWER = {dtype: _types("double float") for dtype in _types("int32 uint32 int
 _LOSS = 100
 # These give the same bits whether 64-bit integers are signed or not.
 _SIGN_BLIND = _names("""
-    CumProd CumSum Einsum Equal EyeLike Gemm MatMul Neg NonZero OneHot Pad ReduceProd ReduceSum
-    Trilu Where
+    CumProd CumSum Einsum Equal EyeLike Gemm MatMul Neg NonZero OneHot Pad Trilu Where
 """)
 # Here an integer's width is part of the operator's meaning.
 _FIXED_WIDTH = _names("""
@@ -55,6 +54,7 @@ _UNTOUCHABLE = _names("""
     BitCast Cast CastLike Constant If Loop Optional OptionalGetElement OptionalHasElement Scan
     SequenceConstruct SequenceEmpty SequenceInsert SequenceMap SplitToSequence
 """)
+_NARROW_INTEGERS = _types("int8 uint8 int16 uint16")
 _HALVES = _types("float16 bfloat16")
 # Kernels that are registered, but that refuse these types when they run.
 _REFUSED = {"GRU": _types("double"), "LSTM": _types("double")}
@@ -139,6 +139,8 @@ def _pick(name: str, dtype: DataType, allowed: frozenset[DataType]) -> list[tupl
     exact, lossy = [dtype, *_WIDER.get(dtype, ())], _NARROWER.get(dtype, ())
     if name in _FIXED_WIDTH and dtype.is_integer():
         exact, lossy = [dtype], ()
+    elif name in ("ReduceSum", "ReduceProd") and dtype in _NARROW_INTEGERS:
+        exact = [DataType.INT64]  # the int32 kernels saturate where a narrow type would wrap
     elif name in _SIGN_BLIND and dtype in (DataType.INT64, DataType.UINT64):
         exact += _types("int64 uint64")
     ranked = [*enumerate(exact), *enumerate(lossy, _LOSS)]

@@ -94,8 +94,8 @@ class Session:
 def _weight_bytes(model: ir.Model) -> int:
     held: set[ir.Tensor | None] = {value.default for value in model.graph.inputs}
     held.update(value.const_value for value in (*model.graph.initializers, *model.graph.outputs))
-    for owner in (model, *model.functions.values()):
-        for node in owner.graph.all_nodes():
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in graph.all_nodes():
             held.update(value.const_value for value in node.inputs if value is not None)
             held.update(x for x in node.attributes.values() if isinstance(x, ir.Tensor))
     return sum(tensor.nbytes for tensor in held if tensor is not None)

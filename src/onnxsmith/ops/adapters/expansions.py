@@ -138,8 +138,7 @@ def _trilu(call: Call) -> Value:
 @expansion("CumProd")
 def _cumulative_product(call: Call) -> Value:
     x, dtype, reverse = call.inputs[0], call.dtype(), call.get("reverse")
-    (axis,) = call.constant(1) or ()
-    axis %= call.rank()
+    axis = (call.constant(1) or [0])[0] % call.rank()
     # A leading slice of ones makes the scan exclusive, and never empty.
     sizes = op.ScatterElements(op.Shape(x), [axis], [1])
     ones = op.Expand(ir.constant(1, dtype), sizes)
@@ -152,8 +151,10 @@ def _cumulative_product(call: Call) -> Value:
         op.Concat(x, ones, axis=axis) if reverse else op.Concat(ones, x, axis=axis),
         body=body.graph,
         num_scan_inputs=1,
-        **{f"scan_{side}_axes": [axis] for side in ("input", "output")},
-        **{f"scan_{side}_directions": [reverse] for side in ("input", "output")},
+        scan_input_axes=[axis],
+        scan_output_axes=[axis],
+        scan_input_directions=[reverse],
+        scan_output_directions=[reverse],
     )
     start, end = (0, -1) if bool(reverse) != bool(call.get("exclusive")) else (1, dims.INT64_MAX)
     return op.Slice(products, [start], [end], [axis])

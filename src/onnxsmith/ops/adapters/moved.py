@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onnxsmith import ir
 from onnxsmith.ir import AttributeType, DataType, RefAttr
-from onnxsmith.ops.adapters.call import Call, Inexpressible, Step, downgrade, upgrade
+from onnxsmith.ops.adapters.call import Call, Inexpressible, downgrade, upgrade
 from onnxsmith.ops.inference.linear import REDUCTIONS
 from onnxsmith.ops.inference.rules import constant_of
 from onnxsmith.ops.opsets import op
@@ -53,7 +53,8 @@ def _to_inputs(moves: list[_Moved], call: Call) -> None:
         like = call.inputs[0]
         if isinstance(data, RefAttr):
             call.building()
-            value = op.Constant(**{f"value_{data.type.name.lower()}": data})
+            reference: dict[str, Any] = {f"value_{data.type.name.lower()}": data}
+            value = op.Constant(**reference)
             value = op.Unsqueeze(value, [0]) if name == "k" else value
         else:
             value = ir.constant([data] if name == "k" else data, dtype or like.dtype)
@@ -135,9 +136,9 @@ def _new_dft_axis(call: Call) -> None:
 
 
 def _register(name: str, version: int, moves: list[_Moved]) -> None:
-    steps: list[Step] = [_reduce_nothing] if name.startswith("Reduce") else []
-    for step in (*steps, partial(_to_attributes, moves)):
-        downgrade(name, version)(step)
+    if name.startswith("Reduce"):
+        downgrade(name, version)(_reduce_nothing)
+    downgrade(name, version)(partial(_to_attributes, moves))
     upgrade(name, version)(partial(_to_inputs, moves))
 
 

@@ -21,7 +21,8 @@ _heard: ContextVar[list[Equality] | None] = ContextVar("equalities", default=Non
 
 @contextmanager
 def listening() -> Iterator[list[Equality]]:
-    token = _heard.set(heard := [])
+    heard: list[Equality] = []
+    token = _heard.set(heard)
     try:
         yield heard
     finally:

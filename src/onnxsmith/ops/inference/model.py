@@ -14,6 +14,7 @@ from onnxsmith.ops.inference.rules import elements
 # Names that tools write for "unknown". Two axes that bear one need not be equal.
 _PLACEHOLDER = re.compile(r"\W*|-\d+|none|null|unk|unknown|dyn|dynamic", re.IGNORECASE)
 _MAX_CALL_DEPTH = 32
+_MAX_CALLED_NODES = 1_000_000  # nested calls can stand for exponentially many
 _MAX_LOOP_DEPTH = 4  # each level of loops may infer its body several times
 
 
@@ -26,12 +27,23 @@ def infer_shapes(model: Model) -> Model:
     for value in model.graph.inputs:
         assign(value, map_sizes(value.type, trusted_size))
         value.symbolic = None
-    walker = _Walker(model.functions)
-    declared = {f: [value.type for value in f.graph.inputs] for f in model.functions.values()}
-    walker.graph(model.graph, model.opset_imports)
-    for function, types in declared.items():  # a body must hold for every call
-        walker.body(function, [(map_sizes(type, None), None) for type in types])
+    declared = [
+        (value, map_sizes(value.type, None))
+        for function in model.functions.values()
+        for value in _values(function.graph)
+    ]
+    _Walker(model.functions).graph(model.graph, model.opset_imports)
+    # What is left in a function's body must hold for every call of it.
+    for value, type in declared:
+        value.type, value.symbolic = type, None
+    for function in model.functions.values():
+        _Walker({}).graph(function.graph, function.opset_imports)
     return model
+
+
+def _values(graph: Graph) -> list[Value]:
+    inputs = [value for inner in graph.all_graphs() for value in inner.inputs]
+    return inputs + [value for node in graph.all_nodes() for value in node.outputs]
 
 
 def trusted_size(dim: Dim | None) -> Dim | None:
@@ -43,7 +55,7 @@ class _Walker:
         self.functions = functions
         self.results: dict[Any, list[Type | None]] = {}
         self.calls: list[Function] = []
-        self.loop_depth = 0
+        self.loop_depth = self.called_nodes = 0
 
     def graph(self, graph: Graph, opsets: Mapping[str, int]) -> None:
         for node in graph.nodes():
@@ -71,15 +83,15 @@ class _Walker:
             for value, dtype in zip(body.inputs, (DataType.INT64, DataType.BOOL)):
                 value.type = TensorType(dtype, None if value.rank is None else (1,) * value.rank)
             self.loop(body, body.inputs[2:], types[2:], body.outputs[1:], opsets)
-        elif kind == "Scan" and len(body.inputs) == len(types) and opsets[""] > 8:
-            carried = len(types) - node.attributes.get("num_scan_inputs", 0)
+        elif kind == "Scan" and len(body.inputs) == len(types) and _is_plain_scan(node, opsets):
+            carried = len(types) - node.attributes["num_scan_inputs"]
             axes = node.attributes.get("scan_input_axes") or [0] * len(types)
             for value, whole, axis in zip(body.inputs[carried:], types[carried:], axes):
                 self.bind(value, without_axis(whole, axis))
             self.loop(body, body.inputs[:carried], types[:carried], body.outputs, opsets)
         elif kind == "SequenceMap":
-            for value, whole in zip(body.inputs, node.inputs):
-                self.bind(value, None if whole is None else item_type(whole) or whole.type)
+            for value, given in zip(body.inputs, node.inputs):
+                self.bind(value, None if given is None else item_type(given) or given.type)
             self.graph(body, opsets)
         else:
             for graph in node.subgraphs:
@@ -119,6 +131,9 @@ class _Walker:
         arguments = [(None, None) if x is None else (x.type, elements(x)) for x in node.inputs]
         key = function, *arguments
         if key not in self.results:
+            self.called_nodes += len(function.graph)
+            if self.called_nodes > _MAX_CALLED_NODES:
+                return
             self.body(function, arguments)
             outputs = function.graph.outputs
             self.results[key] = [visible(value.type, lambda: node.inputs) for value in outputs]
@@ -133,6 +148,11 @@ class _Walker:
             value.symbolic = items
         self.graph(function.graph, function.opset_imports)
         self.calls.pop()
+
+
+def _is_plain_scan(node: Node, opsets: Mapping[str, int]) -> bool:
+    count, axes = (node.attributes.get(name) for name in ("num_scan_inputs", "scan_input_axes"))
+    return opsets.get("", 0) > 8 and isinstance(count, int) and isinstance(axes, list | None)
 
 
 def _restore(output: Value, declared: DataType | Type) -> None:

@@ -46,7 +46,7 @@ def _registrar(table: dict[str, Any]) -> Callable[[str], Callable[[_Rule], _Rule
     return register
 
 
-shape_rule, elements_rule, dtype_rule = map(_registrar, (SHAPES, ELEMENTS, DTYPES))
+shape_rule, elements_rule, dtype_rule = _registrar(SHAPES), _registrar(ELEMENTS), _registrar(DTYPES)
 
 
 def given(node: Node, position: int) -> Value:
