@@ -1,4 +1,4 @@
-"""The active back end, which decides what `op.Add(x, 1)` and `x + 1` do: build, match or compute."""
+"""The active back end, which decides whether `op.Add(x, 1)` and `x + 1` build, match or compute."""
 
 from __future__ import annotations
 

@@ -133,7 +133,9 @@ def branch_on(test: Tensor, arms: tuple[Any, Any], scope: Scope, *blocks: Any) -
         try:
             if values[0] is values[1] is not _UNSET:
                 joined[name] = values[0]
-            elif values[0] is not values[1] and any(name in each for each in needed):
+            elif not any(name in each for each in needed):
+                joined |= {name: before[name]} if name in before else {}  # nothing reads it
+            elif values[0] is not values[1]:
                 joined[name] = _join_variable(node, name, values, [name in x for x in needed])
         except Mismatch as reason:
             if name == RESULT:

@@ -15,7 +15,7 @@ from onnxsmith.ir import Graph, Origin, Value
 from onnxsmith.language import types
 from onnxsmith.language.calls import prune
 from onnxsmith.language.tracer import Build, Tensor, Tracer
-from onnxsmith.ops import GraphBuilder, Opset
+from onnxsmith.ops import GraphBuilder, Opset, op
 from onnxsmith.ops.inference.control import assign, map_sizes
 
 DEFAULT_OPSET = 20
@@ -63,8 +63,12 @@ class ModelBuilder(Tracer):
         """Add an output. Its type is inferred unless it is given."""
         if name is not None:
             self._require_free(name)
-        value = self.graph.add_output(self.settled(tensor), name)
-        declared = types.ir_type(type)
+        value, declared = self.settled(tensor), types.ir_type(type)
+        if isinstance(declared, ir.OptionalType) and not isinstance(
+            value.type, ir.OptionalType | None
+        ):
+            value = self.builder.call(op.Optional, [value], {}, None)[0]
+        value = self.graph.add_output(value, name)
         if type in types.TENSOR_TYPES.values() and value.shape:  # FLOAT, written for FLOAT[...]
             declared = map_sizes(declared, None)
         if types.conflict(declared, value.type):
@@ -72,9 +76,7 @@ class ModelBuilder(Tracer):
             raise ScriptError("type-mismatch", message)
         if isinstance(declared, ir.TensorType) and declared.shape is None:
             value.dtype = declared.dtype
-        elif declared is not None and (
-            value.type is None or value.type.__class__ is declared.__class__
-        ):
+        elif declared is not None:
             value.type = declared
 
     @contextmanager

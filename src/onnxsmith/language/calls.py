@@ -56,7 +56,8 @@ class EagerScripts(Eager):
         return super().operator(name, *as_literals(operands))
 
     def tensor(self, data: Any, dtype: DataType | None = None) -> EagerTensor:
-        return EagerTensor(literal_tensor(to_arrays(data), dtype).numpy())
+        data = data.const_value if isinstance(data, Value) else to_arrays(data)
+        return EagerTensor(literal_tensor(data, dtype).numpy())
 
 
 def run_eagerly(function: OnnxFunction, arguments: inspect.BoundArguments, nested: bool) -> Any:
@@ -213,6 +214,8 @@ _UNFINISHED = ir.Function("", "", Graph(), opset_imports={})
 def _fits(parameter: Parameter, given: Any) -> bool:
     if type(given) is not Tensor or given.weak:
         return False
+    if not isinstance(given.value.type, ir.TensorType | None):  # the body took it for a tensor
+        return parameter.type is not None
     return parameter.dtype is None or given.value.dtype in (None, parameter.dtype)
 
 

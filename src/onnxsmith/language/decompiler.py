@@ -14,6 +14,7 @@ from onnxsmith import ir, ops
 from onnxsmith.diagnostics import ScriptError
 from onnxsmith.ir import AttributeType, DataType, Graph, Node, RefAttr, Value
 from onnxsmith.language import spelling, types
+from onnxsmith.language.builder import DEFAULT_OPSET
 from onnxsmith.language.spelling import plain
 from onnxsmith.language.weights import large_tensors
 from onnxsmith.ops.literals import literal_type
@@ -76,8 +77,6 @@ class _Module:
     def __init__(self, model: ir.Model, weights: dict[ir.Tensor, str], weights_file: str) -> None:
         self.model, self.weights, self.weights_file = model, weights, weights_file
         self.identifiers = spelling.Identifiers()
-        for reserved in ("main", "weights"):
-            self.identifiers.fresh(reserved)
         self.opsets: dict[tuple[str, int], str] = {}
         self.constants: list[str] = []
         self.defined: set[Value] = set()
@@ -93,7 +92,7 @@ class _Module:
         model = self.model
         if not all(_attribute_types(each) is not None for each in model.functions.values()):
             ir.inline(model)
-        standard = self._opset("", model.opset_imports.get("") or ops.NEWEST_OPSET)
+        standard = self._opset("", model.opset_imports.get("") or DEFAULT_OPSET)
         self.definitions.append(self._main(standard))
         opsets = [f"{name} = {_opset_source(*key)}" for key, name in self.opsets.items()]
         if self.weights:
@@ -106,7 +105,10 @@ class _Module:
     def _main(self, standard: str) -> str:
         model, graph = self.model, self.model.graph
         declared = [value.type for value in graph.outputs]
+        input_types = [value.type for value in graph.inputs]
         ops.infer_shapes(model)  # a file's own annotations can be stale
+        for value, kind in zip(graph.inputs, input_types):
+            value.type = kind
         kinds = [
             x.type if types.conflict(own, x.type) else own
             for own, x in zip(declared, graph.outputs)
@@ -124,9 +126,9 @@ class _Module:
             *self._body(graph, 4),
         ]
         options = [f"default_opset={standard}"]
-        for option, values in ("input_names", graph.inputs), ("output_names", graph.outputs):
-            if any(self.names.get(x) != x.name or self._constant(x) for x in values):
-                options.append(f"{option}={plain([value.name for value in values])}")
+        if any(self.names[value] != value.name for value in graph.inputs):
+            options.append(f"input_names={plain([value.name for value in graph.inputs])}")
+        options.append(f"output_names={plain([value.name for value in graph.outputs])}")
         for field in ("domain", "model_version", "doc_string", "metadata_props"):
             if value := getattr(model, field):
                 options.append(f"{field}={plain(value)}")

@@ -13,6 +13,7 @@ from types import CodeType
 
 from onnxsmith.diagnostics import BuildError, GraphError, Location, ScriptError
 from onnxsmith.ops import Opset
+from onnxsmith.ops.frames import current_line
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -27,7 +28,7 @@ def user_line() -> Location | None:
         if frame.f_back is None:
             return None
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
+    return Location(frame.f_code.co_filename, current_line(frame))
 
 
 @contextmanager
@@ -47,6 +48,9 @@ def located(lost: Mapping[str, str]) -> Iterator[None]:
             raise
         fix = "give it a value of one type on every path, or before the statement"
         raise _at(error, "variable-undefined", f"{name[1]} {lost[name[1]]}", fix) from None
+    except RecursionError as error:
+        message = "the script calls itself without end: both sides of a condition are built"
+        raise _at(error, "limit-exceeded", message, "write it as a loop") from None
     except AttributeError as error:
         if not isinstance(error.obj, Opset):
             raise

@@ -58,6 +58,10 @@ class OnnxFunction:
         return self.signature.for_operator(self.name, self.opset.version)
 
     @property
+    def domain(self) -> str:
+        return self.opset.domain
+
+    @property
     def input_types(self) -> dict[str, ir.Type | None]:
         return {parameter.name: parameter.type for parameter in self.signature.inputs}
 

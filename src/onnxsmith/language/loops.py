@@ -198,6 +198,7 @@ def _loop(
     carried = _Carried(tracer, {name: before[name] for name in scope.onward if name in before})
     for name in set(scope.onward) - set(before):
         tracer.build.lost[name] = "is set only inside a loop on tensors, which may not run at all"
+    unread = {name: value for name, value in before.items() if name not in scope.onward}
     results = None
     while results is None:
         slots = carried.slots()
@@ -206,7 +207,7 @@ def _loop(
             inputs.append(parameter := Value())
             assign(parameter, slot.type)
         with tracer.nested("body", inputs) as inner:
-            variables.write({**carried.filled(inner, inputs[2:]), scope.looping: True})
+            variables.write(unread | carried.filled(inner, inputs[2:]) | {scope.looping: True})
             with variables.guarding_objects():
                 turn(Tensor(inner, inputs[0], weak=True))
                 again = _scalar(going())
@@ -216,7 +217,7 @@ def _loop(
     graph = inner.builder.graph
     if not slots:
         discard(graph)
-        variables.write(carried.trees)
+        variables.write(unread | carried.trees)
         return
     for value in (go_on, *results):
         graph.add_output(value)
@@ -225,4 +226,4 @@ def _loop(
     for output, slot in zip(outputs, slots):
         assign(output, slot.type)
         tracer.builder.sizes.learn(output)
-    variables.write(carried.filled(tracer, outputs))
+    variables.write(unread | carried.filled(tracer, outputs))

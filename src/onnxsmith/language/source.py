@@ -4,8 +4,8 @@ from __future__ import annotations
 import __future__
 
 import ast
+import functools
 import inspect
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -14,16 +14,14 @@ from typing import Any
 
 from onnxsmith.language.expressions import RUNTIME, rewrite_expressions
 from onnxsmith.language.statements import rewrite_statements
-
-# Code objects compare equal across files, so they are told apart by identity.
-_cache: dict[tuple[int, str], Any] = {}
+from onnxsmith.ops.frames import per_code
 
 
 def staged(function: Any, *, eager: bool = False) -> Any:
     """The function, rewritten to build a graph or to run eagerly; or as it is, without source."""
     if not isinstance(function, FunctionType):
         return function
-    code = _cached(function.__code__, "eager" if eager else "graph", _compiled, eager)
+    code = (_eager_code if eager else _graph_code)(function.__code__)
     if code is None:
         return function
     cells = cells_of(function)
@@ -46,8 +44,12 @@ def contents(cells: Mapping[str, CellType]) -> dict[str, Any]:
     return found
 
 
+@per_code
 def source_of(code: CodeType) -> str | None:
-    return _cached(code, "source", _read)
+    try:
+        return None if code.co_name == "<lambda>" else inspect.getsource(code)
+    except (OSError, SyntaxError):
+        return None
 
 
 def definition(code: CodeType) -> ast.FunctionDef | None:
@@ -65,20 +67,6 @@ def definition(code: CodeType) -> ast.FunctionDef | None:
     return ast.increment_lineno(found, code.co_firstlineno - 1 - indented)
 
 
-def _cached(code: CodeType, kind: str, make: Any, *options: Any) -> Any:
-    if (key := (id(code), kind)) not in _cache:
-        _cache[key] = make(code, *options)
-        weakref.finalize(code, _cache.pop, key, None)
-    return _cache[key]
-
-
-def _read(code: CodeType) -> str | None:
-    try:
-        return None if code.co_name == "<lambda>" else inspect.getsource(code)
-    except (OSError, SyntaxError):
-        return None
-
-
 def _compiled(code: CodeType, eager: bool) -> CodeType | None:
     tree = definition(code)
     if tree is None or not _can_rewrite(tree, code):
@@ -94,6 +82,10 @@ def _compiled(code: CodeType, eager: bool) -> CodeType | None:
     for name in ("outer", "<script>"):
         made = next(x for x in made.co_consts if isinstance(x, CodeType) and x.co_name == name)
     return made.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+
+
+_eager_code = per_code(functools.partial(_compiled, eager=True))
+_graph_code = per_code(functools.partial(_compiled, eager=False))
 
 
 def _can_rewrite(tree: ast.FunctionDef, code: CodeType) -> bool:

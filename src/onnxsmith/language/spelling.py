@@ -3,7 +3,6 @@ string literal or a name of letters, digits and underscores."""
 
 from __future__ import annotations
 
-import builtins
 import keyword
 import math
 import re
@@ -18,34 +17,19 @@ from onnxsmith.ir import DataType
 from onnxsmith.ir.names import Numbering
 
 _WIDTH = 100
-_IMPORTED = (
-    "np",
-    "sys",
-    "ir",
-    "onnxsmith",
-    "script",
-    "graph",
-    "Opset",
-    "Op",
-    "Path",
-    "Optional",
-    "Sequence",
-)
+_RESERVED = """main weights np sys ir onnxsmith script graph Opset Op Path Optional Sequence
+    complex float int object str tuple"""
 
 
 class Identifiers:
     """Python names, of which no two are alike and none hides something that the script uses."""
 
     def __init__(self) -> None:
-        self._taken = {*keyword.kwlist, *_IMPORTED, *DataType.__members__}
-        self._taken |= set(dir(builtins)) - {"input"}
-        self._numbering = Numbering()
+        self._numbering = Numbering([*keyword.kwlist, *_RESERVED.split(), *DataType.__members__])
 
     def fresh(self, label: str | None, otherwise: str = "value") -> str:
         stem = re.sub(r"[^0-9A-Za-z]+", "_", label or "")[-48:].strip("_") or otherwise
-        name = self._numbering.fresh(f"v{stem}" if stem[0].isdigit() else stem, self._taken)
-        self._taken.add(name)
-        return name
+        return self._numbering.fresh(f"v{stem}" if stem[0].isdigit() else stem)
 
 
 def is_plain_name(name: str) -> bool:

@@ -21,11 +21,10 @@ def load_weights(path: str | PathLike[str]) -> dict[str, ir.Value]:
 def large_tensors(model: ir.Model) -> dict[ir.Tensor, str]:
     """Each with a name that no other has, and that depends on the model alone."""
     found: dict[ir.Tensor, str] = {}
-    taken, numbering = set[str](), Numbering()
+    numbering = Numbering()
     for name, held in _tensors(model):
         if isinstance(held, ir.Tensor) and held.size > MAX_INLINE_ELEMENTS and held not in found:
-            found[held] = numbering.fresh(name or "weight", taken)
-            taken.add(found[held])
+            found[held] = numbering.fresh(name or "weight")
     return found
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from onnxsmith.ir import DataType
 from onnxsmith.ir.backend import Operand
 from onnxsmith.ops.indexing import getitem, setitem
-from onnxsmith.ops.literals import literal_tensor
+from onnxsmith.ops.literals import exact_type, literal_tensor
 from onnxsmith.ops.opsets import op
 
 _DIRECT = {
@@ -55,8 +55,8 @@ def _pow(a: Any, b: Any) -> Any:
     dtype = _dtype((a, b))
     if type(a) in (int, float) and isinstance(b, Operand) and hasattr(b, "rank"):
         a = op.CastLike(np.array(a), b) if dtype is None else literal_tensor(a, dtype)
-    elif type(b) is float and dtype == DataType.DOUBLE:
-        b = np.array(b)
+    elif type(b) is float and dtype in (None, DataType.DOUBLE) and hasattr(a, "rank"):
+        b = literal_tensor(b, dtype or exact_type(b))
     return op.Pow(a, b)
 
 

@@ -15,8 +15,8 @@ from onnxsmith import ir
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import AttributeType
 from onnxsmith.ir.backend import active_backend
+from onnxsmith.ops.frames import unpacked_count
 from onnxsmith.ops.schemas import NEWEST_OPSET, OpSignature, signature
-from onnxsmith.ops.unpacking import unpacked_count
 
 OTHER_ATTRIBUTES = "**"  # the keyword under which a pattern passes its `**attributes`
 _MESSAGES = (onnx.TensorProto, onnx.SparseTensorProto, onnx.GraphProto, onnx.TypeProto)
