@@ -1,0 +1,151 @@
+"""Sorting, and the statistics that read a sorted axis. NaN is larger than everything."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+from onnxsmith.exporter.lowering.axes import (
+    at_least_1d,
+    flat,
+    joined,
+    moved,
+    positions,
+    replaced,
+)
+from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, rank, reshape, shape
+from onnxsmith.exporter.lowering.creation import filled
+from onnxsmith.exporter.lowering.joining import roll
+from onnxsmith.exporter.lowering.registry import aten, lowers, request
+from onnxsmith.exporter.lowering.scattering import tally
+from onnxsmith.ir import DataType, Dim, Value, dims
+from onnxsmith.ops import op
+
+INT64, DOUBLE = DataType.INT64, DataType.DOUBLE
+Pair = tuple[Value, Value]
+
+
+def _order(x: Value, axis: int, count: Dim, descending: bool) -> Value:
+    """The positions of the first `count` elements. TopK keeps ties in order, but not NaN."""
+
+    def top(keys: Value, k: Dim) -> Value:
+        return op.TopK(keys, [k], axis=axis, largest=int(descending))[1]
+
+    if not dtype_of(x).is_floating_point():
+        return top(cast(x, INT64), count)
+    if x.dtype != DOUBLE:  # doubles have room for infinity just below NaN
+        return top(
+            op.Where(op.IsNaN(x), math.inf, op.Min(cast(x, DOUBLE), sys.float_info.max)), count
+        )
+    by_nan = top(cast(op.IsNaN(x), INT64), shape(x)[axis])
+    keys = op.GatherElements(op.Where(op.IsNaN(x), math.inf, x), by_nan, axis=axis)
+    return op.GatherElements(by_nan, top(keys, count), axis=axis)
+
+
+@lowers(aten.topk)
+def topk(x: Value, k: Dim, dim: int, largest: bool, in_order: bool = True) -> Pair:
+    axis = axis_of(x, dim)
+    if rank(x) == 0:
+        return x, cast(0, INT64)
+    if 0 in (sizes := replaced(shape(x), axis, k)):
+        return filled(sizes, 0, x.dtype), filled(sizes, 0, INT64)
+    order = _order(x, axis, k, largest)
+    return op.GatherElements(x, order, axis=axis), order
+
+
+@lowers(aten.sort.default, aten.sort.stable)
+def sort(x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Pair:
+    return topk(x, shape(x)[dim] if rank(x) else 1, dim, descending)
+
+
+lowers(aten.argsort)(lambda *args, **options: sort(*args, **options)[1])
+lowers(aten.msort)(lambda x: sort(x, 0)[0])
+
+
+def _sorted_rows(x: Value, dim: int) -> Pair:
+    """`x` sorted along `dim`, which becomes the last axis, and the order."""
+    return sort(moved(at_least_1d(x), [dim], [-1]))
+
+
+def _reduced_shape(x: Value, dim: int, keepdim: bool) -> tuple[Dim, ...]:
+    return replaced(shape(x), axis_of(x, dim), *[1] * keepdim) if rank(x) else ()
+
+
+def _picked(rows: Pair, place: Any, sizes: tuple[Dim, ...]) -> list[Value]:
+    """One element of each row: the same for all if `place` is a size, else each row's own."""
+    take = op.GatherElements if isinstance(place, Value) else op.Gather
+    return [reshape(take(part, place, axis=-1), sizes) for part in rows]
+
+
+def _count(mask: Value) -> Value:
+    return op.ReduceSum(cast(mask, INT64), [rank(mask) - 1])
+
+
+def _skips_nan() -> bool:
+    return request.get().operator.overloadpacket in (aten.nanmedian, aten.nanquantile)
+
+
+@lowers(aten.kthvalue)
+def kthvalue(x: Value, k: Dim, dim: int, keepdim: bool) -> list[Value]:
+    return _picked(_sorted_rows(x, dim), k - 1, _reduced_shape(x, dim, keepdim))
+
+
+@lowers(aten.median.dim, aten.nanmedian.dim)
+def median(x: Value, dim: int, keepdim: bool) -> list[Value]:
+    rows = _sorted_rows(x, dim)
+    length = shape(rows[0])[-1]
+    place: Any = (length - 1) // 2
+    if dtype_of(x).is_floating_point():
+        numbers = _count(op.Equal(rows[0], rows[0]))
+        if _skips_nan():
+            place = op.Where(numbers > 0, (numbers - 1) / 2, place)
+        else:
+            place = op.Where(numbers < length, numbers, place)
+    return _picked(rows, place, _reduced_shape(x, dim, keepdim))
+
+
+@lowers(aten.median.default, aten.nanmedian.default)
+def median_of_all(x: Value) -> Value:
+    (length,) = shape(x := flat(x))
+    if_empty = filled([dims.maximum(1 - length, 0)], math.nan, x.dtype)
+    return median(joined([x, if_empty], 0), 0, keepdim=False)[0]
+
+
+def run_starts(x: Value) -> Value:
+    """Which elements differ from the one before them on the last axis."""
+    return ~op.Equal(x, roll(x, [1], [-1])) | op.Equal(positions(shape(x)[-1]), 0)
+
+
+def run_numbers(starts: Value) -> Value:
+    return op.CumSum(cast(starts, INT64), rank(starts) - 1) - 1
+
+
+@lowers(aten.mode)
+def mode(x: Value, dim: int, keepdim: bool) -> list[Value]:
+    rows = _sorted_rows(x, dim)
+    runs = run_numbers(run_starts(rows[0]))
+    longest = op.ArgMax(tally(runs, shape(runs)[-1]), axis=rank(runs) - 1)
+    return _picked(rows, _count(runs <= longest) - 1, _reduced_shape(x, dim, keepdim))
+
+
+@lowers(aten.quantile, aten.nanquantile)
+def quantile(x: Value, q: Any, dim: int | None, keepdim: bool, *, interpolation: str) -> Value:
+    q = cast(q, x.dtype)
+    sizes = (1,) * (rank(x) * keepdim) if dim is None else _reduced_shape(x, dim, keepdim)
+    rows, _ = sort(flat(x)) if dim is None else _sorted_rows(x, dim)
+    length, numbers = shape(rows)[-1], _count(op.Equal(rows, rows))
+    ranks = flat(q) * cast(op.Max(numbers - 1, 0), x.dtype)
+    if not _skips_nan():
+        ranks = op.Where(numbers < length, cast(length - 1, x.dtype), ranks)
+
+    def at(place: Value) -> Value:
+        return op.GatherElements(rows, cast(place, INT64), axis=-1)
+
+    if rounding := {"lower": op.Floor, "higher": op.Ceil, "nearest": op.Round}.get(interpolation):
+        found = at(rounding(ranks))
+    else:
+        low, high = at(op.Floor(ranks)), at(op.Ceil(ranks))
+        share = ranks - op.Floor(ranks) if interpolation == "linear" else cast(0.5, x.dtype)
+        found = op.Where(share < 0.5, low + share * (high - low), high - (high - low) * (1 - share))
+    return reshape(moved(found, [-1], [0]), [*shape(q), *sizes])

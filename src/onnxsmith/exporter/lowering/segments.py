@@ -1,0 +1,74 @@
+"""Operators on runs of elements: bags of embeddings, and elements repeated in place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxsmith.exporter.lowering.axes import flat, replaced, size_from, unsqueezed, window
+from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, shape
+from onnxsmith.exporter.lowering.creation import filled
+from onnxsmith.exporter.lowering.registry import aten, lowers, request
+from onnxsmith.exporter.lowering.scattering import index_reduce, tally
+from onnxsmith.exporter.lowering.views import broadcast_to, flatten
+from onnxsmith.ir import DataType, Dim, Value
+from onnxsmith.ops import op
+
+
+def _segment_of_each(ends: Value, total: Dim) -> Value:
+    """For each position below `total`, how many segments have ended by then."""
+    return window(op.CumSum(tally(ends, total + 1), 0), 0, 0, total)
+
+
+@lowers(aten.repeat_interleave.Tensor)
+def repeated_positions(repeats: Value, *, output_size: Dim | None) -> Value:
+    repeats = cast(repeats, DataType.INT64)
+    total = size_from(op.ReduceSum(repeats, keepdims=0)) if output_size is None else output_size
+    return _segment_of_each(op.CumSum(repeats, 0), total)
+
+
+@lowers(aten.repeat_interleave.self_int, aten.repeat_interleave.self_Tensor)
+def repeat_interleave(x: Value, repeats: Any, dim: int | None, *, output_size: Dim | None) -> Value:
+    x, axis = (flat(x), 0) if dim is None else (x, axis_of(x, dim))
+    if isinstance(repeats, Value):
+        each = broadcast_to(repeats, [shape(x)[axis]])
+        return op.Gather(x, repeated_positions(each, output_size=output_size), axis=axis)
+    x = unsqueezed(x, [axis + 1])
+    return flatten(broadcast_to(x, replaced(shape(x), axis + 1, repeats)), axis, axis + 1)
+
+
+@lowers(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+def embedding_bag(
+    weight: Value,
+    indices: Value,
+    offsets: Value,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Value | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+) -> list[Value | None]:
+    indices, bags = flat(indices), shape(offsets)[0] - include_last_offset
+    bag = _segment_of_each(offsets, shape(indices)[0]) - 1
+    if padding_idx is not None:
+        if padding_idx < 0 and request.get().operator.overloadpacket is aten.embedding_bag:
+            padding_idx += shape(weight)[0]
+        bag = op.Where(op.Equal(indices, padding_idx), bags, bag)  # one more bag, to throw away
+    rows = op.Gather(weight, indices)
+    if per_sample_weights is not None:
+        rows = rows * unsqueezed(flat(per_sample_weights), [1])
+    zeros = filled([bags + 1, shape(weight)[1]], 0, dtype_of(weight))
+    reduce = ("sum", "mean", "amax")[mode]
+    pooled = index_reduce(zeros, 0, bag, rows, reduce, include_self=reduce == "sum")
+    return [window(pooled, 0, 0, bags), None, None, None]
+
+
+@lowers(aten.embedding_renorm)
+def embedding_renorm(weight: Value, indices: Value, max_norm: float, power: float) -> Value:
+    rows = op.Gather(weight, indices := flat(indices))
+    if power == float("inf"):
+        norms = op.ReduceMax(op.Abs(rows), [1])
+    else:
+        norms = op.ReduceSum(op.Abs(rows) ** power, [1]) ** (1 / power)
+    scaled = op.Where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+    return index_reduce(weight, 0, indices, scaled)
