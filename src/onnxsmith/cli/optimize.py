@@ -84,7 +84,7 @@ def _verify(
             raise
         reason = f"the original could not be run: {error.diagnostics[0].message}"
         fix = "if it needs particular inputs, give them with --inputs"
-        diagnostics.report("unverified", reason, level=Level.WARNING, fix=fix)
+        diagnostics.report("original-not-runnable", reason, level=Level.WARNING, fix=fix)
         return "not verified"
     if not verification:
         with diagnostics.stage("find the rule at fault"):

@@ -23,9 +23,15 @@ class Duplicates:
 
     def __init__(self) -> None:
         self._tree: dict[Hashable, Any] = {}
+        self._answers: dict[Value, Value] = {}
 
     def first_like(self, value: Value, tensor: Tensor) -> Value:
         """The first constant seen that equals `value`, which holds `tensor`."""
+        if value not in self._answers:
+            self._answers[value] = self._place(value, tensor)
+        return self._answers[value]
+
+    def _place(self, value: Value, tensor: Tensor) -> Value:
         if not tensor.available or tensor.dtype == DataType.STRING:
             return value
         if isinstance(

@@ -23,9 +23,10 @@ def fix_input_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | None]]) -
         fixed[value] = _fixed_shape(value, sizes)
         for old, new in zip(value.shape or (), fixed[value]):
             symbol = old.atom if isinstance(old, SymbolicDim) and trusted_size(old) is old else None
-            if isinstance(symbol, dims.Symbol) and isinstance(new, int):
-                if named.setdefault(symbol, new) != new:
-                    raise _refusal(f"the axis {old} is given as both {named[symbol]} and {new}")
+            if not isinstance(symbol, dims.Symbol) or not isinstance(new, int):
+                continue
+            if named.setdefault(symbol, new) != new:
+                raise _refusal(f"the axis {old} is given as both {named[symbol]} and {new}")
     for value in graph.inputs:
         if (shape := fixed.get(value, value.shape)) is not None:
             value.shape = tuple(None if d is None else dims.substitute(d, named) for d in shape)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 from onnxsmith import diagnostics, ir, ops
-from onnxsmith.diagnostics import RewriteError
+from onnxsmith.diagnostics import OnnxsmithError, RewriteError
 from onnxsmith.ir import Model, PassResult
 from onnxsmith.ir.collector import collector_paused
 from onnxsmith.optimizer import fusions
@@ -103,7 +103,18 @@ class OptimizePass(ir.Pass):
                     inline(model)
             lift_constants(model)
             with keeping_interface(model.graph, refine=bool(self.input_shapes)):
-                self._transform(model)
+                try:
+                    self._transform(model)
+                except (
+                    LookupError,
+                    TypeError,
+                    ValueError,
+                    AttributeError,
+                    ArithmeticError,
+                ) as error:
+                    if isinstance(error, OnnxsmithError):
+                        raise
+                    raise _failure(error) from error
         modified = self.rewriter.count > 0 or _outline(model) != before
         return PassResult(model, modified, dict(self.rewriter.fired))
 
@@ -145,6 +156,16 @@ def _remove_dead_code(model: Model) -> None:
     for body in (model, *model.functions.values()):
         remove_dead_code(body.graph)
     remove_unused_functions(model)
+
+
+def _failure(error: Exception) -> RewriteError:
+    """Rules take each node to be as its schema says, and stumble over one that is not."""
+    place = " ".join(getattr(error, "__notes__", ()))
+    return RewriteError(
+        "cannot-optimize",
+        f"optimizing failed {place}: {type(error).__name__}: {error}",
+        fix="check the model with onnx.checker; if it is valid, skip that rule and report this",
+    )
 
 
 def _outline(model: Model) -> tuple[object, ...]:

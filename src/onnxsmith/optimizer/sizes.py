@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import DataType, Graph, Node, Origin, Value
 from onnxsmith.ops import GraphBuilder
 
@@ -12,24 +13,16 @@ def recompute_sizes(graph: Graph, opset_imports: dict[str, int]) -> bool:
     """Build the graph's shape arithmetic anew, and switch to that if it takes fewer nodes."""
     nodes = graph.nodes()
     candidates = [node for node in nodes if _makes_sizes(node)]
-    if len(candidates) < 2 or opset_imports.get("", 0) < 9:
+    if len(candidates) < 2:
         return False
     builder = GraphBuilder(graph, opset_imports)
     old = {node for node in candidates if _is_computable(builder, node)}
 
-    # A new builder, so that no size is read from a tensor that comes later.
-    builder = GraphBuilder(graph, opset_imports, origin=Origin(rule="recompute_sizes"))
-    replacements: dict[Value, Value] = {}
-    with builder:
-        for node in candidates:
-            value: Any = node.outputs[0]
-            wanted = value.is_graph_output() or not old.issuperset(value.consumers())
-            if _is_computable(builder, node) and wanted:
-                builder.before, sizes = node, builder.sizes
-                replacements[value] = (
-                    sizes.vector(value.symbolic) if value.rank else sizes.scalar(*value.symbolic)
-                )
-    shorter = len(graph) - len(nodes) < len(old)
+    try:
+        replacements = _rebuilt(graph, opset_imports, candidates, old)
+        shorter = len(graph) - len(nodes) < len(old)
+    except BuildError:  # an old opset lacks some integer arithmetic
+        replacements, shorter = {}, False
     for value, new in replacements.items() if shorter else ():
         value.replace_all_uses_with(new)
     losers = old if shorter else set(graph.nodes()).difference(nodes)
@@ -37,6 +30,24 @@ def recompute_sizes(graph: Graph, opset_imports: dict[str, int]) -> bool:
         if node in losers and not node.is_used():
             graph.remove(node)
     return shorter
+
+
+def _rebuilt(
+    graph: Graph, opset_imports: dict[str, int], candidates: list[Node], old: set[Node]
+) -> dict[Value, Value]:
+    """A new value for each size that `old` hands to the rest of the graph."""
+    replacements = {}
+    with GraphBuilder(graph, opset_imports, origin=Origin(rule="recompute_sizes")) as builder:
+        for node in candidates:
+            value: Any = node.outputs[0]
+            wanted = value.is_graph_output() or not old.issuperset(value.consumers())
+            # Sources are learnt in order, so that no size is read from a tensor that comes later.
+            if _is_computable(builder, node) and wanted:
+                builder.before, sizes = node, builder.sizes
+                replacements[value] = (
+                    sizes.vector(value.symbolic) if value.rank else sizes.scalar(*value.symbolic)
+                )
+    return replacements
 
 
 def _makes_sizes(node: Node) -> bool:

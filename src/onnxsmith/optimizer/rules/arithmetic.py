@@ -55,7 +55,7 @@ def remove_not_before_where(condition: Value, yes: Value, no: Value) -> Value:
     return op.Where(condition, no, yes)
 
 
-@rule(lambda x, y: x * either(op.Reciprocal(op.Sqrt(y)), 1 / op.Sqrt(y)), exclusive=True, since=7)
+@rule(lambda x, y: either(x * op.Reciprocal(op.Sqrt(y)), x * (1 / op.Sqrt(y))), exclusive=True)
 def divide_by_root(x: Value, y: Value) -> Value:
     """x * (1 / Sqrt(y)) becomes x / Sqrt(y). A root is never so small that this overflows."""
     return x / op.Sqrt(y)

@@ -13,12 +13,12 @@ from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import Node, Tensor, Value, dims
 from onnxsmith.ops import adapters
 from onnxsmith.ops.inference import elements
-from onnxsmith.optimizer.deferred import deferred
+from onnxsmith.optimizer.rules.deferred import deferred
 from onnxsmith.optimizer.rules.shared import derived_name, held, is_tied
 from onnxsmith.rewriter import Match, Rule, rule, single_element
 
 GROWTH_LIMIT = 1 << 20
-_DEFERRED_ABOVE = 16 << 10  # bytes of input
+_DEFERRED_ABOVE = 1024  # elements of a weight
 _MOST_READ = 64 << 20  # for a result that cannot be deferred
 _FEW_READERS = 64
 # Runtimes find quantized operators by these nodes, and integer weights would grow into floats.
@@ -102,7 +102,8 @@ def _fold(node: Node, match: Match, growth_limit: int) -> list[Value] | None:
     if made > freed + growth_limit or any(sum(counts) >= sources[v].size for v in tied):
         return None
 
-    results = _deferred(node, match) if read > _DEFERRED_ABOVE else None
+    large = read > GROWTH_LIMIT or (main not in computed and sources[main].size > _DEFERRED_ABOVE)
+    results = _deferred(node, match) if large else None
     if results is None:
         if read > _MOST_READ or made > max(growth_limit, GROWTH_LIMIT):
             return None

@@ -7,8 +7,7 @@ from typing import Any
 
 from onnxsmith.ir import DataType, Node, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.deferred import VIEWS
-from onnxsmith.optimizer.rules.shared import UNARY, fits_in, made_by, uniform
+from onnxsmith.optimizer.rules.shared import UNARY, VIEWS, fits_in, made_by, uniform
 from onnxsmith.rewriter import Match, int_list, is_scalar, rule, same_shape
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0, "Xor": 0}

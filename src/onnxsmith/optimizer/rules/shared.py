@@ -8,6 +8,8 @@ from onnxsmith.ir import DataType, LazyTensor, Node, Shape, SparseTensor, Tensor
 from onnxsmith.rewriter import same_dim
 from onnxsmith.rewriter.matching import has_references
 
+FLOATS = frozenset({DataType.FLOAT16, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE})
+VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 # Operators that compute each element from that element of their first input alone.
 UNARY = frozenset(
     """Abs Cast Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu Log Mish Neg

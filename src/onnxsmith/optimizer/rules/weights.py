@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Node, Value
 from onnxsmith.ir.tensors import Array
-from onnxsmith.optimizer.deferred import FLOATS, VIEWS, elementwise, is_shallow
-from onnxsmith.optimizer.rules.shared import derived_name, held, is_tied, made_by
+from onnxsmith.optimizer.rules.deferred import elementwise, is_shallow
+from onnxsmith.optimizer.rules.shared import FLOATS, VIEWS, derived_name, held, is_tied, made_by
 from onnxsmith.rewriter import Match, has_rank, rule
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
@@ -26,10 +27,21 @@ def fold_batch_norm(node: Node, match: Match) -> Value | None:
     training = node.attributes.get("training_mode") or len(node.outputs) > 1
     if layer is None or training or not all(held(v) and has_rank(v, 1) for v in statistics):
         return None
+    # A shared weight stays one tensor, so all its layers must be normalized alike.
+    recipe, weight, folded = _recipe(layer), layer.inputs[1], match.state
+    if twin := folded.get(recipe):
+        arguments, attributes = twin
+        inputs = [layer.inputs[0], *arguments]
+        return match.builder.add_node("", layer.op_type, inputs, dict(attributes)).outputs[0]
+    if is_tied(weight) and any(_recipe(reader) != recipe for reader in weight.consumers()):
+        return None
     gain, offset, mean, variance = map(_wide, statistics)
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
-        return _absorbed(layer, scale, offset - mean * scale, match)
+        result = _absorbed(layer, scale, offset - mean * scale, match)
+    if result is not None and (made := result.producer()):
+        folded[recipe] = made.inputs[1:], made.attributes
+    return result
 
 
 @rule.on("Mul", "Div", "Add", "Sub", since=7)
@@ -44,6 +56,8 @@ def fold_affine_into_layer(node: Node, match: Match) -> Value | None:
     numbers = _wide(constant).reshape(-1)
     if node.op_type in ("Add", "Sub"):
         return _absorbed(layer, None, numbers if node.op_type == "Add" else -numbers, match)
+    if is_tied(layer.inputs[1]):
+        return None
     with np.errstate(all="ignore"):
         return _absorbed(layer, numbers if node.op_type == "Mul" else 1 / numbers, None, match)
 
@@ -98,7 +112,8 @@ def _absorbed(layer: Any, scale: Array | None, shift: Array | None, match: Match
         total += _wide(bias).reshape(-1) * beta
     new_weight = weight
     if scale is not None:
-        if not _is_scalable(weight) or abs(scale).max() > _SAFE_FACTOR.get(weight.dtype, 2.0**40):
+        largest = _SAFE_FACTOR.get(weight.dtype, 2.0**40)
+        if not is_shallow(weight.const_value) or abs(scale).max(initial=0) > largest:
             return None
         total *= scale
         factor = np.broadcast_to(scale, channels)
@@ -116,6 +131,12 @@ def _absorbed(layer: Any, scale: Array | None, shift: Array | None, match: Match
         name = derived_name(weight, "bias") if bias is None else derived_name(bias, "folded")
         inputs.append(ir.constant(new_bias, name=name))
     return match.builder.add_node("", layer.op_type, inputs, attributes).outputs[0]
+
+
+def _recipe(layer: Node) -> Hashable:
+    """All that a layer and the nodes that read it do to their input."""
+    steps = layer, *layer.successors()
+    return tuple((step.op_type, step.inputs[1:], repr(step.attributes)) for step in steps)
 
 
 def _with_constant(node: Node) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,13 +10,17 @@ import numpy as np
 
 from onnxsmith.ir import DataType, LazyTensor, Tensor
 from onnxsmith.ir.tensors import Array
+from onnxsmith.optimizer.rules.shared import FLOATS, VIEWS, fits_in
 
 # A deferred tensor is computed anew on each request, so a long recipe is no bargain.
 _MOST_STEPS = 24
-FLOATS = frozenset({DataType.FLOAT16, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE})
-VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
-_ARITHMETIC |= {"Neg": np.negative, "Abs": np.abs, "Sqrt": np.sqrt}  # type: ignore[dict-item]
+_REARRANGING = VIEWS | {"Transpose", "Split", "Concat"}
+_ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Neg": np.negative,
+}
+_ARITHMETIC |= {"Mul": np.multiply, "Div": np.divide, "Abs": np.abs, "Sqrt": np.sqrt}
 
 
 def deferred(
@@ -29,6 +34,10 @@ def deferred(
     if not is_shallow(*filter(None, inputs)):
         return None
     x, shape = inputs[0], shapes[0]
+    # A node in a branch that is never taken may be invalid, and must not fail the saving.
+    moved = sum(tensor.size for tensor in inputs) if op_type == "Concat" else x.size
+    if op_type in _REARRANGING and sum(map(math.prod, shapes)) != moved:
+        return None
     if op_type == "Split":
         axis = attributes.get("axis", 0)
         ends = np.cumsum([piece[axis] for piece in shapes]).tolist()
@@ -47,12 +56,13 @@ def deferred(
         if all(step > 0 for step in steps):
             slices = map(slice, starts, ends, steps or [1] * len(starts))
             return [_sliced(x, dict(zip(axes or range(len(starts)), slices)), shape)]
-    if op_type == "Concat":
+    if op_type == "Concat" and all(tensor.size for tensor in inputs):
         axis = attributes["axis"]
         rowwise = axis % len(shape) != 0
-        join = lambda *arrays: np.concatenate(arrays, axis)  # noqa: E731
-        return [LazyTensor(join, inputs, dtype, shape, rowwise=rowwise)]
-    if dtype in FLOATS and op_type in _ARITHMETIC:
+        return [
+            LazyTensor(lambda *a: np.concatenate(a, axis), inputs, dtype, shape, rowwise=rowwise)
+        ]
+    if dtype in FLOATS and op_type in _ARITHMETIC and all(fits_in(t.shape, shape) for t in inputs):
         return [elementwise(_ARITHMETIC[op_type], inputs, dtype)]
     if dtype in FLOATS and op_type == "Cast" and x.dtype != DataType.STRING:
         return [elementwise(lambda array: array, [x], dtype)]
