@@ -7,6 +7,7 @@ from typing import Any
 
 from onnxsmith.exporter.lowering.arithmetic import clamp
 from onnxsmith.exporter.lowering.common import axis_of, cast, rank, reshape, shape
+from onnxsmith.exporter.lowering.gaussian import erf
 from onnxsmith.exporter.lowering.numerics import (
     INF,
     is_number,
@@ -40,7 +41,7 @@ def gelu(x: Value, *, approximate: str) -> Value:
     if _fits_attributes(x):
         return op.Gelu(x, approximate=None if approximate == "none" else approximate)
     if approximate == "none":
-        return x * 0.5 * (op.Erf(x * math.sqrt(0.5)) + 1)
+        return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
     return x * 0.5 * (op.Tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 

@@ -111,13 +111,13 @@ def nextafter(x: Value, toward: Value) -> Value:
     return with_sign(moved, op.Where(size > 0, x, toward))
 
 
-def _times_log(x: Any, y: Any, log: Any) -> Value:
+@lowers(aten.xlogy, aten.special_xlogy)
+def times_log(x: Any, y: Any, log: Any = op.Log) -> Value:
     x, y = (widen(cast(operand, result_dtype())) for operand in (x, y))
     return where(op.Equal(x, 0) & ~op.IsNaN(y), 0, x * log(y))
 
 
-lowers(aten.xlogy, aten.special_xlogy)(lambda x, y: _times_log(x, y, op.Log))
-lowers(aten.special_xlog1py)(lambda x, y: _times_log(x, y, op.Log1p))
+lowers(aten.special_xlog1py)(lambda x, y: times_log(x, y, op.Log1p))
 
 
 @lowers(aten.logit, aten.special_logit, promote="result")
