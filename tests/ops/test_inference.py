@@ -112,6 +112,7 @@ def test_random_arithmetic_on_sizes(seed):
 LAYOUTS = {
     "reshape": lambda x: op.Reshape(x, [-1, x.shape[2]], allowzero=1),
     "reshape_copy": lambda x: op.Reshape(x, [0, -1]),
+    "reshape_multiple": lambda x: op.Reshape(op.Concat(x, x, axis=1), [2 * x.shape[0], -1]),
     "flatten": lambda x: op.Flatten(x, axis=-1),
     "split": lambda x: op.Split(x, axis=1, num_outputs=2),
     "pad": lambda x: op.Pad(x, op.Concat([1], size(x, 0), axis=0), None, [-1]),

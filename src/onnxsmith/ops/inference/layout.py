@@ -138,7 +138,8 @@ def may_copy(dim: Dim, source: Dims, axis: int) -> bool:
     """Whether a requested size can be 0 at run time, and so stand for another that is not."""
     if isinstance(dim, int) or axis >= len(source) or dims.equal(dim, 0) is False:
         return False
-    return dims.divide_exactly(source[axis], dim) is None
+    factor = math.gcd(*(coefficient for _, coefficient in dim.terms))
+    return dims.divide_exactly(source[axis] * factor, dim) is None
 
 
 @shape_rule("Flatten")
