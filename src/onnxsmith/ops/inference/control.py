@@ -101,7 +101,10 @@ def _loop(node: Node, version: int) -> None:
     body: Graph = node.attributes["body"]
     carried = len(body.inputs) - 2
     for index, output in enumerate(node.outputs[:carried]):
-        assign(output, either(given(node, index + 2).type, body.outputs[index + 1].type))
+        start, end = given(node, index + 2).type, body.outputs[index + 1].type
+        if isinstance(start, OptionalType) and not isinstance(end, OptionalType | None):
+            start = start.elem_type  # the loop's result has the type of the body's
+        assign(output, either(start, end))
     count = elements(node.input(0))
     unbroken = _stays_true(node.input(1), None) and _stays_true(body.outputs[0], body.inputs[1])
     trips = dims.maximum(count[0], 0) if count and unbroken else dims.symbol()
