@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any
 
 from onnxsmith.exporter.lowering.axes import (
@@ -14,33 +13,18 @@ from onnxsmith.exporter.lowering.axes import (
     positions,
     replaced,
 )
-from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, rank, reshape, shape
+from onnxsmith.exporter.lowering.common import axis_of, cast, rank, reshape, shape
 from onnxsmith.exporter.lowering.creation import filled
 from onnxsmith.exporter.lowering.joining import roll
+from onnxsmith.exporter.lowering.numerics import is_float
+from onnxsmith.exporter.lowering.reducing import count_true
 from onnxsmith.exporter.lowering.registry import aten, lowers, request
 from onnxsmith.exporter.lowering.scattering import tally
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
-INT64, DOUBLE = DataType.INT64, DataType.DOUBLE
+INT64 = DataType.INT64
 Pair = tuple[Value, Value]
-
-
-def _order(x: Value, axis: int, count: Dim, descending: bool) -> Value:
-    """The positions of the first `count` elements. TopK keeps ties in order, but not NaN."""
-
-    def top(keys: Value, k: Dim) -> Value:
-        return op.TopK(keys, [k], axis=axis, largest=int(descending))[1]
-
-    if not dtype_of(x).is_floating_point():
-        return top(cast(x, INT64), count)
-    if x.dtype != DOUBLE:  # doubles have room for infinity just below NaN
-        return top(
-            op.Where(op.IsNaN(x), math.inf, op.Min(cast(x, DOUBLE), sys.float_info.max)), count
-        )
-    by_nan = top(cast(op.IsNaN(x), INT64), shape(x)[axis])
-    keys = op.GatherElements(op.Where(op.IsNaN(x), math.inf, x), by_nan, axis=axis)
-    return op.GatherElements(by_nan, top(keys, count), axis=axis)
 
 
 @lowers(aten.topk)
@@ -48,10 +32,9 @@ def topk(x: Value, k: Dim, dim: int, largest: bool, in_order: bool = True) -> Pa
     axis = axis_of(x, dim)
     if rank(x) == 0:
         return x, cast(0, INT64)
-    if 0 in (sizes := replaced(shape(x), axis, k)):
-        return filled(sizes, 0, x.dtype), filled(sizes, 0, INT64)
-    order = _order(x, axis, k, largest)
-    return op.GatherElements(x, order, axis=axis), order
+    # ONNX Runtime keeps ties in order and takes NaN as the largest, as torch does.
+    values, order = op.TopK(x, [k], axis=axis, largest=int(largest))
+    return values, order
 
 
 @lowers(aten.sort.default, aten.sort.stable)
@@ -78,10 +61,6 @@ def _picked(rows: Pair, place: Any, sizes: tuple[Dim, ...]) -> list[Value]:
     return [reshape(take(part, place, axis=-1), sizes) for part in rows]
 
 
-def _count(mask: Value) -> Value:
-    return op.ReduceSum(cast(mask, INT64), [rank(mask) - 1])
-
-
 def _skips_nan() -> bool:
     return request.get().operator.overloadpacket in (aten.nanmedian, aten.nanquantile)
 
@@ -96,8 +75,8 @@ def median(x: Value, dim: int, keepdim: bool) -> list[Value]:
     rows = _sorted_rows(x, dim)
     length = shape(rows[0])[-1]
     place: Any = (length - 1) // 2
-    if dtype_of(x).is_floating_point():
-        numbers = _count(op.Equal(rows[0], rows[0]))
+    if is_float(x):
+        numbers = count_true(~op.IsNaN(rows[0]), -1, True)
         if _skips_nan():
             place = op.Where(numbers > 0, (numbers - 1) / 2, place)
         else:
@@ -126,7 +105,7 @@ def mode(x: Value, dim: int, keepdim: bool) -> list[Value]:
     rows = _sorted_rows(x, dim)
     runs = run_numbers(run_starts(rows[0]))
     longest = op.ArgMax(tally(runs, shape(runs)[-1]), axis=rank(runs) - 1)
-    return _picked(rows, _count(runs <= longest) - 1, _reduced_shape(x, dim, keepdim))
+    return _picked(rows, count_true(runs <= longest, -1, True) - 1, _reduced_shape(x, dim, keepdim))
 
 
 @lowers(aten.quantile, aten.nanquantile)
@@ -134,7 +113,7 @@ def quantile(x: Value, q: Any, dim: int | None, keepdim: bool, *, interpolation:
     q = cast(q, x.dtype)
     sizes = (1,) * (rank(x) * keepdim) if dim is None else _reduced_shape(x, dim, keepdim)
     rows, _ = sort(flat(x)) if dim is None else _sorted_rows(x, dim)
-    length, numbers = shape(rows)[-1], _count(op.Equal(rows, rows))
+    length, numbers = shape(rows)[-1], count_true(~op.IsNaN(rows), -1, True)
     ranks = flat(q) * cast(op.Max(numbers - 1, 0), x.dtype)
     if not _skips_nan():
         ranks = op.Where(numbers < length, cast(length - 1, x.dtype), ranks)

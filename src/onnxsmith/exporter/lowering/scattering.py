@@ -16,6 +16,7 @@ from onnxsmith.exporter.lowering.axes import (
 from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, rank, reshape, shape
 from onnxsmith.exporter.lowering.creation import element, filled
 from onnxsmith.exporter.lowering.indexing import Selection, only_mask, true_positions
+from onnxsmith.exporter.lowering.numerics import is_bool, is_number, like, widen
 from onnxsmith.exporter.lowering.registry import aten, lowers
 from onnxsmith.exporter.lowering.views import (
     broadcast_shape,
@@ -34,12 +35,6 @@ _REDUCTIONS = {
     "prod": "mul",
     "amax": "max",
     "amin": "min",
-}
-# ONNX Runtime has ScatterElements for these types, and fails at run time on its reductions.
-_WIDER = {
-    DataType.FLOAT16: DataType.FLOAT,
-    DataType.BFLOAT16: DataType.FLOAT,
-    DataType.BOOL: DataType.INT64,
 }
 
 
@@ -63,9 +58,9 @@ def scatter(
         source = window(source, other, 0, size)
     if reduce is None:
         return reshape(op.ScatterElements(at_least_1d(x), indices, source, axis=axis), shape(x))
-    wide = _WIDER.get(dtype_of(x))
-    operands = cast(at_least_1d(x), wide), indices, cast(source, wide)
-    return reshape(cast(_reduced(*operands, axis, reduce, include_self), x.dtype), shape(x))
+    wide = cast(x, DataType.INT64) if is_bool(x) else widen(x)
+    result = _reduced(at_least_1d(wide), indices, like(source, wide), axis, reduce, include_self)
+    return reshape(like(result, x), shape(x))
 
 
 def _reduced(
@@ -118,9 +113,9 @@ def index_reduce(
 
 @lowers(aten.index_add)
 def index_add(x: Value, dim: int, indices: Value, source: Value, *, alpha: Any = 1) -> Value:
-    if not (isinstance(alpha, int | float) and alpha == 1):
+    if not is_number(alpha, 1):
         scale = element(alpha, dtype_of(x))
-        source = source & scale if x.dtype == DataType.BOOL else source * scale
+        source = source & scale if is_bool(x) else source * scale
     return index_reduce(x, dim, indices, source, "sum")
 
 

@@ -12,6 +12,7 @@ from onnxsmith.exporter.lowering.creation import filled
 from onnxsmith.exporter.lowering.indexing import true_positions
 from onnxsmith.exporter.lowering.ordering import run_numbers, run_starts, sort
 from onnxsmith.exporter.lowering.padding import pad_constant
+from onnxsmith.exporter.lowering.reducing import some
 from onnxsmith.exporter.lowering.registry import aten, lowers
 from onnxsmith.exporter.lowering.scattering import tally
 from onnxsmith.ir import DataType, Value, dims
@@ -66,16 +67,12 @@ def isin(x: Any, candidates: Any, *, assume_unique: bool, invert: bool) -> Value
     dtype = (x if isinstance(x, Value) else candidates).dtype
     x, candidates = cast(x, dtype), flat(cast(candidates, dtype))
     if dims.less_equal(numel(candidates), _FEW):
-        found = _any_in_row(op.Equal(unsqueezed(x, [-1]), candidates))
+        found = some(op.Equal(unsqueezed(x, [-1]), candidates), -1)
     else:
         ordered, _ = sort(candidates)
         below, up_to = (_bisect(ordered, flat(x), test) for test in (op.Less, op.LessOrEqual))
         found = reshape(below < up_to, shape(x))
     return ~found if invert else found
-
-
-def _any_in_row(mask: Value) -> Value:
-    return op.ReduceSum(cast(mask, DataType.INT32), [rank(mask) - 1], keepdims=0) > 0
 
 
 def _runs(x: Value, axis: int, starts: Value) -> tuple[Value, Value, Value]:
@@ -122,4 +119,4 @@ def unique_consecutive(x: Value, inverse: bool, counts: bool, dim: int | None) -
 @lowers(aten.unique_dim_consecutive)
 def unique_consecutive_slices(x: Value, dim: int, *asked: bool) -> tuple[Value, Value, Value]:
     columns = op.Flatten(moved(x, [dim], [-1]), axis=rank(x) - 1)
-    return _runs(x, dim % rank(x), _any_in_row(op.Transpose(run_starts(columns), perm=[1, 0])))
+    return _runs(x, dim % rank(x), some(run_starts(columns), 0))

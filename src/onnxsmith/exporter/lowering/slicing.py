@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 from onnxsmith.exporter.lowering.axes import (
     at_least_1d,
@@ -16,7 +18,8 @@ from onnxsmith.exporter.lowering.axes import (
     window,
 )
 from onnxsmith.exporter.lowering.common import axis_of, numel, rank, reshape, shape
-from onnxsmith.exporter.lowering.registry import aten, lowers, require_at_least
+from onnxsmith.exporter.lowering.registry import aten, decomposes, lowers, require_at_least
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import op
 
@@ -53,6 +56,33 @@ def split_with_sizes(x: Value, sizes: Sequence[Dim], dim: int) -> Sequence[Value
     return op.Split(x, list(sizes), axis=axis_of(x, dim))
 
 
+@decomposes(aten.split.Tensor, aten.unsafe_split.Tensor)
+def split(x: Any, step: Any, dim: int = 0) -> Any:
+    """How many parts there are is a branch if their size is dynamic, and else must be fixed."""
+    size, count = x.shape[dim], 1
+    torch._check((step > 0) | (size == 0), lambda: "split_size can only be 0 on an empty axis")
+    if isinstance(step, int):
+        count = max(int((size + step - 1) // max(step, 1)), 1)
+    while count * step < size:
+        count += 1
+    return _parts(x, dim, step, count)
+
+
+@decomposes(aten.chunk, aten.unsafe_chunk)
+def chunk(x: Any, count: int, dim: int = 0) -> Any:
+    """A short axis gives fewer parts than were asked for, which is a branch if it is dynamic."""
+    torch._check(count > 0, lambda: "chunk expects `chunks` to be greater than 0")
+    size = x.shape[dim]
+    step = (size + count - 1) // count
+    while count > 1 and (size > 0) & ((count - 1) * step >= size):
+        count -= 1
+    return _parts(x, dim, step, count)
+
+
+def _parts(x: Any, dim: int, step: Any, count: int) -> Any:
+    return x.split_with_sizes([*[step] * (count - 1), x.shape[dim] - step * (count - 1)], dim)
+
+
 @lowers(aten.unbind.int, aten.unbind_copy)
 def unbind(x: Value, dim: int) -> list[Value]:
     return [select(x, dim, index) for index in range(dims.static(shape(x)[dim]))]
@@ -87,6 +117,18 @@ def unfold(x: Value, dim: int, size: Dim, step: Dim) -> Value:
     require_at_least(shape(x)[axis], size, "the axis holds one window of unfold")
     starts = positions((shape(x)[axis] - size) // step + 1, 1) * step
     return moved(op.Gather(x, starts + positions(size), axis=axis), [axis + 1], [-1])
+
+
+def reach(sizes: Sequence[Dim], strides: Sequence[Dim]) -> Dim:
+    """How many elements of memory lie under a view."""
+    return 0 if 0 in sizes else 1 + sum((n - 1) * stride for n, stride in zip(sizes, strides))
+
+
+@lowers(aten.as_strided)
+def as_strided(memory: Value, sizes: Sequence[Dim], strides: Sequence[Dim], offset: None) -> Value:
+    """The tracer has made the tensor a vector that starts at the offset."""
+    steps = [positions(n, len(sizes) - 1 - i) * strides[i] for i, n in enumerate(sizes)]
+    return op.Gather(memory, functools.reduce(op.Add, steps) if steps else 0)
 
 
 @lowers(aten.tril)
