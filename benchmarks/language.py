@@ -1,4 +1,4 @@
-"""The script language beside onnxscript: an eager operator, and a fresh process that saves a model."""
+"""Beside onnxscript: an eager operator, and a fresh process that saves a script as a model."""
 
 import importlib
 import subprocess

@@ -68,7 +68,7 @@ def test_a_debugger_sees_the_scripts_own_lines_and_variables():
         if x[0] > 0:
             x = x + 1
         else:
-            x = x - 1
+            x -= 1
         return x
 
     def trace(frame, event, arg):

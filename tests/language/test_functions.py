@@ -138,9 +138,7 @@ def test_two_functions_with_one_name_stay_apart():
 
 def test_types():
     @script
-    def f(
-        x: T, y: T, items: Sequence[FLOAT[2]], bias: FLOAT[2] | None
-    ) -> tuple[FLOAT[2], INT64]:
+    def f(x: T, y: T, items: Sequence[FLOAT[2]], bias: FLOAT[2] | None) -> tuple[FLOAT[2], INT64]:
         z = x * y + items[0]
         if op.OptionalHasElement(bias):
             z = z + op.OptionalGetElement(bias)
@@ -159,7 +157,7 @@ def test_outputs_are_counted_from_the_assignment():
     @script
     def f(x):
         a, b = opset13.Split(x)
-        (whole,) = opset13.Split(x)
+        (whole,) = opset13.Split(abs(x))
         values, _, _, counts = opset13.Unique(whole)
         return a - b, values, counts
 

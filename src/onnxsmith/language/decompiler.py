@@ -167,12 +167,12 @@ class _Module:
         if not graph.outputs:
             raise spelling.unsupported("a graph without outputs")
         lines = [line for node in graph for line in self._node(node, indent)]
+        lines = [line for line, before in zip(lines, ["", *lines]) if line or before]
         return [*lines, " " * indent + f"return {', '.join(map(self._value, graph.outputs))}"]
 
     def _node(self, node: Node, indent: int) -> list[str]:
-        held = (
-            node.attributes.get("value") if node.op_identifier() == ("", "Constant", "") else None
-        )
+        is_constant = node.op_identifier() == ("", "Constant", "")
+        held = next(iter(node.attributes.values()), None) if is_constant else None
         if isinstance(held, ir.Tensor):
             self.held[node.outputs[0]] = held
             return []

@@ -114,7 +114,7 @@ class _Rewriter:
         level = self.levels[-1]
         flags = self._flags_in([*then, *otherwise])
         if level.running in flags:
-            names |= {*level, UNRETURNED}
+            names |= set(level)
         scope = self._scope(names, Exits(*(each | flags for each in exits)), level)
         (call,) = _parse(f"{RUNTIME}.branch(None, _then_, _else_, {scope})", test)
         call.value.args[0] = test
