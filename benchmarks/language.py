@@ -1,6 +1,7 @@
 """Beside onnxscript: an eager operator, and a fresh process that saves a script as a model."""
 
 import importlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -37,9 +38,11 @@ def fresh_process(tool):
     times = []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "program.py").write_text(PROGRAM.format(tool=tool))
-        for _ in range(5):
+        # An installed package has its bytecode, which the first run here makes for both tools.
+        env = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        for _ in range(8):
             start = time.perf_counter()
-            subprocess.run([sys.executable, "program.py"], cwd=folder, check=True)
+            subprocess.run([sys.executable, "program.py"], cwd=folder, env=env, check=True)
             times.append(time.perf_counter() - start)
     return min(times)
 

@@ -5,7 +5,8 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from language.scripts_kit import assert_same, f32, i64, run, run_cell
+from language.scripts_kit import assert_same, f32, i64, model_for, run, run_cell
+from language.test_programs import Program
 from onnx import TensorProto, helper, numpy_helper
 from typer.testing import CliRunner
 
@@ -134,3 +135,11 @@ def test_refusals(tmp_path):
         onnxsmith.decompile(
             onnx.parser.parse_model(HEADER + "m (float x) => (float y) { y = No(x) }")
         )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_models_with_nested_control_flow_survive_the_round_trip(seed):
+    function = onnxsmith.script(run_cell(Program(seed).source(), f"<random {seed}>")["f"])
+    arrays = i64([3, -5, seed]), i64(seed - 4), i64(2)
+    again = rebuilt(onnxsmith.decompile(model_for(function, *arrays)))
+    assert_same(run(again, *arrays), function.function(*arrays))

@@ -15,6 +15,7 @@ def test_an_operator_computes_on_arrays():
     np.testing.assert_array_equal(result.value, np.float16([2, 3]), strict=True)
     assert_same(op.Reshape(result, [-1, 1]), np.array([[2], [3]]))
     assert_same(op.TopK(f32(1, 3, 2), [2]), (f32(3, 2), i64([1, 2])))
+    assert_same(op.Split(f32(1, 3, 2), [2, 1]), (f32(1, 3), f32(2)))
     assert_same(op.ConstantOfShape([2], value=f32(7)), f32(7, 7))
     assert_same(op.ConstantOfShape([2], value=f32(8)), f32(8, 8))
     assert_same(onnxsmith.opset_ai_onnx_ml1.Binarizer(f32(1, 3), threshold=2), f32(0, 1))

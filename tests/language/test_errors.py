@@ -74,6 +74,13 @@ def test_eager_mode_reports_the_same_place():
     assert underlined(caught.value) == "x * n"
 
 
+def test_recursion_on_tensors_is_refused():
+    with pytest.raises(ScriptError, match="calls itself"):
+        run_cell("@script\ndef f(x):\n return f(x - 1) if x else x", "<f>", {"script": script})[
+            "f"
+        ].to_model_proto(io_types=FLOAT)
+
+
 def test_a_traced_function_cannot_branch_on_tensors():
     with pytest.raises(ScriptError, match="value-as-condition"):
         onnxsmith.traced(lambda x: x if x == 0 else -x).to_model_proto(io_types=FLOAT)

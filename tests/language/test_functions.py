@@ -258,6 +258,19 @@ def test_scripts_call_foreign_functions():
     check(f, (f32(4, -8),), (f32(1, 1),), want=lambda x: x * 2 if x.max() > 2 else -x)
 
 
+def test_a_foreign_function_brings_those_that_it_calls():
+    class Caller:
+        def __init__(self, function):
+            self.function = function
+
+        def to_function_proto(self):
+            return onnx.parser.parse_function("""<domain: "d", opset_import: ["d" : 1]>
+                g (x) => (y) { y = d.f <gain = 2.0> (x) }""")
+
+    inner = Foreign()
+    assert_same(call_function(Caller(lambda x: inner(x)), f32(4, -8)), f32(8, -16))
+
+
 def test_the_model_builder():
     with ModelBuilder(op) as builder:
         x = builder.input("x", FLOAT["n", 2])

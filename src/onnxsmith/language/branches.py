@@ -27,6 +27,7 @@ from onnxsmith.language.variables import (
     same,
 )
 from onnxsmith.ops import op
+from onnxsmith.ops.eager import EagerTensor
 
 # On scalars these are cheap and cannot fail, so `and` and `or` need not skip them.
 _HARMLESS = {
@@ -197,7 +198,7 @@ def chain(left: Any, compare: Any, operand: Callable[[], Any], *rest: Any) -> An
 def _logical(left: Any, right: Callable[[], Any], is_and: bool) -> Any:
     """As in Python if `left` is a scalar, which may skip `right`; else element by element."""
     operator, traced = op.And if is_and else op.Or, type(left) is Tensor
-    rank = left.value.rank if traced else left.rank if isinstance(left, Comparable) else 0
+    rank = left.value.rank if traced else left.rank if type(left) is EagerTensor else 0
     if rank != 0:
         if rank is None:
             left.tracer.build.guessed = True

@@ -10,16 +10,23 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType
+from typing import Any
 
 from onnxsmith.diagnostics import BuildError, GraphError, Location, ScriptError
 from onnxsmith.ops import Opset
 from onnxsmith.ops.frames import current_line
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "onnx", "onnxsmith", "torch"} - {"__main__"}
 
 
 def is_ours(code: CodeType) -> bool:
     return code.co_filename.startswith(_PACKAGE)
+
+
+def is_library(names: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of a module that is surely not the user's."""
+    return str(names.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
 def user_line() -> Location | None:
@@ -68,7 +75,7 @@ def _place(error: Exception) -> Location | None:
     for frame, line in traceback.walk_tb(entry):
         assert entry is not None
         code = frame.f_code
-        if not is_ours(code) and frame.f_globals.get("__name__") != "contextlib":
+        if not is_library(frame.f_globals):
             _, last, start, end = next(
                 itertools.islice(code.co_positions(), entry.tb_lasti // 2, None)
             )

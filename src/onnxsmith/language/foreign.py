@@ -10,6 +10,7 @@ import onnx
 from onnxsmith import ir
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import Graph, RefAttr, Value
+from onnxsmith.language.source import mentioned
 from onnxsmith.language.tracer import attribute_data
 from onnxsmith.ops import Op, Opset, signature
 
@@ -37,12 +38,13 @@ def call_function(function: Any, *args: Any, **keywords: Any) -> Any:
 
 
 def _called_by(function: Any, body: ir.Function) -> dict[Any, ir.Function]:
-    """The functions that it calls in turn, which only its model holds."""
+    """The functions that it may call in turn: a `FunctionProto` holds only their names."""
     nodes, versions = body.graph.all_nodes(), body.opset_imports
-    custom = any(signature(x.domain, x.op_type, versions[x.domain]) is None for x in nodes)
-    if not custom or not hasattr(function, "to_model_proto"):
+    if all(signature(node.domain, node.op_type, versions[node.domain]) for node in nodes):
         return {}
-    return ir.from_proto(function.to_model_proto()).functions
+    others = [x for x in mentioned(function) if hasattr(type(x), "to_function_proto")][1:]
+    found = (ir.from_proto(other.to_function_proto()) for other in others)
+    return {each.identifier(): each for each in found}
 
 
 class _Replay:

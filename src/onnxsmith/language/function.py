@@ -116,7 +116,7 @@ class OnnxFunction:
         return self.function if self.is_traced else source.staged(self.function, eager=eager)
 
     def bind_by_name(self, given: Mapping[str, Any]) -> inspect.BoundArguments:
-        arguments = inspect.BoundArguments(self.signature.python, dict(given))  # type: ignore[arg-type]
+        arguments = inspect.BoundArguments(self.signature.python, dict(given))
         arguments.apply_defaults()
         return arguments
 
@@ -138,10 +138,10 @@ class OnnxFunction:
 
     def _returned_names(self) -> list[str | None]:
         tree = source.definition(self._code) if self._code and not self.is_traced else None
-        returns = [
-            x for x in liveness.own_nodes(tree.body if tree else ()) if type(x) is ast.Return
-        ]
-        value = max(returns, key=lambda x: x.lineno).value if returns else None
+        last = tree.body[-1] if tree else None
+        while last is not None and (inner := liveness.blocks(last)):
+            last = inner[-1][-1]
+        value = last.value if isinstance(last, ast.Return) else None
         items = value.elts if isinstance(value, ast.Tuple) else [value]
         return [item.id if isinstance(item, ast.Name) else None for item in items]
 
@@ -186,6 +186,6 @@ def traced(opset: Any = None, default_opset: Opset | None = None, **options: Any
     return script(opset, default_opset, is_traced=True, **options)
 
 
-def graph(function: Callable[..., Any] | None = None) -> Any:
+def graph(function: Any = None) -> Any:
     """Mark a nested function as the body of `Scan`, `Loop`, `If` or `SequenceMap`."""
     return script(function, is_graph=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,7 +65,9 @@ def for_each(items: Any, body: Callable[[Any], None], fields: Any) -> None:
         return variables.read()[scope.looping]
 
     if type(items) is Range or type(items) is Tensor:
-        item = items.item if type(items) is Range else items.__getitem__
+        item: Any = (
+            items.item if type(items) is Range else functools.partial(operator.getitem, items)
+        )
         _loop(scope, variables, items.length(), True, lambda i: body(item(i)), looping)
         return
     guarded = 0

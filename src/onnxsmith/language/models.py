@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
-from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,8 +12,7 @@ from onnxsmith.diagnostics import ScriptError
 from onnxsmith.language import types
 from onnxsmith.language.builder import DEFAULT_OPSET, ModelBuilder
 from onnxsmith.language.calls import run_inline
-from onnxsmith.language.errors import is_ours
-from onnxsmith.language.source import cells_of, contents
+from onnxsmith.language.source import mentioned
 from onnxsmith.ops import Op, Opset
 
 if TYPE_CHECKING:
@@ -82,29 +79,10 @@ def opset_of(function: OnnxFunction) -> int:
     """The newest standard opset that the function, or one that it calls, mentions."""
     if function.default_opset is not None:
         return function.default_opset.version
-    versions, seen = set(), set()
-    pending: list[Any] = [function]
-    while pending:
-        found = pending.pop()
-        if id(found) in seen:
-            continue
-        seen.add(id(found))
-        if isinstance(found, Op):
-            pending.append(found.opset)
-        elif isinstance(found, Opset):
-            versions.add(0 if found.domain else found.version)
-        elif isinstance(found, type(function)):
-            pending += found.function, found.default_opset
-        elif isinstance(found, MethodType):
-            pending.append(found.__func__)
-        elif isinstance(found, FunctionType) and not is_ours(found.__code__):
-            names = _names(found.__code__)
-            pending += [found.__globals__.get(name) for name in names]
-            pending += contents(cells_of(found)).values()
-            versions.update(int(name[5:]) for name in names if re.fullmatch(r"opset\d+", name))
-    return max(versions, default=0) or DEFAULT_OPSET
-
-
-def _names(code: CodeType) -> set[str]:
-    inner = [_names(x) for x in code.co_consts if isinstance(x, CodeType)]
-    return set(code.co_names).union(*inner)
+    versions = [0]
+    for found in mentioned(function):
+        opset = found.default_opset if isinstance(found, type(function)) else found
+        opset = opset.opset if isinstance(opset, Op) else opset
+        if isinstance(opset, Opset) and not opset.domain:
+            versions.append(opset.version)
+    return max(versions) or DEFAULT_OPSET

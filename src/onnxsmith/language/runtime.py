@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
@@ -17,6 +16,7 @@ from onnxsmith.ir import DataType
 from onnxsmith.ir.backend import Comparable, active_backend
 from onnxsmith.language import trees
 from onnxsmith.language.branches import both, branch, chain, choose, either, negate
+from onnxsmith.language.errors import is_library
 from onnxsmith.language.foreign import call_function
 from onnxsmith.language.loops import Range, for_each, repeat
 from onnxsmith.language.source import staged
@@ -27,7 +27,6 @@ from onnxsmith.ops.eager import EagerTensor
 __all__ = ["both", "branch", "chain", "choose", "either", "for_each", "negate", "repeat"]
 
 key = np.s_
-_LIBRARIES = {*sys.stdlib_module_names, "numpy", "onnx", "onnxsmith", "torch"} - {"__main__"}
 
 
 def callee(function: Any) -> Any:
@@ -37,7 +36,7 @@ def callee(function: Any) -> Any:
     if type(function) is MethodType and type(function.__func__) is FunctionType:
         return MethodType(callee(function.__func__), function.__self__)
     if type(function) is FunctionType:
-        if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
+        if is_library(function.__globals__):
             return function
         return staged(function, eager=not isinstance(active_backend.get(), Tracer))
     if hasattr(function, "to_function_proto") and not hasattr(function, "staged"):

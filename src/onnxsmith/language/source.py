@@ -6,14 +6,19 @@ import __future__
 import ast
 import functools
 import inspect
-from collections.abc import Mapping
+import linecache
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from onnxsmith.ir.collector import collector_paused
+from onnxsmith.language.errors import is_library
 from onnxsmith.language.expressions import RUNTIME, rewrite_expressions
 from onnxsmith.language.statements import rewrite_statements
+from onnxsmith.ops import Opset
 from onnxsmith.ops.frames import per_code
 
 
@@ -21,7 +26,8 @@ def staged(function: Any, *, eager: bool = False) -> Any:
     """The function, rewritten to build a graph or to run eagerly; or as it is, without source."""
     if not isinstance(function, FunctionType):
         return function
-    code = (_eager_code if eager else _graph_code)(function.__code__)
+    with collector_paused():  # a long function's syntax tree is a great many objects
+        code = (_eager_code if eager else _graph_code)(function.__code__)
     if code is None:
         return function
     cells = cells_of(function)
@@ -44,12 +50,54 @@ def contents(cells: Mapping[str, CellType]) -> dict[str, Any]:
     return found
 
 
+def mentioned(root: Any) -> Iterator[Any]:
+    """`root`, and the objects that its code names, directly or through the functions it names."""
+    seen, pending = set(), [root]
+    while pending:
+        if id(found := pending.pop()) in seen:
+            continue
+        seen.add(id(found))
+        yield found
+        if hasattr(type(found), "to_function_proto"):
+            pending.append(getattr(found, "function", None))
+        elif isinstance(found, MethodType):
+            pending.append(found.__func__)
+        elif isinstance(found, FunctionType) and not is_library(found.__globals__):
+            names = sorted(_names(found.__code__))
+            near = [*map(found.__globals__.get, names), *contents(cells_of(found)).values()]
+            modules = [vars(each) for each in near if isinstance(each, ModuleType)]
+            pending += [*near, *(module.get(name) for module in modules for name in names)]
+            pending += [Opset("", int(x[5:])) for x in names if re.fullmatch(r"opset\d+", x)]
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = [_names(x) for x in code.co_consts if isinstance(x, CodeType)]
+    return set(code.co_names).union(*inner)
+
+
 @per_code
 def source_of(code: CodeType) -> str | None:
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename)
+    last = _last_lines("".join(lines)).get((code.co_firstlineno, code.co_name))
+    return None if last is None else "".join(lines[code.co_firstlineno - 1 : last])
+
+
+@functools.lru_cache(8)
+def _last_lines(text: str) -> dict[tuple[int, str], int | None]:
+    """Where each function ends, by its first line and name. `inspect` is many times slower."""
     try:
-        return None if code.co_name == "<lambda>" else inspect.getsource(code)
-    except (OSError, SyntaxError):
-        return None
+        pending: list[Any] = [*ast.parse(text).body]
+    except SyntaxError:
+        return {}
+    found = {}
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef):
+            found[[*node.decorator_list, node][0].lineno, node.name] = node.end_lineno
+        for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+            pending += getattr(node, field, ())
+    return found
 
 
 def definition(code: CodeType) -> ast.FunctionDef | None:
@@ -57,13 +105,8 @@ def definition(code: CodeType) -> ast.FunctionDef | None:
     if (text := source_of(code)) is None:
         return None
     indented = text[:1].isspace()
-    try:
-        tree: Any = ast.parse("if 1:\n" * indented + text)
-    except SyntaxError:
-        return None
+    tree: Any = ast.parse("if 1:\n" * indented + text)
     found = tree.body[0].body[0] if indented else tree.body[0]
-    if not isinstance(found, ast.FunctionDef) or found.name != code.co_name:
-        return None
     return ast.increment_lineno(found, code.co_firstlineno - 1 - indented)
 
 

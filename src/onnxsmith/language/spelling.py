@@ -86,14 +86,16 @@ def annotation(kind: ir.Type | None) -> str | None:
             return None
         if kind.shape is None:
             return f"{kind.dtype.name}[...]"
-        named = (
-            x if type(x) is int or x is None else None if x.anonymous else str(x)
-            for x in kind.shape
-        )  # type: ignore[union-attr]
-        return f"{kind.dtype.name}{plain(list(named))}" if kind.shape else kind.dtype.name
+        return kind.dtype.name + plain([*map(_size, kind.shape)]) * bool(kind.shape)
     if isinstance(kind, ir.SequenceType | ir.OptionalType) and _is_annotation(kind):
         return f"{type(kind).__name__.removesuffix('Type')}[{annotation(kind.elem_type)}]"
-    return kind and type_object(kind)
+    return None if kind is None else type_object(kind)
+
+
+def _size(size: ir.Dim | None) -> int | str | None:
+    if isinstance(size, ir.SymbolicDim):
+        return None if size.anonymous else str(size)
+    return size
 
 
 def type_object(kind: ir.Type | None) -> str:

@@ -48,6 +48,8 @@ class ModelEvaluator(Evaluator):
         if op.name.startswith("Optional") and not op.opset.domain:  # here, just a value or None
             held = args[0] if args else None
             return np.array(held is not None) if op.name == "OptionalHasElement" else held
+        if op.name == "Split" and len(args) > 1:
+            kwargs = {"_outputs": len(args[1]), **kwargs}
         key = _key(op, args, kwargs)
         if (found := self._runners.get(key)) is None:
             model = _model(op, args, dict(kwargs))
