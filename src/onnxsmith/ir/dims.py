@@ -429,4 +429,5 @@ def _bracketed(dim: Dim) -> str:
 
 
 def _not_static(dim: Dim) -> GraphError:
-    return GraphError("size-not-static", f"the size {dim} is dynamic, and a number is needed here")
+    message = f"the size {dim} is dynamic, and a number is needed here"
+    return GraphError("size-not-static", message, node=dim)

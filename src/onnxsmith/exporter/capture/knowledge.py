@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,8 @@ class Check:
 
     condition: Condition
     reason: str
-    location: Location | None = None
+    location: Location | None
+    raised: bool  # by the model itself
 
 
 class Hints(dict[Symbol, int]):
@@ -77,14 +78,15 @@ class Knowledge:
             self._solutions[key] = Solutions(self.record, wanted, self.hints)
         return self._solutions[key]
 
-    def settled(self, condition: Condition) -> bool | None:
+    def settled(self, condition: Condition, origin: Callable[[], Origin]) -> bool | None:
         """The condition's value, if the facts leave it only one."""
         for side, value in ((condition, True), (scalars.negation(condition), False)):
             if side in self.path or side in self.checks:
                 return value
         for value in (True, False):
             other: Any = scalars.negation(condition) if value else condition
-            if not self.solutions(other).count:
+            if not self.solutions(other).count:  # which is no proof, so it is kept as a check
+                self.require(scalars.negation(other), "the model branches on this", origin())
                 return value
         return None
 
@@ -94,18 +96,19 @@ class Knowledge:
             self.hints = Hints(self.hints | next(self.solutions(side).nearest(self.hints), {}))
         self.path.append(side)
 
-    def require(self, truth: Truth, reason: str, origin: Origin) -> None:
+    def require(self, truth: Truth, reason: str, origin: Origin, raised: bool = False) -> None:
         """Assume from now on that the present path implies `truth`."""
         if isinstance(truth, Condition) and truth.kind == "and":
             for part in truth.args:
-                self.require(part, reason, origin)
+                self.require(part, reason, origin, raised)
             return
         implied = scalars.negation(scalars.conjunction(*self.path, scalars.negation(truth)))
         if isinstance(implied, bool) or implied in self.checks:
             return
-        if not (implied.kind == "==" and self.equate(implied.args[0], 0, origin)):
-            self.checks[implied] = Check(implied, reason, origin.location)
-        if not self.hint(implied) and self.from_data(implied):
+        if implied.kind == "==":
+            self.equate(implied.args[0], 0, origin)
+        self.checks[implied] = Check(implied, reason, origin.location, raised)
+        if not self.hint(implied):
             self.hints = Hints(self.hints | next(self.solutions(implied).nearest(self.hints), {}))
 
     def equate(self, left: Dim, right: Dim, origin: Origin, *, or_one: bool = False) -> bool:

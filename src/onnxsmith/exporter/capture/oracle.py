@@ -91,7 +91,9 @@ class Oracle:
                     prediction.refusal = prediction.refusal or _disagreement(shape, tensor)
                 found.append(dim)
             strides = _symbolic_strides(tuple(found), tensor)
-            prediction.metas.append(self._knowledge.record.meta(tensor.dtype, tuple(found), strides))
+            prediction.metas.append(
+                self._knowledge.record.meta(tensor.dtype, tuple(found), strides)
+            )
         prediction.unknown = list(renamed.values())
         return prediction
 
@@ -121,31 +123,56 @@ class Oracle:
 
         def stand_in(item: Any) -> Any:
             if type(item) is not Ref:
-                return device if isinstance(item, torch.device) else self._knowledge.hint(item, hints)
+                return (
+                    device if isinstance(item, torch.device) else self._knowledge.hint(item, hints)
+                )
             meta = item.meta
-            sizes, strides = ([self._knowledge.hint(d, hints) for d in ds] for ds in (meta.dims, meta.strides))
+            sizes, strides = (
+                [self._knowledge.hint(d, hints) for d in ds] for ds in (meta.dims, meta.strides)
+            )
             span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
             memory = torch.empty(span, dtype=meta.dtype, device=device)
             if fill is not None:
-                memory.fill_(fill if meta.dtype.is_floating_point or meta.dtype == torch.bool else 1 - fill)
+                memory.fill_(
+                    fill if meta.dtype.is_floating_point or meta.dtype == torch.bool else 1 - fill
+                )
             tensors.append(memory.as_strided(sizes, strides))
             return tensors[-1]
 
         real_args, real_kwargs = walk(stand_in, args, list), walk(stand_in, kwargs, list)
         real_kwargs.pop("generator", None)
         if any(a.name == "device" and a.keyword_only for a in schema_of(operator).arguments):
-            real_kwargs |= {"device": device, "pin_memory": None} if "pin_memory" in kwargs else {"device": device}
+            real_kwargs |= (
+                {"device": device, "pin_memory": None}
+                if "pin_memory" in kwargs
+                else {"device": device}
+            )
         is_view = operator is aten.view.default  # strides are approximate, so view might refuse
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([], enabled=fill is not None and schema_of(operator).random):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.random.fork_rng([], enabled=fill is not None and schema_of(operator).random),
+        ):
             result = (aten.reshape.default if is_view else operator)(*real_args, **real_kwargs)
         aliases = [
-            0 if is_view else next((i for i, x in enumerate(tensors) if isinstance(y, torch.Tensor) and is_alias(x, y)), None)
+            0
+            if is_view
+            else next(
+                (
+                    i
+                    for i, x in enumerate(tensors)
+                    if isinstance(y, torch.Tensor) and is_alias(x, y)
+                ),
+                None,
+            )
             for y in flatten(result)
         ]
         return _Run(result, aliases, hints)
 
     def _sizes_ignore_data(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        if any(tag in operator.tags for tag in _SIZED_BY_NUMBERS) and operator is not aten.index.Tensor:
+        if (
+            any(tag in operator.tags for tag in _SIZED_BY_NUMBERS)
+            and operator is not aten.index.Tensor
+        ):
             return False
         try:
             self._run_once(operator, args, kwargs, self._knowledge.hints, None)
@@ -170,12 +197,17 @@ class Oracle:
         with builder, facts.listening() as prediction.equalities:
             results = invoke(request, *walk(_placeholder, (args, kwargs)), self._custom)
         prediction.requirements = request.requirements
-        return [(x.real if isinstance(x, Complex) else x).shape if x is not None else None for x in results]
+        return [
+            (x.real if isinstance(x, Complex) else x).shape if x is not None else None
+            for x in results
+        ]
 
 
 def _placeholder(item: Any) -> Any:
     if isinstance(item, Formula | Condition):
-        return Number(Value(None, DataType.DOUBLE if isinstance(item, Formula) else DataType.BOOL, ()))
+        return Number(
+            Value(None, DataType.DOUBLE if isinstance(item, Formula) else DataType.BOOL, ())
+        )
     if type(item) is not Ref:
         return item
     dtype = data_type(item.meta.dtype)

@@ -11,18 +11,19 @@ from typing import Any
 
 from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.scalars import Formula
-from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.tensors import DATA_TYPES
+from onnxsmith.exporter.torch_internals import schema_of, torch
 from onnxsmith.ir import Dim, Origin, TensorType
 from onnxsmith.ir.dims import Symbol
-from onnxsmith.exporter.tensors import DATA_TYPES
 
 
 class Control(enum.Enum):
     """The operators of the record that are not torch's. Their arguments are given here."""
 
     IF = "condition, the results if it holds, the results if not"
-    WHILE = "first values, parameters, next values, whether to start, whether to go on"
+    WHILE = "first values, whether to start, parameters, next values, whether to go on"
     SCAN = "first values, tensors to scan, parameters, next values, values to stack"
+    PARAMETERS = "none; its results are the parameters of a loop's body"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,7 @@ class Meta:
 
 @dataclass(eq=False, slots=True)
 class Ref:
-    """One tensor that never changes: a result of `call`, a weight, an input or a loop parameter."""
+    """One tensor that never changes: a result of `call`, a weight or an input."""
 
     meta: Meta
     call: Call | None = None
@@ -62,6 +63,13 @@ class Call:
     origin: Origin
     serial: int  # larger than that of each call that it depends on
     outputs: tuple[Ref | None, ...] = ()
+    refusal: Exception | None = None  # why it has no ONNX form, which matters only if it is used
+
+    @property
+    def is_random(self) -> bool:
+        return not isinstance(self.operator, Control) and draws(
+            self.operator, self.args, self.kwargs
+        )
 
     def __repr__(self) -> str:
         return f"{self.operator}{self.args}"
@@ -123,6 +131,16 @@ class Record:
                 yield from self.refs_in(self.definitions.get(leaf, leaf))
 
 
+def draws(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call uses random numbers. Dropout and its kin do only when switched on."""
+    schema = schema_of(operator)
+    if not schema.random:
+        return False
+    given = {formal.name: formal.default for formal in schema.arguments}
+    given |= dict(zip(given, args)) | kwargs
+    return all(given.get(name, 1) != 0 for name in ("train", "training", "dropout", "dropout_p"))
+
+
 def contiguous_strides(dims: tuple[Dim, ...]) -> tuple[Dim, ...]:
     strides: list[Dim] = [1]
     for dim in dims[:0:-1]:
@@ -149,7 +167,11 @@ def key_of(args: Iterable[Any]) -> tuple[Any, ...]:
     """A key for arguments that tells 1 from 1.0 and True, and 0.0 from -0.0."""
     return tuple(
         [
-            key_of(item) if (kind := type(item)) is tuple else (kind, repr(item)) if kind in _LOOSE else item
+            key_of(item)
+            if (kind := type(item)) is tuple
+            else (kind, repr(item))
+            if kind in _LOOSE
+            else item
             for item in args
         ]
     )

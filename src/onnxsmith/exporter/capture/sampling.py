@@ -116,7 +116,9 @@ def _edges(conditions: Sequence[Condition], record: Record) -> set[int]:
     constants = {abs(int(c)) for c in _constants(conditions, record) if 1 < abs(c) < 2**40}
     pairs = itertools.permutations(sorted(constants)[-8:], 2)
     mixed = [n for a, b in pairs for n in (a * b, a * b + a, a // b) if n < 2**40]
-    return {sign * n + step for n in (*constants, *mixed) for step in (-1, 0, 1) for sign in (1, -1)}
+    return {
+        sign * n + step for n in (*constants, *mixed) for step in (-1, 0, 1) for sign in (1, -1)
+    }
 
 
 def _constants(items: Sequence[Any], record: Record) -> Iterator[float]:

@@ -53,7 +53,9 @@ def formula(name: str, *args: Any) -> Any:
 class _Environment:
     """Answers what torch would ask of a ShapeEnv, without ever assuming anything."""
 
-    def evaluate_sym_node(self, node: ScalarNode, *_: Any, fallback_value: Any = None, **__: Any) -> Any:
+    def evaluate_sym_node(
+        self, node: ScalarNode, *_: Any, fallback_value: Any = None, **__: Any
+    ) -> Any:
         return node.guard_bool() if fallback_value is None else node.known_or(fallback_value)
 
     def _maybe_evaluate_static(self, scalar: Any, **_: Any) -> Any:
@@ -185,7 +187,11 @@ def _ratio(value: Any) -> tuple[Dim, Dim] | None:
 def _whole(name: str, value: Any) -> Any:
     """The "floor", "ceil", "round" or "trunc" of a float, as a dim."""
     if not isinstance(value, Formula):
-        return (round if name == "round" else getattr(math, name))(value) if _is_float(value) else value
+        return (
+            (round if name == "round" else getattr(math, name))(value)
+            if _is_float(value)
+            else value
+        )
     ratio = _ratio(value)
     if ratio and (ratio[1] == 1 or name == "floor"):
         return ratio[0] // ratio[1]
@@ -239,10 +245,15 @@ _METHODS: dict[str, Callable[..., Any]] = {
     **{name: _arithmetic(name, getattr(operator, name)) for name in ("add", "sub", "mul", "neg")},
     **{name: functools.partial(_whole, name) for name in ("floor", "ceil", "trunc")},
     **{f"sym_{name}": functools.partial(formula, name) for name in scalars.FUNCTIONS},
-    **dict.fromkeys(["truediv", "int_truediv", "float_truediv"], functools.partial(formula, "truediv")),
+    **dict.fromkeys(
+        ["truediv", "int_truediv", "float_truediv"], functools.partial(formula, "truediv")
+    ),
     **dict.fromkeys(["floordiv", "int_floordiv"], operator.floordiv),
     **dict.fromkeys(["pow", "float_pow"], functools.partial(formula, "pow")),
-    **{f"bitwise_{name.strip('_')}": _pinned(getattr(operator, name)) for name in ("and_", "or_", "xor")},
+    **{
+        f"bitwise_{name.strip('_')}": _pinned(getattr(operator, name))
+        for name in ("and_", "or_", "xor")
+    },
     "pow_by_natural": _power,
     "mod": _mod,
     "pos": lambda a: a,

@@ -1,0 +1,15 @@
+"""PyTorch to ONNX: capture, lowering, dynamic shapes and `Program`."""
+
+from onnxsmith.exporter.api import export
+from onnxsmith.exporter.program import Program
+from onnxsmith.exporter.spellings import (
+    from_dynamic_axes_to_dynamic_shapes,
+    from_dynamic_shapes_to_dynamic_axes,
+)
+
+__all__ = [
+    "Program",
+    "export",
+    "from_dynamic_axes_to_dynamic_shapes",
+    "from_dynamic_shapes_to_dynamic_axes",
+]

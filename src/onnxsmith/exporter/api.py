@@ -1,0 +1,114 @@
+"""`export`: module, captured aten ops, ONNX graph, optimized graph, verified file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from onnxsmith import diagnostics, ir
+from onnxsmith.exporter import options
+from onnxsmith.exporter.assembly import Assembly
+from onnxsmith.exporter.axes import Axes
+from onnxsmith.exporter.capture import capture
+from onnxsmith.exporter.models import declared_by, source_of
+from onnxsmith.exporter.program import Program
+from onnxsmith.exporter.signature import Signature
+from onnxsmith.exporter.spellings import Declared, read_dynamic_axes, read_dynamic_shapes
+from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.ir.collector import collector_paused
+
+
+def export(
+    model: Any,
+    args: Any = (),
+    f: str | os.PathLike[str] | IO[bytes] | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    dynamic_shapes: Any = None,
+    dynamic_axes: Mapping[str, Any] | None = None,
+    external_data: bool | None = None,
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool | None = False,
+    custom_translation_table: Mapping[Any, Any] | None = None,
+    optimize: bool = True,
+    verify: bool = True,
+    verbose: bool | None = None,
+    report: bool | str | os.PathLike[str] | None = False,
+    artifacts_dir: str | os.PathLike[str] = ".",
+    **torch_options: Any,
+) -> Program:
+    """Export a module, a function or an `ExportedProgram` to ONNX, as `torch.onnx.export` does.
+
+    The model is traced on `args` and `kwargs`, optimized, compared with PyTorch unless `verify` is
+    false, and written to `f`, a path or a binary file. If anything fails, `f` is left as it was.
+    """
+    title = "onnxsmith export"
+    with diagnostics.reporting(
+        report, artifacts_dir=artifacts_dir, title=title, verbose=verbose
+    ) as context:
+        options.check_torch_options(torch_options)
+        options.check_names(input_names=input_names, output_names=output_names)
+        options.check_destination(f)
+        opset_version = options.checked_opset(opset_version)
+        custom = options.checked_translations(custom_translation_table)
+        source = source_of(model, args, kwargs)
+        signature = Signature(*source, input_names)
+        declared, labels = _declared(model, signature, dynamic_shapes, dynamic_axes)
+        axes = Axes(signature.inputs, declared)
+        with collector_paused():
+            with diagnostics.stage("capture"):
+                trace = capture(source.model, signature, axes, opset_version, custom)
+            assembly = Assembly(
+                *(trace, signature, axes, opset_version),
+                name=getattr(source.model, "__name__", type(source.model).__name__),
+                output_names=output_names or (),
+                output_labels=labels,
+                custom=custom,
+                export_params=export_params,
+                keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
+                optimize=optimize,
+            )
+            program = Program(assembly)
+        program.diagnostics = context.diagnostics
+        _deliver(program, source.model, f, external_data, verify)
+    return program
+
+
+def _declared(
+    model: Any, signature: Signature, dynamic_shapes: Any, dynamic_axes: Any
+) -> tuple[Declared, Declared]:
+    """The inputs' axes and the outputs' labels. `dynamic_shapes` wins where both spellings speak."""
+    declared, labels = read_dynamic_axes(signature, {} if dynamic_axes is None else dynamic_axes)
+    if dynamic_shapes is not None:
+        declared |= {
+            n: axes for n, axes in read_dynamic_shapes(signature, dynamic_shapes).items() if axes
+        }
+    if not declared and isinstance(model, torch.export.ExportedProgram):
+        declared = declared_by(model, signature)
+    return declared, labels
+
+
+def _deliver(
+    program: Program, model: Any, f: Any, external_data: bool | None, verify: bool
+) -> None:
+    """Verify the very file that is to be delivered, where there is a path for one."""
+    if verify:
+        from onnxsmith.exporter.verification import verify_program
+    if verify and isinstance(f, str | os.PathLike):
+        program.check_weights()
+        with (
+            diagnostics.stage("save"),
+            ir.staged(program.model, Path(f), external_data=external_data) as file,
+        ):
+            verify_program(program, model, file)
+        return
+    if verify:
+        verify_program(program, model, None)
+    if f is not None:
+        with diagnostics.stage("save"):
+            program.save(f, external_data=external_data)

@@ -1,0 +1,129 @@
+"""From a trace to a finished model: inputs, weights, names, optimization and metadata."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxsmith import diagnostics, ir, ops
+from onnxsmith._version import __version__
+from onnxsmith.exporter.axes import Axes
+from onnxsmith.exporter.capture import Trace
+from onnxsmith.exporter.capture.record import Ref
+from onnxsmith.exporter.signature import Signature, bad_call, unique_names
+from onnxsmith.exporter.spellings import Declared, unknown_name
+from onnxsmith.exporter.tensors import TorchTensor
+from onnxsmith.exporter.translation import Translation, edge_type
+from onnxsmith.ir import Graph, Model, SymbolicDim, Value
+from onnxsmith.optimizer import optimize
+
+CHECKS_KEY = "onnxsmith.input_checks"
+
+
+@dataclass
+class Assembly:
+    """All that it takes to build the model again, as other weights or a search for a fault need."""
+
+    trace: Trace
+    signature: Signature
+    axes: Axes
+    opset_version: int
+    name: str = "main"
+    output_names: Sequence[str] = ()
+    output_labels: Declared = field(default_factory=dict)
+    custom: dict[Any, Callable[..., Any]] = field(default_factory=dict)
+    export_params: bool = True
+    keep_initializers_as_inputs: bool = False
+    optimize: bool = True
+    weights: dict[Ref, ir.Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if len(self.output_names) > len(self.trace.results):
+            count = len(self.trace.results)
+            raise bad_call(f"output_names has {len(self.output_names)} names for {count} outputs")
+        if not self.trace.results:
+            raise bad_call("the model returns no tensor")
+        for ref in self.trace.weights:
+            self._tensor(ref)
+
+    def build(self) -> Model:
+        with diagnostics.stage("translate"):
+            model, _ = self.translate()
+        _count_operators("operators before", model)
+        if self.optimize:
+            with diagnostics.stage("optimize"):
+                optimize(model, infer_shapes=False)
+        self.finish(model)
+        _count_operators("operators after", model)
+        return model
+
+    def translate(self) -> tuple[Model, dict[Ref, Value]]:
+        """The model as the lowerings make it, and the value of each ref in its main graph."""
+        trace, graph = self.trace, Graph(name=self.name)
+        sources = {ref: self._input(ref, graph) for ref in trace.inputs}
+
+        def weight(ref: Ref) -> Value:
+            is_offered = not self.export_params or self.keep_initializers_as_inputs
+            if not (is_offered and ref.name and ref not in trace.weights_read):
+                return ir.constant(self._tensor(ref), name=ref.name)
+            value = self._input(ref, graph)
+            value.default = self._tensor(ref) if self.export_params else None
+            return value
+
+        defaults = [*trace.output_names, *(f"{ref.name}_updated" for ref in trace.updates)]
+        names = unique_names(
+            self.output_names, defaults, "output_names", (r.name or "" for r in trace.inputs)
+        )
+        translation = Translation(trace, sources, weight, self.custom)
+        translation.build(graph, opsets := {"": self.opset_version}, names)
+        model = Model(
+            graph, opset_imports=opsets, producer_name="onnxsmith", producer_version=__version__
+        )
+        return model, translation.values
+
+    def finish(self, model: Model) -> None:
+        """Make a translated model, optimized or not, valid and ready to run."""
+        ops.legalize(model)
+        model.ir_version = ops.ir_version_for(model.opset_imports)
+        self._label_outputs(model.graph)
+        if self.trace.checks:
+            checks = [
+                {"condition": str(c.condition), "reason": c.reason} for c in self.trace.checks
+            ]
+            model.metadata_props[CHECKS_KEY] = json.dumps(checks)
+
+    def named_weights(self) -> Mapping[str, Ref]:
+        return {ref.name: ref for ref in self.trace.weights if ref.name}
+
+    def _tensor(self, ref: Ref) -> ir.Tensor:
+        if ref not in self.weights:
+            self.weights[ref] = TorchTensor(ref.weight, ref.name)
+        return self.weights[ref]
+
+    def _input(self, ref: Ref, graph: Graph) -> Value:
+        graph.inputs.append(value := Value(ref.name))
+        value.type = edge_type(ref.meta)
+        return value
+
+    def _label_outputs(self, graph: Graph) -> None:
+        """A label goes on a dynamic axis unless the inputs' own names say its size."""
+        outputs = {value.name: value for value in graph.outputs}
+        for name, labels in self.output_labels.items():
+            if name not in outputs:
+                raise unknown_name(name, self.signature)
+            shape = list(outputs[name].shape or ())
+            taken = {symbol.name for symbol in self.axes.example}
+            for axis, label in labels.items():
+                dim = shape[axis] if -len(shape) <= axis < len(shape) else None
+                if isinstance(dim, SymbolicDim) and isinstance(label, str):
+                    is_unnamed = dim.atom in self.axes.unnamed or dim.atom not in self.axes.example
+                    if is_unnamed and label not in taken:
+                        shape[axis] = ir.dims.symbol(label)
+            outputs[name].shape = tuple(shape)
+
+
+def _count_operators(group: str, model: Model) -> None:
+    for node in model.graph.all_nodes():
+        diagnostics.count(group, node.op_type)

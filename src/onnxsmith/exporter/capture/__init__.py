@@ -1,0 +1,7 @@
+"""Running a model on tensors without data, to record what it computes."""
+
+from onnxsmith.exporter.capture import questions as questions
+from onnxsmith.exporter.capture import strided as strided
+from onnxsmith.exporter.capture.session import Trace, capture
+
+__all__ = ["Trace", "capture"]

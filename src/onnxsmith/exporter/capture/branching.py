@@ -1,0 +1,251 @@
+"""Following both sides of each Python branch on a size or a value.
+
+The module that holds a branch is run once for each way through it, and the results are joined as
+it returns, so branches in different modules do not multiply. Where they cannot be joined, the
+trace starts again with the module's parent in that role, and so on up to the model itself.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from onnxsmith.diagnostics import ExportError, shorten
+from onnxsmith.exporter.capture.joining import Side, Unjoinable, join
+from onnxsmith.exporter.capture.knowledge import Hints
+from onnxsmith.exporter.capture.scalars import Condition, negation
+from onnxsmith.exporter.capture.snapshot import Snapshot, refill
+from onnxsmith.exporter.capture.traced import Traced, owner
+from onnxsmith.exporter.torch_internals import call_module, has_hooks
+
+if TYPE_CHECKING:
+    from onnxsmith.exporter.capture.tracer import Tracer
+
+MOST_DECISIONS = 40  # in one run of one module
+MOST_PATHS = 128  # through one module
+
+
+class Restart(BaseException):
+    """The trace has learnt how to do better. It is no Exception, so the model cannot catch it."""
+
+
+class Abort(BaseException):
+    """Carries an error of ours past the model's own `except` clauses."""
+
+
+@dataclass
+class _Scope:
+    module_class: type | None  # None for the model itself and for bodies of control flow
+    depth: int
+    born: int
+    decisions: list[Any] = field(default_factory=list)
+    paths: int = 0
+
+
+class Branches:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._knowledge = tracer, tracer.knowledge
+        self.paths_of: dict[int, str] = {}
+        self._modules: list[Any] = []
+        self._scopes: list[_Scope] = []
+        self._branching: set[type] = set()
+        self._unjoinable: set[type] = set()
+
+    def module_path(self) -> str | None:
+        paths = (self.paths_of.get(id(module)) for module in reversed(self._modules))
+        return next((path for path in paths if path is not None), None) or None
+
+    def call_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._tracer.shims.prepare(type(module))
+        self._modules.append(module)
+        try:
+            if type(module) not in self._branching:
+                return call_module(module, *args, **kwargs)
+            if has_hooks(module):  # a hook may change what no snapshot sees
+                self._give_up(type(module))
+            run = functools.partial(call_module, module, *args, **kwargs)
+            return self.explore(run, (module, args, kwargs), type(module))
+        finally:
+            self._modules.pop()
+
+    def decide(self, condition: Condition) -> bool:
+        knowledge, scope = self._knowledge, self._scopes[-1]
+        if (settled := knowledge.settled(condition, self._tracer.origin)) is not None:
+            return settled
+        if self._tracer.shims.repair(sys._getframe(1), for_number=False):
+            raise Restart
+        for module in reversed(self._modules[scope.depth :]):
+            if type(module) not in self._unjoinable and self.paths_of.get(id(module)) != "":
+                self._branching.add(type(module))
+                raise Restart
+        if len(scope.decisions) == MOST_DECISIONS:
+            raise self._tracer.error(
+                "too-many-branches",
+                "a Python loop runs for as long as a size or a tensor's value says",
+                fix="write it with torch.while_loop(cond_fn, body_fn, carried_inputs)",
+            )
+        taken = bool(knowledge.hint(condition))
+        knowledge.branches.setdefault(condition, self._tracer.origin())
+        knowledge.follow(side := condition if taken else negation(condition))  # type: ignore[arg-type]
+        scope.decisions.append((side, self._tracer.origin()))
+        return taken
+
+    def about_to_reshape(self, tensor: Traced) -> None:
+        """A change of shape in place cannot be undone, so the tensor must be the scope's own."""
+        for scope in self._scopes:
+            if scope.module_class and tensor.born < scope.born:
+                self._give_up(scope.module_class)
+
+    def explore(
+        self, run: Callable[[], Any], state: Iterable[Any] = (), module_class: type | None = None
+    ) -> Any:
+        """Call `run` once for each way through it, and return one result that stands for all.
+
+        `state` is put back between the runs. Changes to it are kept only for a module.
+        """
+        tracer, knowledge = self._tracer, self._knowledge
+        scope = _Scope(module_class, len(self._modules), tracer.memory.now())
+        snapshot, hints, draws = Snapshot(state), knowledge.hints, tracer.draws
+        outer_path, most_draws = knowledge.path, draws
+
+        def follow(forced: list[Any]) -> Side | Exception:
+            nonlocal most_draws
+            knowledge.path, knowledge.hints, tracer.draws = list(outer_path), Hints(hints), draws
+            for side, _ in forced:
+                knowledge.follow(side)
+            scope.decisions = decisions = list(forced)
+            outcome = self._run_once(run, scope, snapshot)
+            most_draws = max(most_draws, tracer.draws)
+            hints.update({s: n for s, n in knowledge.hints.items() if s not in hints})
+            for position in reversed(range(len(forced), len(decisions))):
+                side, origin = decisions[position]
+                scope.paths += 1
+                if scope.paths == MOST_PATHS:
+                    raise Abort(_too_many_paths(origin))
+                other = follow([*decisions[:position], (negation(side), origin)])
+                knowledge.path = [*outer_path, *(earlier for earlier, _ in decisions[:position])]
+                outcome = self._joined(side, origin, outcome, other, scope)
+            return outcome
+
+        self._scopes.append(scope)
+        try:
+            outcome = follow([])
+        finally:
+            self._scopes.pop()
+            knowledge.path, knowledge.hints, tracer.draws = outer_path, hints, most_draws
+        if isinstance(outcome, Exception):
+            raise outcome
+        self._resume(outcome, scope)
+        return outcome.result
+
+    def _run_once(
+        self, run: Callable[[], Any], scope: _Scope, snapshot: Snapshot
+    ) -> Side | Exception:
+        tracer, memory = self._tracer, self._tracer.memory
+        calls, writes, pins = len(tracer.log), len(memory.journal), len(tracer.pins)
+        changes = None
+        try:
+            result = run()
+            changes = snapshot.undo()
+            changes = changes if scope.module_class else []
+            structure, found, numbers = snapshot.describe(
+                [result, *([id(c).to_bytes(8), new] for c, new in changes)]
+            )
+            tensors = [memory.stand_in(tensor) for tensor in found]
+            refs = [memory.read(tensor) for tensor in tensors]
+        except Exception as error:
+            if not scope.decisions or self._knowledge.on_example() or not _rejects_input(error):
+                changes = None if scope.decisions or not scope.module_class else []
+                raise
+            memory.undo(writes, scope.born)
+            del tracer.pins[pins:]
+            return error
+        finally:
+            if changes is None:
+                snapshot.undo()
+        written = memory.undo(writes, scope.born)
+        return Side(result, changes, structure, tensors, refs, numbers, written, tracer.log[calls:])
+
+    def _joined(
+        self,
+        side: Condition,
+        origin: Any,
+        this: Side | Exception,
+        other: Side | Exception,
+        scope: _Scope,
+    ) -> Side | Exception:
+        if isinstance(this, Side) and isinstance(other, Side):
+            try:
+                return join(
+                    self._tracer, side, origin, this, other, scope.born, not scope.module_class
+                )
+            except Unjoinable as problem:
+                if scope.module_class:
+                    self._give_up(scope.module_class)
+                message = f"the two sides of a branch on {side} return {problem}"
+                fix = "return the same structure and types on both sides, or make the axis static"
+                raise Abort(
+                    ExportError(
+                        "branch-mismatch",
+                        message,
+                        location=origin.location,
+                        module_path=origin.module_path,
+                        fix=fix,
+                    )
+                ) from None
+        if isinstance(this, Exception) and isinstance(other, Exception):
+            return this
+        good, error, holds = (
+            (this, other, side) if isinstance(this, Side) else (other, this, negation(side))
+        )
+        self._knowledge.require(
+            holds, shorten(f"{type(error).__name__}: {error}", 200), origin, raised=True
+        )
+        return good
+
+    def _resume(self, side: Side, scope: _Scope) -> None:
+        """Leave Python's objects and the tensors as the joined side has them."""
+        memory = self._tracer.memory
+        for container, contents in side.changes:
+            refill(container, contents)
+        for tensor, ref in side.written.values():
+            memory.write(tensor, ref)
+        for tensor, ref in zip(side.tensors, side.refs):
+            if tensor.born > scope.born and memory.read(tensor) is not ref:
+                memory.become(tensor, memory.wrap(ref))
+        for tensor in side.ambiguous if scope.module_class else ():
+            owner(tensor).on_write = functools.partial(self._give_up, scope.module_class)
+
+    def _give_up(self, module_class: Any) -> None:
+        self._branching.discard(module_class)
+        self._unjoinable.add(module_class)
+        raise Restart
+
+
+def _rejects_input(error: Exception) -> bool:
+    """Whether eager PyTorch would raise this too, so that tracing is not to blame."""
+    if getattr(error, "rejected", False) or isinstance(error, IndexError | ZeroDivisionError):
+        return True
+    frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
+    package = frame.f_globals.get("__name__", "").split(".")
+    if package[0] == "onnxsmith" or (
+        package[0] == "torch" and package[1:2] not in ([], ["nn"], ["functional"])
+    ):
+        return False
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return instruction in ("RAISE_VARARGS", "UNPACK_SEQUENCE")
+
+
+def _too_many_paths(origin: Any) -> ExportError:
+    return ExportError(
+        "too-many-branches",
+        f"there are more than {MOST_PATHS} ways through the branches of one function",
+        location=origin.location,
+        module_path=origin.module_path,
+        fix="use torch.where or torch.cond, or move each branch into a submodule",
+    )

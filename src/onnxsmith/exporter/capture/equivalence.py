@@ -1,0 +1,90 @@
+"""Whether two traces compute the same thing for the sizes that meet a condition."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from onnxsmith.exporter.capture.record import Call, Control, Ref, key_of, walk
+from onnxsmith.exporter.capture.sampling import Solutions
+from onnxsmith.exporter.capture.scalars import Condition, Formula
+from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.ir import SymbolicDim, dims
+
+# These keep the order of the elements, so only their last sizes matter.
+_RESHAPES = {
+    *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.squeeze),
+    *(aten.unsqueeze, aten.alias, aten.detach, aten.contiguous, aten.clone, aten.to, aten._to_copy),
+}
+# These change nothing if they change no size.
+_RESIZES = {aten.slice, aten.narrow, aten.expand, aten.expand_as, aten.repeat, aten.broadcast_to}
+_NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
+_MOVES = {aten.pad, aten.constant_pad_nd, aten.roll}
+
+
+class Forms:
+    """Gives each tensor a form, which it shares with those that equal it in all of `cases`."""
+
+    def __init__(self, cases: Solutions, calls: Iterable[Call]) -> None:
+        self._cases = cases
+        self._forms: dict[Ref, Any] = {}
+        self._numbers: dict[Any, int] = {}
+        for call in sorted(set(calls), key=lambda call: call.serial):
+            for ref in filter(None, call.outputs):
+                self._forms[ref] = self._simplified(call, ref) or self._general(call, ref)
+
+    def of(self, item: Any) -> Any:
+        if type(item) is Ref:
+            sizes = self._sizes(item)
+            return (
+                ("empty", item.meta.dtype, sizes)
+                if 0 in sizes
+                else (self._forms.get(item, item), sizes)
+            )
+        return (
+            self._cases.fingerprint(item)
+            if isinstance(item, SymbolicDim | Formula | Condition)
+            else item
+        )
+
+    def _sizes(self, ref: Ref) -> tuple[Any, ...]:
+        return tuple(map(self.of, ref.meta.dims))
+
+    def _general(self, call: Call, ref: Ref) -> Any:
+        if call.is_random or call.operator is Control.PARAMETERS:
+            return ref
+        args = call.args
+        if call.operator is aten.scaled_dot_product_attention.default:
+            args += (None, 0.0, False)[len(args) - 3 :]
+            if self.of(dims.maximum(args[1].meta.dims[-2], 1)) == 1:
+                args = (*args[:5], False)  # with one key, causality hides nothing
+        key = call.operator, ref.index, key_of(walk(self.of, (args, *sorted(call.kwargs.items()))))
+        return "call", self._numbers.setdefault(key, len(self._numbers))
+
+    def _simplified(self, call: Call, ref: Ref) -> Any:
+        """The form of the argument whose elements the call merely passes on, if there is one."""
+        if call.operator is Control.IF:
+            taken = self.of(call.args[0])
+            source = call.args[1 if taken else 2][ref.index] if isinstance(taken, bool) else None
+        elif isinstance(call.operator, Control):
+            source = None
+        else:
+            source = self._passed_on(call.operator.overloadpacket, call, ref)
+        if type(source) is not Ref or source.meta.dtype != ref.meta.dtype:
+            return None
+        return self._forms.get(source, source)
+
+    def _passed_on(self, family: Any, call: Call, ref: Ref) -> Any:
+        first, *rest = call.args or (None,)
+        if family in _RESHAPES:
+            return first
+        if family in (aten.cat, aten.concat):
+            filled = [part for part in first if 0 not in self._sizes(part)]
+            return filled[0] if len(filled) == 1 else None
+        if family in _RESIZES:
+            return first if self._sizes(first) == self._sizes(ref) else None
+        if family in _MOVES:
+            return first if not any(map(self.of, rest[0])) else None
+        if family in _NEUTRAL and len(rest) == 1 and not call.kwargs and type(rest[0]) is not Ref:
+            return first if self.of(rest[0]) == _NEUTRAL[family] else None
+        return None

@@ -1,0 +1,65 @@
+"""Operators that write to an argument, as their pure forms and a write."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from onnxsmith.exporter.capture.record import flatten
+from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.torch_internals import schema_of, torch
+
+if TYPE_CHECKING:
+    from onnxsmith.exporter.capture.tracer import Tracer
+
+
+@cache
+def pure_form(operator: Any) -> Any:
+    """The overload that returns what this one writes, or None."""
+    schema = schema_of(operator)
+    wanted = [a.type for a in schema.arguments if not (a.written and a.keyword_only)]
+    name = schema.name
+    name = (
+        "__" + name[3:]
+        if name.startswith("__i")
+        else name
+        if name.endswith("__")
+        else name.removesuffix("_")
+    )
+    namespace = getattr(torch.ops, operator.namespace)
+    for packet in filter(None, (getattr(namespace, n, None) for n in (f"{name}_functional", name))):
+        for overload in (getattr(packet, each) for each in packet.overloads()):
+            formals = schema_of(overload).arguments
+            extra = formals[len(wanted) :]
+            fits = [a.type for a in formals[: len(wanted)]] == wanted
+            if fits and all(a.has_default for a in extra) and not schema_of(overload).writes:
+                return overload
+    return None
+
+
+def mutate(tracer: Tracer, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    schema, memory = schema_of(operator), tracer.memory
+    given = dict(zip((formal.name for formal in schema.arguments), args)) | kwargs
+    written = [given[formal.name] for formal in schema.arguments if formal.written]
+    outs = {formal.name for formal in schema.arguments if formal.written and formal.keyword_only}
+    kept = {name: value for name, value in kwargs.items() if name not in outs}
+    if schema.reshapes_in_place:  # as in unsqueeze_: the object turns into a view of its old self
+        tensor = memory.stand_in(args[0])
+        if tensor is not args[0]:
+            raise tracer.error("unsupported-write", f"{schema.name} changes the shape of a weight")
+        tracer.branches.about_to_reshape(tensor)
+        memory.become(old := memory.wrap(memory.read(tensor)), tensor)
+        memory.become(tensor, tracer.dispatch(pure_form(operator), (old, *args[1:]), kept))
+        return tensor
+    results = flatten(tracer.dispatch(pure_form(operator), args, kept))
+    targets = flatten(written)
+    returned = results[: -len(targets)]  # the pure form gives these first, then what is written
+    for target, result in zip(targets, results[-len(targets) :]):
+        if result.dtype != target.dtype:
+            result = tracer.dispatch(aten.to.dtype, (result, target.dtype), {})
+        if outs and memory.read(result).meta.dims != memory.read(target).meta.dims:
+            memory.become(memory.stand_in(target), result)  # out= resizes
+        else:
+            memory.write(target, memory.read(result))
+    answer = returned or written
+    return None if not schema.returns else answer[0] if schema.returns == 1 else tuple(answer)

@@ -1,0 +1,104 @@
+"""Operators that hand Python a number, or whose result's rank depends on a size."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxsmith.exporter.capture import scalars
+from onnxsmith.exporter.capture.scalars import Formula
+from onnxsmith.exporter.capture.symbolic import current_tracer, to_torch
+from onnxsmith.exporter.capture.traced import Traced
+from onnxsmith.exporter.lowering.registry import aten, decomposes
+from onnxsmith.exporter.torch_internals import torch, untraced
+
+
+@decomposes(aten.item, aten._local_scalar_dense)
+def item(x: Any) -> Any:
+    tracer = current_tracer()
+    if (value := tracer.value_of(x)) is not None:
+        with untraced():
+            return value.item()
+    if x.is_complex():
+        raise tracer.error("unsupported-type", "a complex tensor is made a Python number")
+    torch._check(x.numel() == 1, lambda: "only a tensor of one element can become a Python number")
+    element = Formula("item", (tracer.memory.read(x),))
+    if x.dtype == torch.bool:
+        return to_torch(scalars.is_nonnegative(tracer.record.symbol_for(element, 0, 1) - 1))
+    return to_torch(element if x.is_floating_point() else tracer.record.symbol_for(element))
+
+
+@decomposes(aten.is_nonzero)
+def is_nonzero(x: Any) -> bool:
+    return bool((x if x.dtype == torch.bool else x != 0).item())
+
+
+@decomposes(aten.is_same_size)
+def is_same_size(x: Any, y: Any) -> bool:
+    return x.ndim == y.ndim and all(a == b for a, b in zip(x.shape, y.shape))
+
+
+@decomposes(aten.equal)
+def equal(x: Any, y: Any) -> bool:
+    return is_same_size(x, y) and bool((x == y).all())
+
+
+@decomposes(aten.allclose)
+def allclose(x: Any, y: Any, *tolerances: Any, **options: Any) -> bool:
+    return bool(torch.isclose(x, y, *tolerances, **options).all())
+
+
+@decomposes(aten.sym_size, aten.size)
+def size(x: Any, *dim: int) -> Any:
+    return x.size(*dim)
+
+
+@decomposes(aten.sym_stride, aten.stride)
+def stride(x: Any, *dim: int) -> Any:
+    return x.stride(*dim)
+
+
+@decomposes(aten.sym_numel, aten.numel)
+def numel(x: Any) -> Any:
+    return x.numel()
+
+
+@decomposes(
+    aten.result_type, aten.can_cast, aten.promote_types, aten._has_compatible_shallow_copy_type
+)
+def type_question(*args: Any) -> Any:
+    operator = current_tracer().decomposing[-1]
+    with untraced():
+        plain = [
+            torch.empty([0] * x.ndim, dtype=x.dtype) if isinstance(x, torch.Tensor) else _plain(x)
+            for x in args
+        ]
+        return operator(*plain)
+
+
+def _plain(value: Any) -> Any:
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
+
+
+@decomposes(aten.lift_fresh, aten.lift_fresh_copy)
+def lift_fresh(x: Any) -> Any:
+    return x.clone() if type(x) is Traced else current_tracer().memory.literal(x)
+
+
+@decomposes(aten._assert_scalar)
+def assert_scalar(condition: Any, message: str) -> None:
+    torch._check(condition, lambda: message)
+
+
+@decomposes(aten.detach_, aten.requires_grad_)
+def leave_autograd(x: Any, *_: Any) -> Any:
+    return x
+
+
+@decomposes(aten.squeeze)
+def squeeze(x: Any, dim: Any = None) -> Any:
+    """Whether a dynamic axis goes is a branch."""
+    chosen = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    axes = [axis % x.ndim for axis in chosen] if x.ndim else []
+    if all(isinstance(x.shape[axis], int) for axis in axes):
+        return NotImplemented
+    return x.view([n for axis, n in enumerate(x.shape) if not (axis in axes and n == 1)])

@@ -1,0 +1,200 @@
+"""One capture from start to end: the patches, the runs, and what they conclude."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from onnxsmith.diagnostics import ExportError, Level, Location, OnnxsmithError, report, shorten
+from onnxsmith.exporter.axes import Axes
+from onnxsmith.exporter.capture.branching import Abort, Restart
+from onnxsmith.exporter.capture.higher_order import as_tensor
+from onnxsmith.exporter.capture.knowledge import Check, Knowledge
+from onnxsmith.exporter.capture.record import Call, Record, Ref
+from onnxsmith.exporter.capture.refusals import refuse_unsupported
+from onnxsmith.exporter.capture.repairs import attention
+from onnxsmith.exporter.capture.sampling import free_symbols
+from onnxsmith.exporter.capture.scalars import Condition
+from onnxsmith.exporter.capture.schedule import Schedule
+from onnxsmith.exporter.capture.shims import Shims
+from onnxsmith.exporter.capture.symbolic import active_tracer
+from onnxsmith.exporter.capture.tracer import Tracer, is_users
+from onnxsmith.exporter.signature import Signature, named_results
+from onnxsmith.exporter.torch_internals import exporting, patched, torch
+from onnxsmith.ir import Origin
+
+# The patches are process-wide. Eager runs of a model take this lock too, to stay clear of them.
+LOCK = threading.RLock()
+
+
+@dataclass
+class Trace:
+    record: Record
+    inputs: list[Ref]
+    outputs: list[Ref]
+    output_names: list[str]
+    updates: dict[Ref, Ref]  # the last value of each input and buffer that forward writes to
+    weights: list[Ref]
+    weights_read: set[Ref]  # whose values steered the trace itself
+    checks: list[Check]  # on the sizes of the inputs
+    branches: dict[Condition, Origin]
+
+    @property
+    def results(self) -> list[Ref]:
+        """What the graph returns: the outputs, then the updates."""
+        return [*self.outputs, *self.updates.values()]
+
+
+def capture(
+    model: Any,
+    signature: Signature,
+    axes: Axes,
+    opset_version: int,
+    custom: dict[Any, Callable[..., Any]],
+) -> Trace:
+    """Trace the model, again whenever that shows `axes` to need a change."""
+    with LOCK:
+        while True:
+            knowledge = Knowledge(Record(), axes.example, axes.unnamed)
+            with Shims() as shims:
+                tracer = Tracer(knowledge, shims, _weight_names(model), opset_version, custom)
+                trace = _trace(tracer, model, signature, axes)
+            frozen = {
+                symbol: (axes.example[symbol], origin)
+                for scalar, origin in tracer.pins
+                for symbol in free_symbols(knowledge.record, scalar)
+            }
+            if knowledge.equalities:
+                axes.learn(knowledge.equalities, "the model accepts nothing else")
+            elif automatic := {s: pin for s, pin in frozen.items() if s in axes.automatic}:
+                axes.learn(automatic, "Python needs it as a plain number")
+            elif frozen:
+                raise _frozen(*tracer.pins[0], knowledge)
+            else:
+                refuse_unsupported(Schedule(trace.record).everything(trace.results))
+                _report_assumptions(knowledge)
+                return trace
+
+
+def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trace:
+    record, memory, knowledge = tracer.record, tracer.memory, tracer.knowledge
+    inputs = [
+        Ref(record.meta(item.example.dtype, sizes), name=item.name)
+        for item, sizes in zip(signature.inputs, axes.dims)
+    ]
+    if isinstance(model, torch.nn.Module):
+        tracer.branches.paths_of = {id(module): path for path, module in model.named_modules()}
+    tracer.shims.prepare(type(model) if isinstance(model, torch.nn.Module) else model)
+
+    def run() -> Any:
+        args, kwargs = signature.call_with(tensors)
+        results = named_results(model(*args, **kwargs))
+        return [(name, memory.wrap(memory.read(as_tensor(value)))) for name, value in results]
+
+    with _patches(tracer):
+        while True:
+            memory.undo(0, born_before=1)
+            tensors = [memory.wrap(ref) for ref in inputs]
+            tracer.start_over()
+            try:
+                with tracer.tracing():
+                    results = tracer.branches.explore(run, [model])
+                break
+            except Restart:
+                continue
+            except (Abort, Exception) as error:
+                raise _explained(error, tracer.log) from (
+                    None if isinstance(error, Abort) else error
+                )
+        outputs = [memory.read(tensor) for _, tensor in results]
+        finals = {ref: memory.read(tensor) for ref, tensor in zip(inputs, tensors)}
+        finals |= {old: t.ref for t, old in memory.journal if old.weight is not None and old.name}
+    memory.undo(0, born_before=1)
+    return Trace(
+        *(record, inputs, outputs, [name for name, _ in results]),
+        updates={old: new for old, new in finals.items() if new is not old and new not in outputs},
+        weights=[tensor.ref for tensor in memory.weights.values()],
+        weights_read=tracer.constants.weights_read,
+        checks=[c for c in knowledge.checks.values() if not knowledge.from_data(c.condition)],
+        branches=knowledge.branches,
+    )
+
+
+@contextmanager
+def _patches(tracer: Tracer) -> Iterator[None]:
+    plain_call = torch.nn.Module.__call__
+
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if active_tracer.get() is not tracer:  # another thread
+            return plain_call(module, *args, **kwargs)
+        return tracer.branches.call_module(module, args, kwargs)
+
+    functional = torch.nn.functional
+    repaired = attention(functional.scaled_dot_product_attention)
+    with ExitStack() as stack:
+        stack.callback(active_tracer.reset, active_tracer.set(tracer))
+        stack.enter_context(exporting())
+        stack.enter_context(patched(torch.nn.Module, "__call__", call))
+        stack.enter_context(patched(functional, "scaled_dot_product_attention", repaired))
+        yield
+
+
+def _weight_names(model: Any) -> dict[int, str]:
+    if not isinstance(model, torch.nn.Module):
+        return {}
+    return {
+        id(tensor): name for name, tensor in (*model.named_buffers(), *model.named_parameters())
+    }
+
+
+def _explained(error: BaseException, calls: list[Call]) -> BaseException:
+    if isinstance(error, Abort | OnnxsmithError):
+        return error.args[0] if isinstance(error, Abort) else error
+    refuse_unsupported(dict.fromkeys(calls))  # the likelier cause
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)
+    ]
+    return ExportError(
+        "forward-failed",
+        shorten(f"the model raised {type(error).__name__}: {error}", 400),
+        location=Location(frames[-1].filename, frames[-1].lineno or 0) if frames else None,
+        fix="check that the model runs on the example; if it does, this line cannot be traced",
+    )
+
+
+def _frozen(scalar: Any, origin: Origin, knowledge: Knowledge) -> ExportError:
+    value = knowledge.hint(scalar)
+    return ExportError(
+        "frozen-size",
+        f"the dynamic size {scalar} is needed as a plain number, which would freeze it at {value}",
+        location=origin.location,
+        module_path=origin.module_path,
+        fix="use tensor operators, or torch.while_loop for a loop; or make the axis static or Dim.AUTO",
+    )
+
+
+def _report_assumptions(knowledge: Knowledge) -> None:
+    for (left, right), origin in knowledge.broadcasts.items():
+        if all(getattr(dim, "atom", None) in knowledge.example for dim in (left, right)):
+            message = f"the axes {left} and {right} must be equal, unless one of them is 1"
+            report(
+                "axes-equal",
+                message,
+                level=Level.WARNING,
+                location=origin.location,
+                fix="give them one name",
+            )
+    for check in knowledge.checks.values():
+        if not knowledge.from_data(check.condition):
+            report(
+                "input-check",
+                f"inputs must have {check.condition} ({check.reason})",
+                location=check.location,
+            )
+        elif check.raised:
+            message = f"the graph does not make this check on tensor data: {check.reason}"
+            report("input-check", message, level=Level.WARNING, location=check.location)

@@ -1,0 +1,163 @@
+"""Versions of `int`, `len`, `min`, `math.sqrt` and their kin that keep sizes symbolic.
+
+Python's own insist on plain numbers. While tracing, ours shadow them in the globals of the modules
+that need it. `int`, `float` and `math` are shadowed only once they are seen to freeze a size.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import types
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from onnxsmith.exporter.capture import scalars
+from onnxsmith.exporter.capture.symbolic import SYMBOLIC, formula, from_torch, to_torch
+from onnxsmith.exporter.capture.traced import Traced
+from onnxsmith.exporter.torch_internals import torch
+
+_PLAIN_TWINS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_NOT_THE_ASKER = (
+    "onnxsmith.exporter.capture",
+    "torch.fx.experimental",
+    "torch.overrides",
+    "torch._tensor",
+)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    twin = _PLAIN_TWINS.get(type(value))
+    return isinstance(value, kinds) or (twin is not None and isinstance(twin, kinds))
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if type(value) is Traced and value.ndim else len(value)
+
+
+def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def choose(*args: Any, **options: Any) -> Any:
+        items = args if len(args) != 1 else tuple(args[0])
+        numbers = all(
+            isinstance(item, (int, float, torch.SymInt, torch.SymFloat)) for item in items
+        )
+        if numbers and not options and any(isinstance(item, SYMBOLIC) for item in items):
+            return functools.reduce(symbolic, items)
+        return plain(items, **options)
+
+    return choose
+
+
+def _number(value: Any) -> Any:
+    value = value.item() if type(value) is Traced else value
+    return (
+        to_torch(scalars.as_dim(from_torch(value))) if isinstance(value, torch.SymBool) else value
+    )
+
+
+class _NumberType(type):
+    """Acts as the built-in type `plain`, but converts symbolic numbers with `convert`."""
+
+    plain: type
+    convert: Callable[[Any], Any]
+
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        if len(args) == 1 and isinstance(number := _number(args[0]), SYMBOLIC):
+            return cls.convert(number)
+        return cls.plain(*args, **options)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return _isinstance(value, cls.plain)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.plain
+
+    def __hash__(cls) -> int:
+        return hash(cls.plain)
+
+
+def _math_function(name: str, symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*args: Any) -> Any:
+        numbers = [_number(arg) for arg in args]
+        return (symbolic if any(isinstance(n, SYMBOLIC) for n in numbers) else getattr(math, name))(
+            *numbers
+        )
+
+    return function
+
+
+def _of_formula(name: str) -> Callable[..., Any]:
+    return lambda *args: to_torch(formula(name, *map(from_torch, args)))
+
+
+_log = _of_formula("log")
+_MATH = {
+    name: _math_function(name, symbolic)
+    for name, symbolic in {
+        **{name: _of_formula(name) for name in scalars.FUNCTIONS if hasattr(math, name)},
+        **{name: getattr(math, name) for name in ("floor", "ceil", "trunc")},
+        "log": lambda x, base=math.e: _log(x) / _log(base),
+        "log2": lambda x: _log(x) / math.log(2),
+        "log10": lambda x: _log(x) / math.log(10),
+        "isqrt": lambda x: math.floor(_of_formula("sqrt")(x)),
+    }.items()
+}
+_HARMLESS = {
+    "isinstance": _isinstance,
+    "len": _len,
+    "min": _extreme(min, torch.sym_min),
+    "max": _extreme(max, torch.sym_max),
+}
+_ON_DEMAND: dict[Any, Any] = {
+    int: _NumberType("int", (int,), {"plain": int, "convert": staticmethod(torch.sym_int)}),
+    float: _NumberType(
+        "float", (float,), {"plain": float, "convert": staticmethod(torch.sym_float)}
+    ),
+    math: types.SimpleNamespace(**vars(math) | _MATH),
+    **{getattr(math, name): function for name, function in _MATH.items()},
+    **{getattr(builtins, name): _HARMLESS[name] for name in ("len", "min", "max")},
+}
+_BY_IDENTITY = {id(plain): shim for plain, shim in _ON_DEMAND.items()}
+
+
+class Shims(ExitStack):
+    """Removes each shim on exit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._prepared: set[type] = set()
+
+    def prepare(self, source: Any) -> None:
+        """Put the harmless shims around a function, or around the forward of a module class."""
+        if source not in self._prepared:
+            self._prepared.add(source)
+            function = getattr(source, "forward", source)
+            while hasattr(function, "__wrapped__"):
+                function = function.__wrapped__
+            namespace = getattr(function, "__globals__", {"__name__": "torch"})
+            if namespace.get("__name__", "").partition(".")[0] not in ("torch", "onnxsmith"):
+                for name in _HARMLESS.keys() - namespace.keys():
+                    self._shadow(namespace, name, _HARMLESS[name])
+
+    def repair(self, frame: Any, *, for_number: bool) -> bool:
+        """Shim what the code that asked a question names. Returns whether that is anything new."""
+        while (name := frame.f_globals.get("__name__", "")) == "torch" or name.startswith(
+            _NOT_THE_ASKER
+        ):
+            frame = frame.f_back
+        namespace, found = frame.f_globals, False
+        for name in frame.f_code.co_names:
+            shim = _BY_IDENTITY.get(id(namespace.get(name, vars(builtins).get(name))))
+            if shim is not None and (for_number or name in ("min", "max")):
+                self._shadow(namespace, name, shim)
+                found = True
+        return found
+
+    def _shadow(self, namespace: dict[str, Any], name: str, shim: Any) -> None:
+        if name in namespace:
+            self.callback(namespace.__setitem__, name, namespace[name])
+        else:
+            self.callback(namespace.pop, name, None)
+        namespace[name] = shim

@@ -1,0 +1,292 @@
+"""The dispatch mode that turns each torch call into an entry of the record."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import onnxsmith
+from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError
+from onnxsmith.exporter.capture import higher_order, scalars
+from onnxsmith.exporter.capture.branching import Abort, Branches, Restart
+from onnxsmith.exporter.capture.knowledge import Knowledge
+from onnxsmith.exporter.capture.mutation import mutate, pure_form
+from onnxsmith.exporter.capture.oracle import Oracle, Prediction
+from onnxsmith.exporter.capture.record import Call, Ref, draws, flatten, key_of, walk
+from onnxsmith.exporter.capture.repairs import Repairs
+from onnxsmith.exporter.capture.replay import Replay
+from onnxsmith.exporter.capture.sampling import free_symbols
+from onnxsmith.exporter.capture.scalars import Condition, Formula
+from onnxsmith.exporter.capture.shims import Shims
+from onnxsmith.exporter.capture.symbolic import SYMBOLIC
+from onnxsmith.exporter.capture.traced import Memory, Step, Traced
+from onnxsmith.exporter.lowering import registry
+from onnxsmith.exporter.lowering.invocation import has_lowering
+from onnxsmith.exporter.lowering.registry import Unsupported
+from onnxsmith.exporter.torch_internals import (
+    DispatchMode,
+    HigherOrderOperator,
+    decompositions_of,
+    schema_of,
+    torch,
+    untraced,
+)
+from onnxsmith.ir import Origin, SymbolicDim, dims
+from onnxsmith.ir.dims import Symbol
+
+_LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, onnxsmith))
+_LIBRARIES += (contextmanager.__code__.co_filename, "<eval_with_key>")
+_VARYING = (SymbolicDim, Formula, Condition)
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES)
+
+
+class Tracer(DispatchMode):
+    def __init__(
+        self,
+        knowledge: Knowledge,
+        shims: Shims,
+        names: dict[int, str],
+        opset_version: int,
+        custom: dict[Any, Callable[..., Any]],
+    ) -> None:
+        super().__init__()
+        self.knowledge, self.record, self.shims = knowledge, knowledge.record, shims
+        self.memory = Memory(self.record, self.apply, names)
+        self.branches = Branches(self)
+        self.constants = Replay(self.record)  # computes what only weights decide
+        self.log: list[Call] = []  # the calls of this run, in order, repeated ones too
+        self.pins: list[tuple[Any, Origin]] = []  # sizes that Python took as plain numbers
+        self.draws = 0  # counts the calls that are never the same twice
+        self._oracle = Oracle(knowledge, opset_version, custom)
+        self._custom = custom
+        self._predictions: dict[Any, Prediction] = {}
+        self._routes: dict[Any, tuple[Any, bool]] = {}
+        self.decomposing: list[Any] = []
+
+    def start_over(self) -> None:
+        """Forget the last run, but not what it learnt."""
+        self.log, self.pins, self.draws = [], [], 0
+        self.knowledge.hints.update(self.knowledge.example)
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        with self, Repairs(self):
+            yield
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self.dispatch(operator, args, kwargs or {})
+
+    def dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(operator, HigherOrderOperator):
+            return higher_order.trace(self, operator.name(), args, kwargs)
+        if operator not in self._routes:
+            is_custom = registry.find(self._custom, operator)
+            own = None if is_custom else registry.find(registry.DECOMPOSITIONS, operator)
+            self._routes[operator] = own, has_lowering(operator, self._custom)
+        own, lowered = self._routes[operator]
+        if own and (result := self._decomposed(operator, own, args, kwargs)) is not NotImplemented:
+            return result
+        schema = schema_of(operator)
+        if schema.writes and pure_form(operator):
+            return mutate(self, operator, args, kwargs)
+        if not schema.writes and not schema.returns:
+            return None  # an assertion, or a mark for the profiler
+        tensors: list[Traced] = []
+        recorded = (
+            self.freeze(args, tensors),
+            {k: self.freeze((v,), tensors)[0] for k, v in kwargs.items()},
+        )
+        prediction = self._predict(operator, *recorded) if lowered and not schema.writes else None
+        if prediction is None or prediction.refusal:
+            result, failure = self._by_torch(operator, args, kwargs)
+            if result is not NotImplemented:
+                return result
+            if schema.writes:
+                raise self.error(
+                    "unsupported-write", f"{operator} writes in a way that cannot be traced"
+                )
+            prediction = prediction or self._predict(operator, *recorded)
+            if failure and not lowered:
+                prediction = replace(
+                    prediction, refusal=Unsupported(f"it has no lowering, and {failure}")
+                )
+        return self._results(self._call(operator, *recorded, prediction), prediction, tensors)
+
+    def apply(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """Record a call on refs."""
+        return self._call(operator, args, kwargs, self._predict(operator, args, kwargs))
+
+    def freeze(self, args: Any, tensors: list[Traced]) -> tuple[Any, ...]:
+        """Arguments as the record keeps them. The tensors among them are added to `tensors`."""
+        frozen = []
+        for item in args:
+            if isinstance(item, torch.Tensor):
+                tensors.append(traced := self.memory.stand_in(item))
+                item = self.memory.read(traced)
+            elif isinstance(item, list | tuple):
+                item = self.freeze(item, tensors)
+            elif isinstance(item, SYMBOLIC):
+                item = item.node.scalar
+            frozen.append(item)
+        return tuple(frozen)
+
+    def value_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The real value of a tensor that no input reaches."""
+        if not (ref := self.memory.read(tensor)).constant:
+            return None
+        with untraced():
+            value = self.constants.value(ref)
+            return None if value.is_meta else value
+
+    def pin(self, scalar: Any) -> Any:
+        """Python needs a plain number. If the size can vary, the export will fail at its end."""
+        knowledge = self.knowledge
+        if isinstance(fixed := knowledge.solutions(about=scalar).fingerprint(scalar), int | float):
+            return fixed
+        if self.shims.repair(sys._getframe(1), for_number=True):
+            raise Restart
+        if knowledge.from_data(scalar):
+            raise self.error(
+                "frozen-size",
+                "a number that depends on tensor data is needed as a plain Python number",
+                fix="keep it a tensor or the result of .item(); for a loop, use torch.while_loop",
+            )
+        self.pins.append((scalar, self.origin()))
+        return knowledge.hint(scalar)
+
+    def expect(self, condition: Condition) -> bool:
+        """Torch, or the model through `torch._check`, insists on a condition."""
+        knowledge = self.knowledge
+        certain = knowledge.on_example() and not knowledge.from_data(condition)
+        if not knowledge.hint(condition) and (certain or not knowledge.solutions(condition).count):
+            return False
+        knowledge.require(condition, "PyTorch checks this", self.origin())
+        return True
+
+    def origin(self, operator: Any = None) -> Origin:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and not is_users(frame.f_code.co_filename):
+            frame = frame.f_back
+        location = frame and Location(frame.f_code.co_filename, frame.f_lineno)
+        return Origin(location, self.branches.module_path(), next(iter(self.decomposing), operator))
+
+    def error(self, code: str, message: str, fix: str | None = None) -> BaseException:
+        origin = self.origin()
+        error = ExportError(
+            code, message, location=origin.location, module_path=origin.module_path, fix=fix
+        )
+        return Abort(error)
+
+    def _predict(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prediction:
+        key = operator, _metas(key_of((args, *kwargs.items())))
+        if key not in self._predictions:
+            with untraced():
+                self._predictions[key] = self._oracle.predict(operator, args, kwargs)
+        return self._predictions[key]
+
+    def _call(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], prediction: Prediction
+    ) -> Call:
+        random = draws(operator, args, kwargs)
+        self.draws += random
+        key = operator, key_of((args, *kwargs.items())), random and self.draws
+        if (call := self.record.calls.get(key)) is None:
+            constant = not random and all(
+                item.constant if type(item) is Ref else not isinstance(item, _VARYING)
+                for item in flatten([args, kwargs])
+            )
+            metas, symbols = self._renamed(prediction)
+            call = self.record.add(
+                key,
+                operator,
+                args,
+                kwargs,
+                metas,
+                self.origin(operator),
+                constant=constant,
+                new_symbols=symbols,
+            )
+            call.refusal = prediction.refusal
+        for left, right, or_one in prediction.equalities:
+            self.knowledge.equate(left, right, call.origin, or_one=or_one)
+        for gap, reason in prediction.requirements:
+            self.knowledge.require(scalars.is_nonnegative(gap), reason, call.origin)
+        self.log.append(call)
+        return call
+
+    def _renamed(self, prediction: Prediction) -> tuple[list[Any], list[Symbol]]:
+        """The results' metas, with this call's own symbols for sizes that depend on data."""
+        if not prediction.unknown:
+            return prediction.metas, []
+        new = {old: Symbol() for old in prediction.unknown}
+        self.knowledge.hints.update({new[old]: self.knowledge.hints[old] for old in new})
+        values = {old: symbol.dim for old, symbol in new.items()}
+        metas = [
+            meta
+            and self.record.meta(
+                meta.dtype, *walk(lambda d: dims.substitute(d, values), (meta.dims, meta.strides))
+            )
+            for meta in prediction.metas
+        ]
+        return metas, list(new.values())
+
+    def _results(self, call: Call, prediction: Prediction, tensors: list[Traced]) -> Any:
+        def result(index: int) -> Any:
+            if (ref := call.outputs[index]) is None:
+                return None
+            if (alias := prediction.aliases[index]) is not None:
+                source = tensors[alias]
+                args = walk(lambda item: ... if item is source.ref else item, call.args)
+                return self.memory.view(ref, source, Step(call.operator, args, call.kwargs, index))
+            tensor = self.memory.wrap(ref)
+            if (call.refusal or prediction.unknown) and (
+                value := self.value_of(tensor)
+            ) is not None:
+                return self.memory.literal(value)
+            return tensor
+
+        if isinstance(call.refusal, OnnxsmithError) and call.refusal.code == "size-not-static":
+            if all(
+                s in self.knowledge.example for s in free_symbols(self.record, call.refusal.node)
+            ):
+                self.pins.append((call.refusal.node, call.origin))
+        results = walk(result, prediction.layout, list)
+        return tuple(results) if schema_of(call.operator).returns > 1 else results
+
+    def _decomposed(self, operator: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.decomposing.append(operator)
+        try:
+            with self.tracing():
+                return function(*args, **kwargs)
+        finally:
+            self.decomposing.pop()
+
+    def _by_torch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, str]:
+        """The result of one of torch's decompositions, or NotImplemented and what went wrong."""
+        failure = ""
+        for function in decompositions_of(operator) if operator not in self.decomposing else ():
+            pins, calls = len(self.pins), len(self.log)
+            try:
+                result = self._decomposed(operator, function, args, kwargs)
+            except Exception as error:
+                failure = f"its decomposition fails: {str(error).splitlines()[:1]}"
+            else:
+                circular = any(c.refusal and c.operator is operator for c in self.log[calls:])
+                if result is not NotImplemented and not circular:
+                    return result, ""
+            del self.pins[pins:]
+        return NotImplemented, failure
+
+
+def _metas(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([x.meta if type(x) is Ref else _metas(x) if type(x) is tuple else x for x in key])

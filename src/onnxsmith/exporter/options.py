@@ -1,0 +1,80 @@
+"""Checking the options of `export`, among them those that only torch.onnx has a use for."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from onnxsmith.exporter.signature import bad_call
+from onnxsmith.exporter.torch_internals import OpOverload, OpOverloadPacket
+
+LOWEST_OPSET, DEFAULT_OPSET, HIGHEST_OPSET = 13, 20, 28
+
+# For each option of torch.onnx.export, whether a value of it changes nothing here.
+_HARMLESS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(["dynamo", "do_constant_folding", "autograd_inlining"], lambda value: True),
+    **dict.fromkeys(
+        ["profile", "dump_exported_program", "custom_opsets", "fallback"], lambda value: not value
+    ),
+    "training": lambda value: getattr(value, "name", None) in ("EVAL", "PRESERVE"),
+    "operator_export_type": lambda value: getattr(value, "name", None) == "ONNX",
+}
+
+
+def check_torch_options(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if name not in _HARMLESS:
+            raise bad_call(f"export has no option {name!r}")
+        if not _HARMLESS[name](value):
+            raise bad_call(
+                f"{name}={value!r} is an option of torch.onnx that onnxsmith lacks", "leave it out"
+            )
+
+
+def checked_opset(version: int | None) -> int:
+    if version is None:
+        return DEFAULT_OPSET
+    if not isinstance(version, int) or not LOWEST_OPSET <= version <= HIGHEST_OPSET:
+        raise bad_call(
+            f"opset_version must be from {LOWEST_OPSET} to {HIGHEST_OPSET}, not {version!r}"
+        )
+    return version
+
+
+def checked_translations(table: Mapping[Any, Any] | None) -> dict[Any, Callable[..., Any]]:
+    translations = {}
+    for operator, translation in (table or {}).items():
+        operator = getattr(operator, "_opoverload", operator)  # from torch.library.custom_op
+        if not isinstance(operator, OpOverload | OpOverloadPacket | str):
+            fix = "use a key such as torch.ops.aten.add.Tensor"
+            raise bad_call(
+                f"custom_translation_table has the key {operator!r}, which is no operator", fix
+            )
+        if hasattr(translation, "to_function_proto"):
+            from onnxsmith.language import call_function
+
+            translation = partial(call_function, translation)
+        elif not callable(translation):
+            raise bad_call(f"the translation of {operator} must be a function, not {translation!r}")
+        translations[operator] = translation
+    return translations
+
+
+def check_names(**lists: Any) -> None:
+    for option, names in lists.items():
+        if names is not None and not isinstance(names, list | tuple):
+            raise bad_call(f"{option} must be a list of strings, not {names!r}")
+
+
+def check_destination(f: Any) -> None:
+    """Say now what saving would only find out after the work is done."""
+    if isinstance(f, str | os.PathLike):
+        if (path := Path(f)).is_dir() or not path.parent.is_dir():
+            problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
+            raise bad_call(f"the destination {path} {problem}")
+    elif f is not None and (not hasattr(f, "write") or isinstance(f, io.TextIOBase)):
+        raise bad_call(f"f must be a path or a file opened in binary mode, not {f!r:.60}")

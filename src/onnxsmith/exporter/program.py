@@ -1,0 +1,184 @@
+"""The result of an export."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import IO, TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxsmith import ir, ops
+from onnxsmith.diagnostics import Diagnostic, ExportError, Verification
+from onnxsmith.exporter.assembly import Assembly
+from onnxsmith.exporter.capture import scalars
+from onnxsmith.exporter.signature import bad_call
+from onnxsmith.exporter.tensors import TorchTensor, from_numpy, to_numpy
+from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.ir import dims
+from onnxsmith.ir.tensors import Array
+from onnxsmith.optimizer import optimize
+
+if TYPE_CHECKING:
+    import onnx
+
+
+class Program:
+    """An exported model. Call it like the original, to run it in ONNX Runtime.
+
+    `model` is the graph, `diagnostics` what the export had to say, and `verification` how it
+    compared with PyTorch. After changing `model` by hand, call `release`.
+    """
+
+    def __init__(self, assembly: Assembly) -> None:
+        self.assembly = assembly
+        self.model = assembly.build()
+        self.diagnostics: list[Diagnostic] = []
+        self.verification: Verification | None = None
+        self._session: ops.Session | None = None
+        self._renames: list[dict[str, str]] = []
+
+    @property
+    def model_proto(self) -> onnx.ModelProto:
+        self.check_weights()
+        return ir.to_proto(self.model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+        """The outputs as a flat tuple. Inputs that the graph cannot stand for are refused."""
+        tensors = self.assembly.signature.tensors_of(args, kwargs)
+        self.check_inputs([tensor.shape for tensor in tensors])
+        if self._session is None:
+            self.check_weights()
+            self._session = ops.Session(self.model, optimize=True)
+        results = map(from_numpy, self._session.run(self.feeds(tensors)))
+        pairs = zip(results, self.assembly.trace.results)
+        return tuple(
+            torch.view_as_complex(x) if ref.meta.dtype.is_complex else x for x, ref in pairs
+        )
+
+    def feeds(self, tensors: Sequence[Any]) -> dict[str, Array]:
+        """What ONNX Runtime needs for these inputs, with any weights that the file lacks."""
+        inputs, weights = self.model.graph.inputs, self.assembly.named_weights()
+        arrays = [to_numpy(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in tensors]
+        feeds = {value.name or "": array for value, array in zip(inputs, arrays)}
+        for value in inputs[len(arrays) :]:
+            if value.default is None and value.name in weights:
+                feeds[value.name] = self.assembly.weights[weights[value.name]].numpy()
+        return feeds
+
+    def check_inputs(self, shapes: Sequence[Sequence[int]]) -> None:
+        """Raise unless inputs of these shapes fit the declared axes and the model's own checks."""
+        axes = self.assembly.axes
+        sizes = axes.sizes_of(shapes)
+        for item, own, shape in zip(self.assembly.signature.inputs, axes.dims, shapes):
+            if [dims.substitute(dim, sizes) for dim in own] != list(shape):
+                known = "".join(
+                    f", with {s} = {sizes[s]}"
+                    for d in own
+                    for s in dims.symbols_of(d)
+                    if s in sizes
+                )
+                raise _bad_input(
+                    f"{item.name} has the shape {list(shape)}, and must have {list(own)}{known}"
+                )
+        for symbol, size in sizes.items():
+            if not symbol.low <= size <= symbol.high:
+                raise _bad_input(
+                    f"{symbol} is {size}, and must be from {symbol.low} to {symbol.high}"
+                )
+        for check in self.assembly.trace.checks:
+            if not scalars.number(check.condition, lambda s: self._size(s, sizes)):
+                message = f"the inputs must have {check.condition} ({check.reason})"
+                raise ExportError("input-check", message, location=check.location)
+
+    def check_weights(self) -> None:
+        for tensor in self.assembly.weights.values():
+            if isinstance(tensor, TorchTensor):
+                tensor.check_unchanged()
+
+    def save(
+        self, destination: str | os.PathLike[str] | IO[bytes], *, external_data: bool | None = None
+    ) -> None:
+        """Write the model. Weights go beside it if `external_data`, or by default above 2 GB."""
+        self.check_weights()
+        ir.save(self.model, destination, external_data=external_data)
+
+    def optimize(self) -> None:
+        self.assembly.optimize = True
+        optimize(self.model, infer_shapes=False)
+        self.assembly.finish(self.model)
+        self.release()
+
+    def rename_axes(self, names: Mapping[str, str]) -> None:
+        """Rename dynamic axes, in derived sizes too."""
+        values = [
+            *self.model.graph.inputs,
+            *(v for n in self.model.graph.all_nodes() for v in n.outputs),
+        ]
+        values += [value for graph in self.model.graph.all_graphs() for value in graph.inputs]
+        present = {s.name: s for v in values for dim in v.shape or () for s in dims.symbols_of(dim)}
+        if unknown := [name for name in names if name not in present]:
+            known = ", ".join(name for name, symbol in present.items() if not symbol.anonymous)
+            raise bad_call(f"there is no axis {unknown[0]!r}; the axes are: {known}")
+        if len({names.get(name, name) for name in present}) < len(present):
+            raise bad_call("two axes would have one name, which would claim that they are equal")
+        new = {
+            present[old]: dims.symbol(name, present[old].low, present[old].high)
+            for old, name in names.items()
+        }
+        for value in dict.fromkeys(values):
+            if value.shape:
+                value.shape = tuple(
+                    dim if dim is None else dims.substitute(dim, new) for dim in value.shape
+                )
+            if value.symbolic:
+                value.symbolic = tuple(dims.substitute(dim, new) for dim in value.symbolic)
+        self._renames.append(dict(names))
+        self.release()
+
+    def apply_weights(self, state_dict: Mapping[str, torch.Tensor]) -> None:
+        """Build `model` again with other weights. Names that the graph does not use are ignored."""
+        assembly, named = self.assembly, self.assembly.named_weights()
+        if state_dict and not named.keys() & state_dict.keys():
+            raise bad_call(
+                f"no name in the state dict is a weight's, such as {next(iter(named), None)!r}"
+            )
+        given = {named[name]: tensor for name, tensor in state_dict.items() if name in named}
+        for ref, tensor in given.items():
+            if (tensor.dtype, tuple(tensor.shape)) != (ref.meta.dtype, ref.meta.dims):
+                raise bad_call(
+                    f"{ref.name} must be {ref.meta}, not {tensor.dtype} {list(tensor.shape)}"
+                )
+            if ref in assembly.trace.weights_read and not np.array_equal(
+                assembly.weights[ref], to_numpy(tensor)
+            ):
+                raise bad_call(f"the value of {ref.name} decided what was traced", "export again")
+        assembly.weights.update(
+            {ref: TorchTensor(tensor, ref.name) for ref, tensor in given.items()}
+        )
+        self.model, self.verification = assembly.build(), None
+        renames, self._renames = self._renames, []
+        for names in renames:
+            self.rename_axes(names)
+        self.release()
+
+    def release(self) -> None:
+        """Free the ONNX Runtime session. The next call makes a new one."""
+        self._session = None
+
+    def _size(self, symbol: dims.Symbol, sizes: Mapping[dims.Symbol, int]) -> int:
+        if symbol in sizes:
+            return sizes[symbol]
+        formula = self.assembly.trace.record.definitions[symbol]
+        return int(scalars.number(formula, lambda inner: self._size(inner, sizes)))
+
+    def __repr__(self) -> str:
+        graph = self.model.graph
+        inputs, outputs = (
+            ", ".join(f"{v.name}: {v.type}" for v in side) for side in (graph.inputs, graph.outputs)
+        )
+        return f"Program(({inputs}) -> ({outputs}), {len(graph)} nodes)"
+
+
+def _bad_input(message: str) -> ExportError:
+    return ExportError("input-check", message)

@@ -1,0 +1,187 @@
+"""From the record of a trace to an ONNX graph."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from onnxsmith import diagnostics, ir, ops
+from onnxsmith.diagnostics import OnnxsmithError
+from onnxsmith.exporter.capture import Trace, scalars
+from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, flatten, walk
+from onnxsmith.exporter.capture.refusals import refuse_unsupported
+from onnxsmith.exporter.capture.scalars import Condition, Formula
+from onnxsmith.exporter.capture.schedule import Schedule
+from onnxsmith.exporter.lowering.common import cast
+from onnxsmith.exporter.lowering.complex_value import Complex
+from onnxsmith.exporter.lowering.invocation import Number, invoke
+from onnxsmith.exporter.lowering.registry import Request, Unsupported
+from onnxsmith.exporter.tensors import data_type
+from onnxsmith.ir import DataType, Dim, Graph, SymbolicDim, Value
+from onnxsmith.ops import GraphBuilder, current_builder, op
+
+
+def edge_type(meta: Meta) -> ir.TensorType:
+    """The type of a tensor where it enters or leaves a graph."""
+    if meta.dtype.is_complex:
+        return ir.TensorType(data_type(meta.dtype.to_real()), (*meta.dims, 2))
+    return ir.TensorType(data_type(meta.dtype), meta.dims)
+
+
+class Translation:
+    """`sources` has the value of each input, and `weight` gives that of any other tensor."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        sources: Mapping[Ref, Value],
+        weight: Callable[[Ref], Value],
+        custom: dict[Any, Callable[..., Any]],
+    ) -> None:
+        self._trace, self._record, self._custom = trace, trace.record, custom
+        self._sources, self._weight = dict(sources), weight
+        self._schedule = Schedule(trace.record)
+        # What the graph being built can see: by call its results, and by ref or scalar its value.
+        self._made: ChainMap[Any, Any] = ChainMap()
+        self.values: dict[Ref, Value] = {}  # for finding where results first differ
+
+    def build(self, graph: Graph, opset_imports: dict[str, int], names: Sequence[str]) -> None:
+        results = self._trace.results
+        with GraphBuilder(graph, opset_imports, strict=False):
+            for ref, value, name in zip(results, self._block(results), names, strict=True):
+                graph.add_output(value, name).type = edge_type(ref.meta)
+
+    def _block(self, results: Sequence[Ref]) -> list[Value]:
+        builder = current_builder()
+        for call in self._schedule.block(results, self._made):
+            builder.origin = call.origin
+            self._define(call, self._run(call))
+        return [self._edge(ref) for ref in results]
+
+    def _scoped(self, build: Callable[..., Any]) -> Callable[..., Any]:
+        def inside(*args: Any) -> Any:
+            self._made = self._made.new_child()
+            try:
+                return build(*args)
+            finally:
+                self._made = self._made.parents
+
+        return inside
+
+    def _run(self, call: Call) -> Sequence[Any]:
+        if call.operator is Control.IF:
+            condition, *sides = call.args
+            then, otherwise = (self._scoped(lambda refs=refs: self._block(refs)) for refs in sides)
+            return ops.branch(self._truth(condition), then, otherwise)
+        if isinstance(call.operator, Control):
+            return self._loop(call)
+        diagnostics.count("operators traced", str(call.operator))
+        request = Request(
+            call.operator, [ref and data_type(ref.meta.dtype) for ref in call.outputs]
+        )
+        args, kwargs = walk(self._argument, (call.args, call.kwargs))
+        try:
+            return invoke(request, args, kwargs, self._custom)
+        except (Unsupported, OnnxsmithError) as refusal:
+            call.refusal = refusal
+            refuse_unsupported([call])
+            raise
+
+    def _loop(self, call: Call) -> Sequence[Value]:
+        starts, control, parameters, following, extra = call.args
+        carried = [self._edge(ref) for ref in starts]
+        is_scan = call.operator is Control.SCAN
+        scanned = [self._edge(ref) for ref in control] if is_scan else []
+
+        def body(index: Value, *values: Value) -> list[Value]:
+            rows = [op.Gather(whole, index, axis=0) for whole in scanned]
+            self._define(parameters[0].call, [*values, *rows])
+            if is_scan:
+                return self._block([*following, *extra])
+            going, *rest = self._block([extra, *following])
+            return [_as_flag(going), *rest]
+
+        if is_scan:
+            return ops.loop(self._size(control[0].meta.dims[0]), self._scoped(body), carried)
+        return ops.loop(None, self._scoped(body), carried, condition=_as_flag(self._edge(control)))
+
+    def _define(self, call: Call, results: Sequence[Any]) -> None:
+        """Keep a call's results, with the sizes that the trace gave them."""
+        kept = self._made[call] = list(results)
+        for ref, result in zip(call.outputs, results):
+            if ref is None or result is None:
+                continue
+            if ref.meta.dtype.is_complex and isinstance(result, Value):
+                result = kept[ref.index] = Complex.unpack(result)
+            if isinstance(result, Value) and len(self._made.maps) == 1:
+                self.values[ref] = result
+            for part in (result.real, result.imag) if isinstance(result, Complex) else (result,):
+                if part.producer() is not None and part.shape != ref.meta.dims:
+                    part.shape = ref.meta.dims
+                if any(type(dim) is SymbolicDim and dim.anonymous for dim in ref.meta.dims):
+                    current_builder().sizes.learn(part)
+
+    def _value(self, ref: Ref) -> Any:
+        if ref.call is not None:
+            if (value := self._made[ref.call][ref.index]) is None:
+                ref.call.refusal = Unsupported(f"its result number {ref.index} has no ONNX form")
+                refuse_unsupported([ref.call])
+            return value
+        if ref not in self._sources:
+            self._sources[ref] = self._weight(ref)
+        if not ref.meta.dtype.is_complex:
+            return self._sources[ref]
+        if ref not in self._made:
+            self._made[ref] = Complex.unpack(self._sources[ref])
+        return self._made[ref]
+
+    def _edge(self, ref: Ref) -> Value:
+        value = self._value(ref)
+        return value.pack() if isinstance(value, Complex) else value
+
+    def _argument(self, item: Any) -> Any:
+        if type(item) is Ref:
+            return self._value(item)
+        if isinstance(item, Formula | Condition):
+            return Number(self._real(item) if isinstance(item, Formula) else self._truth(item))
+        return self._size(item) if type(item) is SymbolicDim else item
+
+    def _size(self, dim: Dim) -> Dim:
+        """Make sure that the builder can compute the dim."""
+        for symbol in ir.dims.symbols_of(dim):
+            formula = self._record.definitions.get(symbol)
+            if isinstance(formula, Formula) and symbol not in self._made:
+                whole = self._element(formula) if formula.name == "item" else self._real(formula)
+                self._made[symbol] = scalar = op.Cast(whole, to=DataType.INT64)
+                scalar.symbolic = (symbol.dim,)
+                current_builder().sizes.define(symbol.dim, scalar)
+        return dim
+
+    def _element(self, formula: Formula) -> Value:
+        value = self._value(formula.args[0])
+        return value if value.rank == 0 else op.Reshape(value, [])
+
+    def _real(self, scalar: Any) -> Value:
+        if not isinstance(scalar, Formula):
+            return cast(self._size(scalar), DataType.DOUBLE)
+        if scalar.name == "item":
+            return cast(self._element(scalar), DataType.DOUBLE)
+        if scalar not in self._made:
+            operator = getattr(op, scalars.FUNCTIONS[scalar.name][0])
+            self._made[scalar] = operator(*map(self._real, scalar.args))
+        return self._made[scalar]
+
+    def _truth(self, condition: Condition) -> Value:
+        if condition.kind == "not":
+            return op.Not(self._truth(condition.args[0]))
+        if condition.kind == "and":
+            first, *rest = flatten(condition.args)
+            return op.And(self._truth(first), self._truth(scalars.conjunction(*rest)))  # type: ignore[arg-type]
+        constant = dict(condition.args[0].terms).get((), 0)
+        compare = op.Equal if condition.kind == "==" else op.GreaterOrEqual
+        return compare(cast(self._size(condition.args[0] - constant), DataType.INT64), -constant)
+
+
+def _as_flag(value: Value) -> Value:
+    return cast(value if value.rank == 0 else op.Reshape(value, []), DataType.BOOL)
