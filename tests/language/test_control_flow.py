@@ -234,3 +234,14 @@ def test_numbers_that_depend_on_tensors_keep_their_precision():
 
     x = np.array([3.0])
     assert run(model_for(f, x), x)[0] == x * 0.1 == f(x)
+
+
+def test_a_loop_index_acts_as_a_python_int():
+    @script
+    def f(x, n):
+        for i in range(n):
+            x = x + 2**-i + i / 2 + len(x[:i])
+            n = n + 2**i
+        return x, n
+
+    check(f, *COUNTED)

@@ -285,3 +285,31 @@ def test_the_model_builder():
     assert "block.dense.weight" in [x.name for x in model.graph.initializer]
     assert "dense" in model.graph.node[0].name and "leaky" in op_types(model)
     assert_same(session(model).run(["sum"], {"x": f32([1, 2], [3, -4])}), f32(3, 1))
+
+
+def test_an_optional_input_is_tested_with_is_none():
+    @script
+    def f(x: FLOAT[2], bias: FLOAT[2] | None = None) -> FLOAT[2]:
+        if bias is not None:
+            x = op.Relu(bias) + x + bias
+        return x
+
+    model = f.to_model_proto()
+    for arrays, want in ((f32(1, 2),), f32(1, 2)), ((f32(1, 2), f32(1, -1)), f32(3, 1)):
+        assert_same(run(model, *arrays), want)
+        assert_same(f(*arrays), want)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "{3: 2}.get(k, 5)",
+        "2 if flag is True else 5",
+        "2 if isinstance(k, int) else 5",
+        "len(f'{k}') + 1",
+        "16 * 2 ** -k",
+    ],
+)
+def test_attributes_act_as_the_python_values_that_they_are(use):
+    g = script(run_cell(f"def g(x, k: int, flag: bool):\n return x * ({use})", f"<{use}>")["g"])
+    check(script(lambda x: g(x, 3, True)), (f32(1, 2),), want=lambda x: x * 2)

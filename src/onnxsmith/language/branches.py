@@ -181,7 +181,7 @@ def either(left: Any, right: Callable[[], Any]) -> Any:
 
 
 def negate(operand: Any) -> Any:
-    if not isinstance(operand, Comparable):
+    if not isinstance(operand, Comparable) or (type(operand) is EagerTensor and not operand.rank):
         return not operand
     result = op.Not(truth(operand))
     if type(operand) is Tensor and operand.value.rank == 0:

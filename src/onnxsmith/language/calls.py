@@ -215,7 +215,7 @@ def _fits(parameter: Parameter, given: Any) -> bool:
     if type(given) is not Tensor or given.weak:
         return False
     if not isinstance(given.value.type, ir.TensorType | None):  # the body took it for a tensor
-        return parameter.type is not None
+        return isinstance(parameter.type, ir.SequenceType)
     return parameter.dtype is None or given.value.dtype in (None, parameter.dtype)
 
 

@@ -81,6 +81,14 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
+        first, other = node.ops[0], node.comparators[-1]
+        if (
+            len(node.ops) == 1
+            and type(first) in (ast.Is, ast.IsNot)
+            and type(other) is ast.Constant
+        ):
+            same = _call("identical", node, node.left, other)
+            return same if type(first) is ast.Is else _call("negate", node, same)
         if len(node.ops) == 1 or _binds(node.comparators):
             return node
         links: list[ast.expr] = []

@@ -210,6 +210,8 @@ def _loop(
             inputs.append(parameter := Value())
             assign(parameter, slot.type)
         with tracer.nested("body", inputs) as inner:
+            inputs[0].symbolic = (index := ir.dims.symbol(),)
+            inner.builder.sizes.define(index, inputs[0])
             variables.write(unread | carried.filled(inner, inputs[2:]) | {scope.looping: True})
             with variables.guarding_objects():
                 turn(Tensor(inner, inputs[0], weak=True))

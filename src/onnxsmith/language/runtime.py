@@ -20,7 +20,7 @@ from onnxsmith.language.errors import is_library
 from onnxsmith.language.foreign import call_function
 from onnxsmith.language.loops import Range, for_each, repeat
 from onnxsmith.language.source import staged
-from onnxsmith.language.tracer import NUMBERS, Tensor, Tracer
+from onnxsmith.language.tracer import NUMBERS, Tensor, Tracer, sample_of
 from onnxsmith.ops import Op, op
 from onnxsmith.ops.eager import EagerTensor
 
@@ -57,6 +57,16 @@ def named(value: Any, name: str) -> Any:
     if type(value) is Tensor and value._value.producer() is not None:
         value._value.name = value._value.name or name.strip("_") or None
     return value
+
+
+def identical(value: Any, constant: Any) -> Any:
+    """`value is constant`, which for an optional or a weak boolean is known only at run time."""
+    if type(value) is Tensor:
+        if constant is None and isinstance(value.value.type, ir.OptionalType):
+            return negate(op.OptionalHasElement(value))
+        if type(constant) is bool and value.weak and value.dtype == DataType.BOOL:
+            return value if constant else negate(value)
+    return value is constant
 
 
 def update(name: str, old: Any, operand: Any) -> Any:
@@ -134,6 +144,12 @@ def _range(*args: Any) -> Range:
     return Range(*([0, *bounds, 1] if len(args) == 1 else [*bounds, 1][:3]))
 
 
+def _isinstance(value: Any, classes: Any) -> bool:
+    if type(value) is not Tensor or not value.weak:
+        return isinstance(value, classes)
+    return isinstance([] if value.value.rank else sample_of(value.value), classes)
+
+
 def _extreme(beats: Callable[[Any, Any], Any], *args: Any) -> Any:
     def better(a: Any, b: Any) -> Any:
         return choose(beats(b, a), lambda: b, lambda: a)
@@ -143,6 +159,7 @@ def _extreme(beats: Callable[[Any, Any], Any], *args: Any) -> Any:
 
 _BUILTINS: list[tuple[Any, Any]] = [
     (range, _range),
+    (isinstance, _isinstance),
     (len, lambda whole: whole.length() if type(whole) is Tensor else len(whole)),
     (int, functools.partial(_number, DataType.INT64)),
     (float, functools.partial(_number, DataType.DOUBLE)),

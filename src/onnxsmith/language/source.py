@@ -94,7 +94,8 @@ def _last_lines(text: str) -> dict[tuple[int, str], int | None]:
     while pending:
         node = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            found[[*node.decorator_list, node][0].lineno, node.name] = node.end_lineno
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            found[first, node.name] = node.end_lineno
         for field in ("body", "orelse", "finalbody", "handlers", "cases"):
             pending += getattr(node, field, ())
     return found

@@ -25,6 +25,7 @@ TENSOR_LIKE = (Comparable, Value, SymbolicDim, np.ndarray, np.generic, ir.Tensor
 _SHARED_FROM = 4096  # elements; a smaller array is copied, as the script may go on to change it
 # What these mean depends on whether their operands are floats, integers or booleans.
 _TYPE_DEPENDENT = {"mod", "floordiv", "rshift", "and", "or", "xor", "invert"}
+_TAKING_OPTIONALS = {"OptionalHasElement", "OptionalGetElement", "Identity", "Loop"}
 
 
 @dataclass
@@ -118,7 +119,11 @@ class Tensor(Comparable):
 
     __float__ = __array__ = __index__
 
+    def __hash__(self) -> int:
+        return self.__index__() if self.weak else id(self)  # a number would be looked up by value
+
     def __repr__(self) -> str:
+        self.tracer.build.guessed |= self.reference is not None  # as in f"{attribute}"
         return f"Tensor({self._value.type or '?'})"
 
 
@@ -150,10 +155,12 @@ class Tracer(Backend):
         with self.building():
             values = [self.unwrap(x) for x in inputs]
             weak = [i for i, x in enumerate(inputs) if type(x) is Tensor and x.weak]
-            literals = [_sample(x) if i in weak else x for i, x in enumerate(values)]
+            literals = [sample_of(x) if i in weak else x for i, x in enumerate(values)]
             for position in weak:
                 values[position] = cast(values[position], literal_type(known, literals, position))
             for position, value in enumerate(values if known and known.inputs else ()):
+                if operator.name not in _TAKING_OPTIONALS:
+                    values[position] = _present(value)
                 if isinstance(value, list | tuple) and not known.input(position).dtypes:  # type: ignore[union-attr]
                     values[position] = op.SequenceConstruct(*value)
             results = self.builder.call(operator, values, attributes, outputs)
@@ -163,7 +170,7 @@ class Tracer(Backend):
         operands = as_literals(operands)
         is_weak = [type(x) in NUMBERS or (type(x) is Tensor and x.weak) for x in operands]
         with self.building():
-            values = [self.unwrap(x) for x in operands]
+            values = [_present(self.unwrap(x)) for x in operands]
             decisive = trees.leaves(values[1]) if name.endswith("item") else []
             decisive += values if name in _TYPE_DEPENDENT else []
             self.build.guessed |= any(type(x) is Value and x.type is None for x in decisive)
@@ -204,7 +211,7 @@ class Tracer(Backend):
         if not data.weak:
             return data.value
         with self.building():
-            return cast(data.value, dtype or literal_type(None, [_sample(data.value)], 0))
+            return cast(data.value, dtype or literal_type(None, [sample_of(data.value)], 0))
 
     def building(self) -> GraphBuilder:
         origin = self.builder.origin or Origin()
@@ -287,7 +294,7 @@ def cast(weak: Value, like: DataType | Value) -> Value:
         return weak
     if _breadth(weak.dtype) > _breadth(like):
         message = (
-            f"a Python {type(_sample(weak)).__name__} cannot be used as a tensor of type {like}"
+            f"a Python {type(sample_of(weak)).__name__} cannot be used as a tensor of type {like}"
         )
         raise BuildError("type-mismatch", message, fix="convert it with op.Cast")
     if weak.const_value is not None:
@@ -300,18 +307,30 @@ def widest(*dtypes: DataType | None) -> DataType:
     return max(filter(None, dtypes), key=lambda dtype: (_breadth(dtype), dtype.bitwidth))
 
 
+def _present(data: Any) -> Any:
+    """What an optional holds. Eagerly an optional is its tensor, so it can be used as one."""
+    is_optional = type(data) is Value and isinstance(data.type, ir.OptionalType)
+    return op.OptionalGetElement(data) if is_optional else data
+
+
 def _breadth(dtype: DataType | None) -> int:
     return 0 if dtype == DataType.BOOL else 1 if dtype and dtype.is_integer() else 2
 
 
-def _sample(weak: Value) -> Any:
+def sample_of(weak: Value) -> Any:
     return "" if weak.dtype == DataType.STRING else (False, 0, 0.0)[_breadth(weak.dtype)]
+
+
+def _is_natural(number: Any) -> bool:
+    known = number.symbolic if type(number) is Value else (number,)
+    return bool(known) and all(isinstance(x, ir.Dim) and ir.dims.less_equal(0, x) for x in known)
 
 
 def _promoted(name: str, operands: Sequence[Any]) -> DataType:
     """The type in which Python would compute with these numbers."""
     dtype = widest(*(x.dtype for x in operands if type(x) is Value))
-    if _breadth(dtype) < 2 and (name == "truediv" or float in map(type, operands)):
+    divides = name == "truediv" or (name == "pow" and not _is_natural(operands[1]))
+    if _breadth(dtype) < 2 and (divides or float in map(type, operands)):
         return DataType.DOUBLE
     logical = name in ("and", "or", "xor", "eq", "ne") and int not in map(type, operands)
     return dtype if logical else widest(dtype, DataType.INT64)
