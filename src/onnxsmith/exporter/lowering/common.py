@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from onnxsmith.exporter.lowering.registry import Unsupported
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
@@ -37,6 +39,8 @@ def axis_of(x: Value, dim: int) -> int:
 
 def cast(x: Any, dtype: DataType | None) -> Value:
     """A value, number, dim or list of them as a value of `dtype`."""
+    if isinstance(x, int) and dtype is not None and dtype.is_integer():
+        x = np.array(x).astype(dtype.numpy()).item()  # wraps round, as in torch
     if not isinstance(x, Value):
         return current_builder().literal(x, dtype)
     return x if dtype in (None, x.dtype) else op.Cast(x, to=dtype)

@@ -7,9 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from onnxsmith import ir
 from onnxsmith.exporter.lowering import registry
 from onnxsmith.exporter.lowering.common import cast, rank
 from onnxsmith.exporter.lowering.complex_value import PART_TYPES, Complex
@@ -120,8 +117,6 @@ def _common_type(operands: list[Any]) -> DataType:
 
 def _converted(value: Any, dtype: DataType | None) -> Any:
     if dtype not in PART_TYPES:
-        if isinstance(value, int) and dtype is not None and dtype.is_integer():
-            return ir.constant(np.array(value).astype(dtype.numpy()))  # wraps round, as in torch
         return value if isinstance(value, Complex) else cast(value, dtype)
     part = PART_TYPES[dtype]
     if isinstance(value, Complex | complex):
