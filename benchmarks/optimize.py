@@ -1,4 +1,7 @@
-"""The optimizer beside its peers, and how its cost grows. Run: python benchmarks/optimize.py [FILE...]"""
+"""The optimizer beside its peers, and how its cost grows.
+
+Run: python benchmarks/optimize.py [FILE...]
+"""
 
 import gc
 import sys

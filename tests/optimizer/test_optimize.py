@@ -196,6 +196,19 @@ def test_unused_outputs_of_an_if_go():
     assert sorted(op_types(checked(text))) == ["Abs", "If", "Neg"]
 
 
+def test_sizes_that_folding_reveals_are_used():
+    text = """(float[n, 16] x) => (float[n, 4, 4] y) <float[1] area = {16}> {
+        r = Sqrt(area) side = Cast<to=7>(r) b = Shape<end=1>(x) t = Concat<axis=0>(b, side, side)
+        y = Reshape(x, t) }"""
+    assert op_types(checked(text)) == ["Reshape"]
+
+
+def test_a_resized_constant_is_folded():
+    text = """(float[1, 4] x) => (float[1, 4] y) <float[1, 2] k = {1, 2}, int64[2] s = {1, 4}> {
+        r = Resize<mode="linear">(k, , , s) y = Add(x, r) }"""
+    assert op_types(checked(text, opset=13)) == ["Add"]
+
+
 def test_growth_limit():
     text = """(float[1] x) => (float[1000] y) <int64[1] s = {1000}> {
         c = ConstantOfShape<value = float[1] {2}>(s) y = Add(x, c) }"""

@@ -93,7 +93,7 @@ class Steps:
             at = self.rng.randrange(len(sizes) - 1)
             sizes[at : at + 2] = [sizes[at] * sizes[at + 1]]
         allowzero = self.rng.choice([None, 1])
-        if not allowzero and self.rng.random() < 0.5:
+        if not allowzero and 0 not in x.shape and self.rng.random() < 0.5:
             sizes[self.rng.randrange(len(sizes))] = [-1]
         return op.Reshape(
             x,
@@ -102,7 +102,7 @@ class Steps:
         )
 
     def constant_reshape(self, x):
-        kept = self.rng.randrange(x.rank)
+        kept = 0 if 0 in x.shape else self.rng.randrange(x.rank)  # ONNX rejects -1 beside 0
         return op.Reshape(x, [0] * kept + self.rng.choice([[-1], [1, -1], [-1, 1]]))
 
     def expand(self, x):

@@ -565,6 +565,7 @@ for call, constant in [
     ("Sub(k, t)", numbers("k", 4, 1)),
     ("Mul(t, k)", numbers("k", 5)),
     ("Div(t, k)", "float k = {0}"),
+    ("Add(t, k)", "float k = {12582912}"),
 ]:
     text = signal(f"t = Conv<group=2>(x, w) y = {call}", f"{KERNEL}, {constant}")
     misses("fold_affine_into_layer", text)
@@ -579,6 +580,13 @@ misses(
     "fold_scale_into_matmul",
     cube(QUERY.format("Tanh"), "float[n, m, 3] y", f"{LINEAR}, float k = {{8}}"),
 )
+
+for call in ("Div(x, k)", "Div(k, x)"):
+    text = matrix(f"t = {call} y = MatMul(t, w)", "float k = {8}")
+    if call == "Div(x, k)":
+        fires("fold_scale_before_matmul", text, ["MatMul"])
+    else:
+        misses("fold_scale_before_matmul", text)
 
 
 def only(name):

@@ -43,7 +43,12 @@ def command(
     from onnxsmith.optimizer.interface import fix_input_shapes
 
     shapes = dict(map(_input_shape, input_shape or ()))
-    options = {"skip": skip or (), "input_shapes": shapes, "opset_version": opset, "inline": inline}
+    options: dict[str, Any] = {
+        "skip": skip or (),
+        "input_shapes": shapes,
+        "opset_version": opset,
+        "inline": inline,
+    }
     with running(f"optimize {source.name}", report):
         with diagnostics.stage("load"):
             original = ir.load(source)

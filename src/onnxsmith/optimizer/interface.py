@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+
+import numpy as np
 
 from onnxsmith.diagnostics import RewriteError
 from onnxsmith.ir import Dim, Graph, Shape, SymbolicDim, TensorType, Type, Value, dims
@@ -48,7 +49,7 @@ def keeping_interface(graph: Graph, refine: bool) -> Iterator[None]:
 
 def _fixed_shape(value: Value, sizes: Sequence[int | None]) -> Shape:
     if not isinstance(sizes, list | tuple) or not all(
-        size is None or (isinstance(size, numbers.Integral) and size >= 0) for size in sizes
+        size is None or (isinstance(size, int | np.integer) and size >= 0) for size in sizes
     ):
         raise _refusal(f"the shape for {value.name!r} must be a list of sizes, not {sizes!r}")
     declared = (None,) * len(sizes) if value.shape is None else value.shape

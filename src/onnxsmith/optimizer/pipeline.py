@@ -153,8 +153,8 @@ class OptimizePass(ir.Pass):
 
 
 def _remove_dead_code(model: Model) -> None:
-    for body in (model, *model.functions.values()):
-        remove_dead_code(body.graph)
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        remove_dead_code(graph)
     remove_unused_functions(model)
 
 

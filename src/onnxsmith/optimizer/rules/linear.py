@@ -31,7 +31,7 @@ def fold_pad_into_conv(
         return None
     spatial = before[2:] + after[2:]
     total = [a + b for a, b in zip(spatial, options.get("pads") or [0] * len(spatial))]
-    return op.Conv(x, weight, bias, **{**options, "pads": total, "auto_pad": None})
+    return op.Conv(x, weight, bias, **options | {"pads": total, "auto_pad": None})
 
 
 @rule.on("Conv", "ConvTranspose", "Gemm", since=11)

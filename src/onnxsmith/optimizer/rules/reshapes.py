@@ -8,7 +8,7 @@ from typing import Any
 from onnxsmith.ir import Dim, Node, Shape, Value, dims
 from onnxsmith.ops import op
 from onnxsmith.ops.inference import elements
-from onnxsmith.optimizer.rules.shared import VIEWS, fits_in, made_by
+from onnxsmith.optimizer.rules.shared import VIEWS, fits_in, held, made_by
 from onnxsmith.rewriter import Match, int_list, rule, same_dim, same_shape
 
 _ALLOWZERO_SINCE = 14
@@ -70,7 +70,7 @@ def merge_reshapes(node: Node, match: Match) -> Value | None:
     if asked == shape:
         return op.Reshape(x, target, allowzero=1)
     # A new target pays only where it takes the place of a computed one.
-    computed = any(n.op_type == "Reshape" and n.inputs[1].producer() for n in (inner, node))
+    computed = any(n.op_type == "Reshape" and not held(n.input(1)) for n in (inner, node))
     if computed and inner.outputs[0].use_count() == 1 and match.can_compute(*shape):
         return op.Reshape(x, list(shape), allowzero=1)
     return None

@@ -16,8 +16,13 @@ from onnxsmith.rewriter import Match, has_rank, rule
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _MOST_MOVES = 4
-# The largest factor that cannot push a sane weight out of a type's range.
-_SAFE_FACTOR = {DataType.FLOAT16: 2.0**8}
+# A larger scale could push a weight out of range, and a larger shift may be there to round.
+_LARGEST = {
+    DataType.FLOAT16: 2**8,
+    DataType.BFLOAT16: 2**6,
+    DataType.FLOAT: 2**20,
+    DataType.DOUBLE: 2**40,
+}
 
 
 @rule.on("BatchNormalization", since=7)
@@ -65,12 +70,8 @@ def fold_affine_into_layer(node: Node, match: Match) -> Value | None:
 @rule.on("Mul", "Div", since=7)
 def fold_scale_into_matmul(node: Node, match: Match) -> Value | None:
     """A scalar factor goes into a MatMul's weight and bias, also past reshapes and transposes."""
-    value, constant = _with_constant(node)
-    if (
-        value is None
-        or constant.shape != ()
-        or constant.dtype not in (DataType.FLOAT, DataType.DOUBLE)
-    ):
+    value, factor = _with_factor(node)
+    if value is None:
         return None
     moves: list[Node] = []
     while len(moves) < _MOST_MOVES and (move := made_by(value, *VIEWS, "Transpose", private=True)):
@@ -79,12 +80,11 @@ def fold_scale_into_matmul(node: Node, match: Match) -> Value | None:
     bias = None
     if add := made_by(value, "Add", private=True):
         value, bias = _with_constant(add)
-    product, number = made_by(value, "MatMul", private=True), float(_wide(constant))
-    if product is None or not _is_scalable(product.inputs[1]) or not 1e-6 < abs(number) < 1e6:
+    product = made_by(value, "MatMul", private=True)
+    if product is None or not _is_scalable(product.inputs[1]):
         return None
     if bias is not None and not _is_scalable(bias):
         return None
-    factor = np.array(number if node.op_type == "Mul" else 1 / number)
     result = product.inputs[0] @ _scaled(product.inputs[1], factor)
     if bias is not None:
         result = result + _scaled(bias, factor)
@@ -92,6 +92,16 @@ def fold_scale_into_matmul(node: Node, match: Match) -> Value | None:
         inputs = [result, *move.inputs[1:]]
         result = match.builder.add_node("", move.op_type, inputs, dict(move.attributes)).outputs[0]
     return result
+
+
+@rule.on("MatMul", since=7)
+def fold_scale_before_matmul(node: Node) -> Value | None:
+    """A scalar factor on a MatMul's input goes into its weight."""
+    scaling, weight = made_by(node.inputs[0], "Mul", "Div", private=True), node.inputs[1]
+    if scaling is None or weight is None or not _is_scalable(weight):
+        return None
+    x, factor = _with_factor(scaling)
+    return None if x is None else x @ _scaled(weight, factor)
 
 
 def _absorbed(layer: Any, scale: Array | None, shift: Array | None, match: Match) -> Value | None:
@@ -103,7 +113,9 @@ def _absorbed(layer: Any, scale: Array | None, shift: Array | None, match: Match
     first_axis = layer.op_type == "Conv" or attributes.get("transB", 0)
     channels = weight.shape[0] if first_axis else weight.shape[1] * groups
     given = [numbers for numbers in (scale, shift) if numbers is not None]
-    if any(n.size not in (1, channels) or not np.isfinite(n).all() for n in given):
+    if any(
+        n.size not in (1, channels) or not (abs(n) <= _LARGEST[weight.dtype]).all() for n in given
+    ):
         return None
     if bias is not None and bias.shape not in ((), (1,), (channels,), (1, channels)):
         return None
@@ -112,8 +124,7 @@ def _absorbed(layer: Any, scale: Array | None, shift: Array | None, match: Match
         total += _wide(bias).reshape(-1) * beta
     new_weight = weight
     if scale is not None:
-        largest = _SAFE_FACTOR.get(weight.dtype, 2.0**40)
-        if not is_shallow(weight.const_value) or abs(scale).max(initial=0) > largest:
+        if not is_shallow(weight.const_value):
             return None
         total *= scale
         factor = np.broadcast_to(scale, channels)
@@ -148,6 +159,17 @@ def _with_constant(node: Node) -> tuple[Any, Any]:
     return None, None
 
 
+def _with_factor(node: Node) -> tuple[Any, Any]:
+    """What a Mul or Div scales, and by which moderate number, or two Nones."""
+    value, constant = _with_constant(node)
+    if value is None or constant.shape != () or constant.dtype.bitwidth < 32:
+        return None, None
+    number = _wide(constant)
+    if not 1e-6 < abs(number) < 1e6:
+        return None, None
+    return value, number if node.op_type == "Mul" else 1 / number
+
+
 def _is_scalable(weight: Value) -> bool:
     tensor = held(weight)
     return tensor is not None and not is_tied(weight) and is_shallow(tensor)
@@ -165,4 +187,9 @@ def _wide(constant: Any) -> Array:
     return np.asarray(constant.const_value.numpy(), np.float64)
 
 
-FINISHING = [fold_batch_norm, fold_affine_into_layer, fold_scale_into_matmul]
+FINISHING = [
+    fold_batch_norm,
+    fold_affine_into_layer,
+    fold_scale_into_matmul,
+    fold_scale_before_matmul,
+]
