@@ -322,7 +322,7 @@ def sample_of(weak: Value) -> Any:
 
 
 def _is_natural(number: Any) -> bool:
-    known = number.symbolic if type(number) is Value else (number,)
+    known = number.symbolic or () if type(number) is Value else (number,)
     return bool(known) and all(isinstance(x, ir.Dim) and ir.dims.less_equal(0, x) for x in known)
 
 
