@@ -100,6 +100,21 @@ def _show(tracer: Tracer, function: Any, tensor: Any, *args: Any, **options: Any
     return repr(tracer.memory.stand_in(tensor))
 
 
+def _selected(tensor: Any, index: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """Apply the dynamic ints in an index, which torch would make plain. Returns what is left."""
+
+    def axes(item: Any) -> int:
+        if isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8):
+            return item.ndim
+        return not (item is None or item is ... or type(item) is bool)
+
+    for at in reversed([i for i, item in enumerate(index) if isinstance(item, torch.SymInt)]):
+        from_end = any(item is ... for item in index[:at])
+        axis = -sum(map(axes, index[at:])) if from_end else sum(map(axes, index[:at]))
+        tensor, index = tensor.select(axis, index[at]), index[:at] + index[at + 1 :]
+    return tensor, index
+
+
 @repairs(torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 def _index(tracer: Tracer, function: Any, tensor: Any, index: Any, *value: Any) -> Any:
     def number(item: Any) -> Any:
@@ -115,6 +130,8 @@ def _index(tracer: Tracer, function: Any, tensor: Any, index: Any, *value: Any) 
         return item
 
     index = tuple(map(repaired, index)) if type(index) is tuple else repaired(index)
+    if type(index) is tuple or isinstance(index, torch.SymInt):
+        tensor, index = _selected(tensor, index if type(index) is tuple else (index,))
     if value and isinstance(value[0], SYMBOLIC):
         value = (torch.scalar_tensor(value[0], dtype=tensor.dtype),)
     return function(tensor, index, *value)

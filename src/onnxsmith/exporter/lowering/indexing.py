@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,13 +17,14 @@ from onnxsmith.exporter.lowering.axes import (
 )
 from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, rank, reshape, shape
 from onnxsmith.exporter.lowering.creation import element
-from onnxsmith.exporter.lowering.registry import aten, lowers
+from onnxsmith.exporter.lowering.registry import aten, decomposes, lowers
 from onnxsmith.exporter.lowering.views import (
     broadcast_shape,
     broadcast_tensors,
     broadcast_to,
     flatten,
 )
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
@@ -76,6 +78,16 @@ def true_positions(mask: Value) -> Value:
     return op.Squeeze(op.NonZero(flat(mask)), [0])
 
 
+@decomposes(aten.index.Tensor, aten.index_put)
+def count_masks_first(x: Any, indices: Sequence[Any], *rest: Any) -> Any:
+    """A mask beside other indices broadcasts by its count, which the tracer must see as a size."""
+    masks = [i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices]
+    if not any(masks) or sum(i is not None for i in indices) == 1:
+        return NotImplemented
+    parts = [aten.nonzero_numpy(i) if mask else [i] for i, mask in zip(indices, masks)]
+    return (aten.index_put if rest else aten.index)(x, [i for part in parts for i in part], *rest)
+
+
 @lowers(aten.index.Tensor, aten._unsafe_index)
 def index(x: Value, indices: Sequence[Value | None]) -> Value:
     if found := only_mask(indices):
@@ -99,6 +111,13 @@ def masked_select(x: Value, mask: Value) -> Value:
 @lowers(aten.masked_fill)
 def masked_fill(x: Value, mask: Value, number: Any) -> Value:
     return op.Where(cast(mask, DataType.BOOL), element(number, dtype_of(x)), x)
+
+
+@decomposes(aten.fill_diagonal_)
+def fill_diagonal(x: Any, number: Any, wrap: bool = False) -> Any:
+    rows, *others = (torch.arange(n).view(n, *[1] * (x.ndim - 1 - i)) for i, n in enumerate(x.shape))
+    rows = rows % (x.shape[1] + 1) if wrap else rows
+    return x.masked_fill_(functools.reduce(torch.logical_and, [rows == i for i in others]), number)
 
 
 @lowers(aten.index_select)
