@@ -135,4 +135,6 @@ def _is_unknown(dim: object) -> bool:
 def _is_vague(value: Value) -> bool:
     if value.dtype is None or value.shape is None or any(map(_is_unknown, value.shape)):
         return True
-    return value.symbolic is None and value.dtype == DataType.INT64 and len(value.shape) < 2
+    if value.symbolic is not None:
+        return any(map(_is_unknown, value.symbolic))
+    return value.dtype == DataType.INT64 and len(value.shape) < 2

@@ -8,7 +8,7 @@ from typing import Any
 from onnxsmith.ir import Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor, product
-from onnxsmith.rewriter import either, near, rule
+from onnxsmith.rewriter import Match, either, near, rule
 
 
 def _gated(x: Any, curve: Any) -> Any:
@@ -39,9 +39,10 @@ def fuse_tanh_gelu(x: Value) -> Value | None:
 
 
 @rule(lambda x, alpha: x * op.Sigmoid(either(x, x * alpha)), since=24, exclusive=True)
-def fuse_swish(x: Value, alpha: Value | None) -> Value | None:
+def fuse_swish(x: Value, alpha: Value | None, match: Match) -> Value | None:
     slope = 1.0 if alpha is None else factor(alpha, x)
-    if slope is None or x.dtype not in FUSED_TYPES:
+    # ONNX Runtime loads Swish in opset 24 only.
+    if slope is None or x.dtype not in FUSED_TYPES or match.opset_version != 24:
         return None
     return op.Swish(x, alpha=None if slope == 1 else slope)
 

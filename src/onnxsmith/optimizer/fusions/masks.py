@@ -45,14 +45,21 @@ def is_exact(mask: Value) -> bool:
     return mask.dtype == DataType.FLOAT or extremes(mask) in (set(), {-math.inf})
 
 
+def above_lowest(mask: Value) -> Value:
+    """The mask with the next number in place of the lowest, so that no row of it gives zeros."""
+    if mask.dtype != DataType.FLOAT or (
+        (held := extremes(mask)) is not None and LOWEST not in held
+    ):
+        return mask
+    return op.Where(op.Equal(mask, LOWEST), _ABOVE_LOWEST, mask)
+
+
 def for_attention(match: Match, mask: Value, q: Value, k: Value) -> Value:
     """The mask as the operator needs it: its last two axes are not broadcast there."""
     sizes = get_dim(q, 2), get_dim(k, 2)
 
     def build() -> Value:
-        made, held = mask, extremes(mask)
-        if held is None or LOWEST in held:
-            made = op.Where(op.Equal(made, LOWEST), _ABOVE_LOWEST, made)
+        made = above_lowest(mask)
         if same_dim(get_dim(made, -2), sizes[0]) and same_dim(get_dim(made, -1), sizes[1]):
             return made
         return op.Expand(made, [size_of(match, q, 2), size_of(match, k, 2)])
