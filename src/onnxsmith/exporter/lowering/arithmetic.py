@@ -70,20 +70,24 @@ def div(x: Value, other: Any, *, rounding_mode: str | None = None) -> Value:
 
 @lowers(aten.floor_divide, promote="result", keep=("other",))
 def floor_divide(x: Value, other: Any) -> Value:
-    x, other = map(widen, _with_factor(x, other))
     if not is_float(x):
-        return x // other
+        return _integer_floor_divide(x, other)
+    x, other = map(widen, _with_factor(x, other))
     # x / other may round up to a whole number, so divide what is left after the remainder.
     rest = op.Mod(x, other, fmod=1)
-    quotient = (x - rest) / other - like(_signs_differ(rest, other), x)
-    plain = x / other
-    exact = op.Where(op.Abs(quotient) > 0, op.Ceil(quotient - 0.5), quotient + plain * 0)
-    signed = op.Where(~op.Equal(exact, 0), exact, plain * 0)
-    return op.Where(op.Equal(other, 0), plain, signed)
+    quotient = (x - rest) / other - like(op.Sign(rest) * other < 0, x)
+    whole, plain = op.Floor(quotient), x / other
+    whole = op.Where(op.Abs(quotient) > 0, whole + like(quotient - whole > 0.5, x), plain * 0)
+    return op.Where(op.Equal(other, 0), plain, whole)
 
 
-def _signs_differ(rest: Value, divisor: Value) -> Value:
-    return op.Sign(rest) * divisor < 0
+def _integer_floor_divide(x: Value, other: Any) -> Value:
+    divisor, is_positive = like(other, x), isinstance(other, int) and other > 0
+    if x.symbolic is not None or (is_positive and other.bit_count() == 1):
+        return x // divisor  # which takes off the remainder first, and so may overflow elsewhere
+    quotient = x / divisor
+    back = quotient * divisor
+    return quotient - like(back > x if is_positive else ~op.Equal(x - back, x % divisor), x)
 
 
 @lowers(aten.remainder, promote="result")

@@ -134,7 +134,9 @@ def _incomplete(a: Value, x: Value, *, upper: bool) -> Value:
     result = op.Where(large, _uniform_tail(a, x, 1 if upper else -1), result)
     all_below, all_above = op.Equal(a, 0) | op.IsInf(x), op.Equal(x, 0) | op.IsInf(a)
     result = where(all_below | all_above, all_above if upper else all_below, result, result.dtype)
-    return where((a < 0) | (x < 0) | (op.Equal(a, x) & all_below), NAN, result)
+    return where(
+        (a < 0) | (x < 0) | (op.IsInf(a) & op.IsInf(x)) | (op.Equal(a, 0) & ~(x > 0)), NAN, result
+    )
 
 
 in_double(aten.igamma, aten.special_gammainc)(lambda a, x: _incomplete(a, x, upper=False))

@@ -11,7 +11,8 @@ from onnxsmith.exporter.lowering.distances import pairwise_distance
 from onnxsmith.exporter.lowering.floats import logaddexp, times_log
 from onnxsmith.exporter.lowering.numerics import INF, is_float, like, where, widened
 from onnxsmith.exporter.lowering.reducing import average, some, total
-from onnxsmith.exporter.lowering.registry import aten, lowers
+from onnxsmith.exporter.lowering.registry import aten, decomposes, lowers
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import loop, op
 
@@ -217,6 +218,17 @@ def multilabel_margin(x: Value, target: Value, reduction: int) -> tuple[Value, V
 
 
 _loss(aten.multilabel_margin_loss, keep=("target",))(lambda *args: multilabel_margin(*args)[0])
+
+
+@decomposes(aten.ctc_loss.Tensor)
+def _ctc_in_rows(scores: Any, targets: Any, frames: Any, lengths: Any, *rest: Any) -> Any:
+    """Torch checks joined targets against the values in `lengths`, which tracing does not have."""
+    if targets.dim() != 1:
+        return NotImplemented
+    counts, padded = lengths.reshape(-1, 1), torch.cat([targets, targets.new_zeros(1)])
+    places = counts.cumsum(0) - counts + torch.arange(padded.shape[0], device=targets.device)
+    rows = padded[places.clamp(max=targets.shape[0])]
+    return aten.ctc_loss.Tensor(scores, rows, frames, lengths, *rest)
 
 
 @_loss(aten.ctc_loss, keep=("targets", "input_lengths", "target_lengths"))

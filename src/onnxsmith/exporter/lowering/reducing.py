@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from onnxsmith.exporter.lowering.common import axis_of, cast, rank, reshape, shape
+from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, rank, reshape, shape
 from onnxsmith.exporter.lowering.numerics import NAN, is_bool, is_float, like, truth, where
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
@@ -62,7 +62,7 @@ def _is_small(x: Value) -> bool:
     """Whether int64 values are known to be sizes, or to have come from a narrower type."""
     node = x.producer()
     source = node.inputs[0] if node and node.op_type == "Cast" else None
-    return x.symbolic is not None or bool(source and source.dtype and source.dtype.bitwidth < 64)
+    return x.symbolic is not None or (source is not None and dtype_of(source).bitwidth < 64)
 
 
 def total(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:

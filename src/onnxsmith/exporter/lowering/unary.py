@@ -7,7 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxsmith.exporter.lowering.common import cast, dtype_of
-from onnxsmith.exporter.lowering.numerics import is_bool, is_float, like, trunc, where, widened
+from onnxsmith.exporter.lowering.numerics import (
+    is_bool,
+    is_float,
+    like,
+    trunc,
+    where,
+    widen,
+    widened,
+)
 from onnxsmith.exporter.lowering.registry import aten, lowers
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
@@ -25,7 +33,6 @@ def _rounding(function: Unary, *operators: Any) -> None:
 
 _unary(op.Exp, aten.exp)
 _unary(op.Expm1, aten.expm1, aten.special_expm1)
-_unary(op.Log, aten.log)
 _unary(op.Log1p, aten.log1p, aten.special_log1p)
 _unary(op.Sqrt, aten.sqrt)
 _unary(op.Reciprocal, aten.reciprocal)
@@ -42,6 +49,14 @@ _rounding(op.Round, aten.round.default)
 _rounding(trunc, aten.trunc, aten.fix)
 lowers(aten.frac)(lambda x: x - trunc(x))
 lowers(aten.abs, aten.absolute)(op.Abs)
+
+
+@lowers(aten.log, promote="result")
+def log(x: Value) -> Value:
+    node = x.producer()
+    if node and node.op_type == "Sigmoid":  # ONNX Runtime's is too coarse near 0 for a logarithm
+        x = op.Reciprocal(op.Exp(op.Neg(widen(node.inputs[0]))) + 1)
+    return op.Log(x)
 
 
 @lowers(aten.neg, aten.negative)
