@@ -146,16 +146,18 @@ def _cumulative_product(call: Call) -> Value:
     product, factor = Value("product", dtype, item), Value("factor", dtype, item)
     with call.building().subgraph([product, factor], "body") as body:
         body.graph.add_output(body.graph.add_output(product * factor))
+    factors = op.Concat(x, ones, axis=axis) if reverse else op.Concat(ones, x, axis=axis)
+    # Scan's own transposing crashes ONNX Runtime on an empty tensor.
+    order = [axis, *(other for other in range(call.rank()) if other != axis)]
     _, products = op.Scan(
         op.Squeeze(ones, [axis]),
-        op.Concat(x, ones, axis=axis) if reverse else op.Concat(ones, x, axis=axis),
+        op.Transpose(factors, perm=order) if axis else factors,
         body=body.graph,
         num_scan_inputs=1,
-        scan_input_axes=[axis],
-        scan_output_axes=[axis],
         scan_input_directions=[reverse],
         scan_output_directions=[reverse],
     )
+    products = op.Transpose(products, perm=np.argsort(order)) if axis else products
     start, end = (0, -1) if bool(reverse) != bool(call.get("exclusive")) else (1, dims.INT64_MAX)
     return op.Slice(products, [start], [end], [axis])
 
