@@ -9,7 +9,7 @@ import onnxsmith
 from onnxsmith import VerificationError, ir, ops
 from onnxsmith.cli import app
 from onnxsmith.optimizer import fusions
-from onnxsmith.verifier import bisect_optimizer, generate_inputs, locate
+from onnxsmith.verifier import bisect_optimizer, generate_inputs
 from onnxsmith.verifier.archives import write_arrays
 
 
@@ -125,13 +125,6 @@ def test_npz_inputs_keep_odd_names_and_types(tmp_path, kind, array):
 def test_bad_requests(options, message):
     with pytest.raises(VerificationError, match=message):
         onnxsmith.compare(chain(1), chain(1), **options)
-
-
-def test_the_node_that_fails_to_run():
-    model = parse("""(float[n] x) => (float[?] y) <int64[1] two = {2}> {
-        a = Neg(x)  b = Abs(a)  c = Reshape(b, two)  y = Neg(c) }""")
-    assert locate.first_failing_node(model, {"x": np.ones(3, np.float32)}).op_type == "Reshape"
-    assert locate.first_failing_node(model, {"x": np.ones(2, np.float32)}) is None
 
 
 def test_bisecting_names_the_rule(monkeypatch):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -37,15 +39,17 @@ def export(
     custom_translation_table: Mapping[Any, Any] | None = None,
     optimize: bool = True,
     verify: bool = True,
+    verify_inputs: Sequence[tuple[Any, ...] | Mapping[str, Any]] = (),
     verbose: bool | None = None,
     report: bool | str | os.PathLike[str] | None = False,
-    artifacts_dir: str | os.PathLike[str] = ".",
+    artifacts_dir: str | os.PathLike[str] | None = None,
     **torch_options: Any,
 ) -> Program:
     """Export a module, a function or an `ExportedProgram` to ONNX, as `torch.onnx.export` does.
 
     The model is traced on `args` and `kwargs`, optimized, compared with PyTorch unless `verify` is
     false, and written to `f`, a path or a binary file. If anything fails, `f` is left as it was.
+    `verify_inputs` holds further calls to compare, each a tuple of arguments or a dict of keywords.
     """
     title = "onnxsmith export"
     with diagnostics.reporting(
@@ -75,7 +79,12 @@ def export(
             )
             program = Program(assembly)
         program.diagnostics = context.diagnostics
-        _deliver(program, source.model, f, external_data, verify)
+        check = None
+        if verify:
+            from onnxsmith.exporter.verification import verify_program
+
+            check = partial(verify_program, program, source.model, verify_inputs, artifacts_dir)
+        _deliver(program, f, external_data, check)
     return program
 
 
@@ -94,21 +103,21 @@ def _declared(
 
 
 def _deliver(
-    program: Program, model: Any, f: Any, external_data: bool | None, verify: bool
+    program: Program,
+    f: Any,
+    external_data: bool | None,
+    check: Callable[[Path | None], None] | None,
 ) -> None:
     """Verify the very file that is to be delivered, where there is a path for one."""
-    if verify:
-        from onnxsmith.exporter.verification import verify_program
-    if verify and isinstance(f, str | os.PathLike):
+    if check and isinstance(f, str | os.PathLike):
         program.check_weights()
-        with (
-            diagnostics.stage("save"),
-            ir.staged(program.model, Path(f), external_data=external_data) as file,
-        ):
-            verify_program(program, model, file)
+        with ExitStack() as stack:
+            with diagnostics.stage("save"):
+                file = stack.enter_context(ir.staged(program.model, f, external_data=external_data))
+            check(file)
         return
-    if verify:
-        verify_program(program, model, None)
+    if check:
+        check(None)
     if f is not None:
         with diagnostics.stage("save"):
             program.save(f, external_data=external_data)

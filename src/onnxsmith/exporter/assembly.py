@@ -12,6 +12,7 @@ from onnxsmith._version import __version__
 from onnxsmith.exporter.axes import Axes
 from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.capture.record import Ref
+from onnxsmith.exporter.functions import outline_modules
 from onnxsmith.exporter.signature import Signature, bad_call, unique_names
 from onnxsmith.exporter.spellings import Declared, unknown_name
 from onnxsmith.exporter.tensors import TorchTensor
@@ -37,6 +38,7 @@ class Assembly:
     export_params: bool = True
     keep_initializers_as_inputs: bool = False
     optimize: bool = True
+    functions: Mapping[str, str] = field(default_factory=dict)  # class names by module path
     weights: dict[Ref, ir.Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -50,17 +52,18 @@ class Assembly:
 
     def build(self) -> Model:
         with diagnostics.stage("translate"):
-            model, _ = self.translate()
+            model = self.translate()
         _count_operators("operators before", model)
         if self.optimize:
             with diagnostics.stage("optimize"):
                 optimize(model, infer_shapes=False)
         self.finish(model)
+        outline_modules(model, self.functions)
         _count_operators("operators after", model)
         return model
 
-    def translate(self) -> tuple[Model, dict[Ref, Value]]:
-        """The model as the lowerings make it, and the value of each ref in its main graph."""
+    def translate(self) -> Model:
+        """The model as the lowerings make it."""
         trace, graph = self.trace, Graph(name=self.name)
         sources = {ref: self._input(ref, graph) for ref in trace.inputs}
 
@@ -81,7 +84,7 @@ class Assembly:
         model = Model(
             graph, opset_imports=opsets, producer_name="onnxsmith", producer_version=__version__
         )
-        return model, translation.values
+        return model
 
     def finish(self, model: Model) -> None:
         """Make a translated model, optimized or not, valid and ready to run."""

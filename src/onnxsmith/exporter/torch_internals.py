@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from onnxsmith.diagnostics import ExportError
@@ -94,8 +94,15 @@ def decompositions_of(operator: Any) -> Iterator[Callable[..., Any]]:
         yield operator.impl_aten
     elif operator in decomposition_table:
         yield decomposition_table[operator]
-    if operator._can_decompose():
-        yield operator.decompose
+    if kernel := operator.py_kernels.get(torch._C.DispatchKey.CompositeImplicitAutograd):
+        yield kernel
+    elif operator._can_decompose():
+        yield partial(_run_composite, operator)
+
+
+def _run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunction():  # a function mode would call the operator itself again
+        return operator.decompose(*args, **kwargs)
 
 
 def make_dataless(cls: type, sizes: Sequence[Any], strides: Sequence[Any], dtype: Any) -> Any:
@@ -111,6 +118,24 @@ def adopt_sizes(tensor: Any, source: Any) -> None:
 def version_of(tensor: Any) -> int:
     """A count that grows with each write in place. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def python_source(model: Any) -> Any:
+    """What `torch.jit.script` was applied to, where that is known. Its interpreter freezes sizes."""
+    if isinstance(model, torch.jit.ScriptFunction):
+        return getattr(model, "_torchdynamo_inline", model)
+    if isinstance(model, torch.jit.ScriptModule):
+        method = getattr(vars(model).get("forward"), "__wrapped__", None)
+        original = getattr(method, "__self__", None)
+        # The script has tensors of its own once it is converted or given other weights.
+        if original is not None and _tensor_ids(original) == _tensor_ids(model):
+            modes = ([part.training for part in each.modules()] for each in (original, model))
+            return original if next(modes) == next(modes) else model
+    return model
+
+
+def _tensor_ids(module: Any) -> dict[str, int]:
+    return {name: id(tensor) for name, tensor in module.state_dict(keep_vars=True).items()}
 
 
 def has_hooks(module: Any) -> bool:
@@ -148,23 +173,29 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def exporting() -> Iterator[None]:
-    """Make composite operators arrive whole, and tell models that they are being exported."""
-    import torch.onnx
+def running_plainly() -> Iterator[None]:
+    """Compile nothing, and skip autograd: composite operators arrive whole, and no write counts."""
     from torch._higher_order_ops import utils
 
     def call_directly(function: Any, args: Any, kwargs: Any = None) -> Any:
         return function(*args, **(kwargs or {}))
 
-    from torch.onnx._internal.exporter import _flags
-
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # without it, nothing can have been compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for owner, name in [*_FLAGS, (_flags, "_is_onnx_exporting")]:
-            stack.enter_context(patched(owner, name, True))
         stack.enter_context(patched(utils, "_hop_compile_and_call", call_directly))
         stack.enter_context(torch.no_grad())
         stack.enter_context(_BelowAutograd())
         stack.callback(torch.clear_autocast_cache)
+        yield
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Run plainly, and tell models that they are being exported."""
+    from torch.onnx._internal.exporter import _flags
+
+    with running_plainly(), ExitStack() as stack:
+        for owner, name in [*_FLAGS, (_flags, "_is_onnx_exporting")]:
+            stack.enter_context(patched(owner, name, True))
         yield

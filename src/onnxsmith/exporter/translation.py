@@ -44,7 +44,6 @@ class Translation:
         self._schedule = Schedule(trace.record)
         # What the graph being built can see: by call its results, and by ref or scalar its value.
         self._made: ChainMap[Any, Any] = ChainMap()
-        self.values: dict[Ref, Value] = {}  # for finding where results first differ
 
     def build(self, graph: Graph, opset_imports: dict[str, int], names: Sequence[str]) -> None:
         results = self._trace.results
@@ -74,6 +73,13 @@ class Translation:
             condition, *sides = call.args
             then, otherwise = (self._scoped(lambda refs=refs: self._block(refs)) for refs in sides)
             return ops.branch(self._truth(condition), then, otherwise)
+        if call.operator is Control.NODE:
+            operator, inputs, attributes, metadata = walk(lambda x: self._edge(x) if type(x) is Ref else x, call.args)
+            results = flatten(operator(*inputs, _outputs=len(call.outputs), **dict(attributes)))
+            results[0].producer().metadata_props.update(metadata)
+            for ref, result in zip(filter(None, call.outputs), results):
+                result.type = edge_type(ref.meta)
+            return results
         if isinstance(call.operator, Control):
             return self._loop(call)
         diagnostics.count("operators traced", str(call.operator))
@@ -114,8 +120,6 @@ class Translation:
                 continue
             if ref.meta.dtype.is_complex and isinstance(result, Value):
                 result = kept[ref.index] = Complex.unpack(result)
-            if isinstance(result, Value) and len(self._made.maps) == 1:
-                self.values[ref] = result
             for part in (result.real, result.imag) if isinstance(result, Complex) else (result,):
                 if part.producer() is not None and part.shape != ref.meta.dims:
                     part.shape = ref.meta.dims

@@ -3,6 +3,6 @@
 from onnxsmith.verifier.bisection import Culprit, bisect_optimizer
 from onnxsmith.verifier.comparison import compare
 from onnxsmith.verifier.inputs import generate_inputs
-from onnxsmith.verifier.trials import verify
+from onnxsmith.verifier.trials import reason, verify
 
-__all__ = ["Culprit", "bisect_optimizer", "compare", "generate_inputs", "verify"]
+__all__ = ["Culprit", "bisect_optimizer", "compare", "generate_inputs", "reason", "verify"]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,13 +13,13 @@ import onnx
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import Difference, Verification, VerificationError, format_value
-from onnxsmith.ir import DataType, Model, Value
+from onnxsmith.ir import Model, Value
 from onnxsmith.verifier.archives import read_arrays
 from onnxsmith.verifier.inputs import generate_inputs
-from onnxsmith.verifier.locate import Located, compute, locate, upstream
+from onnxsmith.verifier.locate import locate, sources_of, upstream
 from onnxsmith.verifier.randomness import random_outputs, random_values
 from onnxsmith.verifier.reproducer import write_reproducer
-from onnxsmith.verifier.tolerance import Tolerance, precision
+from onnxsmith.verifier.tolerance import Tolerance, least_precision
 from onnxsmith.verifier.trials import Expected, Feeds, expect, run_trials
 
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -52,7 +51,9 @@ def compare(
         renamed = _pair_names(first, second, "inputs")
         order = _pair_names(first, second, "outputs")
         _rename(second, renamed, order)
-        tolerance = replace(tolerance, least=max(map(_least_precision, (first, second))))
+        nodes = (node for model in (first, second) for node in model.graph.all_nodes())
+        types = {value.dtype for node in nodes for value in node.outputs}
+        tolerance = replace(tolerance, least=least_precision(types))
         sessions = ops.Session(first), ops.Session(second)
     ask = functools.partial(
         expect,
@@ -77,19 +78,25 @@ def compare(
         raise VerificationError("cannot-compare", message, fix=fix)
     if failed and (trial := verification.mismatch) and trial.outputs:
         with diagnostics.stage("locate"):
-            found = locate_difference(first, second, failed, trial.outputs)
-            verification.layers = list(found.layers.values())
-            verification.first_difference = found.layers[found.value]
+            value, layers = _locate(first, second, failed, trial.outputs)
+            verification.layers, verification.first_difference = [*layers.values()], layers[value]
             if artifacts_dir is not None:
-                verification.reproducer = reproduce(
-                    first, second, found, failed.feeds, artifacts_dir
-                )
+                right = {value.name or "" for value, layer in layers.items() if layer.ok}
+                cut = _cut(first, second, value, right, failed.feeds)
+                verification.reproducer = write_reproducer(artifacts_dir, *cut)
     return verification
 
 
-def locate_difference(
+def _compute(model: Model, values: Sequence[Value], feeds: Feeds) -> list[Any]:
+    """Run only as much of `model` as gives these values of its main graph."""
+    part = ir.extract(model, None, values)
+    needed = {value.name for value in part.graph.inputs}
+    return ops.Session(part).run({name: feeds[name] for name in feeds if name in needed})
+
+
+def _locate(
     reference: Model, candidate: Model, expected: Expected, outputs: Iterable[Difference]
-) -> Located:
+) -> tuple[Value, dict[Value, Difference]]:
     """The first value of `candidate` to differ from the value of the same name in `reference`."""
     theirs, random = _by_name(reference), random_values(reference)
     twins = {
@@ -99,35 +106,39 @@ def locate_difference(
     }
 
     def measure(values: list[Value]) -> list[Difference]:
-        run = functools.partial(compute, reference, [twins[value] for value in values])
+        run = functools.partial(_compute, reference, [twins[value] for value in values])
         names = [value.name or "" for value in values]
         inner = expect("", expected.feeds, run, names, tolerance=expected.tolerance)
-        got = compute(candidate, values, expected.feeds)
+        got = _compute(candidate, values, expected.feeds)
         return [inner.difference(*pair) for pair in enumerate(got)]
 
     wrong = {value: found for value, found in zip(candidate.graph.outputs, outputs) if not found.ok}
-    return locate(candidate, wrong, twins, measure)
+    order = {value: position for position, value in enumerate(twins) if value.producer()}
+    return locate(wrong, order, sources_of, measure)
 
 
-def reproduce(
-    reference: Model, candidate: Model, found: Located, feeds: Feeds, artifacts_dir: AnyPath | None
-) -> Path:
-    """Cut both models down to what lies between the last right values and the first wrong one."""
+def _cut(
+    reference: Model, candidate: Model, wrong: Value, right: set[str], feeds: Feeds
+) -> tuple[dict[str, Model], dict[str, Feeds]]:
+    """What lies between the `right` values and the `wrong` one in both models, and its inputs."""
     theirs, ours = _by_name(reference), _by_name(candidate)
     theirs.update(zip([v.name or "" for v in candidate.graph.outputs], reference.graph.outputs))
-    target = theirs[found.value.name or ""]
-    right = {value.name or "" for value, layer in found.layers.items() if layer.ok}
+    target = theirs[wrong.name or ""]
     right.update(value.name or "" for value in reference.graph.inputs if value.default is None)
     names: dict[str, None] = {}
-    for start, known in ((found.value, ours), (target, theirs)):
+    for start, known in ((wrong, ours), (target, theirs)):
         stop = {known[name] for name in right}
-        names.update((value.name or "", None) for value in upstream([start], stop) if value in stop)
-    arrays = compute(reference, [theirs[name] for name in names], feeds) if names else []
+        names.update(
+            (value.name or "", None)
+            for value in upstream([start], sources_of, stop)
+            if value in stop
+        )
+    arrays = _compute(reference, [theirs[name] for name in names], feeds) if names else []
     models = {
         "reference": ir.extract(reference, [theirs[name] for name in names], [target]),
-        "candidate": ir.extract(candidate, [ours[name] for name in names], [found.value]),
+        "candidate": ir.extract(candidate, [ours[name] for name in names], [wrong]),
     }
-    return write_reproducer(artifacts_dir, models, {"inputs": dict(zip(names, arrays))})
+    return models, {"inputs": dict(zip(names, arrays))}
 
 
 def _by_name(model: Model) -> dict[str, Value]:
@@ -168,12 +179,6 @@ def _rename(model: Model, inputs: dict[str, Value], outputs: dict[str, Value]) -
     for name, value in inputs.items():
         value.name = name
     model.graph.outputs = list(outputs.values())
-
-
-def _least_precision(model: Model) -> float:
-    """A model that works in half precision inside is no more exact than that."""
-    types = {value.dtype for node in model.graph.all_nodes() for value in node.outputs}
-    return max(map(precision, types & {DataType.FLOAT16, DataType.BFLOAT16}), default=0.0)
 
 
 def _given(model: Model, inputs: Any) -> list[tuple[str, Feeds]]:

@@ -128,7 +128,7 @@ class _Draw:
         random = self.random
         if dtype == DataType.STRING:
             return random.choice(["a", "the", "Cat", "1"], shape)
-        rows, converted = _roles(value)
+        rows, converted = roles(value)
         if "mask" in (value.name or "").lower() and not rows:
             return padded_mask(shape)
         if dtype == DataType.BOOL:
@@ -152,7 +152,7 @@ def padded_mask(shape: list[int] | tuple[int, ...]) -> Array:
     return mask
 
 
-def _roles(value: Value) -> tuple[int | None, bool]:
+def roles(value: Value) -> tuple[int | None, bool]:
     """The size of the smallest table that `value` indexes, and whether it is cast like a mask."""
     limits, converted, seen, stack = [], False, {value}, [value]
     while stack:

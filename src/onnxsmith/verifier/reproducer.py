@@ -13,13 +13,12 @@ from onnxsmith.verifier.trials import Feeds
 
 
 def write_reproducer(
-    artifacts_dir: str | os.PathLike[str] | None,
+    artifacts_dir: str | os.PathLike[str],
     models: Mapping[str, ir.Model],
     arrays: Mapping[str, Feeds],
 ) -> Path:
-    """Write NAME.onnx and NAME.npz files into a new folder, by default a temporary one."""
-    if artifacts_dir is not None:
-        os.makedirs(artifacts_dir, exist_ok=True)
+    """Write NAME.onnx and NAME.npz files into a new folder in `artifacts_dir`."""
+    os.makedirs(artifacts_dir, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="onnxsmith-reproducer-", dir=artifacts_dir))
     for name, model in models.items():
         ir.save(model, folder / f"{name}.onnx")

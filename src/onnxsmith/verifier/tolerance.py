@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +28,12 @@ def precision(dtype: DataType) -> float:
     # Float64 gets little: ONNX attributes are float32, and so are some of the runtime's kernels.
     least = 1e-5 if dtype == DataType.DOUBLE else 2e-4
     return max(least, 2 * float(ml_dtypes.finfo(dtype.numpy()).eps))
+
+
+def least_precision(types: Set[DataType | None]) -> float:
+    """A model that works in half precision inside is no more exact than that."""
+    halves = (DataType.FLOAT16, DataType.BFLOAT16)
+    return max((precision(half) for half in halves if half in types), default=0.0)
 
 
 @dataclass(frozen=True)

@@ -43,10 +43,13 @@ class Expected:
     def __post_init__(self) -> None:
         self.variants = functools.cache(self.variants)
 
-    def check(self, candidate: Runner) -> Trial:
+    def check(
+        self, candidate: Runner, fatal: tuple[type[Exception], ...] = (MemoryError,)
+    ) -> Trial:
+        """An exception from `candidate` fails the trial, unless it is `fatal` to the whole work."""
         try:
             got = candidate(dict(self.feeds))
-        except MemoryError:
+        except fatal:
             raise
         except Exception as error:
             return Trial(self.label, failure=f"the model fails to run: {reason(error)}")

@@ -24,7 +24,7 @@ from onnxsmith.exporter.capture.shims import Shims
 from onnxsmith.exporter.capture.symbolic import active_tracer
 from onnxsmith.exporter.capture.tracer import Tracer, is_users
 from onnxsmith.exporter.signature import Signature, named_results
-from onnxsmith.exporter.torch_internals import exporting, patched, torch
+from onnxsmith.exporter.torch_internals import exporting, patched, python_source, torch
 from onnxsmith.ir import Origin
 
 # The patches are process-wide. Eager runs of a model take this lock too, to stay clear of them.
@@ -40,6 +40,7 @@ class Trace:
     updates: dict[Ref, Ref]  # the last value of each input and buffer that forward writes to
     weights: list[Ref]
     weights_read: set[Ref]  # whose values steered the trace itself
+    written: list[torch.Tensor]  # the real tensors that forward would change
     checks: list[Check]  # on the sizes of the inputs
     branches: dict[Condition, Origin]
 
@@ -62,7 +63,11 @@ def capture(
             knowledge = Knowledge(Record(), axes.example, axes.unnamed)
             with Shims() as shims:
                 tracer = Tracer(knowledge, shims, _weight_names(model), opset_version, custom)
-                trace = _trace(tracer, model, signature, axes)
+                try:
+                    trace = _trace(tracer, model, signature, axes)
+                except ExportError:
+                    if not tracer.pins and not knowledge.equalities:  # else those may be to blame
+                        raise
             frozen = {
                 symbol: (axes.example[symbol], origin)
                 for scalar, origin in tracer.pins
@@ -92,7 +97,7 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
 
     def run() -> Any:
         args, kwargs = signature.call_with(tensors)
-        results = named_results(model(*args, **kwargs))
+        results = named_results(python_source(model)(*args, **kwargs))
         return [(name, memory.wrap(memory.read(as_tensor(value)))) for name, value in results]
 
     with _patches(tracer):
@@ -113,12 +118,14 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
         outputs = [memory.read(tensor) for _, tensor in results]
         finals = {ref: memory.read(tensor) for ref, tensor in zip(inputs, tensors)}
         finals |= {old: t.ref for t, old in memory.journal if old.weight is not None and old.name}
+    written = [old.weight for _, old in memory.journal if old.weight is not None]
     memory.undo(0, born_before=1)
     return Trace(
         *(record, inputs, outputs, [name for name, _ in results]),
         updates={old: new for old, new in finals.items() if new is not old and new not in outputs},
         weights=[tensor.ref for tensor in memory.weights.values()],
         weights_read=tracer.constants.weights_read,
+        written=written,
         checks=[c for c in knowledge.checks.values() if not knowledge.from_data(c.condition)],
         branches=knowledge.branches,
     )

@@ -1,0 +1,266 @@
+"""Finding the cause of a mismatch: a rule, a lowering, or a trace that is not the model."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from onnxsmith import ir, ops, verifier
+from onnxsmith.diagnostics import Difference, Trial, Verification
+from onnxsmith.exporter.assembly import Assembly
+from onnxsmith.exporter.capture.record import Control, Ref
+from onnxsmith.exporter.lowering import registry
+from onnxsmith.exporter.tensors import to_numpy
+from onnxsmith.exporter.verification.derivation import Case, replay_of
+from onnxsmith.exporter.verification.divergence import Witness
+from onnxsmith.exporter.verification.eager import Eager, isolated
+from onnxsmith.exporter.verification.sensitivity import variants
+from onnxsmith.ir import Model, Origin
+from onnxsmith.ir.tensors import Array
+from onnxsmith.verifier.locate import locate, sources_of, upstream
+from onnxsmith.verifier.reproducer import write_reproducer
+from onnxsmith.verifier.trials import Expected, Runner
+
+_REPORT_IT = "please report this with the reproducer; until then"
+
+
+@dataclass
+class Finding:
+    code: str
+    cause: str
+    fix: str | None = None
+    origin: Origin = field(default_factory=Origin)
+    node: Any = None
+
+
+class Blame:
+    """The search on one failed case. It adds its numbers and its reproducer to `verification`."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        eager: Eager,
+        case: Case,
+        expected: Expected,
+        verification: Verification,
+        artifacts_dir: Any,
+    ) -> None:
+        self._assembly, self._trace, self._eager = assembly, assembly.trace, eager
+        self._case, self._expected, self._verification = case, expected, verification
+        self._folder = artifacts_dir or tempfile.gettempdir()
+        self._replay = replay_of(self._trace, case)
+
+    def find(self) -> Finding:
+        if self._assembly.optimize:
+            plain = self._assembly.translate()
+            if self._is_right(plain):
+                return self._blame_optimizer(plain)
+        with isolated():
+            try:
+                self._replay.values(self._trace.results)
+            except Exception as error:
+                failed = next(
+                    ref
+                    for ref in self._refs()
+                    if ref.call not in self._replay.results and self._is_ready(ref)
+                )
+                return self._blame_trace(failed, f"fails here: {verifier.reason(error)}")
+            if not self._expected.check(lambda _: [*map(self._value, self._trace.results)]).ok:
+                return self._blame_trace(None, "")
+            return self._blame_lowering()
+
+    def _is_right(self, model: Model) -> bool:
+        self._assembly.finish(model := ir.clone(model))
+        return self._expected.check(_runner(model)).ok
+
+    def _blame_optimizer(self, plain: Model) -> Finding:
+        for number, node in enumerate(plain.graph):  # names pair the values before and after
+            for value in node.outputs:
+                value.name = (
+                    f"{node.op_type}_{number}_{node.outputs.index(value)}"
+                    if value.name is None
+                    else value.name
+                )
+        culprit = verifier.bisect_optimizer(plain, self._is_right, infer_shapes=False)
+        if culprit is None:
+            return Finding("export-mismatch", "the same graph is right when it is built again")
+        for model in (culprit.before, culprit.after):
+            self._assembly.finish(model)
+        feeds = _feeds_for(culprit.before, self._expected.feeds)
+        found = verifier.compare(culprit.before, culprit.after, feeds, artifacts_dir=self._folder)
+        self._keep(found.layers, found.first_difference, found.reproducer)
+        defined = f" ({culprit.definition})" if culprit.definition else ""
+        cause = f"the rule {culprit.rule}{defined}" if culprit.rule else "the optimizer"
+        way_out = f", then call onnxsmith.optimize(program.model, skip=[{culprit.rule!r}])"
+        fix = f"{_REPORT_IT} export with optimize=False{way_out if culprit.rule else ''}"
+        return Finding("wrong-rule", f"{cause} changes the result", fix, culprit.origin or Origin())
+
+    def _blame_trace(self, failed: Ref | None, failure: str) -> Finding:
+        self._eager(self._case.tensors, witness := Witness())
+        unseen = witness.first_unseen(self._computed(), self._value, self._expected.tolerance)
+        fix = "look for Python values that change, and for code that acts differently under export"
+        if (ref := unseen or failed) is None or ref.call is None:
+            return Finding("trace-differs", "the traced operators are not what the model runs", fix)
+        what = "gives a value here that the model does not" if unseen else failure
+        cause = f"the trace is not what the model runs: its {_operator(ref)} {what}"
+        return Finding("trace-differs", cause, fix, ref.call.origin, ref.call)
+
+    def _blame_lowering(self) -> Finding:
+        refs, failure = self._computed(), None
+        wrong = self._wrong(self._trace.results)
+        if wrong is None:  # it fails to run, which an earlier wrong size may be the cause of
+            ref = refs[
+                bisect.bisect_left(
+                    range(len(refs) - 1), True, key=lambda n: self._fails(refs[: n + 1])
+                )
+            ]
+            failure = self._trial([ref]).failure
+            wrong = self._wrong([source for source in self._sources(ref) if source in refs])
+        if wrong:
+            order = {ref: position for position, ref in enumerate(refs)}
+            ref, layers = locate(
+                wrong, order, self._sources, lambda some: self._trial(some).outputs
+            )
+            self._keep(list(layers.values()), layers[ref], None)
+            failure = f"its result {layers[ref].problem}"
+        if failure is None or ref.call is None:
+            return Finding("export-mismatch", "no single operator is beyond the tolerance")
+        self._verification.reproducer = self._reproduce(ref)
+        operator = ref.call.operator
+        if isinstance(operator, Control):
+            cause, fix = f"the first to go wrong is this {_operator(ref)}", None
+        elif registry.find(self._assembly.custom, operator):
+            cause, fix = (
+                f"the custom translation of {operator} is wrong",
+                "correct its entry in custom_translation_table",
+            )
+        else:
+            cause = f"the lowering of {_operator(ref)} is wrong"
+            fix = f"{_REPORT_IT} give torch.ops.{operator} an entry in custom_translation_table"
+        return Finding("wrong-lowering", f"{cause}: {failure}", fix, ref.call.origin, ref.call)
+
+    def _keep(
+        self, layers: list[Difference], first: Difference | None, folder: Path | None
+    ) -> None:
+        found = self._verification
+        found.layers, found.first_difference, found.reproducer = layers, first, folder
+
+    def _sources(self, ref: Ref) -> list[Ref]:
+        """What a value is computed from in this run, which takes one side of each If."""
+        if (call := ref.call) is None:
+            return []
+        read: Any = call.args, call.kwargs
+        if call.operator is Control.IF:
+            with suppress(Exception):  # inside a loop, or after a failure, there is no one side
+                side = call.args[1 if self._replay.values(call.args[0]) else 2]
+                read = call.args[0], side[ref.index]
+        return list(self._trace.record.refs_in(read))
+
+    def _refs(self) -> list[Ref]:
+        found = [ref for ref in upstream(self._trace.results, self._sources) if ref.call]
+        return sorted(found, key=lambda ref: ref.call.serial if ref.call else 0)
+
+    def _is_ready(self, ref: Ref) -> bool:
+        return all(not s.call or s.call in self._replay.results for s in self._sources(ref))
+
+    def _computed(self) -> list[Ref]:
+        """The values that this run makes, in order, but for the random ones."""
+        refs, random = self._refs(), set[Ref]()
+        for ref in refs:
+            if (ref.call and ref.call.is_random) or not random.isdisjoint(self._sources(ref)):
+                random.add(ref)
+        return [ref for ref in refs if ref.call in self._replay.results and ref not in random]
+
+    def _value(self, ref: Ref) -> Array:
+        return to_numpy(self._replay.value(ref))
+
+    def _probe(self, refs: Sequence[Ref]) -> Model:
+        """The unoptimized model, with these values as its outputs."""
+        names = [f"value_{position}" for position in range(len(refs))]
+        trace = replace(self._trace, outputs=list(refs), output_names=names, updates={})
+        assembly = replace(self._assembly, trace=trace, output_names=(), output_labels={})
+        assembly.finish(model := assembly.translate())
+        return model
+
+    def _trial(self, refs: Sequence[Ref]) -> Trial:
+        def rerun(tensors: list[Any], mode: Any) -> list[Array]:
+            with mode:
+                values = replay_of(self._trace, self._case._replace(tensors=tensors)).values(refs)
+            return [*map(to_numpy, values)]
+
+        expected = replace(
+            self._expected,
+            outputs=[*map(self._value, refs)],
+            names=[*map(_label, refs)],
+            variants=functools.partial(variants, rerun, self._case.tensors),
+            random=self._expected.random if list(refs) == self._trace.results else {},
+        )
+        return expected.check(_runner(self._probe(refs)))
+
+    def _wrong(self, refs: Sequence[Ref]) -> dict[Ref, Difference] | None:
+        """Those of the values that differ, or None if they cannot be computed."""
+        if refs and (trial := self._trial(refs)).failure:
+            return None
+        return {
+            ref: found for ref, found in zip(refs, trial.outputs if refs else ()) if not found.ok
+        }
+
+    def _fails(self, refs: Sequence[Ref]) -> bool:
+        read = {source for ref in refs for source in self._sources(ref)}
+        try:
+            _runner(self._probe([ref for ref in refs if ref not in read]))(
+                dict(self._expected.feeds)
+            )
+        except Exception:
+            return True
+        return False
+
+    def _reproduce(self, ref: Ref) -> Path:
+        """The nodes of one call, with its real arguments and the result that PyTorch gives."""
+        sources = [s for s in dict.fromkeys(self._sources(ref)) if s.call in self._replay.results]
+        model = self._probe([ref, *sources])
+        result, *arguments = model.graph.outputs
+        known = {value: self._value(source) for value, source in zip(arguments, sources)}
+        feeds = self._expected.feeds
+        known |= {value: feeds[value.name] for value in model.graph.inputs if value.name in feeds}
+        inputs = [value for value in upstream([result], sources_of, known) if value in known]
+        arrays = {
+            "inputs": {value.name or "": known[value] for value in inputs},
+            "expected": {result.name or "": self._value(ref)},
+        }
+        return write_reproducer(
+            self._folder, {"model": ir.extract(model, inputs, [result])}, arrays
+        )
+
+
+def _feeds_for(model: Model, feeds: Any) -> dict[str, Any]:
+    return {
+        value.name or "": feeds[value.name] for value in model.graph.inputs if value.name in feeds
+    }
+
+
+def _runner(model: Model) -> Runner:
+    """Loading the model is part of running it, so that an invalid one counts as wrong."""
+    return lambda feeds: ops.Session(model).run(_feeds_for(model, feeds))
+
+
+def _operator(ref: Ref) -> str:
+    assert ref.call is not None
+    operator, written = ref.call.operator, ref.call.origin.op
+    if isinstance(operator, Control):
+        return "branch" if operator is Control.IF else "loop"
+    return f"{operator} (a step of {written})" if written not in (None, operator) else str(operator)
+
+
+def _label(ref: Ref) -> str:
+    if ref.call is None:
+        return ref.name or "constant"
+    location, module_path = ref.call.origin[:2]
+    inside = f" in {module_path}" if module_path else ""
+    return f"{_operator(ref)}{inside}" + (f" at {location}" if location else "")

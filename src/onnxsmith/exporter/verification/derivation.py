@@ -1,0 +1,217 @@
+"""Choosing the inputs to check besides the example: few for a large model, more for a small one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from onnxsmith import diagnostics
+from onnxsmith.exporter.capture import Trace
+from onnxsmith.exporter.capture.record import Call, Control
+from onnxsmith.exporter.capture.replay import Replay
+from onnxsmith.exporter.capture.scalars import Condition, negation
+from onnxsmith.exporter.capture.schedule import Schedule
+from onnxsmith.exporter.program import Program
+from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.verification.eager import isolated
+from onnxsmith.exporter.verification.sizes import Sizer, Sizes
+from onnxsmith.exporter.verification.values import Source
+from onnxsmith.ir import Origin
+
+# The multiply-adds that optional inputs may take in all: about a fifth of a second.
+BUDGET = 5 * 10**9
+# A branch is not worth a run that costs this many times the example's, or the budget.
+DEAREST = 16
+MOST_BRANCH_RUNS = 24
+
+# The conditions that lead to one side of a branch.
+Path: TypeAlias = tuple[Condition, ...]
+
+_FLOAT_CHANGES: dict[str, Callable[[Any], Any]] = {
+    "negated": torch.neg,
+    "positive": torch.abs,
+    "negative": lambda x: -x.abs(),
+    "times 10": lambda x: x * 10,
+    "divided by 100": lambda x: x / 100,
+    "plus 3": lambda x: x + 3,
+    "minus 3": lambda x: x - 3,
+    "times 1000": lambda x: x * 1000,
+    "plus 1000": lambda x: x + 1000,
+    "minus 1000": lambda x: x - 1000,
+}
+_ANY_CHANGES = {"all ones": torch.ones_like, "all zeros": torch.zeros_like}
+
+
+class Case(NamedTuple):
+    label: str
+    tensors: list[torch.Tensor]
+    sizes: Sizes
+
+
+class Derivation:
+    """`attempt` checks one case, and says whether the model accepted it."""
+
+    def __init__(
+        self,
+        program: Program,
+        calls: Sequence[Call],
+        accepted: Sequence[Case],
+        attempt: Callable[[Case], bool],
+    ) -> None:
+        assembly = program.assembly
+        self._trace, self._attempt, self._accepted = assembly.trace, attempt, list(accepted)
+        self._names = [item.name for item in assembly.signature.inputs]
+        self._sizer = Sizer(assembly, calls)
+        self._sources = list(map(Source, assembly.signature.inputs, program.model.graph.inputs))
+        self._has_ifs = any(call.operator is Control.IF for call in calls)
+        self._random = np.random.default_rng(0)
+        self._tried: list[Sizes | None] = [None, self._sizer.example]
+
+    def run(self) -> None:
+        sizer, example = self._sizer, self._sizer.example
+        if example:
+            self._vary_sizes()
+        if any(source.is_dull for source in self._sources) and not self._saw_more_than_one():
+            self._try(self._case(example, "other values"))
+        if self._trace.branches:
+            self._cover_branches()
+        optional = [sizer.unequal(lambda size: 2 * size + 3), *({symbol: 1} for symbol in example)]
+        for sizes in map(sizer.nearest, optional[:6] if example else ()):
+            if sizes and self._spent() + sizer.work(sizes) <= BUDGET:
+                self._try_sizes(sizes)
+        for symbol, size in example.items():
+            if symbol.low < symbol.high and all(c.sizes[symbol] == size for c in self._accepted):
+                message = f"the axis {symbol} was verified only at size {size}"
+                diagnostics.report("partly-verified", message, fix="pass verify_inputs")
+
+    def _vary_sizes(self) -> None:
+        sizer, example = self._sizer, self._sizer.example
+        leading = sizer.leading()
+        self._try_first(dict.fromkeys(example, 1), dict.fromkeys(leading, 1))
+        other = sizer.unequal(lambda size: 2 * size // 3 if size > 4 else size + 1)
+        # A lone axis has now had two sizes, which must do if a third is dear.
+        settled = len(example) == 1 and any(case.sizes != example for case in self._accepted)
+        if not settled or sizer.work(other) <= BUDGET:
+            doubled = {symbol: 2 * size for symbol, size in example.items()}
+            self._try_first(other, doubled, {symbol: other[symbol] for symbol in leading})
+
+    def _saw_more_than_one(self) -> bool:
+        """Whether a derived case, which has varied values and padded masks, was big enough."""
+        derived = [case for case in self._accepted[1:] if case.sizes != self._sizer.example]
+        return any(min(case.sizes.values()) > 1 for case in derived)
+
+    def _spent(self) -> int:
+        return sum(self._sizer.work(case.sizes) for case in self._accepted[1:])
+
+    def _try_first(self, *wishes: Sizes) -> None:
+        any(self._try_sizes(self._sizer.nearest(wish)) for wish in wishes)
+
+    def _try_sizes(self, sizes: Sizes | None) -> bool:
+        if sizes is None or sizes in self._tried or self._is_too_dear(sizes):
+            return False
+        self._tried.append(sizes)
+        if self._try(case := self._case(sizes)):
+            return True
+        # Integers may be positions along an axis that has shrunk.
+        shrunk = [size for symbol, size in sizes.items() if size < self._sizer.example[symbol]]
+        cautious = self._case(sizes, "plain values", max(min(shrunk, default=2**62), 1))
+        return not all(map(torch.equal, case.tensors, cautious.tensors)) and self._try(cautious)
+
+    def _is_too_dear(self, sizes: Sizes) -> bool:
+        work = self._sizer.work
+        return work(sizes) > DEAREST * max(work(self._sizer.example), BUDGET // 4)
+
+    def _case(self, sizes: Sizes, remark: str = "", limit: int | None = None) -> Case:
+        pairs = zip(self._sources, self._sizer.shapes(sizes))
+        tensors = [source.at(shape, self._random, limit) for source, shape in pairs]
+        return Case(label_of(sizes, remark), tensors, sizes)
+
+    def _try(self, case: Case) -> bool:
+        if accepted := self._attempt(case):
+            self._accepted.append(case)
+        return accepted
+
+    def _cover_branches(self) -> None:
+        most = len(self._accepted) + MOST_BRANCH_RUNS
+        for path, origin in self._paths().items():
+            if any(self._takes(path, case) for case in self._accepted):
+                continue
+            on_sizes = [c for c in path if not self._sizer.knowledge.from_data(c)]
+            if (sizes := self._sizer.nearest({}, on_sizes)) is None:
+                continue  # no valid input leads there
+            if len(self._accepted) < most and not self._is_too_dear(sizes):
+                if len(on_sizes) == len(path):
+                    reached = self._try_sizes(sizes)
+                else:
+                    cases = self._changed_values(sizes)
+                    reached = any(self._takes(path, case) and self._try(case) for case in cases)
+                if reached:
+                    continue
+            diagnostics.report(
+                "partly-verified",
+                "no input was found that takes one side of this branch",
+                location=origin.location,
+                module_path=origin.module_path,
+                fix="pass such an input in verify_inputs",
+            )
+
+    def _paths(self) -> dict[Path, Origin]:
+        """The way to each side of each If, and then the sides that one graph serves alike."""
+        schedule, paths = Schedule(self._trace.record), dict[Path, Origin]()
+        pending: list[tuple[Path, Any, set[Call]]] = [((), self._trace.results, set())]
+        while pending and self._has_ifs:
+            above, results, done = pending.pop()
+            calls = schedule.block(results, done)
+            done = done.union(calls)
+            for call in (call for call in calls if call.operator is Control.IF):
+                for side, refs in zip(_sides(call.args[0]), call.args[1:]):
+                    paths[(*above, side)] = call.origin
+                    pending.append(((*above, side), refs, done))
+        ends = {path[-1] for path in paths}
+        for condition, origin in self._trace.branches.items():
+            paths.update({(side,): origin for side in _sides(condition) if side not in ends})
+        return paths
+
+    def _takes(self, path: Path, case: Case) -> bool:
+        if not any(map(self._sizer.knowledge.from_data, path)):
+            return self._sizer.holds(path, case.sizes)
+        with isolated():
+            replay = replay_of(self._trace, case)
+            try:
+                return all(replay.values(condition) for condition in path)
+            except Exception:  # the inputs are invalid, or the branch is in the body of a loop
+                return False
+
+    def _changed_values(self, sizes: Sizes) -> Iterator[Case]:
+        """The inputs with their values moved about, in the hope of turning a condition."""
+        plain = self._case(sizes).tensors
+        chosen = [("inputs", range(len(plain))), *((n, [i]) for i, n in enumerate(self._names[:8]))]
+        changes = [
+            (
+                f"{name} {remark}",
+                change,
+                [i for i in positions if remark in _ANY_CHANGES or plain[i].is_floating_point()],
+            )
+            for name, positions in chosen[len(plain) == 1 :]
+            for remark, change in (_FLOAT_CHANGES | _ANY_CHANGES).items()
+        ]
+        affordable = max(BUDGET // self._sizer.work(sizes), 4)
+        for remark, change, positions in [each for each in changes if each[2]][:affordable]:
+            tensors = [change(x).to(x.dtype) if i in positions else x for i, x in enumerate(plain)]
+            yield Case(label_of(sizes, remark), tensors, sizes)
+
+
+def _sides(condition: Condition) -> tuple[Condition, Any]:
+    return condition, negation(condition)
+
+
+def replay_of(trace: Trace, case: Case) -> Replay:
+    inputs = [tensor.detach().cpu() for tensor in case.tensors]
+    return Replay(trace.record, dict(zip(trace.inputs, inputs)), case.sizes)
+
+
+def label_of(sizes: Sizes, remark: str = "") -> str:
+    shown = ", ".join(f"{symbol}={size}" for symbol, size in sizes.items())
+    return f"{remark} ({shown})" if remark and shown else remark or shown

@@ -1,0 +1,65 @@
+"""Finding where the trace parts from what the model does when it really runs."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+from onnxsmith.diagnostics import Location
+from onnxsmith.exporter.capture.record import Control, Ref, flatten
+from onnxsmith.exporter.capture.tracer import is_users
+from onnxsmith.exporter.tensors import DATA_TYPES, to_numpy
+from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
+from onnxsmith.ir.tensors import Array
+from onnxsmith.verifier.tolerance import Tolerance, difference
+
+
+class Witness(DispatchMode):
+    """Keeps what each operator gives on each line of the user's code."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: defaultdict[Location | None, defaultdict[str, list[Array]]]
+        self._lines = defaultdict(lambda: defaultdict(list))
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        if isinstance(operator, OpOverload):
+            frame: FrameType | None = sys._getframe(1)
+            while frame and not is_users(frame.f_code.co_filename):
+                frame = frame.f_back
+            made = self._lines[frame and Location(frame.f_code.co_filename, frame.f_lineno)]
+            made[_name(operator)] += [to_numpy(x).copy() for x in flatten(result) if _is_plain(x)]
+        return result
+
+    def first_unseen(
+        self, refs: Sequence[Ref], value_of: Callable[[Ref], Array], tolerance: Tolerance
+    ) -> Ref | None:
+        """The first traced value that its line did not give in the real run."""
+        for ref in refs:
+            if ref.call is None or isinstance(ref.call.operator, Control):
+                continue
+            location = ref.call.origin.location
+            line = self._lines.get(location and Location(location.file, location.line))
+            if line is None:  # the trace took another way, which may have made no difference
+                rivals = [
+                    x for made in self._lines.values() for seen in made.values() for x in seen
+                ]
+            elif not (rivals := line.get(_name(ref.call.operator), [])):
+                continue  # a step of a decomposition
+            value = value_of(ref)
+            if not any(difference("", rival, value, tolerance).ok for rival in rivals):
+                return ref
+        return None
+
+
+def _name(operator: Any) -> str:
+    return schema_of(operator).name.rstrip("_")
+
+
+def _is_plain(value: Any) -> bool:
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return dense and not value.is_meta and value.dtype in DATA_TYPES
