@@ -1,0 +1,1 @@
+"""Exporting Hugging Face models from a model id or a folder."""
