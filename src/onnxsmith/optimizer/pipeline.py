@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from onnxsmith import diagnostics, ir, ops
@@ -63,27 +64,24 @@ def rule_names() -> list[str]:
     return [*dict.fromkeys(rule.name for rule in rules), *_PASSES]
 
 
+@dataclass(kw_only=True, eq=False)
 class OptimizePass(ir.Pass):
     """`optimize` as a pass, whose result counts the rewrites by rule.
 
     After a call, `rewriter` has their `count`, the `last_rule` and its `last_origin`.
     """
 
-    def __init__(
-        self,
-        *,
-        skip: Collection[str] = (),
-        input_shapes: Mapping[str, Sequence[int | None]] | None = None,
-        opset_version: int | None = None,
-        inline: bool = True,
-        infer_shapes: bool = True,
-        growth_limit: int = GROWTH_LIMIT,
-        limit: int | None = None,
-    ) -> None:
-        self.skip = _checked_names([skip] if isinstance(skip, str) else skip)
-        self.input_shapes, self.opset_version = input_shapes, opset_version
-        self.inline, self.infer_shapes, self.limit = inline, infer_shapes, limit
-        self.simplifying = simplifying_rules(growth_limit)
+    skip: Collection[str] = ()
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None
+    opset_version: int | None = None
+    inline: bool = True
+    infer_shapes: bool = True
+    growth_limit: int = GROWTH_LIMIT
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        self.skip = _checked_names([self.skip] if isinstance(self.skip, str) else self.skip)
+        self.simplifying = simplifying_rules(self.growth_limit)
         self.fusing = list(fusions.STANDARD)
         self.finishing = [*self.simplifying, *FINISHING]
         self.rewriter = Rewriter([])

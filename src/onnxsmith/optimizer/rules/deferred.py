@@ -51,8 +51,8 @@ def deferred(
         perm = attributes.get("perm")
         return [LazyTensor(lambda array: array.transpose(perm), [x], dtype, shape)]
     if op_type == "Slice":
-        lists: list[Any] = [[] if t is None else t.numpy().tolist() for t in inputs[1:]]
-        starts, ends, axes, steps = (*lists, [], [])[:4]
+        lists = [[] if t is None else t.numpy().tolist() for t in (*inputs[1:], None, None)]
+        starts, ends, axes, steps = lists[:4]
         if all(step > 0 for step in steps):
             slices = map(slice, starts, ends, steps or [1] * len(starts))
             return [_sliced(x, dict(zip(axes or range(len(starts)), slices)), shape)]
