@@ -123,4 +123,6 @@ def _stand_in(name: str, data: Any, original: Value | None) -> Value | None:
     value.dtype, value.shape = DataType.from_numpy(array.dtype), (None,) * array.ndim
     if name != "x0" and value.dtype in INDEX_TYPES and array.ndim == 0:
         return ir.constant(array, name=name)
+    if name != "x0" and array.ndim == 1 and array.size <= 16:
+        value.shape = array.shape  # ONNX's check of Resize needs the length of its sizes
     return value

@@ -51,7 +51,7 @@ def deferred(
         perm = attributes.get("perm")
         return [LazyTensor(lambda array: array.transpose(perm), [x], dtype, shape)]
     if op_type == "Slice":
-        lists = [[] if t is None else t.numpy().tolist() for t in (*inputs[1:], None, None)]
+        lists: Any = [[] if t is None else t.numpy().tolist() for t in (*inputs[1:], None, None)]
         starts, ends, axes, steps = lists[:4]
         if all(step > 0 for step in steps):
             slices = map(slice, starts, ends, steps or [1] * len(starts))
