@@ -8,7 +8,11 @@ import onnxsmith
 
 AXIS = {"dynamic_shapes": ({0: "n"},)}
 MADE = {
-    "constants": lambda n: (torch.zeros(n, 2), torch.ones(n, dtype=torch.bool), torch.full((n,), n)),
+    "constants": lambda n: (
+        torch.zeros(n, 2),
+        torch.ones(n, dtype=torch.bool),
+        torch.full((n,), n),
+    ),
     "truncated": lambda n: torch.full((n,), -2.7, dtype=torch.int32),
     "like": lambda n: torch.full_like(torch.ones(n).half(), -torch.inf).new_ones(2, n),
     "arange": lambda n: (torch.arange(n), torch.arange(n, -3, -2), torch.arange(1, 2 * n + 1, 3.0)),

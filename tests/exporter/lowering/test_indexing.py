@@ -33,6 +33,11 @@ CASES = {
     "index_select": lambda x, i, s: (x.index_select(0, i), F.embedding(spread(i), x)),
     "masks": lambda x, i, s: (x[x > 0], x[x[:, 1] > 0, 1:], x.masked_select(x[:, :1] < 0)),
     "nonzero": lambda x, i, s: (x.relu().nonzero(), torch.where(x > 0)),
+    "nonzero_static": lambda x, i, s: x.relu().nonzero_static(size=5, fill_value=-2),
+    "combinations": lambda x, i, s: (
+        torch.combinations(i, 3),
+        torch.combinations(i, 2, with_replacement=True),
+    ),
     "masked_fill": lambda x, i, s: x.masked_fill(x[:, 1:2] > 0, -torch.inf),
     "masked_scatter": lambda x, i, s: x.masked_scatter(x > 0, x.flip(0)),
     "assign_to_mask": lambda x, i, s: assigned(x, x > 0, x[x > 0] * 2),
@@ -107,3 +112,21 @@ def test_assigning_a_fixed_number_of_rows_to_a_mask():
     x, rows = torch.zeros(4, 3), torch.arange(6.0).view(2, 3)
     masks = torch.tensor([[1, 0, 0, 1], [0, 1, 1, 0]]).bool()
     check_export(assigned, *((x, mask, rows) for mask in masks))
+
+
+def test_embedding_with_max_norm_returns_the_rescaled_table_too():
+    table = torch.arange(-6.0, 6.0).view(4, 3) / 3
+    program = check_export(
+        lambda w, i: F.embedding(i, w, max_norm=1.5), (table, torch.tensor([0, 2, 0]))
+    )
+    _, updated = program(table.clone(), indices := torch.tensor([3, 1]))
+    torch.testing.assert_close(updated, torch.embedding_renorm_(table, indices, 1.5, 2))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "max", "min"])
+def test_segment_reduce_with_an_empty_segment(reduce):
+    def segments(x, lengths):
+        return [torch.segment_reduce(x, reduce, lengths=lengths, initial=n) for n in (None, 2)]
+
+    x = inputs(5, 0)[0]
+    check_export(segments, (x, torch.tensor([2, 0, 3])), (x, torch.tensor([0, 5, 0])))

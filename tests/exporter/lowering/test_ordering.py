@@ -10,7 +10,9 @@ AXIS = {"dynamic_shapes": ({1: "n"},)}
 def rows(length, dtype=torch.float32):
     choices = [-1, 0, 0, 2, 2, 3]
     choices += [torch.nan, torch.inf, -torch.inf] if dtype.is_floating_point else [2**62, 2**62 + 1]
-    picks = torch.randint(len(choices), (6, length), generator=torch.Generator().manual_seed(length))
+    picks = torch.randint(
+        len(choices), (6, length), generator=torch.Generator().manual_seed(length)
+    )
     picks[:2] %= 6
     return (torch.tensor(choices, dtype=dtype)[picks],)
 

@@ -83,7 +83,9 @@ def test_any_size(name):
 
 @pytest.mark.parametrize("name", LARGE_ENOUGH)
 def test_large_enough(name):
-    check_export(LARGE_ENOUGH[name], numbered(3, 6, 4), numbered(5, 2, 4), numbered(2, 7, 4), **AXES)
+    check_export(
+        LARGE_ENOUGH[name], numbered(3, 6, 4), numbered(5, 2, 4), numbered(2, 7, 4), **AXES
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,3 +122,8 @@ def test_splitting_heads_computes_no_size():
         return x.view(x.size(0), x.size(1), 2, -1).transpose(1, 2).contiguous()
 
     assert op_types(check_export(heads, numbered(3, 5, 4), **AXES)) == ["Reshape", "Transpose"]
+
+
+def test_a_size_that_python_took_as_a_number_does_not_freeze_its_axis():
+    with pytest.raises(OnnxsmithError, match="frozen-size"):
+        check_export(lambda x: x + torch.stack(list(x)), numbered(3, 5), **AXES)

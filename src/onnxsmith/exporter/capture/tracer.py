@@ -17,7 +17,7 @@ from onnxsmith.exporter.capture.branching import Abort, Branches, Restart
 from onnxsmith.exporter.capture.knowledge import Knowledge
 from onnxsmith.exporter.capture.mutation import mutate, pure_form
 from onnxsmith.exporter.capture.oracle import Oracle, Prediction
-from onnxsmith.exporter.capture.record import Call, Ref, draws, flatten, key_of, walk
+from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, draws, flatten, key_of, walk
 from onnxsmith.exporter.capture.repairs import Repairs
 from onnxsmith.exporter.capture.replay import Replay
 from onnxsmith.exporter.capture.sampling import free_symbols
@@ -66,7 +66,7 @@ class Tracer(DispatchMode):
         self.pins: list[tuple[Any, Origin]] = []  # sizes that Python took as plain numbers
         self.draws = 0  # counts the calls that are never the same twice
         self._oracle = Oracle(knowledge, opset_version, custom)
-        self._custom = custom
+        self.opset_version, self._custom = opset_version, custom
         self._predictions: dict[Any, Prediction] = {}
         self._routes: dict[Any, tuple[Any, bool]] = {}
         self.decomposing: list[Any] = []
@@ -125,6 +125,13 @@ class Tracer(DispatchMode):
     def apply(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """Record a call on refs."""
         return self._call(operator, args, kwargs, self._predict(operator, args, kwargs))
+
+    def control(self, operator: Control, args: tuple[Any, ...], metas: list[Meta]) -> tuple[Any, ...]:
+        """Record a call that is not torch's, and return its results."""
+        key = operator, key_of(args), tuple(metas), self.draws
+        call = self.record.calls.get(key) or self.record.add(key, operator, args, {}, metas, self.origin())
+        self.log.append(call)
+        return call.outputs
 
     def freeze(self, args: Any, tensors: list[Traced]) -> tuple[Any, ...]:
         """Arguments as the record keeps them. The tensors among them are added to `tensors`."""
@@ -217,7 +224,8 @@ class Tracer(DispatchMode):
                 new_symbols=symbols,
             )
             call.refusal = prediction.refusal
-        for left, right, or_one in prediction.equalities:
+        # Once a size has been made a plain number, it only seems to have to equal that number.
+        for left, right, or_one in () if self.pins else prediction.equalities:
             self.knowledge.equate(left, right, call.origin, or_one=or_one)
         for gap, reason in prediction.requirements:
             self.knowledge.require(scalars.is_nonnegative(gap), reason, call.origin)

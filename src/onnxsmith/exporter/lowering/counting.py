@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxsmith.exporter.lowering.axes import flat, positions, size_from, unsqueezed, window
-from onnxsmith.exporter.lowering.common import cast, numel
+from onnxsmith.exporter.lowering.common import cast, numel, reshape
 from onnxsmith.exporter.lowering.creation import filled, linspace
 from onnxsmith.exporter.lowering.registry import aten, lowers
 from onnxsmith.exporter.lowering.scattering import scatter_add
 from onnxsmith.exporter.lowering.searching import searchsorted
-from onnxsmith.ir import DataType, Dim, Value
+from onnxsmith.exporter.lowering.slicing import unbind
+from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
 INT64 = DataType.INT64
@@ -51,11 +52,21 @@ def _range(x: Value, given: Sequence[Any] | None, margin: float) -> tuple[Value,
 
 
 def _binned(
-    x: Value, bins: Value, weights: Value | None, count: Dim, low: Value, high: Value
+    points: Sequence[tuple[Value, Value, Value, Value]],
+    counts: Sequence[Dim],
+    weights: Value | None,
 ) -> Value:
-    """The last bin includes its upper edge. What lies outside goes to one more, and is dropped."""
-    bins = op.Where((x >= low) & (x <= high), op.Min(bins, count - 1), count)
-    return window(_totals(bins, weights, count + 1), 0, 0, count)
+    """Totals on a grid. Each axis has the coordinates, their bins, and its two outer edges.
+
+    The last bin includes its upper edge. What lies outside goes to one more, and is dropped.
+    """
+    cells: Any = 0
+    inside: Any = True
+    for (x, bins, low, high), count in zip(points, counts):
+        cells, inside = op.Min(bins, count - 1) + cells * count, (x >= low) & (x <= high) & inside
+    total = dims.product(counts)
+    totals = _totals(op.Where(inside, cells, total), weights, total + 1)
+    return reshape(window(totals, 0, 0, total), counts)
 
 
 @lowers(aten.histc)
@@ -66,20 +77,32 @@ def histc(x: Value, count: Dim, least: Any, most: Any) -> Value:
     from_data = op.Equal(least, most)
     low, high = op.Where(from_data, low, least), op.Where(from_data, high, most)
     bins = cast((x - low) * cast(count, x.dtype) / (high - low), INT64)
-    return _binned(x, bins, None, count, low, high)
+    return _binned([(x, bins, low, high)], [count], None)
 
 
 @lowers(aten.histogram)
-def histogram(
-    x: Value, bins: Any, *, range: Any = None, weight: Value | None, density: bool
-) -> tuple[Value, Value]:
-    x = flat(x)
-    if not isinstance(bins, Value):
-        bins = cast(linspace(*_range(x, range, 0.5), bins + 1), x.dtype)
-    count = numel(bins) - 1
-    found = searchsorted(bins, x, right=True) - 1
-    totals = _binned(x, found, weight, count, op.Gather(bins, 0), op.Gather(bins, -1))
+def histogram(x: Value, bins: Any, *, range: Any = None, weight: Any, density: bool) -> Any:
+    return histogramdd(unsqueezed(flat(x), [1]), [bins], range, weight, density)
+
+
+@lowers(aten.histogramdd)
+def histogramdd(
+    x: Value, bins: Any, ranges: Any, weights: Value | None, density: bool
+) -> tuple[Value, list[Value]]:
+    points, all_edges = [], []
+    for axis, column in enumerate(map(flat, unbind(x, -1))):
+        edges = bins[axis] if isinstance(bins, list) else bins
+        if not isinstance(edges, Value):
+            ends = _range(column, ranges and ranges[2 * axis : 2 * axis + 2], 0.5)
+            edges = cast(linspace(*ends, edges + 1), x.dtype)
+        found = searchsorted(edges, column, right=True) - 1
+        points.append((column, found, op.Gather(edges, 0), op.Gather(edges, -1)))
+        all_edges.append(edges)
+    counts = [numel(edges) - 1 for edges in all_edges]
+    totals = _binned(points, counts, weights)
     if density:
-        widths = window(bins, 0, 1, count) - window(bins, 0, 0, count)
-        totals = totals / op.ReduceSum(totals) / widths
-    return totals, bins
+        totals = totals / op.ReduceSum(totals)
+        for axis, (edges, count) in enumerate(zip(all_edges, counts)):
+            widths = window(edges, 0, 1, count) - window(edges, 0, 0, count)
+            totals = totals / unsqueezed(widths, range(1, len(counts) - axis))
+    return totals, all_edges

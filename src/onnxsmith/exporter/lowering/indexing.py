@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from onnxsmith.exporter.lowering.axes import (
     flat,
     joined,
     moved,
+    positions,
     replaced,
     unsqueezed,
     window,
 )
 from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, rank, reshape, shape
 from onnxsmith.exporter.lowering.creation import element
+from onnxsmith.exporter.lowering.padding import pad_constant
 from onnxsmith.exporter.lowering.registry import aten, decomposes, lowers
 from onnxsmith.exporter.lowering.views import (
     broadcast_shape,
@@ -115,7 +118,9 @@ def masked_fill(x: Value, mask: Value, number: Any) -> Value:
 
 @decomposes(aten.fill_diagonal_)
 def fill_diagonal(x: Any, number: Any, wrap: bool = False) -> Any:
-    rows, *others = (torch.arange(n).view(n, *[1] * (x.ndim - 1 - i)) for i, n in enumerate(x.shape))
+    rows, *others = (
+        torch.arange(n).view(n, *[1] * (x.ndim - 1 - i)) for i, n in enumerate(x.shape)
+    )
     rows = rows % (x.shape[1] + 1) if wrap else rows
     return x.masked_fill_(functools.reduce(torch.logical_and, [rows == i for i in others]), number)
 
@@ -143,7 +148,7 @@ def take_along_dim(x: Value, indices: Value, dim: int | None) -> Value:
     axis = axis_of(x, dim)
     sizes: list[Dim] = [dims.broadcast(*pair) for pair in zip(shape(x), shape(indices))]
     x, indices = (broadcast_to(v, replaced(sizes, axis, shape(v)[axis])) for v in (x, indices))
-    return gather(x, axis, indices)
+    return gather(x, axis, indices % dims.maximum(shape(x)[axis], 1))  # torch wraps them round
 
 
 @lowers(aten.take)
@@ -160,6 +165,20 @@ def embedding(weight: Value, indices: Value, *gradient_options: Any) -> Value:
 def nonzero(x: Value) -> Value:
     places = moved(op.NonZero(at_least_1d(x)), [0], [1])
     return window(places, 1, 0, rank(x))
+
+
+@lowers(aten.combinations)
+def combinations(x: Value, count: int, with_replacement: bool) -> Value:
+    if count <= 1:
+        return unsqueezed(x, [1]) if count else window(x, 0, 0, 0)
+    grids = [positions(shape(x)[0], after) for after in reversed(range(count))]
+    rising = [a <= b if with_replacement else a < b for a, b in itertools.pairwise(grids)]
+    return op.Gather(x, nonzero(functools.reduce(op.And, rising)))
+
+
+@lowers(aten.nonzero_static)
+def nonzero_static(x: Value, *, size: Dim, fill_value: int) -> Value:
+    return window(pad_constant(nonzero(x), [0, 0, 0, size], fill_value), 0, 0, size)
 
 
 @lowers(aten.nonzero_numpy, aten.where.default)

@@ -32,6 +32,8 @@ def topk(x: Value, k: Dim, dim: int, largest: bool, in_order: bool = True) -> Pa
     axis = axis_of(x, dim)
     if rank(x) == 0:
         return x, cast(0, INT64)
+    if k == 0:  # which ONNX's checker rejects
+        return filled(sizes := replaced(shape(x), axis, 0), 0, x.dtype), filled(sizes, 0, INT64)
     # ONNX Runtime keeps ties in order and takes NaN as the largest, as torch does.
     values, order = op.TopK(x, [k], axis=axis, largest=int(largest))
     return values, order

@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from onnxsmith.exporter.lowering.axes import flat, replaced, size_from, unsqueezed, window
-from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, shape
+from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, rank, shape
 from onnxsmith.exporter.lowering.creation import filled
+from onnxsmith.exporter.lowering.padding import pad_constant
 from onnxsmith.exporter.lowering.registry import aten, lowers, request
-from onnxsmith.exporter.lowering.scattering import index_reduce, tally
+from onnxsmith.exporter.lowering.scattering import index_reduce, scatter, tally
 from onnxsmith.exporter.lowering.views import broadcast_to, flatten
 from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
 
+_SEGMENT_REDUCTIONS = {
+    "sum": ("sum", 0),
+    "mean": ("sum", 0),
+    "prod": ("prod", 1),
+    **dict.fromkeys(["max", "amax"], ("amax", -math.inf)),
+    **dict.fromkeys(["min", "amin"], ("amin", math.inf)),
+}
+
 
 def _segment_of_each(ends: Value, total: Dim) -> Value:
     """For each position below `total`, how many segments have ended by then."""
-    return window(op.CumSum(tally(ends, total + 1), 0), 0, 0, total)
+    last = rank(ends) - 1
+    return window(op.CumSum(tally(ends, total + 1), last), last, 0, total)
 
 
 @lowers(aten.repeat_interleave.Tensor)
@@ -34,6 +45,27 @@ def repeat_interleave(x: Value, repeats: Any, dim: int | None, *, output_size: D
         return op.Gather(x, repeated_positions(each, output_size=output_size), axis=axis)
     x = unsqueezed(x, [axis + 1])
     return flatten(broadcast_to(x, replaced(shape(x), axis + 1, repeats)), axis, axis + 1)
+
+
+@lowers(aten.segment_reduce)
+def segment_reduce(
+    x: Value, reduce: str, *, lengths: Any, offsets: Any, axis: int, initial: Any, **_: Any
+) -> Value:
+    axis = axis_of(x, axis)
+    if offsets is None:
+        offsets = pad_constant(op.CumSum(lengths, axis), [1, 0], 0)
+    # What lies before or after all segments goes to one more, which is thrown away.
+    segments = _segment_of_each(offsets, shape(x)[axis]) - 1
+    segments = broadcast_to(unsqueezed(segments, range(axis + 1, rank(x))), shape(x))
+    sizes = replaced(shape(x), axis, shape(offsets)[axis])
+    reduction, neutral = _SEGMENT_REDUCTIONS[reduce]
+    result = scatter(
+        filled(sizes, neutral if initial is None else initial), axis, segments, x, reduction
+    )
+    if reduce == "mean":
+        counts = scatter(filled(sizes, 0), axis, segments, 1, "sum")
+        result = result / (counts if initial is None else op.Max(counts, 1))
+    return window(result, axis, 0, sizes[axis] - 1)
 
 
 @lowers(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)

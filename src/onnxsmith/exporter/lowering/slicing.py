@@ -99,6 +99,11 @@ def split_at(x: Value, indices: Sequence[Dim], dim: int) -> list[Value]:
     return [slice_axis(x, dim, *ends, 1) for ends in zip([None, *indices], [*indices, None])]
 
 
+@decomposes(aten.tensor_split.tensor_indices_or_sections)
+def split_at_tensor(x: Any, indices: Any, dim: int = 0) -> Any:
+    return aten.tensor_split(x, indices.tolist(), dim) if indices.ndim else NotImplemented
+
+
 @lowers(aten.diagonal.default, aten.diagonal_copy)
 def diagonal(x: Value, offset: int, dim1: int, dim2: int) -> Value:
     matrices = moved(x, [dim1, dim2], [-2, -1])
