@@ -193,3 +193,14 @@ def test_a_model_too_large_for_memory_is_unverified(monkeypatch):
 def test_bad_verify_inputs(call):
     with pytest.raises(onnxsmith.ExportError):
         onnxsmith.export(nn.Linear(3, 3), (torch.rand(2, 3),), verify_inputs=[call])
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "mo é.onnx", "a..b.onnx", "model"])
+@pytest.mark.parametrize("external_data", [False, True])
+def test_large_weights_are_checked_in_the_file_itself(tmp_path, name, external_data):
+    model = nn.Sequential(nn.Linear(600, 601), nn.ReLU(), nn.Linear(601, 600))
+    path = tmp_path / name
+    assert onnxsmith.export(
+        model, (torch.rand(2, 600),), path, external_data=external_data
+    ).verification
+    assert len(list(tmp_path.iterdir())) == 1 + external_data

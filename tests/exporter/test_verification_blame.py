@@ -97,7 +97,7 @@ def test_the_model_is_right_without_a_fault():
 
 
 WRONG_LOWERINGS = {
-    "approximate gelu": (aten.gelu.default, lambda right, x, **_: right(x, approximate="tanh")),
+    "quick gelu": (aten.gelu.default, lambda right, x, **_: x * op.Sigmoid(x * 1.702)),
     "default epsilon": (
         aten.layer_norm.default,
         lambda right, x, s, w, b, *_: op.LayerNormalization(x, w, b),
@@ -178,7 +178,7 @@ def on_both(x):
 
 
 def in_complex(x):
-    spectrum = torch.fft.fft(x.sin())  # here
+    spectrum = torch.complex(x.sin(), x)  # here
     return (spectrum * 2j).abs()
 
 
@@ -198,6 +198,11 @@ def test_a_fault_that_only_the_users_inputs_show(caught, monkeypatch):
     plant(monkeypatch, aten.abs.default, lambda right, x: x)
     error = caught(lambda x: x.abs(), (torch.rand(5),), verify_inputs=[{"x": -torch.rand(5)}])
     assert "verify_inputs[0]" in str(error)
+
+
+def test_a_fault_as_small_as_the_tanh_form_of_gelu(caught, monkeypatch):
+    plant(monkeypatch, aten.gelu.default, lambda right, x, **_: right(x, approximate="tanh"))
+    assert caught(nn.GELU(), (torch.randn(200),)).node.operator is aten.gelu.default
 
 
 def test_a_fault_in_half_precision(caught, monkeypatch):
@@ -225,8 +230,8 @@ WRONG_RULES = {
     "drop_small_slope": (lambda x: op.LeakyRelu(x, alpha=0.2), lambda x: op.Relu(x), "leaky_relu"),
     "reverse_sum": (lambda x, n: op.CumSum(x, n), lambda x, n: op.CumSum(x, n + 1), "cumsum"),
     "freeze_mean": (
-        lambda x, a: op.ReduceMean(x, a, keepdims=1),
-        lambda x, a: op.ReduceSum(x, a) / 6.0,
+        lambda x, a, n: op.Div(op.ReduceSum(x, a, keepdims=1), n),
+        lambda x, a, n: op.ReduceSum(x, a) / 6.0,
         "mean",
     ),
     "freeze_range": (

@@ -24,6 +24,7 @@ from onnxsmith.exporter.verification.sensitivity import Undefined, variants
 from onnxsmith.ir import DataType
 from onnxsmith.ops.kernels import NEWEST_RUNNABLE
 from onnxsmith.verifier import reason
+from onnxsmith.verifier.mapping import mapped_session
 from onnxsmith.verifier.randomness import random_outputs
 from onnxsmith.verifier.tolerance import Tolerance, least_precision
 from onnxsmith.verifier.trials import Expected
@@ -177,7 +178,9 @@ class _Check:
 
     def _run(self, feeds: dict[str, Any]) -> list[Any]:
         try:
-            self._session = self._session or ops.Session(self._file or self._program.model)
+            if self._session is None:
+                file = self._file
+                self._session = mapped_session(file) if file else ops.Session(self._program.model)
             return self._session.run(feeds)
         except OnnxsmithError as error:
             if error.code == "no-kernel" or self._assembly.opset_version > NEWEST_RUNNABLE:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from onnxsmith.exporter.capture.record import flatten
 from onnxsmith.exporter.lowering.registry import aten
 from onnxsmith.exporter.tensors import from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
-from onnxsmith.verifier.tolerance import coarsened
-
-Result = TypeVar("Result")
+from onnxsmith.ir.tensors import Array
+from onnxsmith.verifier.tolerance import Tolerance, coarsened, difference
 
 _ORDERING = {
     *("topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthvalue", "median"),
@@ -28,14 +27,16 @@ class Undefined(BaseException):
 
 
 def variants(
-    run: Callable[[list[torch.Tensor], DispatchMode], Result], tensors: Sequence[torch.Tensor]
-) -> list[Result]:
+    run: Callable[[list[torch.Tensor], DispatchMode], list[Array]], tensors: Sequence[torch.Tensor]
+) -> list[list[Array]]:
     """`run` with ties broken as in ONNX, then with every value rounded down, then rounded up."""
     found = []
-    for up in (None, False, True):
+    for up in (None, False, True, None):
         with suppress(Exception):
             found.append(run([x if up is None else _rounded(x, up) for x in tensors], _Variant(up)))
-    return found
+    # A model that moves by itself, as one with a counter does, must not pass for a sensitive one.
+    is_steady = len(found) > 1 and difference("", found[0], found.pop(), Tolerance()).ok
+    return found if is_steady else []
 
 
 class _Variant(DispatchMode):
