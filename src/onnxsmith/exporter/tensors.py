@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from onnxsmith.diagnostics import ExportError
 from onnxsmith.exporter.torch_internals import torch, version_of
 from onnxsmith.ir import DataType
 from onnxsmith.ir.tensors import Array
+from onnxsmith.ops import Op
 
 DATA_TYPES = {
     getattr(torch, dtype.numpy().name): dtype
@@ -39,8 +42,17 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 def from_numpy(array: Array) -> torch.Tensor:
     dtype = TORCH_TYPES[DataType.from_numpy(array.dtype)]
     with warnings.catch_warnings(action="ignore"):  # that the array is read-only
-        raw = array.view({1: np.uint8, 2: np.int16}.get(array.itemsize, array.dtype))
+        raw = array.view({1: np.uint8, 2: np.int16}.get(array.itemsize, array.dtype.str))
         return torch.from_numpy(raw).view(dtype)
+
+
+def evaluate_node(
+    operator: Op, inputs: Sequence[Any], attributes: dict[str, Any], count: int
+) -> list[Any]:
+    """Run one ONNX operator on tensors."""
+    arrays = [x if x is None else to_numpy(x) for x in inputs]
+    results = operator(*arrays, _outputs=count, **attributes)
+    return [from_numpy(np.array(result)) for result in (results if count > 1 else [results])]
 
 
 class TorchTensor(ir.Tensor):
