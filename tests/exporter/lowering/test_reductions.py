@@ -91,3 +91,23 @@ def test_vector_norms(order):
         return [torch.linalg.vector_norm(x, order, dim) for dim in (None, 0, -1)]
 
     check_export(forward, (AWKWARD,), (torch.randn(5, 5),))
+
+
+@pytest.mark.parametrize("edge_order", [1, 2])
+def test_gradient_and_covariance(edge_order):
+    def forward(x, weights):
+        return (
+            torch.gradient(x, spacing=0.5, edge_order=edge_order),
+            torch.gradient(x, spacing=[weights.cumsum(0)], dim=1, edge_order=edge_order),
+            torch.cov(x, aweights=weights, fweights=(weights * 3).long()),
+            torch.corrcoef(x),
+        )
+
+    runs = [(torch.randn(3, n), torch.rand(n) + 1) for n in (5, 3, 9)]
+    check_export(forward, *runs, dynamic_shapes=({1: "n"}, {0: "n"}))
+
+
+@pytest.mark.parametrize(("dtype", "opset"), [(torch.int64, 20), (torch.float32, 26)])
+def test_hash(dtype, opset):
+    x = (torch.randn(3, 4) * 1e12).to(dtype)
+    check_export(lambda x: (x.hash_tensor(), x.hash_tensor(1)), (x,), opset_version=opset)

@@ -101,7 +101,9 @@ def spherical_j0(x: Value) -> Value:
     return where(op.IsInf(x), 0, where(op.Equal(x, 0), 1, op.Sin(x) / x))
 
 
-_AIRY_LEFT = Fit(torch.special.airy_ai, -_AIRY_FAR, 0)
+_AIRY_SEAM = -2.09  # torch's own function has a small step here, which no one fit would follow
+_AIRY_LEFT = Fit(torch.special.airy_ai, -_AIRY_FAR, _AIRY_SEAM)
+_AIRY_MIDDLE = Fit(torch.special.airy_ai, _AIRY_SEAM, 0)
 _LOG_AIRY_RIGHT = Fit(lambda x: torch.special.airy_ai(x).log(), 0, _AIRY_FAR)
 
 
@@ -117,5 +119,6 @@ def airy_ai(x: Value) -> Value:
     even, odd = (polynomial(-1 / (zeta * zeta), terms[start::2]) for start in (0, 1))
     wave = op.Cos(zeta - math.pi / 4) * even + op.Sin(zeta - math.pi / 4) * odd / zeta
     far = op.Where(x > 0, decay, wave) / scale + (x - x)  # torch gives NaN at both infinities
-    near = op.Where(x > 0, op.Exp(_LOG_AIRY_RIGHT(x)), _AIRY_LEFT(x))
+    left = op.Where(x < _AIRY_SEAM, _AIRY_LEFT(x), _AIRY_MIDDLE(x))
+    near = op.Where(x > 0, op.Exp(_LOG_AIRY_RIGHT(x)), left)
     return op.Where(size > _AIRY_FAR, far, near)

@@ -185,6 +185,21 @@ def cross_entropy(
     return _reduced(-total(_class_weighted(scores * target, weight), axis), reduction)
 
 
+@decomposes("torch_nn::_linear_cross_entropy_batch_chunked")
+def _linear_cross_entropy(
+    x: Any, matrix: Any, target: Any, bias: Any, weight: Any, reduction: str, ignore: int, *_: Any
+) -> Any:
+    """Chunks only save memory in training. The last three results are gradients."""
+    logits = torch.nn.functional.linear(x, matrix, bias)
+    code = {"none": NONE, "mean": MEAN, "sum": SUM}[reduction]
+    return aten.cross_entropy_loss(logits, target, weight, code, ignore), None, None, None
+
+
+@decomposes("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")
+def _linear_cross_entropy_by_row(*args: Any) -> Any:
+    return _linear_cross_entropy(*args[:5], "none", args[5])[0]
+
+
 def _rows(x: Value) -> Value:
     return reshape(x, [1, 1, *shape(x)][-2:])
 

@@ -18,6 +18,7 @@ from onnxsmith.exporter.lowering.reducing import (
     LONG_SUM,
     Axes,
     average,
+    axes_of,
     count_of,
     count_true,
     every,
@@ -66,6 +67,18 @@ def nanmean(x: Value, dim: Axes, keepdim: bool, *, dtype: Any) -> Value:
 @lowers(aten.count_nonzero)
 def count_nonzero(x: Value, dim: Axes) -> Value:
     return count_true(truth(x), dim)
+
+
+@lowers(aten.hash_tensor)
+def hash_tensor(x: Value, dim: Axes, *, keepdim: bool, mode: int) -> Value:
+    """The exclusive or of the elements' 64 bits: each bit is the parity of its count."""
+    bits = op.BitCast(cast(x, DataType.DOUBLE), to=DataType.INT64) if is_float(x) else x
+    places = [*(1 << place for place in range(63)), -(1 << 63)]
+    is_set = truth(op.Unsqueeze(cast(bits, DataType.INT64), [-1]) & places)
+    counts = (
+        count_true(is_set, axes_of(x, dim), keepdim) if shape(x) else cast(is_set, DataType.INT64)
+    )
+    return total(counts % 2 * places, -1)
 
 
 @lowers(aten.any)
