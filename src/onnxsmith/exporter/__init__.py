@@ -1,10 +1,12 @@
 """PyTorch to ONNX: capture, lowering, dynamic shapes and `Program`."""
 
 from onnxsmith.exporter.api import export
+from onnxsmith.exporter.nodes import symbolic, symbolic_multi_out
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.spellings import (
     from_dynamic_axes_to_dynamic_shapes,
     from_dynamic_shapes_to_dynamic_axes,
+    infer_dynamic_shapes,
 )
 
 __all__ = [
@@ -12,4 +14,7 @@ __all__ = [
     "export",
     "from_dynamic_axes_to_dynamic_shapes",
     "from_dynamic_shapes_to_dynamic_axes",
+    "infer_dynamic_shapes",
+    "symbolic",
+    "symbolic_multi_out",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,16 @@ from onnxsmith.exporter import options
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.axes import Axes
 from onnxsmith.exporter.capture import capture
+from onnxsmith.exporter.functions import chosen_modules
 from onnxsmith.exporter.models import declared_by, source_of
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.signature import Signature
-from onnxsmith.exporter.spellings import Declared, read_dynamic_axes, read_dynamic_shapes
+from onnxsmith.exporter.spellings import (
+    Declared,
+    read_dynamic_axes,
+    read_dynamic_shapes,
+    varying_axes,
+)
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir.collector import collector_paused
 
@@ -33,10 +39,12 @@ def export(
     opset_version: int | None = None,
     dynamic_shapes: Any = None,
     dynamic_axes: Mapping[str, Any] | None = None,
+    examples: Sequence[tuple[Any, ...] | Mapping[str, Any]] = (),
     external_data: bool | None = None,
     export_params: bool = True,
     keep_initializers_as_inputs: bool | None = False,
     custom_translation_table: Mapping[Any, Any] | None = None,
+    export_modules_as_functions: bool | Collection[type] = False,
     optimize: bool = True,
     verify: bool = True,
     verify_inputs: Sequence[tuple[Any, ...] | Mapping[str, Any]] = (),
@@ -50,6 +58,7 @@ def export(
     The model is traced on `args` and `kwargs`, optimized, compared with PyTorch unless `verify` is
     false, and written to `f`, a path or a binary file. If anything fails, `f` is left as it was.
     `verify_inputs` holds further calls to compare, each a tuple of arguments or a dict of keywords.
+    So does `examples`, and each axis that differs in them is dynamic too.
     """
     title = "onnxsmith export"
     with diagnostics.reporting(
@@ -62,7 +71,11 @@ def export(
         custom = options.checked_translations(custom_translation_table)
         source = source_of(model, args, kwargs)
         signature = Signature(*source, input_names)
+        if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(*source)
         declared, labels = _declared(model, signature, dynamic_shapes, dynamic_axes)
+        for name, varying in varying_axes(signature, examples).items():
+            declared[name] = varying | declared.get(name, {})
         axes = Axes(signature.inputs, declared)
         with collector_paused():
             with diagnostics.stage("capture"):
@@ -76,6 +89,7 @@ def export(
                 export_params=export_params,
                 keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
                 optimize=optimize,
+                functions=chosen_modules(source.model, export_modules_as_functions),
             )
             program = Program(assembly)
         program.diagnostics = context.diagnostics
@@ -83,7 +97,9 @@ def export(
         if verify:
             from onnxsmith.exporter.verification import verify_program
 
-            check = partial(verify_program, program, source.model, verify_inputs, artifacts_dir)
+            check = partial(
+                verify_program, program, source.model, [*examples, *verify_inputs], artifacts_dir
+            )
         _deliver(program, f, external_data, check)
     return program
 

@@ -54,11 +54,13 @@ def checked_translations(table: Mapping[Any, Any] | None) -> dict[Any, Callable[
             raise bad_call(
                 f"custom_translation_table has the key {operator!r}, which is no operator", fix
             )
-        if hasattr(translation, "to_function_proto"):
-            from onnxsmith.language import call_function
+        from onnxsmith import language  # only now, as few exports need it
 
-            translation = partial(call_function, translation)
-        elif not callable(translation):
+        if hasattr(translation, "to_function_proto"):
+            translation = partial(language.call_function, translation)
+        elif callable(translation):
+            translation = language.traced(translation)  # so that == compares tensors
+        else:
             raise bad_call(f"the translation of {operator} must be a function, not {translation!r}")
         translations[operator] = translation
     return translations

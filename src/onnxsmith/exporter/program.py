@@ -105,7 +105,7 @@ class Program:
 
     def optimize(self) -> None:
         self.assembly.optimize = True
-        optimize(self.model, infer_shapes=False)
+        optimize(self.model, inline=False, infer_shapes=False)
         self.assembly.finish(self.model)
         self.release()
 

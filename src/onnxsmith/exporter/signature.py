@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxsmith.diagnostics import ExportError, format_value
 from onnxsmith.exporter import trees
-from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.torch_internals import python_source, torch
 from onnxsmith.exporter.trees import CachePart, Path
 
 _NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -115,6 +115,13 @@ class Signature:
         return f"({', '.join(self.parameters.parameters)})"
 
 
+def call_of(example: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    """The args and kwargs of an example: a tuple of arguments, a dict of keywords, or one argument."""
+    if isinstance(example, Mapping):
+        return (), example
+    return tuple(example) if isinstance(example, tuple | list) else (example,), {}
+
+
 def named_results(result: Any) -> list[tuple[str, Any]]:
     """The tensors and numbers in a result, with their default names."""
     named = []
@@ -162,7 +169,7 @@ def bad_call(message: str, fix: str | None = None) -> ExportError:
 
 
 def _parameters(model: Any) -> inspect.Signature:
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+    model = python_source(getattr(model, "_orig_mod", model))  # what torch.compile wraps
     try:
         return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
     except (TypeError, ValueError):  # built-in and TorchScript functions

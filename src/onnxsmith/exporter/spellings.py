@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxsmith.diagnostics import ExportError
 from onnxsmith.exporter import trees
-from onnxsmith.exporter.signature import Input, Signature
+from onnxsmith.exporter.signature import Input, Signature, call_of
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trees import Path
 
@@ -32,6 +32,34 @@ def from_dynamic_axes_to_dynamic_shapes(
     declared, outputs = read_dynamic_axes(signature, dynamic_axes)
     if unknown := [name for name in outputs if name not in (output_names or ())]:
         raise unknown_name(unknown[0], signature)
+    return _nested(signature, declared)
+
+
+def infer_dynamic_shapes(model: Any, examples: Sequence[Any]) -> dict[str, Any]:
+    """`dynamic_shapes` with each axis dynamic that differs among the example calls.
+
+    A call is a tuple of arguments or a dict of keyword arguments.
+    """
+    if not examples:
+        raise bad_axes("there are no examples to infer dynamic axes from")
+    signature = Signature(model, *call_of(examples[0]))
+    return _nested(signature, varying_axes(signature, examples[1:]))
+
+
+def varying_axes(signature: Signature, calls: Sequence[Any]) -> Declared:
+    """Each gets a symbol of its own: the trace, and not a coincidence, decides which are equal."""
+    declared: Declared = {}
+    for call in calls:
+        for item, other in zip(signature.inputs, signature.tensors_of(*call_of(call))):
+            if (other.dtype, other.ndim) != (item.example.dtype, item.example.ndim):
+                raise bad_axes(f"{item.name} has another dtype or rank in one of the examples")
+            for axis in range(other.ndim):
+                if other.shape[axis] != item.example.shape[axis]:
+                    declared.setdefault(item.name, {})[axis] = torch.export.Dim.DYNAMIC
+    return declared
+
+
+def _nested(signature: Signature, declared: Declared) -> dict[str, Any]:
     by_path = {item.path: declared.get(item.name) or None for item in signature.inputs}
 
     def nested(tree: Any, path: Path) -> Any:

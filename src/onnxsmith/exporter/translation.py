@@ -74,7 +74,9 @@ class Translation:
             then, otherwise = (self._scoped(lambda refs=refs: self._block(refs)) for refs in sides)
             return ops.branch(self._truth(condition), then, otherwise)
         if call.operator is Control.NODE:
-            operator, inputs, attributes, metadata = walk(lambda x: self._edge(x) if type(x) is Ref else x, call.args)
+            operator, inputs, attributes, metadata = walk(
+                lambda x: self._edge(x) if type(x) is Ref else x, call.args
+            )
             results = flatten(operator(*inputs, _outputs=len(call.outputs), **dict(attributes)))
             results[0].producer().metadata_props.update(metadata)
             for ref, result in zip(filter(None, call.outputs), results):

@@ -21,7 +21,7 @@ from onnxsmith.exporter.capture.knowledge import Hints
 from onnxsmith.exporter.capture.scalars import Condition, negation
 from onnxsmith.exporter.capture.snapshot import Snapshot, refill
 from onnxsmith.exporter.capture.traced import Traced, owner
-from onnxsmith.exporter.torch_internals import call_module, has_hooks
+from onnxsmith.exporter.torch_internals import call_module, has_hooks, python_source
 
 if TYPE_CHECKING:
     from onnxsmith.exporter.capture.tracer import Tracer
@@ -61,6 +61,7 @@ class Branches:
         return next((path for path in paths if path is not None), None) or None
 
     def call_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = python_source(module)
         self._tracer.shims.prepare(type(module))
         self._modules.append(module)
         try:
@@ -122,7 +123,8 @@ class Branches:
             outcome = self._run_once(run, scope, snapshot)
             most_draws = max(most_draws, tracer.draws)
             hints.update({s: n for s, n in knowledge.hints.items() if s not in hints})
-            for position in reversed(range(len(forced), len(decisions))):
+            # With a size frozen, this trace will not be kept, and its branches may have no end.
+            for position in reversed(range(len(forced), 0 if tracer.pins else len(decisions))):
                 side, origin = decisions[position]
                 scope.paths += 1
                 if scope.paths == MOST_PATHS:

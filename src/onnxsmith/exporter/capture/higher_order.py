@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from onnxsmith.exporter.capture.record import Control, Meta, Ref, flatten, key_of
+from onnxsmith.exporter.capture.record import Control, Meta, Ref, flatten
 from onnxsmith.exporter.torch_internals import pytree, torch
 
 if TYPE_CHECKING:
@@ -54,16 +54,10 @@ def _loop(
     """Record a loop. `step` gives the next values, and the rest of the arguments of `kind`."""
     memory, record = tracer.memory, tracer.record
 
-    def add(operator: Control, args: tuple[Any, ...], metas: list[Meta]) -> tuple[Any, ...]:
-        key = operator, key_of(args), tuple(metas), tracer.draws
-        call = record.calls.get(key) or record.add(key, operator, args, {}, metas, tracer.origin())
-        tracer.log.append(call)
-        return call.outputs
-
     first = tracer.freeze([[as_tensor(start) for start in starts], control], [])
     metas = [record.meta(ref.meta.dtype, ref.meta.dims) for ref in first[0]]
     tracer.draws += 1
-    parameters = add(Control.PARAMETERS, (), [*metas, *rows])
+    parameters = tracer.control(Control.PARAMETERS, (), [*metas, *rows])
     writes, born = len(memory.journal), memory.now()
     last = tracer.freeze(_body(tracer, lambda: step(*map(memory.wrap, parameters))), [])
     if any(tensor.born < born for tensor, _ in memory.journal[writes:]):
@@ -79,7 +73,7 @@ def _loop(
     if kind is Control.SCAN:
         length = first[1][0].meta.dims[0]
         metas += [record.meta(ref.meta.dtype, (length, *ref.meta.dims)) for ref in last[1]]
-    return tuple(map(memory.wrap, add(kind, (*first, parameters, *last), metas)))
+    return tuple(map(memory.wrap, tracer.control(kind, (*first, parameters, *last), metas)))
 
 
 def _while_loop(tracer: Tracer, test: Any, body: Any, starts: Any, extra: Any) -> Any:

@@ -23,6 +23,7 @@ class Control(enum.Enum):
     IF = "condition, the results if it holds, the results if not"
     WHILE = "first values, whether to start, parameters, next values, whether to go on"
     SCAN = "first values, tensors to scan, parameters, next values, values to stack"
+    NODE = "an ONNX operator, its inputs, and its attributes and metadata as pairs"
     PARAMETERS = "none; its results are the parameters of a loop's body"
 
 

@@ -9,6 +9,7 @@ from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.record import Call, Control, Record, Ref, flatten, walk
 from onnxsmith.exporter.capture.schedule import Schedule
 from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.tensors import evaluate_node
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir.dims import Symbol
 
@@ -60,6 +61,9 @@ class Replay:
     def _run(self, call: Call) -> Sequence[Any]:
         if call.operator is Control.IF:
             return self.values(call.args[1 if self._known(call.args[0]) else 2])
+        if call.operator is Control.NODE:
+            operator, inputs, attributes, _ = walk(self._known, call.args, list)
+            return evaluate_node(operator, inputs, dict(attributes), len(call.outputs))
         if call.operator is Control.WHILE:
             carried, going = walk(self._known, call.args[:2], list)
             while going:

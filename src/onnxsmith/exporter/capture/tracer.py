@@ -126,10 +126,14 @@ class Tracer(DispatchMode):
         """Record a call on refs."""
         return self._call(operator, args, kwargs, self._predict(operator, args, kwargs))
 
-    def control(self, operator: Control, args: tuple[Any, ...], metas: list[Meta]) -> tuple[Any, ...]:
+    def control(
+        self, operator: Control, args: tuple[Any, ...], metas: list[Meta]
+    ) -> tuple[Any, ...]:
         """Record a call that is not torch's, and return its results."""
         key = operator, key_of(args), tuple(metas), self.draws
-        call = self.record.calls.get(key) or self.record.add(key, operator, args, {}, metas, self.origin())
+        call = self.record.calls.get(key) or self.record.add(
+            key, operator, args, {}, metas, self.origin()
+        )
         self.log.append(call)
         return call.outputs
 

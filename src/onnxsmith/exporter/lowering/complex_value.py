@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxsmith.ir import DataType, Value
@@ -24,3 +25,6 @@ class Complex:
 
     def pack(self) -> Value:
         return op.Concat(op.Unsqueeze(self.real, [-1]), op.Unsqueeze(self.imag, [-1]), axis=-1)
+
+    def map(self, function: Callable[[Value], Value]) -> Complex:
+        return Complex(function(self.real), function(self.imag))

@@ -1,0 +1,96 @@
+"""Emitting any ONNX node from inside `forward`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnxsmith.exporter.capture.record import Control
+from onnxsmith.exporter.capture.symbolic import active_tracer
+from onnxsmith.exporter.lowering.registry import decomposes
+from onnxsmith.exporter.signature import bad_call
+from onnxsmith.exporter.tensors import TORCH_TYPES, evaluate_node
+from onnxsmith.ops import NEWEST_RUNNABLE, Opset
+
+
+def symbolic(
+    domain_op: str,
+    /,
+    inputs: Sequence[Any],
+    attrs: Mapping[str, Any] | None = None,
+    *,
+    dtype: Any,
+    shape: Sequence[Any],
+    version: int | None = None,
+    metadata_props: Mapping[str, str] | None = None,
+) -> Any:
+    """The result of the ONNX operator "Name" or "domain::Name", of the given dtype and shape.
+
+    In an export this adds the node. Elsewhere ONNX Runtime computes it.
+    """
+    return symbolic_multi_out(
+        domain_op,
+        inputs,
+        attrs,
+        dtypes=[dtype],
+        shapes=[shape],
+        version=version,
+        metadata_props=metadata_props,
+    )[0]
+
+
+def symbolic_multi_out(
+    domain_op: str,
+    /,
+    inputs: Sequence[Any],
+    attrs: Mapping[str, Any] | None = None,
+    *,
+    dtypes: Sequence[Any],
+    shapes: Sequence[Sequence[Any]],
+    version: int | None = None,
+    metadata_props: Mapping[str, str] | None = None,
+) -> list[Any]:
+    """As `symbolic`, for an operator with several results."""
+    domain, _, name = domain_op.rpartition("::")
+    tracer, attributes = active_tracer.get(), dict(attrs or {})
+    standard = tracer.opset_version if tracer else NEWEST_RUNNABLE
+    opset = Opset(domain, version or (1 if domain else standard))
+    if not domain and name not in opset:
+        raise bad_call(f"opset {opset.version} has no operator {name!r}", 'write "domain::Name"')
+    if len(dtypes) != len(shapes):
+        raise bad_call(f"{name} is given {len(dtypes)} dtypes and {len(shapes)} shapes")
+    if tracer is None:
+        return evaluate_node(getattr(opset, name), inputs, attributes, len(dtypes))
+    record = tracer.record
+    pairs = [list(attributes.items()), list((metadata_props or {}).items())]
+    args = tracer.freeze([getattr(opset, name), inputs, *pairs], [])
+    sizes = tracer.freeze(shapes, [])
+    metas = [record.meta(TORCH_TYPES.get(dtype, dtype), own) for dtype, own in zip(dtypes, sizes)]
+    tracer.draws += 1  # for all that is known, the operator is random
+    return [tracer.memory.wrap(ref) for ref in tracer.control(Control.NODE, args, metas)]
+
+
+@decomposes("onnx_symbolic::_symbolic")
+def _torch_symbolic(inputs: Any, name: str, dtype: int, *, shape: Any, **encoded: Any) -> Any:
+    return _torch_symbolic_multi_out(inputs, name, [dtype], shapes=[shape], **encoded)[0]
+
+
+@decomposes("onnx_symbolic::_symbolic_multi_out")
+def _torch_symbolic_multi_out(
+    inputs: Any, name: str, dtypes: Any, *, shapes: Any, **encoded: Any
+) -> Any:
+    """`torch.onnx.ops.symbolic` passes attributes as ranges of one list for each element type."""
+    pools = {"i": encoded["attr_ints"], "f": encoded["attr_floats"], "s": encoded["attr_strs"]}
+    attributes = {
+        key: pools[kind[0]][start:end] if len(kind) > 1 else pools[kind][start]
+        for key, kind, (start, end) in zip(
+            encoded["attr_keys"], encoded["attr_types"], encoded["attr_pos"]
+        )
+    }
+    return symbolic_multi_out(
+        *(f"{encoded.get('domain', '')}::{name}", inputs, attributes),
+        dtypes=dtypes,
+        shapes=shapes,
+        version=encoded.get("version"),
+        metadata_props=dict(zip(encoded["metadata_props_keys"], encoded["metadata_props_values"])),
+    )
