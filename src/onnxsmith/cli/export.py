@@ -2,46 +2,116 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from onnxsmith.cli.shared import ReportOption, running
 
+if TYPE_CHECKING:
+    from onnxsmith.exporter import Program
+    from onnxsmith.ir import Value
+
+_SOURCES = "A Hugging Face model id or folder, package.module:factory, file.py:factory or a .pt2."
+
 
 def command(
-    source: Annotated[
-        str, typer.Argument(help="package.module:factory, file.py:factory, or a .pt2 file.")
+    source: Annotated[str, typer.Argument(help=_SOURCES)],
+    destination: Annotated[
+        Path, typer.Argument(help="The folder for a Hugging Face model, or else the .onnx file.")
     ],
-    destination: Annotated[Path, typer.Argument(help="The .onnx file to write.")],
     opset: Annotated[int | None, typer.Option(help="The opset version; 20 by default.")] = None,
     dynamic: Annotated[
         list[str] | None,
         typer.Option(metavar="INPUT:AXIS=NAME", help="A dynamic axis, such as x:0=batch."),
     ] = None,
+    task: Annotated[
+        str | None, typer.Option(help="Another task than the model's, such as feature-extraction.")
+    ] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit of the hub.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")
+    ] = False,
+    last_logits: Annotated[
+        bool, typer.Option("--last-logits", help="Keep only the last position's logits.")
+    ] = False,
+    stream: Annotated[
+        bool | None,
+        typer.Option(help="Never hold the weights in memory; the default above a billion."),
+    ] = None,
     verify: Annotated[bool, typer.Option(help="Compare the result with PyTorch.")] = True,
     report: ReportOption = None,
 ) -> None:
-    """Export a PyTorch model to ONNX."""
+    """Export a Hugging Face or PyTorch model to ONNX."""
+    options: dict[str, Any] = {"verify": verify} | ({"opset_version": opset} if opset else {})
+    for_hub = {"task": task, "revision": revision, "stream": stream}
+    for_hub |= {"trust_remote_code": trust_remote_code or None, "last_logits": last_logits or None}
+    for_hub = {name: value for name, value in for_hub.items() if value is not None}
+    is_own = not Path(source).is_dir() and re.search(r"(\.pt2|..:\w+)$", source)
+    if misplaced := [*for_hub] if is_own else ["dynamic"] * bool(dynamic):
+        message = f"it is {'only' if is_own else 'not'} for Hugging Face models"
+        raise typer.BadParameter(message, param_hint=f"--{misplaced[0].replace('_', '-')}")
     with running("onnxsmith export", report) as context:
-        from onnxsmith.exporter import export
-        from onnxsmith.exporter.sources import load_source
-
-        model, args, options = load_source(source)
-        if dynamic:
-            options["dynamic_axes"] = _axes(dynamic)
-        if opset:
-            options["opset_version"] = opset
-        program = export(model, args, destination, **options | {"verify": verify})
-    graph = program.model.graph
+        if is_own:
+            options |= {"dynamic_axes": _axes(dynamic)} if dynamic else {}
+            lines = _export_own(source, destination, options)
+        else:
+            lines = _export_pretrained(source, destination, options | for_hub)
     seconds = sum(stage.seconds for stage in context.stages if not stage.depth)
-    for kind, values in (("input", graph.inputs), ("output", graph.outputs)):
-        for value in values:
-            typer.echo(f"{kind:8}{value.name}: {value.type}")
-    typer.echo(program.verification or "not verified")
-    megabytes = destination.stat().st_size / 1e6
-    typer.echo(f"wrote {destination}: {len(graph)} nodes, {megabytes:.1f} MB, in {seconds:.1f} s")
+    typer.echo("\n".join(lines) + f", in {seconds:.1f} s")
+
+
+def _export_own(source: str, destination: Path, options: dict[str, Any]) -> list[str]:
+    from onnxsmith.exporter import export
+    from onnxsmith.exporter.sources import load_source
+
+    model, args, own_options = load_source(source)
+    return _summary(export(model, args, destination, **own_options | options), destination)
+
+
+def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) -> list[str]:
+    from onnxsmith.hub import export_pretrained
+
+    exported = export_pretrained(source, destination, **options)
+    lines = [
+        line
+        for name, program in exported.programs.items()
+        for line in _summary(program, destination / name)
+    ]
+    if exported.decoding:
+        lines.append(f"{exported.decoding.trials[0].label} match PyTorch")
+    return [*lines, f"exported for {exported.task}"]
+
+
+def _summary(program: Program, file: Path) -> list[str]:
+    graph, data = program.model.graph, file.with_name(f"{file.name}.data")
+    megabytes = sum(path.stat().st_size for path in (file, data) if path.exists()) / 1e6
+    return [
+        *_listed("input", graph.inputs),
+        *_listed("output", graph.outputs),
+        str(program.verification or "not verified"),
+        f"wrote {file}: {len(graph)} nodes, {megabytes:.1f} MB",
+    ]
+
+
+def _listed(kind: str, values: Sequence[Value]) -> list[str]:
+    """The layers of a cache share a line."""
+    groups: dict[tuple[str, str], list[Value]] = {}
+    for value in values:
+        groups.setdefault(
+            (re.sub(r"\.\d+\.", ".N.", value.name or ""), str(value.type)), []
+        ).append(value)
+    return [
+        f"{kind:8}{name}: {type_}, {len(group)} times"
+        if group[1:]
+        else f"{kind:8}{group[0].name}: {type_}"
+        for (name, type_), group in groups.items()
+    ]
 
 
 def _axes(entries: list[str]) -> dict[str, dict[int, str]]:

@@ -70,7 +70,11 @@ class Assembly:
         def weight(ref: Ref) -> Value:
             is_offered = not self.export_params or self.keep_initializers_as_inputs
             if not (is_offered and ref.name and ref not in trace.weights_read):
-                return ir.constant(self._tensor(ref), name=ref.name)
+                stored = ir.constant(self._tensor(ref), name=ref.name)
+                if stored.dtype == (wanted := edge_type(ref.meta).dtype):
+                    return stored
+                with ops.GraphBuilder(graph, {"": self.opset_version}):
+                    return ops.op.Cast(stored, to=wanted)
             value = self._input(ref, graph)
             value.default = self._tensor(ref) if self.export_params else None
             return value
@@ -102,7 +106,9 @@ class Assembly:
 
     def _tensor(self, ref: Ref) -> ir.Tensor:
         if ref not in self.weights:
-            self.weights[ref] = TorchTensor(ref.weight, ref.name)
+            # A weight that is streamed from a file says itself what is to be stored.
+            own = getattr(ref.weight, "onnx_weight", None)
+            self.weights[ref] = own() if own else TorchTensor(ref.weight, ref.name)
         return self.weights[ref]
 
     def _input(self, ref: Ref, graph: Graph) -> Value:

@@ -1,0 +1,159 @@
+"""Models that generate: one graph for prefill and decode, after an encoder if there is one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from onnxsmith import diagnostics
+from onnxsmith.diagnostics import Level
+from onnxsmith.hub.caches import cache_of, tensors_of
+from onnxsmith.hub.examples import (
+    BATCH,
+    SEQUENCE,
+    Example,
+    Tensors,
+    example_for,
+    parameters_of,
+    random_tokens,
+)
+from onnxsmith.hub.generation import DECODER, ENCODER, MODEL, PAST_PREFIX, PRESENT_PREFIX, positions
+from onnxsmith.hub.loading import Checkpoint
+from onnxsmith.hub.parts import PAST, Function, Part, outputs_of, require_trained, uncached
+
+_ENCODED = "encoder_sequence_length"
+# The example's sizes: batch, cached positions and new ones.
+_ROWS, _OLD, _NEW = 2, 5, 3
+
+
+def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
+    model = checkpoint.model
+    taken, keyword = parameters_of(model), _cache_keyword(model)
+    config = model.config.get_text_config(decoder=True)
+
+    def step(inputs: Tensors) -> Tensors:
+        plain, past = _split(inputs)
+        if keyword is None:
+            return _logits(model, last_logits, **plain, **uncached(model))
+        cache = cache_of(config, past)
+        logits = _logits(model, last_logits, **plain, **{keyword: cache}, use_cache=True)
+        return logits | _present(tensors_of(cache))
+
+    def prompt(old: int) -> Example:
+        example, mask = Example(), torch.ones(_ROWS, old + _NEW, dtype=torch.long)
+        mask[-1, :2] = 0
+        axes = {0: BATCH, 1: SEQUENCE}
+        example.add("input_ids", random_tokens(model, _ROWS, _NEW), axes)
+        if "attention_mask" in taken:
+            example.add("attention_mask", mask, axes | ({1: f"{PAST}+{SEQUENCE}"} if old else {}))
+        if "position_ids" in taken:
+            example.add("position_ids", torch.from_numpy(positions(mask.numpy())[:, old:]), axes)
+        return example
+
+    if keyword is None:
+        _lacks("it has no cache of a standard kind, so each step reads the whole text")
+    if others := [name for name in ("pixel_values", "input_features") if name in taken]:
+        _lacks(f"it takes text alone, without {' or '.join(others)}")
+    states = _states_after(checkpoint, step, prompt(0).inputs)
+    example = prompt(_OLD if any(name.endswith("key") for name in states) else 0)
+    _add_past(example, states, {})
+    return [Part(MODEL, model, step, example)]
+
+
+def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
+    """The encoder also computes what cross-attention reads, so no step of the decoder does."""
+    model, source = checkpoint.model, example_for(checkpoint)
+    keyword = _cache_keyword(model) or "cache"
+
+    def run(past: Tensors, **inputs: Any) -> tuple[Any, Tensors, Tensors]:
+        own, crossed = (cache_of(_decoder_config(model), past, x) for x in ("decoder.", "encoder."))
+        result = model(**inputs, **{keyword: EncoderDecoderCache(own, crossed)}, use_cache=True)
+        return result, tensors_of(own, "decoder."), tensors_of(crossed, "encoder.")
+
+    def start(inputs: Tensors) -> Tensors:
+        rows = next(iter(inputs.values())).shape[0]
+        first = torch.zeros(rows, 1, dtype=torch.long)
+        result, own, crossed = run({}, **inputs, decoder_input_ids=first)
+        hidden = {"logits": result.logits, "last_hidden_state": result.encoder_last_hidden_state}
+        return hidden | _present(own | crossed)
+
+    def encode(inputs: Tensors) -> Tensors:
+        outputs = start(inputs).items()
+        return {name: x for name, x in outputs if name != "logits" and ".decoder." not in name}
+
+    def step(inputs: Tensors) -> Tensors:
+        plain, past = _split(inputs)
+        mask = plain.get("encoder_attention_mask")
+        result, own, _ = run(
+            past,
+            decoder_input_ids=plain["input_ids"],
+            encoder_outputs=BaseModelOutput(plain["encoder_hidden_states"]),
+            **({} if mask is None else {"attention_mask": mask}),
+        )
+        return {"logits": result.logits[:, -1:] if last_logits else result.logits} | _present(own)
+
+    states = _states_after(checkpoint, start, source.inputs)
+    hidden, example = states.pop("last_hidden_state"), Example()
+    varies = any(len(axes) > 1 for axes in source.axes.values())
+    example.add("input_ids", random_tokens(model, _ROWS, _NEW), {0: BATCH, 1: SEQUENCE})
+    if (mask := source.inputs.get("attention_mask")) is not None:
+        label = _ENCODED if mask.shape[1] == hidden.shape[1] else "encoder_input_length"
+        example.add("encoder_attention_mask", mask, {0: BATCH} | ({1: label} if varies else {}))
+    axes = {0: BATCH} | ({1: _ENCODED} if varies else {})
+    example.add("encoder_hidden_states", _filled(hidden), axes)
+    _add_past(example, states, {2: _ENCODED} if varies else {})
+    return [Part(ENCODER, model, encode, source), Part(DECODER, model, step, example)]
+
+
+def _cache_keyword(model: Any) -> str | None:
+    names = [name for name in ("cache", "past_key_values") if name in parameters_of(model)]
+    return names[0] if names and model._supports_default_dynamic_cache() else None
+
+
+def _decoder_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def _logits(model: Any, last: bool, **inputs: Any) -> Tensors:
+    if last and "logits_to_keep" in parameters_of(model):
+        return {"logits": model(**inputs, logits_to_keep=1).logits}
+    logits = model(**inputs).logits
+    return {"logits": logits[:, -1:] if last else logits}
+
+
+def _split(inputs: Tensors) -> tuple[Tensors, Tensors]:
+    """The ordinary inputs, and those of the cache."""
+    plain = {name: x for name, x in inputs.items() if not name.startswith(PAST_PREFIX)}
+    return plain, {name.removeprefix(PAST_PREFIX): inputs[name] for name in inputs.keys() - plain}
+
+
+def _present(tensors: Tensors) -> Tensors:
+    return {PRESENT_PREFIX + name: tensor for name, tensor in tensors.items()}
+
+
+def _states_after(checkpoint: Checkpoint, function: Function, inputs: Tensors) -> Tensors:
+    """Blanks for what a first step leaves besides its logits."""
+    outputs = outputs_of(checkpoint, function, inputs)
+    require_trained(checkpoint, outputs.pop("logits"))
+    return {name.removeprefix(PRESENT_PREFIX): output.blank for name, output in outputs.items()}
+
+
+def _add_past(example: Example, states: Tensors, encoder_axes: dict[int, str]) -> None:
+    for name, blank in states.items():
+        axes = encoder_axes if ".encoder." in name else {}
+        if name.endswith(("key", "value")) and ".encoder." not in name:
+            axes = {blank.ndim - 2: PAST}
+            blank = blank.new_empty(*blank.shape[:-2], _OLD, blank.shape[-1])
+        example.add(PAST_PREFIX + name, _filled(blank, len(example.inputs)), {0: BATCH} | axes)
+
+
+def _filled(blank: torch.Tensor, seed: int = 0) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(blank.shape, dtype=blank.dtype, generator=generator) / 2
+
+
+def _lacks(what: str) -> None:
+    diagnostics.report("model-unsupported", f"the graph is limited: {what}", level=Level.WARNING)

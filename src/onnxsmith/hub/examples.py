@@ -1,0 +1,173 @@
+"""Example inputs and their axes.
+
+Each of the model's preprocessors is run on two batches that differ in every size. The axes in
+which its results differ are the dynamic ones.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from onnxsmith.diagnostics import HubError
+from onnxsmith.hub.fetching import read_json
+from onnxsmith.hub.loading import Checkpoint, reading
+
+BATCH, SEQUENCE = "batch_size", "sequence_length"
+_TEXTS = (
+    ["A small boat drifted past the old mill.", "It rained all day."],
+    ["Yes.", "No.", "Nobody knew why the lights of the harbour had gone out so early that night."],
+)
+_PICTURES = ([(96, 128), (90, 120)], [(160, 96)] * 3)
+_SECONDS = ([0.8, 0.6], [1.3] * 3)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.*", "*.model")
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass
+class Example:
+    inputs: Tensors = field(default_factory=dict)
+    axes: dict[str, dict[int, str]] = field(default_factory=dict)
+
+    def add(self, name: str, tensor: torch.Tensor, axes: dict[int, str]) -> None:
+        self.inputs[name], self.axes[name] = tensor, axes
+
+
+def parameters_of(model: Any) -> list[str]:
+    return list(inspect.signature(model.forward).parameters)
+
+
+def example_for(checkpoint: Checkpoint) -> Example:
+    """Inputs for each kind of data that the model takes, in the order of its parameters."""
+    model, example = checkpoint.model, Example()
+    taken = parameters_of(model)
+    makers = [maker for maker, names in _MAKERS.items() if any(name in taken for name in names)]
+    # A model that embeds texts and pictures apart compares each with each.
+    apart = len(makers) > 1 and hasattr(model, "get_text_features")
+    for maker in makers:
+        with reading(checkpoint.folder):
+            first, second = maker(checkpoint)
+        batch = f"{maker.__name__.strip('_')}_{BATCH}" if apart else BATCH
+        labels: dict[tuple[int, int], str] = {(2, 3): batch}
+        for name in (name for name in first if name in taken and name not in example.inputs):
+            axes = {
+                axis: labels.setdefault(sizes, _label(name, axis, first[name].ndim))
+                for axis, sizes in enumerate(zip(first[name].shape, second[name].shape))
+                if sizes[0] != sizes[1]
+            }
+            example.add(name, first[name], axes)
+    if not example.inputs:
+        raise _no_example(model)
+    example.inputs = {name: example.inputs[name] for name in taken if name in example.inputs}
+    return example
+
+
+def random_tokens(model: Any, *shape: int) -> torch.Tensor:
+    """Ordinary tokens: the special ones are mostly the first or the last few."""
+    size = model.config.get_text_config(decoder=True).vocab_size
+    return torch.from_numpy(np.random.default_rng(0).integers(size // 8, size // 2, shape))
+
+
+def _label(name: str, axis: int, rank: int) -> str:
+    if name.startswith("pixel") and axis >= rank - 2:
+        return ("height", "width")[axis - rank]
+    known = {"input_ids": SEQUENCE, "input_values": "num_samples", "input_features": "num_frames"}
+    return known.get(name, f"{name}_{axis}")
+
+
+def _text(checkpoint: Checkpoint) -> Iterable[Tensors]:
+    model = checkpoint.model
+    if any(any(checkpoint.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+        tokenizer = _load(transformers.AutoTokenizer, checkpoint)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
+        batches = [dict(tokenizer(x, padding=True, return_tensors="pt")) for x in _TEXTS]
+    else:
+        batches = [_unworded(model, 2, 9), _unworded(model, 3, 14)]
+    if checkpoint.task == "multiple-choice":
+        for choices, batch in enumerate(batches, 4):
+            batch.update({name: torch.stack([x] * choices, 1) for name, x in batch.items()})
+    return batches
+
+
+def _unworded(model: Any, batch: int, length: int) -> Tensors:
+    ids, mask = random_tokens(model, batch, length), torch.ones(batch, length, dtype=torch.long)
+    config = model.config.get_text_config()
+    if isinstance(end := getattr(config, "eos_token_id", None), int) and end < config.vocab_size:
+        ids[:, -3] = end  # some heads read the state there
+    mask[-1, -2:] = 0
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    has_types = (getattr(config, "type_vocab_size", None) or 0) > 1
+    return inputs | ({"token_type_ids": torch.zeros_like(ids)} if has_types else {})
+
+
+def _image(checkpoint: Checkpoint) -> Iterable[Tensors]:
+    random, config = np.random.default_rng(0), checkpoint.model.config
+    if _has_preprocessor(checkpoint) or hasattr(config, "pretrained_cfg"):
+        processor = _load(transformers.AutoImageProcessor, checkpoint)
+        batches = [[random.integers(0, 256, (*x, 3), np.uint8) for x in b] for b in _PICTURES]
+        return [_tensors(processor(images=batch, return_tensors="pt")) for batch in batches]
+    for part in ("vision_config", "encoder"):
+        config = getattr(config, part, None) or config
+    size = getattr(config, "image_size", None)
+    sizes = [np.broadcast_to(size, 2)] * 2 if size else [(96, 128), (160, 96)]
+    channels = getattr(config, "num_channels", 3)
+    return [{"pixel_values": _noise(n, channels, *size)} for n, size in enumerate(sizes, 2)]
+
+
+def _audio(checkpoint: Checkpoint) -> Iterable[Tensors]:
+    if not _has_preprocessor(checkpoint):
+        if "input_values" not in parameters_of(checkpoint.model):
+            raise _no_example(checkpoint.model)
+        return [{"input_values": _noise(2, 12800)}, {"input_values": _noise(3, 20800)}]
+    extractor = _load(transformers.AutoFeatureExtractor, checkpoint)
+    rate, results = extractor.sampling_rate, []
+    # An extractor that pads to a fixed length by default serves a model that needs that length.
+    padding = inspect.signature(extractor.__call__).parameters.get("padding")
+    options = {"padding": True} if padding and not padding.default else {}
+    for batch in _SECONDS:
+        waves = [_noise(int(seconds * rate)).numpy() / 10 for seconds in batch]
+        results.append(
+            _tensors(extractor(waves, sampling_rate=rate, return_tensors="pt", **options))
+        )
+    return results
+
+
+_MAKERS: dict[Callable[[Checkpoint], Iterable[Tensors]], tuple[str, ...]] = {
+    _text: ("input_ids",),
+    _image: ("pixel_values",),
+    _audio: ("input_values", "input_features"),
+}
+
+
+def _has_preprocessor(checkpoint: Checkpoint) -> bool:
+    names = "preprocessor_config.json", "processor_config.json"
+    return any(read_json(checkpoint.folder / name) for name in names)
+
+
+def _load(auto_class: Any, checkpoint: Checkpoint) -> Any:
+    return auto_class.from_pretrained(
+        checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code
+    )
+
+
+def _tensors(batch: Any) -> Tensors:
+    return {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
+
+
+def _noise(*shape: int) -> torch.Tensor:
+    return torch.from_numpy(np.random.default_rng(shape).standard_normal(shape, np.float32))
+
+
+def _no_example(model: Any) -> HubError:
+    return HubError(
+        "model-unsupported",
+        f"no example can be made for {model.main_input_name}, the input of {type(model).__name__}",
+        fix="save its processor in the model's folder, or call onnxsmith.export with an example",
+    )

@@ -1,0 +1,170 @@
+"""Choosing a checkpoint's class and task, and loading it in float32."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import configuration_auto, modeling_auto
+
+from onnxsmith.diagnostics import HubError, OnnxsmithError
+from onnxsmith.hub import streaming
+from onnxsmith.hub.fetching import read_json, weight_files
+from onnxsmith.verifier import reason
+
+SENTENCES, FEATURES = "sentence-embedding", "feature-extraction"
+# The ending of the AutoModel class for each task.
+TASKS = {
+    "text-generation": "ForCausalLM",
+    "text2text-generation": "ForSeq2SeqLM",
+    "speech-to-text": "ForSpeechSeq2Seq",
+    "image-to-text": "ForImageTextToText",
+    "fill-mask": "ForMaskedLM",
+    "text-classification": "ForSequenceClassification",
+    "token-classification": "ForTokenClassification",
+    "question-answering": "ForQuestionAnswering",
+    "multiple-choice": "ForMultipleChoice",
+    "image-classification": "ForImageClassification",
+    "zero-shot-image-classification": "ForZeroShotImageClassification",
+    "object-detection": "ForObjectDetection",
+    "image-segmentation": "ForImageSegmentation",
+    "semantic-segmentation": "ForSemanticSegmentation",
+    "depth-estimation": "ForDepthEstimation",
+    "audio-classification": "ForAudioClassification",
+    "ctc": "ForCTC",
+    FEATURES: "",
+    SENTENCES: "",
+}
+# Checkpoints with more weights than this are streamed, unless the caller decides.
+STREAMED_ABOVE = 10**9
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    model: Any
+    task: str
+    missing: set[str]  # weights that the files lack, so that they hold random numbers
+    trust_remote_code: bool
+
+
+def load(
+    folder: Path, task: str | None, trust_remote_code: bool, stream: bool | None, widen: bool
+) -> Checkpoint:
+    """Streamed weights stay in their files. They keep their element type unless `widen`."""
+    settings = read_json(folder / "config.json")
+    with reading(folder):
+        _check_supported(settings, trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=trust_remote_code
+        )
+        if task is None and (folder / "modules.json").is_file():
+            task = SENTENCES
+        remote = settings.get("auto_map", {}) if trust_remote_code else {}
+        model_class = _class_of(folder, config, task, remote)
+        options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+        stored = {} if stream is False else streaming.mapped_weights(weight_files(folder), widen)
+        if stream and not stored:
+            raise HubError("model-unsupported", "only safetensors checkpoints can be streamed")
+        if stream or sum(weight.numel() for weight in stored.values()) > STREAMED_ABOVE:
+            model, found = model_class.from_pretrained(None, state_dict=stored, **options)
+        else:
+            model, found = model_class.from_pretrained(folder, **options)
+    task = task or _task_of(model)
+    return Checkpoint(folder, model, task, set(found["missing_keys"]), trust_remote_code)
+
+
+def check_task(task: str | None) -> None:
+    if task is not None and task not in TASKS:
+        raise HubError("bad-call", f"there is no task {task!r}", fix=f"use {', '.join(TASKS)}")
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Turn whatever transformers raises about these files into one clear error."""
+    try:
+        yield
+    except OnnxsmithError:
+        raise
+    except ImportError as error:
+        message = " ".join(str(error).split())[:300]
+        raise HubError("hub-needs-package", f"the model needs a package: {message}") from error
+    except Exception as error:
+        raise HubError("model-unreadable", f"cannot load {folder}: {reason(error)}") from error
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without the progress bars and advice of transformers and the hub's client."""
+    logging = transformers.logging
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled():
+            stack.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
+
+
+def _check_supported(settings: dict[str, Any], trust_remote_code: bool) -> None:
+    if settings.get("quantization_config"):
+        fix = "export the original checkpoint, and choose a precision"
+        raise HubError("model-unsupported", "the checkpoint is already quantized", fix=fix)
+    is_known = settings.get("model_type") in configuration_auto.CONFIG_MAPPING
+    if "auto_map" in settings and not is_known and not trust_remote_code:
+        raise HubError(
+            "remote-code",
+            "the model is defined by Python code that comes with it, which was not run",
+            fix="read that code, then pass --trust-remote-code or trust_remote_code=True",
+        )
+
+
+def _class_of(folder: Path, config: Any, task: str | None, remote: dict[str, str]) -> Any:
+    """The class that the task asks for, or else the one that the checkpoint was saved from."""
+    saved = (config.architectures or [""])[0]
+    if task is None:
+        for reference in remote.values():
+            if isinstance(reference, str) and reference.endswith(f".{saved}"):
+                return get_class_from_dynamic_module(reference, folder)
+        if saved and hasattr(transformers, saved):
+            return getattr(transformers, saved)
+    for ending in _endings(config, task, saved):
+        if reference := remote.get(f"AutoModel{ending}", ""):
+            return get_class_from_dynamic_module(reference, folder)
+        if type(config) in (classes := _classes(ending)):
+            found = classes[type(config)]
+            return found[0] if isinstance(found, tuple) else found
+    message = f"transformers has no {task or FEATURES} class for {config.model_type} models"
+    raise HubError("model-unsupported", message)
+
+
+def _endings(config: Any, task: str | None, saved: str) -> list[str]:
+    if task == SENTENCES and config.is_encoder_decoder:
+        return ["ForTextEncoding"]
+    if task:
+        return [TASKS[task]]
+    # Old checkpoints name no class, or one that is gone.
+    guesses = ["ForSeq2SeqLM"] if config.is_encoder_decoder else ["ForImageClassification"]
+    return [*guesses, *["ForCausalLM"] * ("LM" in saved), ""]
+
+
+def _classes(ending: str) -> Any:
+    return getattr(modeling_auto, f"AutoModel{ending}")._model_mapping
+
+
+def _task_of(model: Any) -> str:
+    """Only names are compared, since looking a class up imports its module."""
+    name = type(model).__name__
+    for task, ending in TASKS.items():
+        known = _classes(ending)._model_mapping.get(model.config.model_type, ())
+        if name in ([known] if isinstance(known, str) else known):
+            return task
+    return "text-generation" if model.can_generate() else name

@@ -1,0 +1,129 @@
+"""A part is what becomes one ONNX file: a module with flat, named inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from onnxsmith import diagnostics
+from onnxsmith.diagnostics import HubError, Level
+from onnxsmith.exporter import Program, export
+from onnxsmith.exporter.axes import Axes
+from onnxsmith.exporter.capture import capture
+from onnxsmith.exporter.capture.record import Ref, flatten
+from onnxsmith.exporter.capture.schedule import Schedule
+from onnxsmith.exporter.options import DEFAULT_OPSET
+from onnxsmith.exporter.signature import Signature
+from onnxsmith.hub.examples import (
+    BATCH,
+    Example,
+    Tensors,
+    example_for,
+    parameters_of,
+    random_tokens,
+)
+from onnxsmith.hub.generation import MODEL
+from onnxsmith.hub.loading import Checkpoint
+from onnxsmith.ir.collector import collector_paused
+
+PAST = "past_sequence_length"
+Function = Callable[[Tensors], Tensors]
+
+
+class Part(NamedTuple):
+    file: str
+    model: torch.nn.Module  # it owns the weights
+    function: Function
+    example: Example
+
+    def export(self, folder: Path, **options: Any) -> Program:
+        shapes = {
+            name: {axis: _dim(label) for axis, label in axes.items()}
+            for name, axes in self.example.axes.items()
+        }
+        module, inputs = _Flat(self.model, self.function), self.example.inputs
+        return export(
+            module, (), folder / self.file, kwargs=inputs, dynamic_shapes=shapes, **options
+        )
+
+
+class Output(NamedTuple):
+    blank: torch.Tensor  # on the meta device
+    untrained: list[str]  # the weights behind it that the checkpoint lacks
+
+
+def outputs_of(checkpoint: Checkpoint, function: Function, inputs: Tensors) -> dict[str, Output]:
+    """What a function of the model returns. It is traced and not run, so no weight is read."""
+    module = _Flat(checkpoint.model, function)
+    signature = Signature(module, (), inputs)
+    with diagnostics.muted(), collector_paused():
+        trace = capture(module, signature, Axes(signature.inputs, {}), DEFAULT_OPSET, {})
+
+    def output(ref: Ref) -> Output:
+        calls = Schedule(trace.record).everything([ref]) if checkpoint.missing else ()
+        read = {x.name for call in calls for x in flatten(call.args) if type(x) is Ref}
+        sizes = [size if isinstance(size, int) else 0 for size in ref.meta.dims]
+        blank = torch.empty(sizes, dtype=ref.meta.dtype, device="meta")
+        return Output(blank, sorted(checkpoint.missing & read))
+
+    return dict(zip(trace.output_names, map(output, trace.outputs)))
+
+
+def require_trained(checkpoint: Checkpoint, output: Output) -> None:
+    if output.untrained:
+        raise HubError(
+            "untrained-weights",
+            f"the checkpoint lacks weights that {type(checkpoint.model).__name__} needs for "
+            f"{checkpoint.task}: {diagnostics.format_value(output.untrained)}",
+            fix="choose the task that it was trained for",
+        )
+
+
+def whole_model(checkpoint: Checkpoint) -> Part:
+    """A model that is run once for each input, and returns what its task is about."""
+    model, example = checkpoint.model, example_for(checkpoint)
+    if "decoder_input_ids" in parameters_of(model) and model.base_model is model:
+        example.add("decoder_input_ids", random_tokens(model, 2, 5), {0: BATCH, 1: "target_length"})
+
+    def everything(inputs: Tensors) -> Tensors:
+        result = model(**inputs, **uncached(model))
+        return {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
+
+    outputs = outputs_of(checkpoint, everything, example.inputs)
+    names = [name for name in outputs if "logits" not in outputs or "hidden_state" not in name]
+    require_trained(checkpoint, outputs[names[0]])
+    for name in [name for name in names if outputs[name].untrained]:
+        names.remove(name)
+        message = f"the output {name} is left out, as the checkpoint lacks its weights"
+        diagnostics.report("untrained-weights", message, level=Level.WARNING)
+
+    def chosen(inputs: Tensors) -> Tensors:
+        result = everything(inputs)
+        return {name: result[name] for name in names}
+
+    return Part(MODEL, model, chosen, example)
+
+
+def uncached(model: Any) -> dict[str, bool]:
+    return {"use_cache": False} if "use_cache" in parameters_of(model) else {}
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, function: Function) -> None:
+        super().__init__()
+        self.model, self.function, self.__name__ = model, function, type(model).__name__
+
+    def forward(self, **inputs: torch.Tensor) -> Tensors:
+        return self.function(inputs)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """Weights and modules keep the names that they have in the model."""
+        return self.model.named_modules(*args, **kwargs)
+
+
+def _dim(label: str) -> Any:
+    """Only a cache is ever empty, which spares the tracer the model's branches for empty inputs."""
+    return torch.export.Dim(label, min=int(label != PAST)) if label.isidentifier() else label

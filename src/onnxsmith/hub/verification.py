@@ -1,0 +1,66 @@
+"""Several steps of decoding, against one run of the model on the whole text.
+
+The export has compared each graph with the module that was traced. This reference has no cache at
+all, so it also shows whether that module handles its cache as the model means it to.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxsmith import diagnostics
+from onnxsmith.diagnostics import Verification, VerificationError
+from onnxsmith.exporter.tensors import to_numpy
+from onnxsmith.exporter.verification.eager import isolated
+from onnxsmith.exporter.verification.sensitivity import variants
+from onnxsmith.hub.examples import random_tokens
+from onnxsmith.hub.generation import Decoding, positions
+from onnxsmith.hub.parts import Part, uncached
+from onnxsmith.ir.tensors import Array
+from onnxsmith.verifier.trials import Expected
+
+# Where each step ends: a prompt, single tokens, then several at once.
+_ENDS = (4, 5, 6, 8)
+
+
+def verify_decoding(model: Any, first: Part, folder: Path) -> Verification:
+    """`first` is the part that takes the model's own inputs: its encoder, if it has one."""
+    ids = random_tokens(model, 2, _ENDS[-1])
+    mask = torch.ones_like(ids)
+    if model.config.is_encoder_decoder:
+        inputs = first.example.inputs | {"decoder_input_ids": ids}
+    else:
+        mask[0, :2] = "attention_mask" not in first.example.inputs
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        inputs["position_ids"] = torch.from_numpy(positions(mask.numpy()))
+        inputs = {name: x for name, x in inputs.items() if name in first.example.inputs}
+
+    def whole(tensors: list[torch.Tensor], mode: Any = None) -> list[Array]:
+        with isolated(), mode or torch.no_grad():
+            logits = model(**dict(zip(inputs, tensors)), **uncached(model)).logits
+        return [to_numpy(logits[:, end - 1]) for end in _ENDS]
+
+    def stepwise(feeds: dict[str, Array]) -> list[Array]:
+        decoding = Decoding(folder, feeds, optimize=False)
+        pieces = (np.split(x.numpy(), _ENDS[:-1], axis=1) for x in (ids, mask))
+        return list(map(decoding.step, *pieces))
+
+    tensors = list(inputs.values())
+    expected = Expected(
+        f"{len(_ENDS)} steps of decoding",
+        {name: to_numpy(tensor) for name, tensor in inputs.items()},
+        whole(tensors),
+        [f"logits of step {step}" for step in range(1, len(_ENDS) + 1)],
+        lambda: variants(whole, tensors),
+    )
+    verification = Verification([expected.check(stepwise)])
+    diagnostics.record_verification(verification)
+    if not verification:
+        error = VerificationError("decoding-differs", str(verification))
+        error.verification = verification
+        raise error
+    return verification
