@@ -118,7 +118,7 @@ class Translation:
         """Keep a call's results, with the sizes that the trace gave them."""
         kept = self._made[call] = list(results)
         for ref, result in zip(call.outputs, results):
-            if ref is None or result is None:
+            if ref is None or isinstance(result, Unsupported | None):
                 continue
             if ref.meta.dtype.is_complex and isinstance(result, Value):
                 result = kept[ref.index] = Complex.unpack(result)
@@ -130,8 +130,9 @@ class Translation:
 
     def _value(self, ref: Ref) -> Any:
         if ref.call is not None:
-            if (value := self._made[ref.call][ref.index]) is None:
-                ref.call.refusal = Unsupported(f"its result number {ref.index} has no ONNX form")
+            if isinstance(value := self._made[ref.call][ref.index], Unsupported | None):
+                lacking = Unsupported(f"its result number {ref.index} has no ONNX form")
+                ref.call.refusal = value or lacking
                 refuse_unsupported([ref.call])
             return value
         if ref not in self._sources:

@@ -18,6 +18,9 @@ MADE = {
     "arange": lambda n: (torch.arange(n), torch.arange(n, -3, -2), torch.arange(1, 2 * n + 1, 3.0)),
     "arange_fractions": lambda n: (torch.arange(0, n, 0.3), torch.arange(0.5, n / 2 + 1)),
     "linspace": lambda n: (torch.linspace(-1, n, n), torch.linspace(0, 7, n, dtype=torch.int64)),
+    "logspace": lambda n: torch.logspace(0.5, 3, n + 2, 2, dtype=torch.int64),
+    "window": lambda n: (torch.hann_window(n), torch.bartlett_window(n, periodic=False)),
+    "triangle_indices": lambda n: (torch.tril_indices(n, 3, -1), torch.triu_indices(4, n)),
     "eye": lambda n: (torch.eye(n), torch.eye(3, n, dtype=torch.int32)),
 }
 
@@ -33,13 +36,6 @@ def test_windows(name):
     window = getattr(torch, f"{name}_window")
     sizes = [(n, periodic) for n in (0, 1, 6) for periodic in (False, True)]
     check_export(lambda x: [window(*size) * x for size in sizes], (torch.ones(()),))
-
-
-def test_triangle_indices():
-    def indices(x):
-        return torch.tril_indices(4, 3, -1) + x, torch.triu_indices(3, 5, 1) + x
-
-    check_export(indices, (torch.tensor(0),))
 
 
 WEIGHTS = [0.1, 0.0, 0.6, 0.3]

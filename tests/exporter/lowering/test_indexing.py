@@ -119,7 +119,7 @@ def test_embedding_with_max_norm_returns_the_rescaled_table_too():
     program = check_export(
         lambda w, i: F.embedding(i, w, max_norm=1.5), (table, torch.tensor([0, 2, 0]))
     )
-    _, updated = program(table.clone(), indices := torch.tensor([3, 1]))
+    _, updated = program(table.clone(), indices := torch.tensor([3, 1, 3]))
     torch.testing.assert_close(updated, torch.embedding_renorm_(table, indices, 1.5, 2))
 
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 from export_kit import check_export
 
+from onnxsmith.diagnostics import OnnxsmithError
+
 AXIS = {"dynamic_shapes": ({1: "n"},)}
 
 
@@ -68,3 +70,13 @@ def test_histograms():
         return x.histc(4, -1, 2), finite.histc(3), finite.histogram(4, weight=finite + 2)
 
     check_export(histograms, rows(5), rows(40), (torch.ones(6, 1),), rows(0), **AXIS)
+
+
+def test_topk_gives_indices_for_floats_and_refuses_them_for_integers():
+    check_export(lambda x: x.topk(2), (torch.tensor([1.0, torch.nan, 3.0]),))
+    with pytest.raises(OnnxsmithError, match="stable=True"):
+        check_export(lambda x: x.topk(2), rows(5, torch.int64))
+
+
+def test_sorting_an_axis_that_is_always_empty():
+    check_export(lambda x: x.sort(), rows(0))

@@ -198,7 +198,9 @@ class Oracle:
             results = invoke(request, *walk(_placeholder, (args, kwargs)), self._custom)
         prediction.requirements = request.requirements
         return [
-            (x.real if isinstance(x, Complex) else x).shape if x is not None else None
+            (x.real if isinstance(x, Complex) else x).shape
+            if isinstance(x, Value | Complex)
+            else None
             for x in results
         ]
 

@@ -202,7 +202,14 @@ def _keeping_sizes(operator: Any) -> Callable[..., Any]:
 
 
 for _function, _operator in {
+    torch.istft: aten.istft.default,
+    torch.Tensor.istft: aten.istft.default,
+    torch.fft.fftfreq: aten.fft_fftfreq.default,
+    torch.fft.rfftfreq: aten.fft_rfftfreq.default,
     torch.linspace: aten.linspace.default,
+    torch.logspace: aten.logspace.default,
+    torch.tril_indices: aten.tril_indices.default,
+    torch.triu_indices: aten.triu_indices.default,
     torch.Tensor.unfold: aten.unfold.default,
     functional.one_hot: aten.one_hot.default,
     **{
@@ -212,6 +219,14 @@ for _function, _operator in {
     },
 }.items():
     REPAIRS[_function] = _keeping_sizes(_operator)
+
+
+@repairs(torch.hann_window, torch.blackman_window, torch.bartlett_window)
+def _window(
+    tracer: Tracer, function: Any, window_length: Any, periodic: bool = True, **options: Any
+) -> Any:
+    operator = getattr(aten, function.__name__).periodic
+    return _keeping_sizes(operator)(tracer, function, window_length, periodic, **options)
 
 
 def attention(plain: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,8 @@ from typing import Any
 from onnxsmith.exporter.lowering.axes import flat, positions, size_from, unsqueezed, window
 from onnxsmith.exporter.lowering.common import cast, numel, reshape
 from onnxsmith.exporter.lowering.creation import filled, linspace
-from onnxsmith.exporter.lowering.registry import aten, lowers
+from onnxsmith.exporter.lowering.numerics import HALVES, is_float
+from onnxsmith.exporter.lowering.registry import Unsupported, aten, lowers
 from onnxsmith.exporter.lowering.scattering import scatter_add
 from onnxsmith.exporter.lowering.searching import searchsorted
 from onnxsmith.exporter.lowering.slicing import unbind
@@ -71,7 +72,9 @@ def _binned(
 
 @lowers(aten.histc)
 def histc(x: Value, count: Dim, least: Any, most: Any) -> Value:
-    x = cast(flat(x), DataType.DOUBLE if x.dtype == DataType.DOUBLE else DataType.FLOAT)
+    if x.dtype in HALVES:
+        raise Unsupported("torch rounds its bins in half precision; call .float() first")
+    x = flat(x) if is_float(x) else cast(flat(x), DataType.DOUBLE)
     low, high = _range(x, None, 1.0)
     least, most = cast(least, x.dtype), cast(most, x.dtype)
     from_data = op.Equal(least, most)

@@ -81,23 +81,19 @@ def _whole_range(start: Dim, end: Dim, step: Dim) -> Value:
 
 @lowers(aten.linspace)
 def linspace(start: Any, end: Any, steps: Dim, *, dtype: DataType | None = None) -> Value:
+    """Each half is counted from its own end, so that both ends are exact."""
     if result_dtype().is_integer():
         start, end = element(start, result_dtype()), element(end, result_dtype())
-    return _spaced(start, end, steps)
-
-
-@lowers(aten.logspace)
-def logspace(start: Any, end: Any, steps: Dim, base: float, *, dtype: DataType | None) -> Value:
-    return op.Pow(cast(base, DOUBLE), _spaced(start, end, steps))
-
-
-def _spaced(start: Any, end: Any, steps: Dim) -> Value:
-    """Each half is counted from its own end, so that both ends are exact."""
     start, end, index = cast(start, DOUBLE), cast(end, DOUBLE), cast(positions(steps), DOUBLE)
     last = cast(dims.maximum(steps - 1, 1), DOUBLE)
     step = (end - start) / last
     in_first_half = index < cast(dims.maximum(steps // 2, 1), DOUBLE)
     return op.Where(in_first_half, start + step * index, end - step * (last - index))
+
+
+@lowers(aten.logspace)
+def logspace(start: Any, end: Any, steps: Dim, base: float, *, dtype: DataType | None) -> Value:
+    return op.Pow(cast(base, DOUBLE), linspace(start, end, steps))
 
 
 @lowers(aten.eye)

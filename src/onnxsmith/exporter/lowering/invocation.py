@@ -16,7 +16,7 @@ from onnxsmith.exporter.torch_internals import Argument, schema_of, torch
 from onnxsmith.ir import DataType, SymbolicDim, Value
 from onnxsmith.ops import op
 
-_PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
+PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ def invoke(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     custom: Mapping[Any, Callable[..., Any]],
-) -> list[Value | Complex | None]:
+) -> list[Value | Complex | Unsupported | None]:
     """Build the nodes for one call, under the active builder."""
     token = registry.request.set(request)
     try:
         if translation := custom and registry.find(dict(custom), request.operator):
-            kept = {name: value for name, value in kwargs.items() if name not in _PLACEMENT}
+            kept = {name: value for name, value in kwargs.items() if name not in PLACEMENT}
             results = translation(*map(_packed, args), **{k: _packed(v) for k, v in kept.items()})
         else:
             results = _invoke_own(request, args, kwargs)
@@ -64,7 +64,7 @@ def _invoke_own(request: Request, args: Sequence[Any], kwargs: Mapping[str, Any]
     given = [*args, *(kwargs.get(formal.name, formal.default) for formal in formals[len(args) :])]
     if lowering.promote:
         given = _promoted(lowering, formals, given, request.dtypes[0])
-    pairs = [(f, _plain(value, f)) for f, value in zip(formals, given) if f.name not in _PLACEMENT]
+    pairs = [(f, _plain(value, f)) for f, value in zip(formals, given) if f.name not in PLACEMENT]
     return lowering.function(
         *(value for formal, value in pairs if not formal.keyword_only),
         **{formal.name: value for formal, value in pairs if formal.keyword_only},
@@ -141,9 +141,11 @@ def _packed(value: Any) -> Any:
     return value.pack() if isinstance(value, Complex) else _plain(value)
 
 
-def _result(result: Any, dtype: DataType | None) -> Value | Complex | None:
+def _result(result: Any, dtype: DataType | None) -> Value | Complex | Unsupported | None:
     if result is None or dtype is None:
         return None
+    if isinstance(result, Unsupported):
+        return result
     if dtype in PART_TYPES and isinstance(result, Value):
         result = Complex.unpack(result)
     if isinstance(result, Value) and result.dtype is None:

@@ -18,7 +18,7 @@ from onnxsmith.exporter.lowering.creation import filled
 from onnxsmith.exporter.lowering.joining import roll
 from onnxsmith.exporter.lowering.numerics import is_float
 from onnxsmith.exporter.lowering.reducing import count_true
-from onnxsmith.exporter.lowering.registry import aten, lowers, request
+from onnxsmith.exporter.lowering.registry import Unsupported, aten, lowers, request
 from onnxsmith.exporter.lowering.scattering import tally
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
@@ -27,8 +27,7 @@ INT64 = DataType.INT64
 Pair = tuple[Value, Value]
 
 
-@lowers(aten.topk)
-def topk(x: Value, k: Dim, dim: int, largest: bool, in_order: bool = True) -> Pair:
+def _first(x: Value, k: Dim, dim: int, largest: bool) -> Pair:
     axis = axis_of(x, dim)
     if rank(x) == 0:
         return x, cast(0, INT64)
@@ -39,9 +38,20 @@ def topk(x: Value, k: Dim, dim: int, largest: bool, in_order: bool = True) -> Pa
     return values, order
 
 
+def _selected(x: Value, values: Value, indices: Value) -> tuple[Value, Value | Unsupported]:
+    """Torch picks among equal elements in no set order, and integers are often equal."""
+    reason = "torch's choice among equal integers cannot be repeated; use sort(stable=True)"
+    return values, indices if is_float(x) else Unsupported(reason)
+
+
+@lowers(aten.topk)
+def topk(x: Value, k: Dim, dim: int, largest: bool, in_order: bool) -> Any:
+    return _selected(x, *_first(x, k, dim, largest))
+
+
 @lowers(aten.sort.default, aten.sort.stable)
 def sort(x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Pair:
-    return topk(x, shape(x)[dim] if rank(x) else 1, dim, descending)
+    return _first(x, shape(x)[dim] if rank(x) else 1, dim, descending)
 
 
 lowers(aten.argsort)(lambda *args, **options: sort(*args, **options)[1])
@@ -68,8 +78,8 @@ def _skips_nan() -> bool:
 
 
 @lowers(aten.kthvalue)
-def kthvalue(x: Value, k: Dim, dim: int, keepdim: bool) -> list[Value]:
-    return _picked(_sorted_rows(x, dim), k - 1, _reduced_shape(x, dim, keepdim))
+def kthvalue(x: Value, k: Dim, dim: int, keepdim: bool) -> Any:
+    return _selected(x, *_picked(_sorted_rows(x, dim), k - 1, _reduced_shape(x, dim, keepdim)))
 
 
 @lowers(aten.median.dim, aten.nanmedian.dim)

@@ -78,7 +78,7 @@ def embedding_bag(
     sparse: bool,
     per_sample_weights: Value | None,
     include_last_offset: bool,
-    padding_idx: int | None = None,
+    padding_idx: Dim | None = None,
 ) -> list[Value | None]:
     indices, bags = flat(indices), shape(offsets)[0] - include_last_offset
     bag = _segment_of_each(offsets, shape(indices)[0]) - 1
