@@ -23,6 +23,7 @@ from onnxsmith.exporter.capture.schedule import Schedule
 from onnxsmith.exporter.capture.shims import Shims
 from onnxsmith.exporter.capture.symbolic import active_tracer
 from onnxsmith.exporter.capture.tracer import Tracer, is_users
+from onnxsmith.exporter.capture.vision import loopless_batched_nms
 from onnxsmith.exporter.signature import Signature, named_results
 from onnxsmith.exporter.torch_internals import exporting, patched, python_source, torch
 from onnxsmith.ir import Origin
@@ -147,6 +148,7 @@ def _patches(tracer: Tracer) -> Iterator[None]:
         stack.enter_context(exporting())
         stack.enter_context(patched(torch.nn.Module, "__call__", call))
         stack.enter_context(patched(functional, "scaled_dot_product_attention", repaired))
+        stack.enter_context(loopless_batched_nms())
         yield
 
 

@@ -111,12 +111,11 @@ class Memory:
             return tensor
         if id(tensor) not in self._by_identity:
             with untraced():
-                weight = tensor.detach()
                 place = id(tensor) if tensor.is_meta else (tensor.data_ptr(), version_of(tensor))
                 key = place, (meta := self._meta_of(tensor))
             if key not in self.weights:
                 name = self._names.get(id(tensor))
-                self.weights[key] = self.wrap(Ref(meta, weight=weight, name=name, constant=True))
+                self.weights[key] = self.wrap(Ref(meta, weight=tensor, name=name, constant=True))
                 self.weights[key].born = 0
             self._by_identity[id(tensor)] = tensor, self.weights[key]
         return self._by_identity[id(tensor)][1]
@@ -187,13 +186,22 @@ class Memory:
     def _written_back(self, step: Step, source: Ref, value: Ref) -> Ref:
         """`source`, with `value` in the part that `step` views."""
         family, sizes, args = step.operator.overloadpacket, source.meta.dims, step.args[1:]
+        if family is aten.view_as_complex:
+            return self._one(aten.view_as_real.default, value)
+        if family is aten.view_as_real:
+            parts = [self._one(aten.select.int, value, -1, index) for index in (0, 1)]
+            return self._one(aten.complex.default, *parts)
+        if family is aten.real and source.meta.dtype.is_complex:
+            return self._one(aten.complex.default, value, self._one(aten.imag.default, source))
+        if family is aten.imag:
+            return self._one(aten.complex.default, self._one(aten.real.default, source), value)
         if value.meta.dtype != source.meta.dtype:
             raise current_tracer().error(
                 "unsupported-write", "a write goes through a view of another dtype"
             )
         if family in _SAME_ORDER:
             return self._one(aten.reshape.default, value, sizes)
-        if family in (aten.transpose, aten.t):
+        if family in (aten.transpose, aten.t, aten.conj, aten._conj):
             return self._one(step.operator, value, *args)
         if family in (aten.slice, aten.select):
             inverse = aten.slice_scatter if family is aten.slice else aten.select_scatter

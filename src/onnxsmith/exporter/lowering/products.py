@@ -23,7 +23,7 @@ def transposed(x: Value) -> Value:
 
 
 @lowers(aten.matmul, aten.linalg_matmul, aten.mm, aten.bmm, aten.mv, promote="result")
-@lowers(aten.dot, aten.vdot, aten._int_mm, promote="result")
+@lowers(aten.dot, aten.vdot, promote="result")
 def matmul(a: Value, b: Value, out_dtype: DataType | None = None) -> Value:
     if rank(b) == 1 and not dims.less_equal(1, dims.product(shape(a))):
         # ONNX Runtime leaves the product of a vector unset, or fails, if the other is empty.
