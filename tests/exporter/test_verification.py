@@ -204,3 +204,29 @@ def test_large_weights_are_checked_in_the_file_itself(tmp_path, name, external_d
         model, (torch.rand(2, 600),), path, external_data=external_data
     ).verification
     assert len(list(tmp_path.iterdir())) == 1 + external_data
+
+
+def test_hooks_that_a_model_installs_once_are_not_installed_twice():
+    class Lazy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.hooked = nn.Identity(), False
+
+        def forward(self, x):
+            if not self.hooked:
+                self.hooked = True
+                self.inner.register_forward_hook(lambda module, args, result: result + 1)
+            return self.inner(x)
+
+    model = Lazy()
+    assert onnxsmith.export(model, (torch.rand(2),)).verification
+    assert model(torch.zeros(1)).item() == 1
+
+
+def test_the_debug_level_records_stages_lowerings_and_passes():
+    with diagnostics.Context(diagnostics.Level.DEBUG) as seen:
+        onnxsmith.export(nn.Linear(3, 3), (torch.rand(2, 3),), dynamic_shapes=({0: "n"},))
+    text = "\n".join(found.message for found in seen.diagnostics)
+    assert all(
+        part in text for part in ("capture took", "aten.linear", "f32[n, 3]", "OptimizePass")
+    )

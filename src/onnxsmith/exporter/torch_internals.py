@@ -40,8 +40,9 @@ except (ImportError, AttributeError) as error:
     fix = f"use one of the tested releases, {TESTED_RELEASES}"
     raise ExportError("torch-needed", message, fix=fix) from None
 
-# What a module holds besides its state; these never change during a call.
+# What a module holds besides its state. Only its hooks may change during a call.
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
+FORWARD_HOOKS = sorted(key for key in MODULE_BOOKKEEPING if key.startswith("_forward"))
 
 
 class DispatchMode(TorchDispatchMode):
@@ -184,6 +185,7 @@ def running_plainly() -> Iterator[None]:
         if "torch._dynamo" in sys.modules:  # without it, nothing can have been compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(patched(utils, "_hop_compile_and_call", call_directly))
+        stack.enter_context(torch.jit.optimized_execution(False))  # profiling reads sizes
         stack.enter_context(torch.no_grad())
         stack.enter_context(_BelowAutograd())
         stack.callback(torch.clear_autocast_cache)

@@ -11,7 +11,7 @@ from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import OnnxsmithError, RewriteError
 from onnxsmith.ir import Model, PassResult
 from onnxsmith.ir.collector import collector_paused
-from onnxsmith.optimizer import fusions
+from onnxsmith.optimizer import fusions, runtime_fusions
 from onnxsmith.optimizer.constants import declare_constants, lift_constants, merge_duplicate_weights
 from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functions
 from onnxsmith.optimizer.duplicates import Duplicates
@@ -22,7 +22,8 @@ from onnxsmith.optimizer.sizes import recompute_sizes
 from onnxsmith.rewriter import Rewriter, Rule
 
 # These work on a whole graph at once. They are skipped, counted and limited as rules are.
-_PASSES = ("merge_duplicate_weights", "recompute_sizes")
+_PASSES = ("merge_duplicate_weights", "recompute_sizes", "share_cache")
+TARGETS = ("onnx", "onnxruntime")
 
 
 @ir.takes_model
@@ -32,6 +33,7 @@ def optimize(
     skip: Collection[str] = (),
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     opset_version: int | None = None,
+    target: str = "onnx",
     inline: bool = True,
     infer_shapes: bool = True,
     growth_limit: int = GROWTH_LIMIT,
@@ -49,6 +51,7 @@ def optimize(
         skip=skip,
         input_shapes=input_shapes,
         opset_version=opset_version,
+        target=target,
         inline=inline,
         infer_shapes=infer_shapes,
         growth_limit=growth_limit,
@@ -60,7 +63,7 @@ def optimize(
 
 def rule_names() -> list[str]:
     """Every name that `skip` takes."""
-    rules = (*simplifying_rules(), *fusions.STANDARD, *FINISHING)
+    rules = (*simplifying_rules(), *fusions.STANDARD, *FINISHING, *runtime_fusions.RULES)
     return [*dict.fromkeys(rule.name for rule in rules), *_PASSES]
 
 
@@ -74,6 +77,7 @@ class OptimizePass(ir.Pass):
     skip: Collection[str] = ()
     input_shapes: Mapping[str, Sequence[int | None]] | None = None
     opset_version: int | None = None
+    target: str = "onnx"
     inline: bool = True
     infer_shapes: bool = True
     growth_limit: int = GROWTH_LIMIT
@@ -84,6 +88,7 @@ class OptimizePass(ir.Pass):
         self.simplifying = simplifying_rules(self.growth_limit)
         self.fusing = list(fusions.STANDARD)
         self.finishing = [*self.simplifying, *FINISHING]
+        self.for_runtime = runtime_fusions.RULES if self.target == "onnxruntime" else []
         self.rewriter = Rewriter([])
 
     def call(self, model: Model) -> PassResult:
@@ -125,9 +130,9 @@ class OptimizePass(ir.Pass):
             self._run_pass("merge_duplicate_weights", merge_weights)
             self._run_rules(model, self.simplifying)
         # Once simplified, more arguments are constants, as older opsets need them to be.
-        if self.opset_version not in (None, model.opset_imports.get("")):
-            with diagnostics.stage("convert opset"):
-                ops.convert_opset(model, self.opset_version)
+        version = self.opset_version or model.opset_imports.get("", 0)
+        least = runtime_fusions.OPSET if self.for_runtime else 0
+        _convert_opset(model, max(version, least))
         with diagnostics.stage("fuse"):
             self._run_rules(model, self.fusing)
         with diagnostics.stage("finish"):
@@ -135,9 +140,18 @@ class OptimizePass(ir.Pass):
                 recompute = partial(recompute_sizes, graph, model.opset_imports)
                 self._run_pass("recompute_sizes", recompute)
             self._run_rules(model, self.finishing)
+            if self.for_runtime:
+                self._fuse_for_runtime(model)
             _remove_dead_code(model)
             self._run_pass("merge_duplicate_weights", merge_weights)
             declare_constants(model.graph)
+
+    def _fuse_for_runtime(self, model: Model) -> None:
+        self._run_rules(model, [*self.finishing, *self.for_runtime])
+        if self.opset_version not in (None, model.opset_imports.get("")):
+            _convert_opset(model, self.opset_version)
+            self._run_rules(model, self.finishing)
+        self._run_pass("share_cache", partial(runtime_fusions.share_cache, model))
 
     def _run_rules(self, model: Model, rules: Iterable[Rule]) -> None:
         self.rewriter.rules = [rule for rule in rules if rule.name not in self.skip]
@@ -148,6 +162,12 @@ class OptimizePass(ir.Pass):
         allowed = self.limit is None or rewriter.count < self.limit
         if allowed and name not in self.skip and change():
             rewriter.tally(name)
+
+
+def _convert_opset(model: Model, version: int) -> None:
+    if version != model.opset_imports.get("", 0):
+        with diagnostics.stage("convert opset"):
+            ops.convert_opset(model, version)
 
 
 def _remove_dead_code(model: Model) -> None:

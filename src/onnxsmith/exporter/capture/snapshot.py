@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC, from_torch
-from onnxsmith.exporter.torch_internals import MODULE_BOOKKEEPING, torch
+from onnxsmith.exporter.torch_internals import FORWARD_HOOKS, MODULE_BOOKKEEPING, torch
 
 _PLAIN = {type(None), bool, float, str, bytes, complex, torch.dtype, torch.device, slice, range}
 _MUTABLE = (dict, list, set, deque)
@@ -32,7 +32,9 @@ class Snapshot:
                 self._saved[id(item)] = item, _contents(item)
             if isinstance(item, torch.nn.Module):
                 state = self._seen[id(vars(item))] = vars(item)
-                self._saved[id(state)] = state, _contents(state)
+                # A model may add hooks on its first call, and set a flag to say that it has.
+                for held in (state, *(state[key] for key in FORWARD_HOOKS if key in state)):
+                    self._saved[id(held)] = held, _contents(held)
                 pending += [value for key, value in state.items() if key not in MODULE_BOOKKEEPING]
             else:
                 pending += _parts(item)

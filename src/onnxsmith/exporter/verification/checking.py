@@ -161,6 +161,8 @@ class _Check:
         )
         try:
             trial = expected.check(self._run, fatal=(_Unverifiable, MemoryError))
+            if trial.failure and derived:
+                expected.variants()  # which tell whether the inputs are to blame
         except Undefined as undefined:
             trial = Trial(case.label, skipped=str(undefined))
         if (

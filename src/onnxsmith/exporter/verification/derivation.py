@@ -114,18 +114,18 @@ class Derivation:
         self._tried.append(sizes)
         if self._try(case := self._case(sizes)):
             return True
-        # Integers may be positions along an axis that has shrunk.
-        shrunk = [size for symbol, size in sizes.items() if size < self._sizer.example[symbol]]
-        cautious = self._case(sizes, "plain values", max(min(shrunk, default=2**62), 1))
+        cautious = self._case(sizes, "repeated values", varied=False)
         return not all(map(torch.equal, case.tensors, cautious.tensors)) and self._try(cautious)
 
     def _is_too_dear(self, sizes: Sizes) -> bool:
         work = self._sizer.work
         return work(sizes) > DEAREST * max(work(self._sizer.example), BUDGET // 4)
 
-    def _case(self, sizes: Sizes, remark: str = "", limit: int | None = None) -> Case:
+    def _case(self, sizes: Sizes, remark: str = "", varied: bool = True) -> Case:
+        shrunk = [(old, sizes[s]) for s, old in self._sizer.example.items() if sizes[s] < old]
+        random = self._random if varied else None
         pairs = zip(self._sources, self._sizer.shapes(sizes))
-        tensors = [source.at(shape, self._random, limit) for source, shape in pairs]
+        tensors = [source.at(shape, shrunk, random) for source, shape in pairs]
         return Case(label_of(sizes, remark), tensors, sizes)
 
     def _try(self, case: Case) -> bool:

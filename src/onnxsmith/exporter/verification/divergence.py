@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from onnxsmith.diagnostics import Location
 from onnxsmith.exporter.capture.record import Control, Ref, flatten
 from onnxsmith.exporter.capture.tracer import is_users
@@ -50,7 +52,10 @@ class Witness(DispatchMode):
                 ]
             elif not (rivals := line.get(_name(ref.call.operator), [])):
                 continue  # a step of a decomposition
-            value = value_of(ref)
+            value, source = value_of(ref), next(iter(ref.call.args), None)
+            if type(source) is Ref and (whole := value_of(source)).shape == value.shape:
+                if np.may_share_memory(whole, value) and whole.strides == value.strides:
+                    continue  # a view of everything, which PyTorch skips when it knows the sizes
             if not any(difference("", rival, value, tolerance).ok for rival in rivals):
                 return ref
         return None

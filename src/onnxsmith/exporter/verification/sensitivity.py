@@ -71,7 +71,10 @@ class _Variant(DispatchMode):
 def _check_defined(operator: Any, given: dict[str, Any]) -> None:
     if operator.namespace == "onnx_symbolic":
         raise Undefined("torch.onnx.ops.symbolic has no meaning in PyTorch")
-    if operator.overloadpacket in (aten.searchsorted, aten.bucketize):
+    if operator is aten.segment_reduce.default and given["lengths"] is not None:
+        if (given["lengths"].sum(-1) != given["data"].shape[given["axis"]]).any():
+            raise Undefined(f"{operator} needs lengths that add up to the size")
+    elif operator.overloadpacket in (aten.searchsorted, aten.bucketize):
         knots = given.get("sorted_sequence", given.get("boundaries"))
         if given.get("sorter") is not None:
             knots = knots.gather(-1, given["sorter"])

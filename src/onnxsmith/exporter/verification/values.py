@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -51,17 +51,24 @@ class Source:
         return self._is_uniform and self._array.size > 1 and varies
 
     def at(
-        self, shape: Sequence[int], random: np.random.Generator, limit: int | None
+        self,
+        shape: Sequence[int],
+        shrunk: Iterable[tuple[int, int]],
+        random: np.random.Generator | None,
     ) -> torch.Tensor:
-        """A tensor of this shape. A `limit` asks for caution, after the model has refused one:
-        the example's own values are merely repeated, and integers kept below it."""
-        shape = [*shape, *[2] * self.example.is_complex()]
-        array = self._repeated(shape)
-        if limit is not None:
-            is_index = not self._is_float and not self.is_mask and array.dtype != bool
-            array = np.where(array >= limit, limit - 1, array) if is_index else array
-        elif array.size:
+        """A tensor of this shape. Without `random`, the example's values are merely repeated.
+
+        `shrunk` has the old and the new size of each axis that has become shorter.
+        """
+        array = self._repeated([*shape, *[2] * self.example.is_complex()])
+        if random and array.size:
             array = self._varied(array, random)
+        # Integers may be positions along such an axis, or lengths. PyTorch does not always check.
+        is_free = self.is_mask or self._is_float or array.dtype == bool or (self._rows or 0) > 1
+        for old, new in () if is_free or not self._array.size else shrunk:
+            if (largest := self._array.max()) <= old:
+                most = max(new - (largest < old), 0)
+                array = np.clip(array.astype(np.int64), -new, most)
         if self._is_sorted and not self.is_mask:
             array = np.sort(array)
         tensor = from_numpy(np.array(array, self._dtype, order="C")).to(self.example.device)
