@@ -184,7 +184,9 @@ def test_booleans():
 
 def test_numbers_keep_their_precision_beside_half_tensors():
     x = torch.tensor([1e-3, 0.25, 6e4], dtype=torch.float16)
-    check_export(lambda x: (x * 1e-8, x / 1e5, x * 1e5), (x,), rtol=2e-3, atol=0)
+    check_export(
+        lambda x: (x * 1e-8, x / 1e5, x * 1e5, x / x.float().sum() ** 2), (x,), rtol=2e-3, atol=0
+    )
 
 
 def test_clamping_keeps_infinities_and_nan():

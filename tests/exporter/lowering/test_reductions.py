@@ -75,9 +75,10 @@ def test_booleans():
     check_export(lambda x: (along(names, 1)(x), x.diff()), (AWKWARD > 0,))
 
 
-def test_long_sums_do_not_drift():
+@pytest.mark.parametrize("axes", [{}, {0: "n"}])
+def test_long_sums_do_not_drift(axes):
     x = torch.full((200_000, 2), 0.1)
-    check_export(along(["sum", "mean", "cumsum"], 0), (x,), rtol=1e-5)
+    check_export(along(["sum", "mean", "cumsum"], 0), (x,), rtol=1e-5, dynamic_shapes=(axes,))
 
 
 def test_half_precision_sums_do_not_overflow_on_the_way():

@@ -70,11 +70,11 @@ def test_inverse_normal_in_the_far_tails():
 @pytest.mark.parametrize("order", [0, 1, 2, 5])
 def test_polygamma(order):
     x = torch.cat([POSITIVE[100:], -POSITIVE[150:-1], torch.tensor([0, math.inf, math.nan])])
-    check_precisely(lambda x: torch.polygamma(order, x), x, dtype=torch.float32)
+    check_precisely(lambda x: x.clone().polygamma_(order), x, dtype=torch.float32)
 
 
 def test_zeta():
-    s = torch.tensor([-1, 0.5, 1, 1.01, 2, 3, 7.5, 60, math.nan])[:, None]
+    s = torch.tensor([-1, 0.5, 1, 1.01, 2, 3, 7.5, 60, math.inf, math.nan])[:, None]
     q = torch.tensor([-30.25, -2, -0.3, 0, 0.01, 1, 9.5, 300, 1e6, math.nan])
     check_precisely(special.zeta, s, q, dtype=torch.float64)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 from onnxsmith.exporter.lowering.common import cast, dtype_of
@@ -26,15 +25,17 @@ from onnxsmith.ops import loop, op
 
 
 def _scaled(x: Value, alpha: Any) -> Value:
-    return x if is_number(alpha, 1) else mul(x, alpha)
+    return x if is_number(alpha, 1) else like(mul(x, alpha), x)
 
 
 def _with_factor(x: Value, factor: Any) -> tuple[Value, Value]:
     """Both in one type. Torch does not round a number that scales a half-precision tensor."""
-    if x.dtype in HALVES and not isinstance(factor, Value):
-        limits = finfo(x)
-        if not (isinstance(factor, int | float) and limits.tiny <= abs(factor) <= limits.max):
-            x = widen(x)
+    if x.dtype in HALVES:
+        if isinstance(factor, int | float):
+            fits = float(finfo(x).tiny) <= abs(factor) <= float(finfo(x).max)
+        else:
+            fits = isinstance(factor, Value) and (factor.dtype == x.dtype or factor.shape != ())
+        x = x if fits else widen(x)
     return x, like(factor, x)
 
 
@@ -56,8 +57,8 @@ def rsub(x: Value, other: Any, alpha: Any = 1) -> Value:
 
 @lowers(aten.mul, aten.multiply, promote="result", keep=("other",))
 def mul(x: Value, other: Any) -> Value:
-    a, b = _with_factor(x, other)
-    return like(a & b if is_bool(x) else a * b, x)
+    x, other = _with_factor(x, other)
+    return x & other if is_bool(x) else x * other
 
 
 @lowers(aten.div, aten.divide, aten.true_divide, promote="result", keep=("other",))
@@ -114,8 +115,8 @@ def power(base: Any, exponent: Any) -> Value:
         return op.Sqrt(base)
     if is_number(exponent, -0.5):
         return op.Reciprocal(op.Sqrt(base))
-    if isinstance(exponent, float):
-        base = widen(base) if exponent != round(math.fmod(exponent, 256)) else base
+    if isinstance(exponent, float) and not exponent.is_integer():
+        base = widen(base)
     return op.Pow(base, like(exponent, base))
 
 

@@ -7,9 +7,9 @@ import math
 from onnxsmith.exporter.lowering.approximation import in_double
 from onnxsmith.exporter.lowering.common import cast, expand, shape
 from onnxsmith.exporter.lowering.gaussian import erfc
-from onnxsmith.exporter.lowering.numerics import INF, NAN, is_finite, like, polynomial, where
+from onnxsmith.exporter.lowering.numerics import INF, NAN, like, polynomial, where
 from onnxsmith.exporter.lowering.reducing import some
-from onnxsmith.exporter.lowering.registry import aten, lowers
+from onnxsmith.exporter.lowering.registry import aten, decomposes, lowers
 from onnxsmith.exporter.lowering.trigonometry import sin_pi
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import loop, op
@@ -80,7 +80,7 @@ def zeta(s: Value, q: Value) -> Value:
         tail = tail + rising * (bernoulli / math.factorial(n))
         rising = rising * (s + (n - 1)) * (s + n) / (a * a)
     power = op.Pow(a, -s)
-    total = total + where(op.Equal(power, 0) & is_finite(a), 0, power * tail)
+    total = total + where(op.Equal(power, 0) & (op.Abs(total) > 0), 0, power * tail)
     return where(undefined, NAN, where(infinite, INF, total))
 
 
@@ -94,6 +94,10 @@ def polygamma(n: int, x: Value) -> Value:
         return op.Where(x < 0, (math.pi / sin_pi(x)) ** 2 - direct, direct)
     factorial = float(math.factorial(n)) if n <= 170 else INF
     return zeta(like(n + 1, x), x) * (factorial if n % 2 else -factorial)
+
+
+# Its arguments come in another order than polygamma's, so the tracer cannot pair the two.
+decomposes(aten.polygamma_)(lambda x, n: x.copy_(x.polygamma(n)))
 
 
 def _iterated_tail(a: Value, x: Value) -> tuple[Value, Value]:

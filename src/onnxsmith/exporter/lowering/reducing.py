@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, rank, reshape, shape
-from onnxsmith.exporter.lowering.numerics import NAN, is_bool, is_float, like, truth, where
+from onnxsmith.exporter.lowering.numerics import NAN, is_bool, is_float, like, truth, where, widen
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
 Axes: TypeAlias = int | Sequence[int] | None  # as in torch, None or an empty list means all
 
 # ONNX Runtime adds up in order, so the error of a float32 sum grows with its length.
-LONG_SUM = 1 << 16
+_SHORT_SUM = 1 << 14
 _UNROLLED_FACTORS = 8
 
 
@@ -53,9 +53,10 @@ def restored(result: Value, x: Value, dim: Axes, keepdim: bool) -> Value:
     return op.Unsqueeze(result, axes) if keepdim and axes else result
 
 
-def _accumulator(x: Value, dim: Axes) -> Value:
-    is_long = dims.less_equal(LONG_SUM, count_of(x, dim))
-    return cast(x, DataType.DOUBLE) if is_long and x.dtype == DataType.FLOAT else x
+def accumulator(x: Value, dim: Axes) -> Value:
+    """`x` in float64 if it is float32 and its sums may be long."""
+    is_short = dims.less_equal(count_of(x, dim), _SHORT_SUM)
+    return x if is_short or x.dtype != DataType.FLOAT else cast(x, DataType.DOUBLE)
 
 
 def _is_small(x: Value) -> bool:
@@ -67,7 +68,7 @@ def _is_small(x: Value) -> bool:
 
 def total(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
     if is_float(x):
-        return like(reduce(op.ReduceSum, _accumulator(x, dim), dim, keepdim), x)
+        return like(reduce(op.ReduceSum, accumulator(x, dim), dim, keepdim), x)
     wide = cast(x, DataType.INT64)
     if _is_small(wide):
         return like(reduce(op.ReduceSum, wide, dim, keepdim), x)
@@ -83,8 +84,8 @@ def count_true(mask: Value, dim: Axes = None, keepdim: bool = False) -> Value:
 def average(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
     count = count_of(x, dim)
     if dims.less_equal(1, count):
-        return like(reduce(op.ReduceMean, _accumulator(x, dim), dim, keepdim), x)
-    wide = cast(x, DataType.DOUBLE if x.dtype == DataType.DOUBLE else DataType.FLOAT)
+        return like(reduce(op.ReduceMean, accumulator(x, dim), dim, keepdim), x)
+    wide = accumulator(widen(x), dim)
     return like(total(wide, dim, keepdim) / like(count, wide), x)  # the mean of nothing is NaN
 
 

@@ -15,8 +15,8 @@ from onnxsmith.exporter.lowering.numerics import (
     widened,
 )
 from onnxsmith.exporter.lowering.reducing import (
-    LONG_SUM,
     Axes,
+    accumulator,
     average,
     axes_of,
     count_of,
@@ -32,7 +32,7 @@ from onnxsmith.exporter.lowering.reducing import (
     total,
 )
 from onnxsmith.exporter.lowering.registry import Unsupported, aten, lowers
-from onnxsmith.ir import DataType, Value, dims
+from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 
 
@@ -144,7 +144,7 @@ def min_with_index(x: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
 
 @widened
 def _variance(x: Value, dim: Axes, correction: Any, keepdim: bool) -> Value:
-    deviation = x - reduce(op.ReduceMean, x, dim, True)
+    deviation = x - average(x, dim, True)
     correction = 1 if correction is None else correction
     if isinstance(correction, int | float) and correction == 0:
         return average(deviation * deviation, dim, keepdim)
@@ -181,10 +181,8 @@ def vector_norm(
     order = 2 if order is None else order
     if not isinstance(order, int | float):
         raise Unsupported("the order of the norm is not a constant")
-    if order == 2 and shape(x) and not dims.less_equal(LONG_SUM, count_of(x, dim)):
-        return reduce(op.ReduceL2, x, dim, keepdim)
-    if order == 2:
-        return op.Sqrt(total(x * x, dim, keepdim))
+    if order == 2 and shape(x):
+        return like(reduce(op.ReduceL2, accumulator(x, dim), dim, keepdim), x)
     if order == 0:
         return total(like(truth(x), x), dim, keepdim)
     size = op.Abs(x)

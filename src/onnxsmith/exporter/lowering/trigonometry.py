@@ -33,6 +33,10 @@ def _atan(x: Value) -> Value:
     return with_sign(op.Where(size > 1, math.pi / 2 - angle, angle), x)
 
 
+def _acos(x: Value) -> Value:
+    return 2 * _atan(op.Sqrt(1 - x) / op.Sqrt(1 + x))
+
+
 def _asinh(x: Value) -> Value:
     size = op.Abs(x)
     moderate = op.Log1p(size + x * x / (op.Sqrt(x * x + 1) + 1))
@@ -49,13 +53,9 @@ def _cosh(x: Value) -> Value:
     return root / 2 * root + 0.5 / root / root
 
 
-def _leg(x: Value) -> Value:
-    return op.Sqrt((1 - x) * (1 + x))
-
-
 atan = _either(op.Atan, _atan, aten.atan, aten.arctan)
-asin = _either(op.Asin, lambda x: _atan(x / _leg(x)), aten.asin, aten.arcsin)
-acos = _either(op.Acos, lambda x: atan2(_leg(x), x), aten.acos, aten.arccos)
+asin = _either(op.Asin, lambda x: _atan(x / op.Sqrt((1 - x) * (1 + x))), aten.asin, aten.arcsin)
+acos = _either(op.Acos, _acos, aten.acos, aten.arccos)
 tan = _either(op.Tan, lambda x: op.Sin(x) / op.Cos(x), aten.tan)
 cosh = _either(op.Cosh, _cosh, aten.cosh)
 sinh = _either(op.Sinh, lambda x: _cosh(x) * op.Tanh(x), aten.sinh)
