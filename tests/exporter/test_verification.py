@@ -115,9 +115,9 @@ SENSITIVE = {
     "deep": lambda: deep(torch.float32, 100),
     "chaotic": lambda: (chaotic, torch.randn(50, 8)),
     "ties in topk": lambda: (lambda x: x.relu().topk(30), torch.randn(4, 40)),
-    "integer ties": lambda: (
+    "ties in whole numbers": lambda: (
         lambda x: (x.topk(9), x.median(1), x.kthvalue(3)),
-        torch.randint(3, (4, 40)),
+        torch.randint(3, (4, 40)).float(),
     ),
     "routing in bfloat16": lambda: (routed, (torch.randn(64, 8) / 3).bfloat16()),
     "cancellation": lambda: (lambda x: (x * 1.1).softmax(-1).sum(-1) - 1, torch.randn(9, 33)),

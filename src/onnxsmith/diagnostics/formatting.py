@@ -65,7 +65,8 @@ def _join(items: Iterable[str], total: int) -> str:
 
 @formats(object)
 def _anything(value: object) -> str:
-    return shorten(repr(value))
+    is_bare = type(value).__repr__ is object.__repr__  # which shows an address
+    return type(value).__name__ if is_bare else shorten(repr(value))
 
 
 @formats(str, bytes)

@@ -14,7 +14,7 @@ from onnxsmith.diagnostics import VerificationError
 
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        with np.lib.npyio.NpzFile(os.fspath(path), allow_pickle=False) as archive:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         message = f"cannot read arrays from {path}: {error}"

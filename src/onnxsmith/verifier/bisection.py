@@ -43,6 +43,11 @@ def bisect_optimizer(
     first = bisect.bisect_left(limits, True, key=lambda limit: not is_right(optimized(limit)[0]))
     after, optimizer = optimized(first)
     name, origin = optimizer.rewriter.last_rule, optimizer.rewriter.last_origin
-    rules = (*optimizer.simplifying, *optimizer.fusing, *optimizer.finishing)
+    rules = (
+        *optimizer.simplifying,
+        *optimizer.fusing,
+        *optimizer.finishing,
+        *optimizer.for_runtime,
+    )
     definition = next((rule.location for rule in rules if rule.name == name), None)
     return Culprit(name, definition, origin, optimized(first - 1)[0] if first else model, after)

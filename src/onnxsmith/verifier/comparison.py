@@ -63,10 +63,11 @@ def compare(
         random=random_outputs(first),
     )
     with diagnostics.stage("compare"):
+        sets: Iterable[tuple[str, Feeds]]
         if inputs is None:
             sets, enough = generate_inputs(first, sizes, seed), GENERATED_SETS
         else:
-            sets, enough = iter(_given(first, inputs)), None
+            sets, enough = given_inputs(first, inputs), None
         verification, failed = run_trials(sets, ask, sessions[1].run, enough)
     diagnostics.record_verification(verification)
     if verification.unverified or (
@@ -181,7 +182,7 @@ def _rename(model: Model, inputs: dict[str, Value], outputs: dict[str, Value]) -
     model.graph.outputs = list(outputs.values())
 
 
-def _given(model: Model, inputs: Any) -> list[tuple[str, Feeds]]:
+def given_inputs(model: Model, inputs: Any) -> list[tuple[str, Feeds]]:
     declared = {value.name: value for value in model.graph.inputs}
     required = {name for name, value in declared.items() if value.default is None}
     sets: list[tuple[str, Feeds]] = []

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from onnxsmith.diagnostics import recorded
 from onnxsmith.exporter.lowering import registry
 from onnxsmith.exporter.lowering.common import cast, rank
 from onnxsmith.exporter.lowering.complex_value import PART_TYPES, Complex
@@ -26,6 +27,7 @@ class Number:
     value: Value
 
 
+@recorded
 def invoke(
     request: Request,
     args: Sequence[Any],

@@ -16,6 +16,7 @@ from onnxsmith.diagnostics import Difference, Trial, Verification
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.capture.record import Control, Ref
 from onnxsmith.exporter.lowering import registry
+from onnxsmith.exporter.lowering.spectra import FREE_SIGNS
 from onnxsmith.exporter.tensors import to_numpy
 from onnxsmith.exporter.verification.derivation import Case, replay_of
 from onnxsmith.exporter.verification.divergence import Witness
@@ -140,6 +141,12 @@ class Blame:
                 f"the custom translation of {operator} is wrong",
                 "correct its entry in custom_translation_table",
             )
+        elif ref.index in FREE_SIGNS.get(operator.overloadpacket, ()):
+            cause = (
+                f"the vectors of {operator} are defined only up to sign, and differ from LAPACK's"
+            )
+            fix = "fix their signs in the model, or pass verify=False if either sign will do"
+            return Finding("export-mismatch", f"{cause}: {failure}", fix, ref.call.origin, ref.call)
         else:
             cause = f"the lowering of {_operator(ref)} is wrong"
             fix = f"{_REPORT_IT} give torch.ops.{operator} an entry in custom_translation_table"
@@ -228,7 +235,7 @@ class Blame:
         result, *arguments = model.graph.outputs
         known = {value: self._value(source) for value, source in zip(arguments, sources)}
         feeds = self._expected.feeds
-        known |= {value: feeds[value.name] for value in model.graph.inputs if value.name in feeds}
+        known |= {v: feeds[v.name or ""] for v in model.graph.inputs if v.name in feeds}
         inputs = [value for value in upstream([result], sources_of, known) if value in known]
         arrays = {
             "inputs": {value.name or "": known[value] for value in inputs},

@@ -199,8 +199,10 @@ class _Check:
         try:
             with diagnostics.stage("blame"), diagnostics.muted():
                 found = blame.find()
-        except (Exception, Undefined) as error:  # the mismatch must be told in any case
-            found = Finding("export-mismatch", f"the search for the cause failed: {reason(error)}")
+        except (Exception, Undefined) as failure:  # the mismatch must be told in any case
+            found = Finding(
+                "export-mismatch", f"the search for the cause failed: {reason(failure)}"
+            )
         lines = [f"the export differs from PyTorch on {case.label}", trial.problem, found.cause]
         if verification.reproducer:
             lines.append(f"reproducer: {verification.reproducer}")

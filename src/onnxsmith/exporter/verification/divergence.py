@@ -53,9 +53,8 @@ class Witness(DispatchMode):
             elif not (rivals := line.get(_name(ref.call.operator), [])):
                 continue  # a step of a decomposition
             value, source = value_of(ref), next(iter(ref.call.args), None)
-            if type(source) is Ref and (whole := value_of(source)).shape == value.shape:
-                if np.may_share_memory(whole, value) and whole.strides == value.strides:
-                    continue  # a view of everything, which PyTorch skips when it knows the sizes
+            if type(source) is Ref and _is_same_view(value_of(source), value):
+                continue  # a slice of everything, which PyTorch skips when it knows the sizes
             if not any(difference("", rival, value, tolerance).ok for rival in rivals):
                 return ref
         return None
@@ -68,3 +67,7 @@ def _name(operator: Any) -> str:
 def _is_plain(value: Any) -> bool:
     dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     return dense and not value.is_meta and value.dtype in DATA_TYPES
+
+
+def _is_same_view(a: Array, b: Array) -> bool:
+    return (a.shape, a.strides) == (b.shape, b.strides) and np.may_share_memory(a, b)

@@ -75,7 +75,7 @@ def _check_defined(operator: Any, given: dict[str, Any]) -> None:
         if (given["lengths"].sum(-1) != given["data"].shape[given["axis"]]).any():
             raise Undefined(f"{operator} needs lengths that add up to the size")
     elif operator.overloadpacket in (aten.searchsorted, aten.bucketize):
-        knots = given.get("sorted_sequence", given.get("boundaries"))
+        knots: Any = given.get("sorted_sequence", given.get("boundaries"))
         if given.get("sorter") is not None:
             knots = knots.gather(-1, given["sorter"])
         if (knots[..., 1:] < knots[..., :-1]).any():

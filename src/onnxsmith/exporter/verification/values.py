@@ -40,7 +40,7 @@ class Source:
             and array.ndim > 0
             and (
                 "position" in self._name
-                or (self._is_sorted and bool((steps == 1).all()) and not self._rows)
+                or (self._is_sorted and bool(np.all(steps == 1)) and not self._rows)
             )
         )
 
@@ -90,7 +90,7 @@ class Source:
         if self._counts:
             return array[..., :1] + np.arange(shape[-1])
         if self._is_uniform and self._rows:
-            return random.integers(0, self._rows, shape)
+            return np.asarray(random.integers(0, self._rows, shape))
         if self._is_uniform and not self._is_discrete and example.size != 1:
             return array if "mask" in self._name else array + random.random(shape, np.float32)
         if array.size <= example.size and all(map(int.__le__, shape, example.shape)):
@@ -108,7 +108,7 @@ class Source:
     def _padded(self, shape: tuple[int, ...]) -> Array:
         """Padding on the example's side, in the value that it has less of."""
         example = self._array
-        kept = not example.size or 2 * np.count_nonzero(example) >= example.size
+        kept = 2 * int(np.count_nonzero(example)) >= example.size
         if not self._is_uniform and (example[..., 0] == example[..., 0].flat[0]).all():
             kept = kept if (example[..., -1] == kept).all() else bool(example.flat[0])
         mask = padded_mask(shape)

@@ -1,0 +1,195 @@
+"""How far a model of lower precision is from its float original, and what it gains."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnxsmith import diagnostics, ir, ops
+from onnxsmith.diagnostics import OnnxsmithError, VerificationError
+from onnxsmith.ir import Model
+from onnxsmith.ir.tensors import Array
+from onnxsmith.optimizer.deployment import check_deployment
+from onnxsmith.verifier.comparison import GENERATED_SETS, given_inputs
+from onnxsmith.verifier.inputs import generate_inputs
+from onnxsmith.verifier.randomness import random_outputs
+
+# The defaults of `max_drift`: in nats for a language model, and else as a share of an output.
+KL_LIMITS = {"fp16": 0.01, "int8": 0.05, "int4": 0.75}
+ERROR_LIMITS = {"fp16": 0.02, "int8": 0.1, "int4": 0.5}
+_FEWEST_TOKENS = 256  # in a vocabulary; fewer logits are those of classes
+
+
+@dataclass
+class Drift:
+    """`kl` and `top1` are for language models, and `error` for others. Each pair is the float
+    model's figure and the new one's; `seconds` are those of one run."""
+
+    precision: str
+    limit: float
+    basis: str
+    weight_bytes: tuple[int, int]
+    seconds: tuple[float, float]
+    kl: float | None = None
+    top1: float | None = None
+    error: float | None = None
+
+    @property
+    def ok(self) -> bool:
+        figure = self.error if self.kl is None else self.kl
+        return self.limit == math.inf or (figure is not None and figure <= self.limit)
+
+    def __str__(self) -> str:
+        sizes = " -> ".join(f"{size / 1e6:.1f}" for size in self.weight_bytes)
+        times = " -> ".join(f"{seconds * 1e3:.3g}" for seconds in self.seconds)
+        return f"{self.precision}: {sizes} MB, {times} ms a run, {self.measures()}"
+
+    def measures(self) -> str:
+        if self.kl is None:
+            return f"relative error {self.error:.2g} (limit {self.limit:g}) on {self.basis}"
+        return (
+            f"KL divergence {self.kl:.2g} (limit {self.limit:g}) and "
+            f"top-1 agreement {self.top1:.1%} on {self.basis}"
+        )
+
+
+@dataclass
+class Meter:
+    """Runs a float model and its reduced form side by side, and adds up how they differ."""
+
+    is_language: bool
+    seconds: list[tuple[float, float]] = field(default_factory=list)
+    divergences: list[Array] = field(default_factory=list)
+    agreements: list[Array] = field(default_factory=list)
+    squares: dict[int, Array] = field(default_factory=dict)  # of errors and values, by output
+
+    def add(self, runs: Sequence[Callable[..., Sequence[Any]]], *arguments: Any) -> None:
+        """Both `runs` take `arguments`. For a language model, their first output is its logits."""
+        (theirs, slow), (ours, fast) = (_timed(run, arguments) for run in runs)
+        self.seconds.append((slow, fast))
+        with np.errstate(all="ignore"):
+            if self.is_language:
+                self.divergences.append(_divergence(theirs[0], ours[0]).ravel())
+                self.agreements.append(np.ravel(theirs[0].argmax(-1) == ours[0].argmax(-1)))
+                return
+            for position, pair in enumerate(zip(theirs, ours)):
+                self.squares[position] = self.squares.get(position, 0) + _squares(*pair)
+
+    def verdict(
+        self, precision: str, max_drift: float | None, sizes: tuple[int, int], basis: str
+    ) -> Drift:
+        """The drift, if it is within the limit."""
+        limits = KL_LIMITS if self.is_language else ERROR_LIMITS
+        limit = limits[precision] if max_drift is None else max_drift
+        slow, fast = np.min(self.seconds, 0).tolist()
+        drift = Drift(precision, limit, basis, sizes, (slow, fast))
+        if self.is_language:
+            drift.kl = max(float(np.concatenate(self.divergences).mean()), 0.0)
+            drift.top1 = float(np.concatenate(self.agreements).mean())
+        else:
+            shares = [a / max(b, np.finfo(float).tiny) for a, b in self.squares.values()]
+            drift.error = float(np.sqrt(np.max(shares, initial=0)))
+        if not drift.ok:
+            raise VerificationError(
+                "drift-too-large",
+                f"the {precision} model is too far from the float one: {drift.measures()}",
+                fix="choose a higher precision, or raise max_drift (--max-drift)",
+            )
+        return drift
+
+
+def measure_drift(
+    reference: Model,
+    candidate: Model,
+    precision: str,
+    inputs: Any = None,
+    *,
+    max_drift: float | None = None,
+    candidate_file: os.PathLike[str] | None = None,
+) -> Drift:
+    """Raise if `candidate`, of that `precision`, drifts from `reference` by over `max_drift`.
+
+    `inputs` are as for `compare`. `candidate_file` says where the candidate is saved already.
+    """
+    check_deployment("onnx", precision, None, max_drift)
+    with diagnostics.stage("measure drift"):
+        sessions = [ops.Session(x, optimize=True) for x in (reference, candidate_file or candidate)]
+        logits, random = _token_logits(reference), random_outputs(reference)
+        fixed = [i for i in range(len(reference.graph.outputs)) if i not in random]
+        meter, chosen = Meter(logits is not None), fixed if logits is None else [logits]
+        runs = [_choosing(session, chosen) for session in sessions]
+        given = generate_inputs(reference) if inputs is None else given_inputs(reference, inputs)
+        # The first run of a session is slow, and the original may refuse generated inputs.
+        usable = (feeds for _, feeds in given if _accepts(sessions[0], feeds, inputs is not None))
+        for feeds in itertools.islice(usable, GENERATED_SETS if inputs is None else None):
+            sessions[1].run(feeds)
+            meter.add(runs, feeds)
+    if not (count := len(meter.seconds)):
+        message = "the drift cannot be measured: there are no inputs that the model accepts"
+        raise VerificationError("cannot-compare", message, fix="give inputs of your own")
+    basis = f"{count} {'generated ' * (inputs is None)}input set{'s' * (count > 1)}"
+    return meter.verdict(
+        precision, max_drift, (weight_bytes(reference), weight_bytes(candidate)), basis
+    )
+
+
+def weight_bytes(*models: Model) -> int:
+    return sum(ir.summarize(model)["weight_bytes"] for model in models)
+
+
+def _token_logits(model: Model) -> int | None:
+    """Which output scores the tokens of a vocabulary at each position, if one does."""
+    for position, value in enumerate(model.graph.outputs):
+        size = value.shape[2] if value.shape and len(value.shape) == 3 else None
+        if value.name == "logits" and isinstance(size, int) and size >= _FEWEST_TOKENS:
+            return position
+    return None
+
+
+def _choosing(session: ops.Session, positions: Iterable[int]) -> Callable[..., list[Any]]:
+    return lambda feeds: list(map(session.run(feeds).__getitem__, positions))
+
+
+def _accepts(session: ops.Session, feeds: Any, must: bool) -> bool:
+    try:
+        session.run(feeds)
+    except OnnxsmithError:
+        if must:
+            raise
+        return False
+    return True
+
+
+def _timed(run: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return run(*arguments), time.perf_counter() - start
+
+
+def _divergence(theirs: Array, ours: Array) -> Array:
+    p, q = _log_softmax(theirs), _log_softmax(ours)
+    return np.where(p == -np.inf, 0, np.exp(p) * (p - q)).sum(-1)
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float32) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def _squares(theirs: Any, ours: Any) -> Array:
+    """The sums of squared errors and of squared values. What is no float is right or wrong."""
+    if isinstance(theirs, list) and len(theirs) == len(ours):
+        return sum(map(_squares, theirs, ours), np.zeros(2))
+    if not isinstance(theirs, np.ndarray) or theirs.shape != np.shape(ours):
+        return np.array([isinstance(theirs, np.ndarray) or theirs != ours, 1.0])
+    if not ir.DataType.from_numpy(theirs.dtype).is_floating_point():
+        return np.array([np.sum(theirs != ours), theirs.size], float)
+    a, b = theirs.astype(float), ours.astype(float)
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.array([np.square((a - b)[~same]).sum(), np.square(a[np.isfinite(a)]).sum()])
