@@ -32,6 +32,12 @@ CASES = {
     "waves": lambda z, w: (z.sin(), z.cos(), z.tan(), z.sinh(), z.cosh(), z.tanh()),
     "layout": lambda z, w: (z.T, z.mH, z.flatten(), z[:, 1], z[None].flip(1), *z.split([1, 2], 1)),
     "joins": lambda z, w: (torch.cat([z, w.real]), torch.stack([z, w], 1), z.roll(1, 0), z.tril()),
+    "axes": lambda z, w: (
+        z[None].movedim(2, 0),
+        z.diag_embed(1),
+        z.repeat(2, 1),
+        z.unfold(1, 2, 1),
+    ),
     "fills": lambda z, w: (
         functional.pad(z, (1, 2), value=3),
         z.masked_fill(w.real > 0, 2 - 1j),
@@ -50,7 +56,13 @@ CASES = {
         torch.linalg.inv(z.mH @ z + torch.eye(3)),
     ),
     "casts": lambda z, w: (z.to(torch.complex128), z.real.to(z.dtype), z.bool(), z == w, z != z),
-    "norms": lambda z, w: (z.norm(), torch.linalg.vector_norm(z, 1, dim=1)),
+    "norms": lambda z, w: (
+        z.norm(),
+        z.var(1),
+        z.std(),
+        torch.full_like(z, 2, dtype=torch.float64),
+        torch.linalg.vector_norm(z, 1, dim=1),
+    ),
     "writes": written,
 }
 

@@ -38,6 +38,13 @@ def test_long_transforms_keep_their_digits(length):
     check_export(model, (noise(2, length),), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("length", [7, 8, 600])
+def test_an_empty_batch_gives_an_empty_result(length):
+    model = module(lambda self, x: fft.irfft(fft.rfft(x), length))
+    program = check_export(model, (noise(2, length),), dynamic_shapes=({0: "batch"},))
+    assert program(noise(0, length))[0].shape == (0, length)
+
+
 @pytest.mark.parametrize("length", [6, 8, 600])
 def test_real_bins_have_the_angle_of_a_real_number(length):
     model = module(lambda self, x: fft.rfft(x).angle()[:, [0, -1]])

@@ -4,6 +4,8 @@ import pytest
 import torch
 from export_kit import check_export, module
 
+import onnxsmith
+
 linalg = torch.linalg
 
 
@@ -89,3 +91,8 @@ def test_info_names_the_step_that_failed():
 def test_oldest_opset():
     model = module(lambda self, a: (linalg.inv(a), linalg.cholesky(positive(a)), linalg.svdvals(a)))
     check_export(model, (noise(2, 3, 3).float(),), opset_version=13)
+
+
+def test_a_result_that_depends_on_the_signs_of_vectors_is_refused_with_the_reason():
+    with pytest.raises(onnxsmith.VerificationError, match="only up to sign"):
+        onnxsmith.export(module(lambda self, a: linalg.svd(a).U), (noise(12, 12),))

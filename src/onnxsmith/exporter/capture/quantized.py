@@ -76,7 +76,7 @@ def _quantized(x: Any, reduce_range: bool) -> tuple[Any, Any, Any]:
     scale = torch.where(most > least, (most - least) / steps, 0.1)
     zero = (-least / scale).round().float()
     scale = scale.clamp(min=_SMALLEST_SCALE).float()
-    return ((x * scale.reciprocal()).round() + zero).clamp(0, 255).byte(), scale, zero.int()
+    return (x * scale.reciprocal() + zero).round().clamp(0, 255).byte(), scale, zero.int()
 
 
 def _layer(packed: Any, reduce_range: bool) -> Layer:

@@ -9,6 +9,7 @@ from typing import Any
 from onnxsmith.exporter.lowering.axes import unsqueezed
 from onnxsmith.exporter.lowering.common import cast, full, shape
 from onnxsmith.exporter.lowering.complex_value import PART_TYPES, Complex
+from onnxsmith.exporter.lowering.floats import hypot
 from onnxsmith.exporter.lowering.invocation import PLACEMENT, invoke
 from onnxsmith.exporter.lowering.numerics import truth
 from onnxsmith.exporter.lowering.registry import (
@@ -66,7 +67,9 @@ def _part(x: Any, name: str) -> Any:
 
 
 def _call_on(name: str, arguments: Arguments) -> list[Any]:
-    return _real_call({k: _part(x, name) if k in _ELEMENTS else x for k, x in arguments.items()})
+    formals = schema_of(request.get().operator).arguments
+    elements = [f.name for f in formals if f.name in _ELEMENTS and "int" not in f.type]
+    return _real_call(arguments | {key: _part(arguments[key], name) for key in elements})
 
 
 @_registers("""
@@ -82,26 +85,37 @@ def _call_on(name: str, arguments: Arguments) -> list[Any]:
     swapdims t t_copy take take_along_dim tensor_split tile trace transpose transpose_copy tril
     triu unbind unflatten unfold unsqueeze unsqueeze_copy view_as where _unsafe_view
 """)
-def on_each_part(arguments: Arguments) -> list[Complex]:
-    return list(map(Complex, _call_on("real", arguments), _call_on("imag", arguments)))
+def on_each_part(arguments: Arguments) -> list[Any]:
+    results = zip(_call_on("real", arguments), _call_on("imag", arguments), request.get().dtypes)
+    return [_as_type(Complex(real, imag), dtype) for real, imag, dtype in results]
+
+
+@_registers("var")
+def variance(arguments: Arguments) -> Value:
+    return _call_on("real", arguments)[0] + _call_on("imag", arguments)[0]
+
+
+@_registers("std")
+def deviation(arguments: Arguments) -> Value:
+    return hypot(*_call_on("real", arguments), *_call_on("imag", arguments))
 
 
 @_registers("view view_copy")
-def view(arguments: Arguments) -> list[Complex]:
+def view(arguments: Arguments) -> list[Any]:
     if "dtype" in arguments:
         raise Unsupported("it reinterprets complex numbers; view_as_real and view_as_complex work")
     return on_each_part(arguments)
 
 
 @_registers("scatter")
-def scatter(arguments: Arguments) -> list[Complex]:
+def scatter(arguments: Arguments) -> list[Any]:
     if arguments.get("reduce") == "multiply":
         raise Unsupported("it multiplies complex numbers")
     return on_each_part(arguments)
 
 
 @_registers("add sub subtract rsub index_add")
-def add(arguments: Arguments) -> list[Complex]:
+def add(arguments: Arguments) -> list[Any]:
     if isinstance(arguments["alpha"], complex):
         raise Unsupported("its alpha is complex")
     return on_each_part(arguments)
@@ -111,8 +125,8 @@ def add(arguments: Arguments) -> list[Complex]:
     empty empty_like empty_permuted empty_strided eye new_empty new_ones new_zeros ones
     ones_like zero zeros zeros_like
 """)
-def real_constant(arguments: Arguments) -> list[Value]:
-    return _call_on("real", arguments)
+def real_constant(arguments: Arguments) -> Value | Complex:
+    return convert(*_call_on("real", arguments))
 
 
 @_registers("copy")
@@ -124,9 +138,15 @@ def copy(arguments: Arguments) -> Any:
 
 @lowers(aten.to, aten._to_copy, aten.type_as, complex=True)
 def convert(x: Value | Complex, *target: Any, **options: Any) -> Value | Complex:
-    if not isinstance(x, Complex) or result_dtype() in PART_TYPES:
+    return _as_type(x, result_dtype())
+
+
+def _as_type(x: Value | Complex, dtype: DataType | None) -> Value | Complex:
+    if dtype in PART_TYPES:
+        return Complex(_part(x, "real"), _part(x, "imag"))
+    if not isinstance(x, Complex):
         return x
-    return truth(x.real) | truth(x.imag) if result_dtype() == DataType.BOOL else x.real
+    return truth(x.real) | truth(x.imag) if dtype == DataType.BOOL else x.real
 
 
 @_registers("""

@@ -18,6 +18,7 @@ from onnxsmith.exporter.lowering.matrices import (
     exchange,
     first_failure,
     identity,
+    identity_like,
     in_batch_with,
     main_diagonal,
     nonzero_or_one,
@@ -29,9 +30,9 @@ from onnxsmith.exporter.lowering.matrices import (
     sweep,
 )
 from onnxsmith.exporter.lowering.numerics import NAN, where
+from onnxsmith.exporter.lowering.products import transposed
 from onnxsmith.exporter.lowering.reducing import product, total
 from onnxsmith.exporter.lowering.registry import Unsupported, aten, lowers, require_at_least
-from onnxsmith.exporter.lowering.views import transpose_matrices as transposed
 from onnxsmith.ir import DataType, Value, dims
 from onnxsmith.ops import op
 from onnxsmith.ops.inference.facts import unify
@@ -194,7 +195,7 @@ lowers(aten.linalg_solve_ex)(lambda a, b, **options: solve(a, b, **options)[::3]
 @lowers(aten.linalg_inv_ex)
 def invert(a: Value, *, check_errors: bool = False) -> tuple[Value, Value]:
     lu = factor(a)
-    return solved(lu, identity(*shape(a)[-2:])), lu.info()
+    return solved(lu, identity_like(a)), lu.info()
 
 
 @lowers(aten.linalg_inv, aten.inverse)
@@ -221,7 +222,7 @@ def solve_complex(a: Complex, b: Complex, *, left: bool = True) -> Complex:
 
 @lowers(aten.linalg_inv, aten.inverse, complex=True)
 def inverse_complex(a: Complex) -> Complex:
-    ones = identity(*shape(a.real)[-2:], batch_of(a.real))
+    ones = identity_like(a.real)
     return solve_complex(a, Complex(ones, ones * 0))
 
 
@@ -294,4 +295,4 @@ def cholesky_solve(b: Value, root: Value, upper: bool) -> Value:
 
 @lowers(aten.cholesky_inverse)
 def cholesky_inverse(root: Value, upper: bool) -> Value:
-    return cholesky_solve(identity(*shape(root)[-2:]), root, upper)
+    return cholesky_solve(identity_like(root), root, upper)

@@ -23,8 +23,8 @@ from onnxsmith.exporter.lowering.matrices import (
     sweep,
 )
 from onnxsmith.exporter.lowering.numerics import where
+from onnxsmith.exporter.lowering.products import transposed
 from onnxsmith.exporter.lowering.registry import aten, lowers
-from onnxsmith.exporter.lowering.views import transpose_matrices as transposed
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 

@@ -38,6 +38,10 @@ def identity(rows: Dim, columns: Dim, batch: Sequence[Dim] = ()) -> Value:
     return expand(ones, [*batch, rows, columns])
 
 
+def identity_like(a: Value) -> Value:
+    return identity(shape(a)[-2], shape(a)[-1], batch_of(a))
+
+
 def row(a: Value, k: Value) -> Value:
     return op.Gather(a, k, axis=rank(a) - 2)
 

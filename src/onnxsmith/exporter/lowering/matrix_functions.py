@@ -12,8 +12,7 @@ from onnxsmith.exporter.lowering.common import axis_of, cast, expand, numel, ran
 from onnxsmith.exporter.lowering.elimination import inverse, invert
 from onnxsmith.exporter.lowering.matrices import (
     as_column,
-    batch_of,
-    identity,
+    identity_like,
     largest,
     precise,
     sweep,
@@ -76,7 +75,7 @@ def condition_number(a: Value, order: Any) -> Value:
 @lowers(aten.linalg_matrix_power, aten.matrix_power)
 def matrix_power(a: Value, exponent: int) -> Value:
     if dims.static(exponent) == 0:
-        return identity(*shape(a)[-2:], batch_of(a))
+        return identity_like(a)
     a, factors = inverse(a) if exponent < 0 else a, []
     for place in range(abs(exponent).bit_length()):
         a = a @ a if place else a
@@ -87,7 +86,7 @@ def matrix_power(a: Value, exponent: int) -> Value:
 @lowers(aten.linalg_matrix_exp, aten.matrix_exp)
 def matrix_exp(a: Value) -> Value:
     """Halve each matrix until it is small, sum the series, and square as often."""
-    a, ones = precise(a), identity(*shape(a)[-2:], batch_of(a))
+    a, ones = precise(a), identity_like(a)
     size = largest(total(op.Abs(a), -2, True), -1)
     halvings = where(is_finite(size), op.Ceil(op.Log(op.Max(size, 1)) / math.log(2)), 0)
     small = a * op.Pow(precise(0.5), halvings)

@@ -18,9 +18,9 @@ from onnxsmith.exporter.lowering.matrices import (
     sweep,
 )
 from onnxsmith.exporter.lowering.numerics import where, with_sign
+from onnxsmith.exporter.lowering.products import transposed
 from onnxsmith.exporter.lowering.reducing import total
 from onnxsmith.exporter.lowering.registry import aten, lowers
-from onnxsmith.exporter.lowering.views import transpose_matrices as transposed
 from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
 

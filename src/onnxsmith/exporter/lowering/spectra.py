@@ -26,13 +26,18 @@ from onnxsmith.exporter.lowering.matrices import (
     times,
 )
 from onnxsmith.exporter.lowering.numerics import finfo, where
+from onnxsmith.exporter.lowering.products import transposed
 from onnxsmith.exporter.lowering.reducing import reduce, total
 from onnxsmith.exporter.lowering.reflections import q_columns, reflectors
 from onnxsmith.exporter.lowering.registry import aten, lowers
-from onnxsmith.exporter.lowering.views import transpose_matrices as transposed
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import loop, op
 
+# The results that hold such vectors.
+FREE_SIGNS = {
+    **dict.fromkeys((aten.linalg_svd, aten._linalg_svd, aten.svd), (0, 2)),
+    **dict.fromkeys((aten.linalg_eigh, aten._linalg_eigh), (1,)),
+}
 _MOST_SWEEPS = 60  # about ten are usual
 _ORTHOGONAL = 1e-14  # a cosine between two rows
 _VANISHED = 1e-50  # the squared length of a row, where the largest element was 1
