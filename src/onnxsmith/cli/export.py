@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from onnxsmith.cli.shared import ReportOption, running
+from onnxsmith.cli.shared import (
+    MaxDriftOption,
+    PrecisionOption,
+    ReportOption,
+    TargetOption,
+    fusions_line,
+    running,
+)
 
 if TYPE_CHECKING:
     from onnxsmith.exporter import Program
@@ -44,11 +51,20 @@ def command(
         bool | None,
         typer.Option(help="Never hold the weights in memory; the default above a billion."),
     ] = None,
+    target: TargetOption = "onnx",
+    precision: PrecisionOption = None,
+    max_drift: MaxDriftOption = None,
     verify: Annotated[bool, typer.Option(help="Compare the result with PyTorch.")] = True,
     report: ReportOption = None,
 ) -> None:
     """Export a Hugging Face or PyTorch model to ONNX."""
-    options: dict[str, Any] = {"verify": verify} | ({"opset_version": opset} if opset else {})
+    options: dict[str, Any] = {
+        "opset_version": opset,
+        "precision": precision,
+        "max_drift": max_drift,
+    }
+    options |= {"verify": verify, "target": None if target == "onnx" else target}
+    options = {name: value for name, value in options.items() if value is not None}
     for_hub = {"task": task, "revision": revision, "stream": stream}
     for_hub |= {"trust_remote_code": trust_remote_code or None, "last_logits": last_logits or None}
     for_hub = {name: value for name, value in for_hub.items() if value is not None}
@@ -85,6 +101,8 @@ def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) 
     ]
     if exported.decoding:
         lines.append(f"{exported.decoding.trials[0].label} match PyTorch")
+    if exported.decoding and exported.drift:
+        lines.append(str(exported.drift))
     return [*lines, f"exported for {exported.task}"]
 
 
@@ -94,7 +112,9 @@ def _summary(program: Program, file: Path) -> list[str]:
     return [
         *_listed("input", graph.inputs),
         *_listed("output", graph.outputs),
+        *([] if program.assembly.target == "onnx" else [fusions_line(program.model)]),
         str(program.verification or "not verified"),
+        *([str(program.drift)] if program.drift else []),
         f"wrote {file}: {len(graph)} nodes, {megabytes:.1f} MB",
     ]
 

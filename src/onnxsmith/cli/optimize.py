@@ -8,11 +8,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from onnxsmith import diagnostics
-from onnxsmith.cli.shared import ReportOption, print_table, running
+from onnxsmith.cli.shared import (
+    MaxDriftOption,
+    PrecisionOption,
+    ReportOption,
+    TargetOption,
+    fusions_line,
+    print_table,
+    running,
+)
 from onnxsmith.diagnostics import Level, OnnxsmithError, VerificationError
 
 if TYPE_CHECKING:
     from onnxsmith.ir import Model
+
+_UNVERIFIED = "not verified"
 
 
 def command(
@@ -30,6 +40,9 @@ def command(
     external_data: Annotated[
         bool, typer.Option("--external-data", help="Put the weights beside the file at any size.")
     ] = False,
+    target: TargetOption = "onnx",
+    precision: PrecisionOption = None,
+    max_drift: MaxDriftOption = None,
     verify: Annotated[bool, typer.Option(help="Check the result against the original.")] = True,
     inputs: Annotated[
         list[Path] | None,
@@ -40,7 +53,10 @@ def command(
     """Make an ONNX model smaller and faster, and check that it computes the same."""
     from onnxsmith import ir
     from onnxsmith.optimizer import optimize
+    from onnxsmith.optimizer.deployment import check_deployment
     from onnxsmith.optimizer.interface import fix_input_shapes
+    from onnxsmith.optimizer.precision import reduce_precision
+    from onnxsmith.verifier import measure_drift
 
     shapes = dict(map(_input_shape, input_shape or ()))
     options: dict[str, Any] = {
@@ -48,13 +64,19 @@ def command(
         "input_shapes": shapes,
         "opset_version": opset,
         "inline": inline,
+        "target": target,
     }
     with running(f"optimize {source.name}", report):
+        check_deployment(target, precision, opset, max_drift, inline=inline)
         with diagnostics.stage("load"):
             original = ir.load(source)
             fix_input_shapes(original.graph, shapes)
         with diagnostics.stage("optimize"):
             model = optimize(ir.clone(original), **options)
+        verdict, drift = _UNVERIFIED, None
+        if precision:
+            verdict = _verify(original, model, inputs, options) if verify else verdict
+            reduce_precision(model, precision, target)
         before, after = ir.summarize(original), ir.summarize(model)
         for group, summary in (("operators before", before), ("operators after", after)):
             for name, times in summary["operators"].items():
@@ -63,8 +85,23 @@ def command(
             diagnostics.stage("save"),
             ir.staged(model, destination, external_data=external_data or None) as trial,
         ):
-            verdict = _verify(original, trial, inputs, options) if verify else "not verified"
+            if verify and not precision:
+                verdict = _verify(original, trial, inputs, options)
+            elif precision and verdict != _UNVERIFIED:
+                drift = measure_drift(
+                    original,
+                    model,
+                    precision,
+                    inputs or None,
+                    max_drift=max_drift,
+                    candidate_file=trial,
+                )
     _print_changes(before, after)
+    if target != "onnx":
+        print(fusions_line(model))
+    if drift:
+        print(drift)
+        verdict = f"in float, {verdict}"
     print(f"wrote {destination}: {verdict}")
 
 
@@ -77,7 +114,7 @@ def _input_shape(text: str) -> tuple[str, list[int | None]]:
 
 
 def _verify(
-    original: Model, trial: Path, inputs: list[Path] | None, options: dict[str, Any]
+    original: Model, trial: Path | Model, inputs: list[Path] | None, options: dict[str, Any]
 ) -> str:
     from onnxsmith.verifier import bisect_optimizer, compare
 
@@ -90,7 +127,7 @@ def _verify(
         reason = f"the original could not be run: {error.diagnostics[0].message}"
         fix = "if it needs particular inputs, give them with --inputs"
         diagnostics.report("original-not-runnable", reason, level=Level.WARNING, fix=fix)
-        return "not verified"
+        return _UNVERIFIED
     if not verification:
         with diagnostics.stage("find the rule at fault"):
             culprit = bisect_optimizer(

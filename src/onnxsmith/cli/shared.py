@@ -6,17 +6,29 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from onnxsmith.diagnostics import Context, Level, reporting
+
+if TYPE_CHECKING:
+    from onnxsmith.ir import Model
 
 ReportOption = Annotated[
     Path | None,
     typer.Option(
         "--report", metavar="FILE", help="Write a .html or .sarif report, on failure too."
     ),
+]
+TargetOption = Annotated[
+    str, typer.Option(metavar="onnx|onnxruntime", help="Whose fused operators to use.")
+]
+PrecisionOption = Annotated[
+    str | None, typer.Option(metavar="fp16|int8|int4", help="Store the weights with fewer bits.")
+]
+MaxDriftOption = Annotated[
+    float | None, typer.Option(help="How far --precision may change the results.")
 ]
 
 
@@ -45,6 +57,13 @@ def _progress(context: Context) -> ExitStack:
         task = stack.enter_context(display).add_task("starting", total=None)
         context.on_stage = lambda name: display.update(task, description=name)
     return stack
+
+
+def fusions_line(model: Model) -> str:
+    from onnxsmith.optimizer.runtime_fusions import fused_operators
+
+    fused = ", ".join(f"{times} {name}" for name, times in fused_operators(model).items())
+    return f"fused: {fused or 'nothing'}"
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -26,6 +26,7 @@ from onnxsmith.exporter.spellings import (
 )
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir.collector import collector_paused
+from onnxsmith.optimizer.deployment import check_deployment, least_opset
 
 
 def export(
@@ -46,6 +47,9 @@ def export(
     custom_translation_table: Mapping[Any, Any] | None = None,
     export_modules_as_functions: bool | Collection[type] = False,
     optimize: bool = True,
+    target: str = "onnx",
+    precision: str | None = None,
+    max_drift: float | None = None,
     verify: bool = True,
     verify_inputs: Sequence[tuple[Any, ...] | Mapping[str, Any]] = (),
     verbose: bool | None = None,
@@ -59,6 +63,10 @@ def export(
     false, and written to `f`, a path or a binary file. If anything fails, `f` is left as it was.
     `verify_inputs` holds further calls to compare, each a tuple of arguments or a dict of keywords.
     So does `examples`, and each axis that differs in them is dynamic too.
+
+    With `target="onnxruntime"`, that runtime's own fused operators are used. With a `precision`
+    of "fp16", "int8" or "int4", the float graph is verified, and the new one may drift from it by
+    `max_drift` at most.
     """
     title = "onnxsmith export"
     with diagnostics.reporting(
@@ -67,7 +75,14 @@ def export(
         options.check_torch_options(torch_options)
         options.check_names(input_names=input_names, output_names=output_names)
         options.check_destination(f)
+        if opset_version is None:
+            opset_version = max(options.DEFAULT_OPSET, least_opset(target, precision))
         opset_version = options.checked_opset(opset_version)
+        check_deployment(
+            *(target, precision, opset_version, max_drift),
+            inline=not export_modules_as_functions,
+            optimize=optimize,
+        )
         custom = options.checked_translations(custom_translation_table)
         source = source_of(model, args, kwargs)
         signature = Signature(*source, input_names)
@@ -89,17 +104,21 @@ def export(
                 export_params=export_params,
                 keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
                 optimize=optimize,
+                target=target,
                 functions=chosen_modules(source.model, export_modules_as_functions),
             )
             program = Program(assembly)
         program.diagnostics = context.diagnostics
-        check = None
+        calls = [*examples, *verify_inputs]
+        check: Callable[[Path | None], None] | None = None
         if verify:
             from onnxsmith.exporter.verification import verify_program
 
-            check = partial(
-                verify_program, program, source.model, [*examples, *verify_inputs], artifacts_dir
-            )
+            check = partial(verify_program, program, source.model, calls, artifacts_dir)
+        if precision:
+            from onnxsmith.exporter.reduction import reduce_program
+
+            check = reduce_program(program, precision, check, calls, max_drift)
         _deliver(program, f, external_data, check)
     return program
 
@@ -113,8 +132,8 @@ def _declared(
         declared |= {
             n: axes for n, axes in read_dynamic_shapes(signature, dynamic_shapes).items() if axes
         }
-    if not declared and isinstance(model, torch.export.ExportedProgram):
-        declared = declared_by(model, signature)
+    if isinstance(model, torch.export.ExportedProgram):
+        declared = declared_by(model, signature, declared)
     return declared, labels
 
 

@@ -19,6 +19,7 @@ from onnxsmith.exporter.tensors import TorchTensor
 from onnxsmith.exporter.translation import Translation, edge_type
 from onnxsmith.ir import Graph, Model, SymbolicDim, Value
 from onnxsmith.optimizer import optimize
+from onnxsmith.optimizer.precision import reduce_precision
 
 CHECKS_KEY = "onnxsmith.input_checks"
 
@@ -38,6 +39,8 @@ class Assembly:
     export_params: bool = True
     keep_initializers_as_inputs: bool = False
     optimize: bool = True
+    target: str = "onnx"
+    precision: str | None = None
     functions: Mapping[str, str] = field(default_factory=dict)  # class names by module path
     weights: dict[Ref, ir.Tensor] = field(default_factory=dict)
 
@@ -56,8 +59,12 @@ class Assembly:
         _count_operators("operators before", model)
         if self.optimize:
             with diagnostics.stage("optimize"):
-                optimize(model, infer_shapes=False)
+                optimize(
+                    model, infer_shapes=False, target=self.target, opset_version=self.opset_version
+                )
         self.finish(model)
+        if self.precision:
+            reduce_precision(model, self.precision, self.target)
         outline_modules(model, self.functions)
         _count_operators("operators after", model)
         return model

@@ -18,9 +18,12 @@ from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import dims
 from onnxsmith.ir.tensors import Array
 from onnxsmith.optimizer import optimize
+from onnxsmith.optimizer.precision import reduce_precision
 
 if TYPE_CHECKING:
     import onnx
+
+    from onnxsmith.verifier import Drift
 
 
 class Program:
@@ -35,6 +38,7 @@ class Program:
         self.model = assembly.build()
         self.diagnostics: list[Diagnostic] = []
         self.verification: Verification | None = None
+        self.drift: Drift | None = None
         self._session: ops.Session | None = None
         self._renames: list[dict[str, str]] = []
 
@@ -109,6 +113,11 @@ class Program:
         self.assembly.finish(self.model)
         self.release()
 
+    def reduce_precision(self, precision: str) -> None:
+        reduce_precision(self.model, precision, self.assembly.target)
+        self.assembly.precision = precision
+        self.release()
+
     def rename_axes(self, names: Mapping[str, str]) -> None:
         """Rename dynamic axes, in derived sizes too."""
         values = [
@@ -156,7 +165,7 @@ class Program:
         assembly.weights.update(
             {ref: TorchTensor(tensor, ref.name) for ref, tensor in given.items()}
         )
-        self.model, self.verification = assembly.build(), None
+        self.model, self.verification, self.drift = assembly.build(), None, None
         renames, self._renames = self._renames, []
         for names in renames:
             self.rename_axes(names)

@@ -75,6 +75,11 @@ def random_tokens(model: Any, *shape: int) -> torch.Tensor:
     return torch.from_numpy(np.random.default_rng(0).integers(size // 8, size // 2, shape))
 
 
+def tokenizer_of(checkpoint: Checkpoint) -> Any:
+    has_one = any(any(checkpoint.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+    return _load(transformers.AutoTokenizer, checkpoint) if has_one else None
+
+
 def _label(name: str, axis: int, rank: int) -> str:
     if name.startswith("pixel") and axis >= rank - 2:
         return ("height", "width")[axis - rank]
@@ -84,8 +89,7 @@ def _label(name: str, axis: int, rank: int) -> str:
 
 def _text(checkpoint: Checkpoint) -> Iterable[Tensors]:
     model = checkpoint.model
-    if any(any(checkpoint.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
-        tokenizer = _load(transformers.AutoTokenizer, checkpoint)
+    if (tokenizer := tokenizer_of(checkpoint)) is not None:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
         batches = [dict(tokenizer(x, padding=True, return_tensors="pt")) for x in _TEXTS]
     else:

@@ -39,14 +39,19 @@ class Part(NamedTuple):
     function: Function
     example: Example
 
-    def export(self, folder: Path, **options: Any) -> Program:
+    def export(self, folder: Path | None, **options: Any) -> Program:
         shapes = {
             name: {axis: _dim(label) for axis, label in axes.items()}
             for name, axes in self.example.axes.items()
         }
         module, inputs = _Flat(self.model, self.function), self.example.inputs
         return export(
-            module, (), folder / self.file, kwargs=inputs, dynamic_shapes=shapes, **options
+            module,
+            (),
+            folder and folder / self.file,
+            kwargs=inputs,
+            dynamic_shapes=shapes,
+            **options,
         )
 
 

@@ -14,16 +14,17 @@ from onnxsmith.ir.collector import collector_paused
 from onnxsmith.optimizer import fusions, runtime_fusions
 from onnxsmith.optimizer.constants import declare_constants, lift_constants, merge_duplicate_weights
 from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functions
+from onnxsmith.optimizer.deployment import check_deployment, least_opset
 from onnxsmith.optimizer.duplicates import Duplicates
 from onnxsmith.optimizer.inlining import inline
 from onnxsmith.optimizer.interface import fix_input_shapes, keeping_interface
+from onnxsmith.optimizer.precision import reduce_precision
 from onnxsmith.optimizer.rules import FINISHING, GROWTH_LIMIT, simplifying_rules
 from onnxsmith.optimizer.sizes import recompute_sizes
 from onnxsmith.rewriter import Rewriter, Rule
 
 # These work on a whole graph at once. They are skipped, counted and limited as rules are.
 _PASSES = ("merge_duplicate_weights", "recompute_sizes", "share_cache")
-TARGETS = ("onnx", "onnxruntime")
 
 
 @ir.takes_model
@@ -34,6 +35,7 @@ def optimize(
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     opset_version: int | None = None,
     target: str = "onnx",
+    precision: str | None = None,
     inline: bool = True,
     infer_shapes: bool = True,
     growth_limit: int = GROWTH_LIMIT,
@@ -46,12 +48,16 @@ def optimize(
     `inline`. Without `infer_shapes`, the shapes that the values carry are trusted, as is right for
     a graph fresh from the builder. Folding a node may add `growth_limit` bytes at most. `limit`
     stops after that many rewrites, to find the one at fault.
+
+    With `target="onnxruntime"`, that runtime's own fused operators are used. A `precision` of
+    "fp16", "int8" or "int4" does change the results: `verifier.measure_drift` says by how much.
     """
     optimizer = OptimizePass(
         skip=skip,
         input_shapes=input_shapes,
         opset_version=opset_version,
         target=target,
+        precision=precision,
         inline=inline,
         infer_shapes=infer_shapes,
         growth_limit=growth_limit,
@@ -78,6 +84,7 @@ class OptimizePass(ir.Pass):
     input_shapes: Mapping[str, Sequence[int | None]] | None = None
     opset_version: int | None = None
     target: str = "onnx"
+    precision: str | None = None
     inline: bool = True
     infer_shapes: bool = True
     growth_limit: int = GROWTH_LIMIT
@@ -85,6 +92,7 @@ class OptimizePass(ir.Pass):
 
     def __post_init__(self) -> None:
         self.skip = _checked_names([self.skip] if isinstance(self.skip, str) else self.skip)
+        check_deployment(self.target, self.precision, self.opset_version, inline=self.inline)
         self.simplifying = simplifying_rules(self.growth_limit)
         self.fusing = list(fusions.STANDARD)
         self.finishing = [*self.simplifying, *FINISHING]
@@ -118,7 +126,9 @@ class OptimizePass(ir.Pass):
                     if isinstance(error, OnnxsmithError):
                         raise
                     raise _failure(error) from error
-        modified = self.rewriter.count > 0 or _outline(model) != before
+        if self.precision:
+            reduce_precision(model, self.precision, self.target)
+        modified = bool(self.rewriter.count or self.precision) or _outline(model) != before
         return PassResult(model, modified, dict(self.rewriter.fired))
 
     def _transform(self, model: Model) -> None:
@@ -126,13 +136,14 @@ class OptimizePass(ir.Pass):
         with diagnostics.stage("simplify"):
             _remove_dead_code(model)
             if self.infer_shapes or self.input_shapes:
+                if self.for_runtime:
+                    runtime_fusions.read_sums(model.graph)
                 ops.infer_shapes(model)
             self._run_pass("merge_duplicate_weights", merge_weights)
             self._run_rules(model, self.simplifying)
         # Once simplified, more arguments are constants, as older opsets need them to be.
         version = self.opset_version or model.opset_imports.get("", 0)
-        least = runtime_fusions.OPSET if self.for_runtime else 0
-        _convert_opset(model, max(version, least))
+        _convert_opset(model, max(version, least_opset(self.target, None)))
         with diagnostics.stage("fuse"):
             self._run_rules(model, self.fusing)
         with diagnostics.stage("finish"):
@@ -153,10 +164,12 @@ class OptimizePass(ir.Pass):
             self._run_rules(model, self.finishing)
         self._run_pass("share_cache", partial(runtime_fusions.share_cache, model))
 
+    @diagnostics.recorded
     def _run_rules(self, model: Model, rules: Iterable[Rule]) -> None:
         self.rewriter.rules = [rule for rule in rules if rule.name not in self.skip]
         self.rewriter.run(model)
 
+    @diagnostics.recorded
     def _run_pass(self, name: str, change: Callable[[], bool]) -> None:
         rewriter = self.rewriter
         allowed = self.limit is None or rewriter.count < self.limit

@@ -1,0 +1,72 @@
+"""`genai_config.json`, by which ONNX Runtime GenAI loads a decoder's folder."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from onnxsmith import diagnostics
+from onnxsmith.hub.generation import MODEL, PAST_PREFIX, PRESENT_PREFIX
+from onnxsmith.ir import Model
+from onnxsmith.optimizer.runtime_fusions import can_share_cache
+
+_PLAIN_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_KINDS = ("key", "value")
+_UNLIMITED_CONTEXT = 2048  # GenAI needs a number, where the model states none
+
+
+def write_config(model: Any, graph: Model, folder: Path) -> None:
+    """`graph` is the export of `model`. GenAI takes one kind of cache, alike in all layers."""
+    inputs: dict[Any, Any] = {value.name: value for value in graph.graph.inputs}
+    pasts = [value for name, value in inputs.items() if name not in _PLAIN_INPUTS]
+    layers = len(pasts) // 2
+    names = {f"{PAST_PREFIX}{layer}.{kind}" for layer in range(layers) for kind in _KINDS}
+    if names != {past.name for past in pasts} or len({past.shape for past in pasts}) != 1:
+        message = "genai_config.json is not written, as GenAI cannot hold this model's cache"
+        diagnostics.report("no-genai-config", message)
+        return
+    config = model.config.get_text_config(decoder=True)
+    _, heads, _, width = pasts[0].shape
+    context = getattr(config, "max_position_embeddings", None) or _UNLIMITED_CONTEXT
+    decoder = {
+        "filename": MODEL,
+        "session_options": {"log_id": "onnxruntime-genai", "provider_options": []},
+        "head_size": width,
+        "hidden_size": config.hidden_size,
+        "num_attention_heads": getattr(config, "num_attention_heads", heads),
+        "num_key_value_heads": heads,
+        "num_hidden_layers": layers,
+        "inputs": {name: name for name in _PLAIN_INPUTS if name in inputs}
+        | {f"past_{kind}_names": f"{PAST_PREFIX}%d.{kind}" for kind in _KINDS},
+        "outputs": {"logits": "logits"}
+        | {f"present_{kind}_names": f"{PRESENT_PREFIX}%d.{kind}" for kind in _KINDS},
+    }
+    logits: Any = graph.graph.outputs[0]
+    sizes = {"context_length": context, "vocab_size": logits.shape[-1]}
+    search = {"max_length": context, "past_present_share_buffer": can_share_cache(graph, pasts)}
+    settings = {
+        "model": {
+            "type": "decoder",
+            **sizes,
+            **_tokens(model.generation_config),
+            "decoder": decoder,
+        },
+        "search": search | _sampling(model.generation_config),
+    }
+    (folder / "genai_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
+def _tokens(settings: Any) -> dict[str, Any]:
+    end = settings.eos_token_id
+    tokens = {"bos_token_id": settings.bos_token_id, "eos_token_id": end}
+    padding = settings.pad_token_id
+    tokens["pad_token_id"] = (
+        (end[0] if isinstance(end, list) else end) if padding is None else padding
+    )
+    return {name: token for name, token in tokens.items() if token is not None}
+
+
+def _sampling(settings: Any) -> dict[str, Any]:
+    names = "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"
+    return {name: x for name in names if (x := getattr(settings, name, None)) is not None}

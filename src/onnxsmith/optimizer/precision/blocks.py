@@ -1,0 +1,101 @@
+"""Rounding a matrix to integers, in blocks along its rows that each have a scale.
+
+The format is that of ONNX Runtime's MatMulNBits without zero points, which is its fastest. The
+runtime's own quantizer takes whole matrices and leaves each scale where the block's peak puts it.
+Here a few rows are rounded at a time, and the scale is then fitted to the integers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from onnxsmith.ir import DataType, Tensor
+from onnxsmith.ir.tensors import Array, blocks_of
+
+BLOCKS = {4: 32, 8: 64}
+_ELEMENTS_AT_ONCE = 1 << 17  # they and their temporaries stay in the processor's cache
+
+
+class Quantized:
+    """The integers and scales of `rows`, as tensors that are computed while they are written."""
+
+    def __init__(self, rows: Tensor, bits: int, dtype: DataType) -> None:
+        self.rows, self.bits, self.dtype, self.shape = rows, bits, dtype, rows.shape
+        self.block = BLOCKS[bits]
+        self.count = -(-rows.shape[1] // self.block)
+        # Scales are written right after their integers, and are kept only until then.
+        self._scales: list[Array] | None = None
+
+    def by_rows(self) -> tuple[Tensor, Tensor]:
+        """Unsigned integers packed in bytes, as [rows, blocks, bytes], and their scales."""
+        shape = self.shape[0], self.count, self.block * self.bits // 8
+        return (
+            _Streamed(lambda: map(self._packed, self._integers()), DataType.UINT8, shape),
+            _Streamed(self._kept_scales, self.dtype, shape[:2]),
+        )
+
+    def by_columns(self) -> tuple[Tensor, Tensor]:
+        """Signed integers and their scales, both transposed, for DequantizeLinear."""
+        (rows, columns), dtype = self.shape, DataType[f"INT{self.bits}"]
+
+        def integers() -> Iterator[Array]:
+            whole = np.concatenate([*self._integers()]).reshape(rows, -1)[:, :columns]
+            return (block.astype(dtype.numpy()) for block in blocks_of(whole.T))
+
+        def scales() -> Iterator[Array]:
+            return blocks_of(np.concatenate([*self._kept_scales()]).T)
+
+        shapes = (columns, rows), (self.count, rows)
+        return _Streamed(integers, dtype, shapes[0]), _Streamed(scales, self.dtype, shapes[1])
+
+    def _rounded(self) -> Iterator[tuple[Array, Array]]:
+        columns = self.shape[1]
+        step = max(1, _ELEMENTS_AT_ONCE // columns)
+        for chunk in self.rows.blocks():
+            for start in range(0, len(chunk), step):
+                rows = chunk[start : start + step].astype(np.float32, copy=False)
+                if padding := -columns % self.block:
+                    rows = np.pad(rows, [(0, 0), (0, padding)])
+                integers, scales = round_blocks(rows.reshape(-1, self.block), self.bits)
+                shape = len(rows), self.count
+                yield integers.reshape(*shape, -1), scales.reshape(shape).astype(self.dtype.numpy())
+
+    def _integers(self) -> Iterator[Array]:
+        kept = []
+        for integers, scales in self._rounded():
+            kept.append(scales)
+            yield integers
+        self._scales = kept
+
+    def _kept_scales(self) -> Iterator[Array]:
+        kept, self._scales = self._scales, None
+        return iter(kept or (scales for _, scales in self._rounded()))
+
+    def _packed(self, integers: Array) -> Array:
+        unsigned = integers.view(np.uint8) + np.uint8(1 << (self.bits - 1))
+        return unsigned if self.bits == 8 else unsigned[..., ::2] | (unsigned[..., 1::2] << 4)
+
+
+def round_blocks(blocks: Array, bits: int) -> tuple[Array, Array]:
+    """Integers, and a scale for each row of them. A row's peak gets the lowest integer."""
+    lowest = -(1 << (bits - 1))
+    peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1)
+    levels = np.rint(blocks / np.where(peaks == 0, 1, peaks) * lowest)
+    np.minimum(levels, -lowest - 1, out=levels)
+    scales = np.vecdot(levels, blocks) / np.maximum(np.vecdot(levels, levels), 1)
+    return levels.astype(np.int8), scales
+
+
+class _Streamed(Tensor):
+    def __init__(
+        self, make: Callable[[], Iterator[Array]], dtype: DataType, shape: tuple[int, ...]
+    ) -> None:
+        self._make, self.dtype, self.shape = make, dtype, shape
+
+    def blocks(self) -> Iterator[Array]:
+        return self._make()
+
+    def numpy(self) -> Array:
+        return np.concatenate([*self._make()]).reshape(self.shape)

@@ -1,0 +1,157 @@
+"""Storing weights as 4-bit or 8-bit integers. A weight with several readers is stored once."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxsmith import ir
+from onnxsmith.ir import DataType, Graph, LazyTensor, Model, Node, Origin, Value
+from onnxsmith.ops import GraphBuilder, op
+from onnxsmith.ops.conversion import replace_node
+from onnxsmith.optimizer.constants import used_constants
+from onnxsmith.optimizer.precision.blocks import BLOCKS, Quantized
+from onnxsmith.optimizer.rules.shared import derived_name, held
+from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES, runtime, typed
+
+_SMALLEST = 1024
+_INTEGER_ARITHMETIC = 4  # MatMulNBits then rounds its input to 8 bits, which is what makes it fast
+
+
+class _Use(NamedTuple):
+    """A node that reads a weight, perhaps through casts and transposes, as the value `view`."""
+
+    node: Node
+    kind: str  # "product", "lookup" or "kernel"
+    view: Any
+    by_columns: bool  # whether each result is made from a column of the weight, and not a row
+
+
+def to_integers(model: Model, bits: int, for_runtime: bool) -> int:
+    """Returns the number of weights that changed."""
+    count = 0
+    for weight in used_constants(model.graph):
+        tensor = held(weight)
+        if tensor is None or len(tensor.shape) < 2 or tensor.size < _SMALLEST:
+            continue
+        uses = _uses(weight) if tensor.dtype.is_floating_point() else []
+        if len({(use.by_columns, use.view.dtype) for use in uses}) != 1:
+            continue
+        rows = _rows(tensor, uses[0].by_columns)
+        if rows.shape[1] < BLOCKS[4] or uses[0].view.dtype not in KERNEL_TYPES:
+            continue
+        # Only products run faster with fewer bits, so the others keep more.
+        products = [use for use in uses if use.kind == "product"]
+        quantized = Quantized(rows, bits if products else 8, uses[0].view.dtype)
+        stored = _Stored(weight, quantized, for_runtime, len(products) == len(uses))
+        for use in uses:
+            with GraphBuilder(Graph(), model.opset_imports, origin=_origin(use.node)) as builder:
+                result = getattr(stored, use.kind)(use)
+            replace_node(use.node, builder.graph, [result])
+        count += 1
+    return count
+
+
+def _origin(node: Node) -> Origin:
+    return (node.origin or Origin())._replace(rule="precision")
+
+
+def _uses(weight: Value) -> list[_Use]:
+    """All readers of a weight, or none if one of them needs it as it is."""
+    uses, views = [], [(weight, False)]
+    while views:
+        view, flipped = views.pop()
+        if view.is_graph_output() or view.dtype is None or not view.dtype.is_floating_point():
+            return []
+        for node, position in view.uses():
+            name, get = "" if node.domain else node.op_type, node.attributes.get
+            if name == "Cast" or (name == "Transpose" and get("perm", [1, 0]) == [1, 0]):
+                views.append((node.outputs[0], flipped ^ (name == "Transpose")))
+            elif (name, position) in (("Conv", 1), ("ConvTranspose", 1)) and not flipped:
+                uses.append(_Use(node, "kernel", view, False))
+            elif view.rank != 2:
+                return []
+            elif (name, position) == ("Gather", 0) and get("axis", 0) == 0:
+                uses.append(_Use(node, "lookup", view, flipped))
+            elif name in ("MatMul", "Gemm") and position == 1:
+                uses.append(_Use(node, "product", view, flipped == bool(get("transB"))))
+            else:
+                return []
+    return uses
+
+
+def _rows(weight: ir.Tensor, by_columns: bool) -> ir.Tensor:
+    if by_columns:
+        return LazyTensor(np.transpose, [weight], weight.dtype, weight.shape[::-1])
+    if len(weight.shape) == 2:
+        return weight
+    shape = weight.shape[0], math.prod(weight.shape[1:])
+    return LazyTensor(lambda array: array.reshape(shape), [weight], weight.dtype, shape)
+
+
+class _Stored:
+    """The constants that stand for one weight, and what each kind of reader does with them."""
+
+    def __init__(
+        self, weight: Value, quantized: Quantized, for_runtime: bool, only_products: bool
+    ) -> None:
+        self.quantized, self.for_runtime = quantized, for_runtime
+        # No standard operator can look up a row of 4-bit integers, so those are kept as bytes.
+        self.is_matrix = only_products and not for_runtime
+        tensors = quantized.by_columns() if self.is_matrix else quantized.by_rows()
+        names = f"int{quantized.bits}", "scales"
+        self.codes, self.scales = (
+            ir.constant(tensor, name=derived_name(weight, name))
+            for tensor, name in zip(tensors, names)
+        )
+
+    def product(self, use: _Use) -> Value:
+        x, bias, get = use.node.inputs[0], use.node.input(2), use.node.attributes.get
+        result = self._times(op.Transpose(x) if get("transA") else x, use)
+        result = result if get("alpha", 1) == 1 else result * get("alpha")
+        if bias is None or not get("beta", 1):
+            return result
+        return result + (bias if get("beta", 1) == 1 else bias * get("beta"))
+
+    def lookup(self, use: _Use) -> Value:
+        indices = use.node.inputs[1]
+        return self._restored(op.Gather(self.codes, indices), op.Gather(self.scales, indices))
+
+    def kernel(self, use: _Use) -> Value:
+        x, _, *rest = use.node.inputs
+        weight = op.Reshape(self._restored(self.codes, self.scales), list(use.view.shape))
+        return getattr(op, use.node.op_type)(x, weight, *rest, **use.node.attributes)
+
+    def _times(self, x: Any, use: _Use) -> Value:
+        block = self.quantized.block
+        if self.is_matrix:
+            return x @ op.DequantizeLinear(self.codes, self.scales, axis=0, block_size=block)
+        if not self.for_runtime:
+            return x @ op.Transpose(self._restored(self.codes, self.scales), perm=[1, 0])
+        rows, columns = self.quantized.shape
+        result = runtime.MatMulNBits(
+            *(x, self.codes, self.scales),
+            K=columns,
+            N=rows,
+            bits=self.quantized.bits,
+            block_size=block,
+            accuracy_level=_INTEGER_ARITHMETIC,
+        )
+        return typed(result, use.node.outputs[0])
+
+    def _restored(self, codes: Value, scales: Value) -> Value:
+        """Rows as floats. Where they are all constant, a runtime does this once, as it loads."""
+        columns, dtype = self.quantized.shape[1], self.quantized.dtype
+        if self.quantized.bits == 8:
+            blocks = (op.Cast(codes, to=dtype) - 128) * op.Unsqueeze(scales, [-1])
+        else:
+            pairs = np.array(
+                [(byte % 16 - 8, byte // 16 - 8) for byte in range(256)], dtype.numpy()
+            )
+            levels = op.Gather(pairs, op.Cast(codes, to=DataType.INT32))
+            blocks = levels * op.Unsqueeze(scales, [-2, -1])
+        padded = columns + -columns % self.quantized.block
+        rows = op.Reshape(blocks, [op.Shape(scales, end=-1), padded], allowzero=1)
+        return rows if padded == columns else op.Slice(rows, [0], [columns], [-1])

@@ -1,0 +1,14 @@
+"""Rules that build ONNX Runtime's own operators, for `target="onnxruntime"`.
+
+They start from the standard operators of `OPSET`, which the standard fusions have found.
+"""
+
+from onnxsmith.optimizer.runtime_fusions import attention, layers, projections
+from onnxsmith.optimizer.runtime_fusions.common import fused_operators
+from onnxsmith.optimizer.runtime_fusions.shared_cache import can_share_cache, read_sums, share_cache
+from onnxsmith.rewriter import Rule
+
+__all__ = ["OPSET", "RULES", "can_share_cache", "fused_operators", "read_sums", "share_cache"]
+
+OPSET = 23
+RULES: list[Rule] = [*attention.RULES, *projections.RULES, *layers.RULES]

@@ -1,0 +1,164 @@
+"""GroupQueryAttention where there is a cache, and MultiHeadAttention elsewhere.
+
+Both are given the graph's own mask, as a bias, so padding and windows keep their meaning.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from onnxsmith.ir import DataType, Value
+from onnxsmith.ops import op
+from onnxsmith.optimizer.fusions import masks
+from onnxsmith.optimizer.fusions.common import made_by, once
+from onnxsmith.optimizer.runtime_fusions.causality import hides_the_future
+from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES, runtime, typed
+from onnxsmith.rewriter import Match, get_dim, rule, same_dim, same_shape
+
+_HEADS_LAST = [0, 2, 1, 3]
+
+
+def _cached_attention(
+    q: Any, k: Any, v: Any, past_k: Any, past_v: Any, mask: Any, axis: Any, **attributes: Any
+) -> Any:
+    keys, values = op.Concat(past_k, k, axis=axis), op.Concat(past_v, v, axis=axis)
+    return op.Attention(q, keys, values, mask, **attributes), keys, values
+
+
+@rule(_cached_attention, since=23)
+def fuse_group_query_attention(
+    q: Any, k: Any, v: Any, past_k: Any, past_v: Any, mask: Any, axis: int,
+    attributes: dict[str, Any], match: Match,
+) -> tuple[Value, ...] | None:  # fmt: skip
+    if axis not in (2, -2) or not _is_plain(q, k, v, attributes, "softcap") or mask is None:
+        return None
+    (batch, heads, new, width), past = q.shape, get_dim(past_k, 2)
+    if not (same_shape(k, v) and same_dim(k.shape[2], new) and same_dim(get_dim(past_v, 2), past)):
+        return None
+    if width % 8 or not match.can_compute(batch, new, past):
+        return match.decline("the head size is no multiple of 8, or the lengths are not known")
+    total = past + new
+    if not hides_the_future(mask, new, total):
+        return match.decline("the operator is causal, and the mask is not known to be")
+    q, k, rotary, interleaved = _unrotated(match, q, k, total)
+    # A sink this low takes all the weight of a row that the mask leaves no key, and none elsewhere.
+    sink = np.full(heads, ml_dtypes.finfo(q.dtype.numpy()).min, q.dtype.numpy())
+    # Given these lengths, the operator takes any batch in any step, and reads every position.
+    last, length = (_per_row(match, size, batch) for size in (total - 1, new))
+    result, keys, values = runtime.GroupQueryAttention(
+        *map(_joined, (q, k, v)),
+        *(past_k, past_v, last, _int32(match, total), *rotary),
+        *(_bias(match, mask, q, total), sink, None, None, None, None, length),
+        num_heads=heads,
+        kv_num_heads=k.shape[1],
+        scale=attributes.get("scale"),
+        softcap=attributes.get("softcap") or None,
+        do_rotary=None if rotary[0] is None else 1,
+        rotary_interleaved=interleaved or None,
+    )
+    return _apart(result, q), typed(keys, match.outputs[1]), typed(values, match.outputs[2])
+
+
+@rule(lambda q, k, v, mask, **attributes: op.Attention(q, k, v, mask, **attributes), since=23)
+def fuse_multi_head_attention(
+    q: Any, k: Any, v: Any, mask: Any, attributes: dict[str, Any], match: Match
+) -> Value | None:
+    if not (_is_plain(q, k, v, attributes) and q.dtype == DataType.FLOAT):
+        return None
+    if not (k.shape[1] == q.shape[1] and same_shape(k, v)):
+        return None
+    bias = live = None
+    if mask is not None:
+        if get_dim(mask, -3) not in (None, 1) and _may_hide_rows(mask):
+            return match.decline("a head may be left no key")
+        if not match.can_compute(q.shape[2], k.shape[2]) or mask.rank is None:
+            return None
+        bias = _bias(match, mask, q, k.shape[2])
+    if bias is not None and _may_hide_rows(mask):  # such rows must give zeros, and not NaN
+        whole = bias
+        dead = once(match, (whole, "dead"), lambda: op.Equal(op.ReduceMax(whole, [-1]), -math.inf))
+        bias = once(match, (whole, "bias"), lambda: op.Where(dead, 0, whole))
+        live = once(match, (whole, "live"), lambda: op.Cast(op.Squeeze(~dead, [1]), to=q.dtype))
+    if all(made_by(x, "Transpose") for x in (k, v)):  # the operator also takes their heads apart
+        k, v = _joined(k), _joined(v)
+    result = runtime.MultiHeadAttention(
+        _joined(q), k, v, None, None, bias, num_heads=q.shape[1], scale=attributes.get("scale")
+    )
+    return _apart(result, q, live)
+
+
+def _is_plain(q: Any, k: Any, v: Any, attributes: dict[str, Any], *taken: str) -> bool:
+    """Whether the heads are apart and of known sizes, and no attribute asks for anything more."""
+    if q.dtype not in KERNEL_TYPES or not q.rank == k.rank == v.rank == 4:
+        return False
+    harmless = {"scale", "q_num_heads", "kv_num_heads", "softmax_precision", *taken}
+    asks_more = any(x and x != -1 for name, x in attributes.items() if name not in harmless)
+    is_known = all(isinstance(x.shape[axis], int) for x in (q, k, v) for axis in (1, 3))
+    return is_known and not asks_more and bool(same_dim(q.shape[0], k.shape[0]))
+
+
+def _joined(x: Any) -> Value:
+    return op.Reshape(op.Transpose(x, perm=_HEADS_LAST), [0, 0, x.shape[1] * x.shape[3]])
+
+
+def _apart(result: Value, q: Any, factor: Value | None = None) -> Value:
+    batch, heads, length, width = q.shape
+    typed(result, q, (batch, length, heads * width))
+    result = result if factor is None else result * factor
+    return op.Transpose(op.Reshape(result, [0, 0, heads, width]), perm=_HEADS_LAST)
+
+
+def _may_hide_rows(mask: Value) -> bool:
+    held = None if mask.dtype == DataType.BOOL else masks.extremes(mask)
+    return held is None or -math.inf in held
+
+
+def _bias(match: Match, mask: Any, q: Any, keys: Any) -> Value:
+    """The mask as numbers, with four axes of which only batch and heads are broadcast."""
+    sizes, zero = (q.shape[2], keys), np.zeros((), q.dtype.numpy())
+
+    def build() -> Value:
+        bias = op.Where(mask, zero, -math.inf) if mask.dtype == DataType.BOOL else mask
+        is_whole = bias.rank == 4 and same_shape(bias.shape[2:], sizes)
+        return bias if is_whole else op.Expand(bias, [1, 1, *sizes])
+
+    return once(match, (mask, sizes, q.dtype), build)
+
+
+def _int32(match: Match, size: Any) -> Value:
+    return once(match, size, lambda: match.builder.literal(size, DataType.INT32))
+
+
+def _per_row(match: Match, size: Any, batch: Any) -> Value:
+    return once(match, (size, batch), lambda: op.Expand(_int32(match, size), [batch]))
+
+
+def _unrotated(match: Match, q: Any, k: Any, total: Any) -> tuple[Any, Any, list[Any], int]:
+    """The queries and keys before their rotation, the operator's inputs for it, and its kind.
+
+    The tables stay those that the graph computes for this call, with a row for each token.
+    """
+    first, second = made_by(q, "RotaryEmbedding"), made_by(k, "RotaryEmbedding")
+    batch, _, new, width = q.shape
+    if not (first and second and first.input(3) is None and width % 16 == 0):
+        return q, k, [None] * 3, 0
+    same = first.inputs[1:] == second.inputs[1:] and first.attributes == second.attributes
+    if not same or first.attributes.get("rotary_embedding_dim"):
+        return q, k, [None] * 3, 0
+
+    def rows(table: Value | None) -> Value:  # the operator wants as many as there are keys
+        flat = once(match, (table, "flat"), lambda: op.Reshape(table, [-1, width // 2]))
+        return once(match, (table, total), lambda: op.Pad(flat, [0, 0, total - new, 0]))
+
+    def numbers() -> Value:
+        return op.Reshape(op.Range(0, batch * new, 1), [batch, new])
+
+    inputs = [*map(rows, first.inputs[1:3]), once(match, (batch, new, "rows"), numbers)]
+    return first.inputs[0], second.inputs[0], inputs, first.attributes.get("interleaved", 0)
+
+
+RULES = [fuse_group_query_attention, fuse_multi_head_attention]
