@@ -53,6 +53,8 @@ class _Variant(DispatchMode):
         given |= dict(zip(given, args)) | kwargs
         _check_defined(operator, given)
         result = _with_open_choices_made(operator, operator(*args, **kwargs), given, self._up)
+        if "linalg" in schema.name and schema.name.endswith("_ex") and result[-1].any():
+            raise Undefined(f"{operator} reports that it failed")
         if self._up is None:
             return result
         if schema.name in _ORDERING and not schema.writes and _is_inexact(args[0]):
