@@ -47,6 +47,8 @@ def test_what_the_sides_share_stays_outside_the_if():
         lambda x: F.pad(x, (0, 0, 0, -x.shape[0] % 4)) if x.shape[0] % 4 else x,
         lambda x: x if x.shape[0] == 1 else x.expand(x.shape[0], 4) * 1,
         lambda x: x[: min(3, x.shape[0])],
+        lambda x: F.pad(x, (0, 0, 1, 2) if x.shape[0] % 2 else (0, 0, 0, 1)).cumsum(0),
+        lambda x: sum(x[start:] for start in range(0, len(x), len(x))),
         lambda x: F.scaled_dot_product_attention(*[x[None]] * 3, is_causal=x.shape[0] > 1),
     ],
 )
@@ -226,3 +228,21 @@ def test_random_nested_branches(seed):
     torch.manual_seed(seed)
     model = nn.Sequential(random_module(rng, 3), random_module(rng, 2))
     check_export(model, *[(randn(n, 2),) for n in (3, 1, 2, 4, 5, 6, 1, 2, 7, 8)], **N)
+
+
+def test_arithmetic_on_tensors_made_from_sizes_stays_symbolic():
+    def forward(self, x):
+        frames = torch.ceil((x.shape[0] - self.kernel) / self.stride).long()
+        extra = frames * self.stride + self.kernel - x.shape[0]
+        return F.pad(x, (0, 0, 0, extra)) if extra >= 0 else x.sum()
+
+    model = module(forward, kernel=torch.tensor(1), stride=torch.tensor(4))
+    assert ifs(check_export(model, *SIZES, **N)) == 0
+
+
+def test_a_side_is_not_dropped_because_a_guessed_size_does_not_fit():
+    def forward(x, amount):
+        kept = x[x > 0][None]
+        return F.pad(kept, (amount.item(), 0), "reflect") if kept.shape[1] > 1 else -kept
+
+    check_export(forward, *[(torch.arange(n - 8.0, n), torch.tensor(2)) for n in (7, 2)])

@@ -79,3 +79,9 @@ def test_assigning_to_data_is_refused():
 
     with pytest.raises(ExportError, match=r"\.data"):
         onnxsmith.export(forward, (randn(2),))
+
+
+def test_a_scratch_buffer_is_no_output():
+    model = module(lambda self, x: self.scratch.copy_(x * 2) + 1)
+    model.register_buffer("scratch", torch.zeros(2), persistent=False)
+    assert len(check_export(model, (randn(2),)).model.graph.outputs) == 1

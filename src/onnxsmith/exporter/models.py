@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onnxsmith.diagnostics import Level, report
 from onnxsmith.exporter.signature import Signature, bad_call
-from onnxsmith.exporter.spellings import Declared
+from onnxsmith.exporter.spellings import Declared, axis_name, hint_kind, is_dynamic
 from onnxsmith.exporter.torch_internals import torch
 
 
@@ -29,7 +29,9 @@ def source_of(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Source
             if model.example_inputs is None:
                 raise bad_call("the ExportedProgram holds no example inputs", "pass args")
             args, kwargs = model.example_inputs
-        return Source(model.module(check_guards=False), args, dict(kwargs or {}))
+        module = model.module(check_guards=False)
+        module.validate_inputs = False  # `declared_by` does that, without SymPy's sizes
+        return Source(module, args, dict(kwargs or {}))
     if not callable(model) or isinstance(model, type):
         raise bad_call(
             f"the model must be a module, a function or an ExportedProgram, not {model!r:.60}"
@@ -39,32 +41,56 @@ def source_of(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Source
     return Source(model, args, dict(kwargs or {}))
 
 
-def declared_by(program: Any, signature: Signature) -> Declared:
-    """The dynamic axes that an ExportedProgram was made with, under its names and bounds."""
+def declared_by(program: Any, signature: Signature, wanted: Declared) -> Declared:
+    """The dynamic axes that an ExportedProgram was made with, under the names that are `wanted`.
+
+    It has the sizes of all its other axes built in, so those stay static whatever is asked.
+    """
     user_inputs = set(program.graph_signature.user_inputs)
-    found = [
-        n.meta.get("val")
-        for n in program.graph.find_nodes(op="placeholder")
-        if n.name in user_inputs
-    ]
-    tensors = [value for value in found if isinstance(value, torch.Tensor)]
-    order = list(signature.arguments)
+    nodes = [n for n in program.graph.find_nodes(op="placeholder") if n.name in user_inputs]
+    tensors = [n.meta["val"] for n in nodes if isinstance(n.meta.get("val"), torch.Tensor)]
+    keywords = list(program.call_spec.in_spec.child(1).context)
+    order = [name for name in signature.arguments if name not in keywords] + keywords
     inputs = sorted(signature.inputs, key=lambda item: order.index(item.path[0]))
-
-    def axis(size: Any) -> Any:
-        expression = size.node.expr
-        if (
-            limits := program.range_constraints.get(expression)
-        ) is None or not expression.is_Symbol:
-            return str(expression)
-        low = int(limits.lower)  # torch.export assumes 2 for sizes that may well be 0 or 1
-        high = int(limits.upper) if limits.upper.is_Integer else None
-        return torch.export.Dim(str(expression), min=low if low > 2 else 0, max=high)
-
-    return {
-        item.name: {i: axis(n) for i, n in enumerate(tensor.shape) if isinstance(n, torch.SymInt)}
+    if [(x.dtype, x.ndim) for x in tensors] != [(i.example.dtype, i.example.ndim) for i in inputs]:
+        raise bad_call("the example is not like the inputs that the ExportedProgram was made for")
+    sizes = {
+        (item.name, axis): size if isinstance(size, int) else size.node.expr
         for item, tensor in zip(inputs, tensors)
+        for axis, size in enumerate(tensor.shape)
     }
+    names: dict[Any, str] = {}
+    for (name, axis), size in sizes.items():
+        if is_dynamic(dim := wanted.get(name, {}).get(axis)):
+            if isinstance(size, int):
+                message = f"axis {axis} of {name} is static in the ExportedProgram, of size {size}"
+                report(
+                    "axis-static", message, level=Level.WARNING, fix="give torch.export that axis"
+                )
+            elif size.is_Symbol and not hint_kind(dim):
+                names.setdefault(size, axis_name(name, axis, dim))
+
+    def declared(size: Any) -> Any:
+        if isinstance(size, int):
+            return size
+        if not size.is_Symbol:
+            return str(size.subs({old: type(old)(new) for old, new in names.items()}))
+        limits = program.range_constraints[size]
+        low = int(limits.lower)  # torch.export says 2 for sizes that may well be 0 or 1
+        high = int(limits.upper) if limits.upper.is_Integer else None
+        return NamedAxis(names.get(size, str(size)), low if low > 2 else 0, high)
+
+    result: Declared = {}
+    for (name, axis), size in sizes.items():
+        result.setdefault(name, {})[axis] = declared(size)
+    return result
+
+
+class NamedAxis:
+    """As `torch.export.Dim`, for a name that need be no identifier."""
+
+    def __init__(self, name: str, low: int, high: int | None) -> None:
+        self.__name__, self.min, self.max = name, low, high
 
 
 def _warn_if_training(model: Any) -> None:

@@ -187,7 +187,7 @@ def static(dim: Dim) -> int:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var]
+    return math.prod(dims)
 
 
 def equal(a: Dim | None, b: Dim | None) -> bool | None:
@@ -226,9 +226,10 @@ def floordiv(a: Dim, b: Dim) -> Dim:
     if math.isfinite(low) and math.isfinite(high) and low // b == high // b:
         return whole + int(low // b)
     for (inner, *others), coefficient in inexact.items():  # (x//c + y)//b = (x + c*y)//(c*b)
-        if coefficient == 1 and not others and _divides_by_number(inner):
+        if abs(coefficient) == 1 and not others and _divides_by_number(inner):
             x, c = inner.args
-            return whole + floordiv(x + c * (rest - inner.dim), c * b)
+            x = x if coefficient == 1 else c - 1 - x  # -(x // c) = (c - 1 - x) // c
+            return whole + floordiv(x + c * (rest - coefficient * inner.dim), c * b)
     return whole + _apply("floordiv", (rest, b))
 
 

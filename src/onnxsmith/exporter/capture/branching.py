@@ -124,7 +124,9 @@ class Branches:
             most_draws = max(most_draws, tracer.draws)
             hints.update({s: n for s, n in knowledge.hints.items() if s not in hints})
             # With a size frozen, this trace will not be kept, and its branches may have no end.
-            for position in reversed(range(len(forced), 0 if tracer.pins else len(decisions))):
+            for position in reversed(
+                range(len(forced), 0 if self._knowledge.pins else len(decisions))
+            ):
                 side, origin = decisions[position]
                 scope.paths += 1
                 if scope.paths == MOST_PATHS:
@@ -149,7 +151,7 @@ class Branches:
         self, run: Callable[[], Any], scope: _Scope, snapshot: Snapshot
     ) -> Side | Exception:
         tracer, memory = self._tracer, self._tracer.memory
-        calls, writes, pins = len(tracer.log), len(memory.journal), len(tracer.pins)
+        calls, writes, pins = len(tracer.log), len(memory.journal), len(self._knowledge.pins)
         changes = None
         try:
             result = run()
@@ -165,7 +167,7 @@ class Branches:
                 changes = None if scope.decisions or not scope.module_class else []
                 raise
             memory.undo(writes, scope.born)
-            del tracer.pins[pins:]
+            del self._knowledge.pins[pins:]
             return error
         finally:
             if changes is None:
@@ -231,7 +233,9 @@ class Branches:
 
 def _rejects_input(error: Exception) -> bool:
     """Whether eager PyTorch would raise this too, so that tracing is not to blame."""
-    if getattr(error, "rejected", False) or isinstance(error, IndexError | ZeroDivisionError):
+    if hasattr(error, "rejected"):
+        return error.rejected
+    if isinstance(error, IndexError | ZeroDivisionError):
         return True
     frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
     package = frame.f_globals.get("__name__", "").split(".")

@@ -1,4 +1,4 @@
-"""torch.cond, while_loop, scan, map and associative_scan. Their bodies are traced in place."""
+"""torch.cond, while_loop, scan and map. Their bodies are traced in place."""
 
 from __future__ import annotations
 
@@ -103,17 +103,6 @@ def _scan(
     return _loop(tracer, Control.SCAN, starts, scanned, rows, step)
 
 
-def _associative_scan(
-    tracer: Tracer, combine: Any, scanned: Any, additional_inputs: Any = ()
-) -> Any:
-    def step(*parameters: Any) -> Any:
-        results = pytree.tree_leaves(combine(*parameters, *additional_inputs))
-        return [*results, *results]
-
-    rest = _scan(tracer, step, [x[0] for x in scanned], [x[1:] for x in scanned])[len(scanned) :]
-    return tuple(torch.cat([x[:1], y]) for x, y in zip(scanned, rest))
-
-
 def _with_autocast(
     tracer: Tracer, device: str, dtype: Any, enabled: bool, cache: Any, run: Any, *args: Any
 ) -> Any:
@@ -125,7 +114,6 @@ _TRACERS: dict[str, Callable[..., Any]] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,
-    "associative_scan": _associative_scan,
     "map_impl": lambda tracer, body, scanned, extra: _scan(tracer, body, (), scanned, extra),
     "wrap_with_set_grad_enabled": lambda tracer, enabled, run, *args: run(*args),
     "wrap_with_autocast": _with_autocast,

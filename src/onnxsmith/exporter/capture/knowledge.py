@@ -38,6 +38,7 @@ class Knowledge:
         self.hints = Hints(example)
         self.path: list[Condition] = []  # the sides taken at the branches that are still open
         self.checks: dict[Condition, Check] = {}
+        self.pins: list[tuple[Any, Origin]] = []  # sizes that Python took as plain numbers
         self.branches: dict[Condition, Origin] = {}
         # Input axes found to be other than declared. The trace is then made again.
         self.equalities: dict[Symbol, tuple[Dim, Origin]] = {}
@@ -105,6 +106,11 @@ class Knowledge:
         implied = scalars.negation(scalars.conjunction(*self.path, scalars.negation(truth)))
         if isinstance(implied, bool) or implied in self.checks:
             return
+        if (
+            _bounds_one_symbol(implied)
+            and not Solutions(self.record, [scalars.negation(implied)], self.hints).count
+        ):
+            return  # it holds on both sides of each of its bounds, and so everywhere
         if implied.kind == "==":
             self.equate(implied.args[0], 0, origin)
         self.checks[implied] = Check(implied, reason, origin.location, raised)
@@ -114,6 +120,8 @@ class Knowledge:
     def equate(self, left: Dim, right: Dim, origin: Origin, *, or_one: bool = False) -> bool:
         """Learn that two sizes are equal, if that makes one input axis a sum of others."""
         gap = left - right
+        if self.pins:  # the equality may come from a frozen size, and not from the model
+            return False
         if self.path or not isinstance(gap, SymbolicDim) or self.from_data(gap) or self.hint(gap):
             return False
         if or_one and self.hint(left) == 1:
@@ -140,6 +148,10 @@ class Knowledge:
         yield self.hints
         data = [symbol for symbol in symbols if symbol not in self.example]
         if data:
+            for number in (1, 0):  # large sizes, beside small numbers from .item()
+                yield Hints(
+                    self.hints | {s: 60 if s.low == 0 and s.high > 1 else number for s in data}
+                )
             others = {self.hint(item) for item in items if isinstance(item, int | SymbolicDim)}
             for size in (*sorted(others), *range(17), 60, 840):
                 yield Hints(self.hints | dict.fromkeys(data, size))
@@ -148,6 +160,17 @@ class Knowledge:
             for step, case in zip(range(65), cases.nearest(self.hints)):
                 if step & (step - 1) == 0:
                     yield Hints(self.hints | case)
+
+
+def _bounds_one_symbol(condition: Condition) -> bool:
+    def is_bound(part: Condition) -> bool:
+        if part.kind in ("and", "not"):
+            return all(map(is_bound, part.args))
+        return all(
+            not m or (len(m) == 1 and not m[0].args and abs(c) == 1) for m, c in part.args[0].terms
+        )
+
+    return len(set(scalars.leaves(condition))) == 1 and is_bound(condition)
 
 
 def _is_plain_sum(dim: Dim) -> bool:

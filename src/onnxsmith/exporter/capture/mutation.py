@@ -51,7 +51,10 @@ def mutate(tracer: Tracer, operator: Any, args: tuple[Any, ...], kwargs: dict[st
         memory.become(old := memory.wrap(memory.read(tensor)), tensor)
         memory.become(tensor, tracer.dispatch(pure_form(operator), (old, *args[1:]), kept))
         return tensor
-    results = flatten(tracer.dispatch(pure_form(operator), args, kept))
+    if operator is aten.copy_.default:  # so that the result does not depend on the old value
+        results = [tracer.dispatch(aten.expand.default, (args[1], list(args[0].shape)), {})]
+    else:
+        results = flatten(tracer.dispatch(pure_form(operator), args, kept))
     targets = flatten(written)
     returned = results[: -len(targets)]  # the pure form gives these first, then what is written
     for target, result in zip(targets, results[-len(targets) :]):
@@ -63,3 +66,16 @@ def mutate(tracer: Tracer, operator: Any, args: tuple[Any, ...], kwargs: dict[st
             memory.write(target, memory.read(result))
     answer = returned or written
     return None if not schema.returns else answer[0] if schema.returns == 1 else tuple(answer)
+
+
+def for_each(operator: Any, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """A `_foreach_` operator, as the plain one on each tensor."""
+    schema = schema_of(operator)
+    method = getattr(torch.Tensor, schema.name.removeprefix("_foreach_"), None)
+    if method is None or not isinstance(tensors, list):
+        return NotImplemented
+    results = [
+        method(tensor, *(arg[i] if isinstance(arg, list) else arg for arg in args), **kwargs)
+        for i, tensor in enumerate(tensors)
+    ]
+    return results if schema.returns else None

@@ -6,29 +6,26 @@ operator's lowering, run on placeholders, tells the symbolic sizes. The two must
 
 from __future__ import annotations
 
-import math
-import warnings
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from onnxsmith.diagnostics import OnnxsmithError
-from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
+from onnxsmith.exporter.capture.knowledge import Knowledge
 from onnxsmith.exporter.capture.record import Meta, Ref, contiguous_strides, flatten, walk
+from onnxsmith.exporter.capture.rehearsal import rehearse, sizes_ignore_data, sizes_in
 from onnxsmith.exporter.capture.scalars import Condition, Formula
 from onnxsmith.exporter.lowering.complex_value import PART_TYPES, Complex
 from onnxsmith.exporter.lowering.invocation import Number, invoke
-from onnxsmith.exporter.lowering.registry import Request, Unsupported, aten
+from onnxsmith.exporter.lowering.registry import Request, Unsupported
 from onnxsmith.exporter.tensors import data_type
-from onnxsmith.exporter.torch_internals import is_alias, schema_of, torch
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Dim, Graph, SymbolicDim, Value, dims
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.ops import GraphBuilder
 from onnxsmith.ops.inference import facts
-
-# Up to this many elements, real kernels are quicker than meta ones, which import half of torch.
-_SMALL = 1 << 16
-_SIZED_BY_NUMBERS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
 @dataclass
@@ -42,13 +39,6 @@ class Prediction:
     refusal: Exception | None = None
 
 
-@dataclass
-class _Run:
-    result: Any
-    aliases: list[int | None]
-    hints: Hints
-
-
 class Oracle:
     def __init__(
         self, knowledge: Knowledge, opset_version: int, custom: dict[Any, Callable[..., Any]]
@@ -56,13 +46,12 @@ class Oracle:
         self._knowledge, self._opset_version, self._custom = knowledge, opset_version, custom
 
     def predict(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prediction:
-        """Raises torch's own error, marked as `rejected`, if it does not take the arguments."""
-        given = flatten([args, kwargs])
-        sizes = [d for item in given for d in (item.meta.dims if type(item) is Ref else (item,))]
-        run = self._run(operator, args, kwargs, sizes)
-        positions = iter(range(len(run.aliases)))
-        layout = walk(lambda _: next(positions), run.result, list)
-        prediction = Prediction(layout, [], run.aliases, [])
+        knowledge, sizes = self._knowledge, sizes_in([args, kwargs])
+        run = rehearse(knowledge, operator, args, kwargs)
+        positions = itertools.count()
+        prediction = Prediction(
+            walk(lambda _: next(positions), run.result, list), [], run.aliases, []
+        )
         tensors = [x if isinstance(x, torch.Tensor) else None for x in flatten(run.result)]
         known = {symbol for size in sizes for symbol in dims.symbols_of(size)}
         try:
@@ -70,115 +59,40 @@ class Oracle:
         except (Unsupported, OnnxsmithError) as refusal:
             shapes, prediction.refusal = [None] * len(tensors), refusal
         is_static = not any(isinstance(size, SymbolicDim | Formula | Condition) for size in sizes)
-        renamed: dict[Any, Symbol] = {}
-        fixed: bool | None = None
+        is_fixed = cache(lambda: is_static and sizes_ignore_data(knowledge, operator, args, kwargs))
+        # Guessed sizes may not fit each other, which torch overlooks in an empty tensor.
+        guessed = any(map(knowledge.from_data, sizes))
+        unknown: dict[Any, Symbol] = {}
+
+        def size_of(tensor: torch.Tensor, axis: int, dim: Dim | None) -> Dim:
+            seen = tensor.shape[axis]
+            if dim is not None and known.issuperset(dims.symbols_of(dim)):
+                if knowledge.hint(dim, run.hints) != seen and (tensor.numel() or not guessed):
+                    prediction.refusal = Unsupported(
+                        f"its lowering gives the size {dim}, and torch {seen}"
+                    )
+                return dim
+            if is_fixed():
+                return seen
+            symbol = unknown.setdefault((id(tensor), axis) if dim is None else dim, Symbol())
+            knowledge.hints.setdefault(symbol, max(2, seen))
+            return symbol.dim
+
         for tensor, shape in zip(tensors, shapes):
             if tensor is None:
                 prediction.metas.append(None)
                 continue
             if shape is not None and len(shape) != tensor.ndim:
-                prediction.refusal, shape = _disagreement(shape, tensor), None
-            found: list[Dim] = []
-            for axis, dim in enumerate(shape or [None] * tensor.ndim):
-                if dim is None or not known.issuperset(dims.symbols_of(dim)):
-                    if fixed is None:
-                        fixed = is_static and self._sizes_ignore_data(operator, args, kwargs)
-                    key = (id(tensor), axis) if dim is None else dim
-                    dim = tensor.shape[axis] if fixed else renamed.setdefault(key, Symbol()).dim
-                    if not fixed:
-                        self._knowledge.hints.setdefault(renamed[key], max(2, tensor.shape[axis]))
-                elif self._knowledge.hint(dim, run.hints) != tensor.shape[axis]:
-                    prediction.refusal = prediction.refusal or _disagreement(shape, tensor)
-                found.append(dim)
-            strides = _symbolic_strides(tuple(found), tensor)
+                prediction.refusal = Unsupported(
+                    f"its lowering gives rank {len(shape)}, and torch {tensor.ndim}"
+                )
+            told = shape if shape and len(shape) == tensor.ndim else [None] * tensor.ndim
+            found = tuple(size_of(tensor, axis, dim) for axis, dim in enumerate(told))
             prediction.metas.append(
-                self._knowledge.record.meta(tensor.dtype, tuple(found), strides)
+                knowledge.record.meta(tensor.dtype, found, _symbolic_strides(found, tensor))
             )
-        prediction.unknown = list(renamed.values())
+        prediction.unknown = list(unknown.values())
         return prediction
-
-    def _run(self, operator: Any, args: Any, kwargs: dict[str, Any], sizes: list[Any]) -> _Run:
-        refs = [item for item in flatten([args, kwargs]) if type(item) is Ref]
-        errors = []
-        for hints in self._knowledge.attempts(sizes):
-            counts = [self._knowledge.hint(dims.product(ref.meta.dims), hints) for ref in refs]
-            numbers = [self._knowledge.hint(n, hints) for n in flatten(args) if isinstance(n, Dim)]
-            # Without a tensor of the result's size among the arguments, their numbers give it.
-            largest = max(*counts, math.prod(n for n in numbers if 1 < n < 2**31), 0)
-            real_first = largest <= _SMALL and not schema_of(operator).random
-            for fill in (1, None, 0) if real_first else (None, 1, 0):
-                try:
-                    return self._run_once(operator, args, kwargs, hints, fill)
-                except Exception as error:
-                    errors.append((hints is not self._knowledge.hints, fill is None, error))
-        error = min(errors, key=lambda entry: entry[:2])[2]
-        error.rejected = True  # type: ignore[attr-defined]
-        raise error
-
-    def _run_once(
-        self, operator: Any, args: Any, kwargs: dict[str, Any], hints: Hints, fill: int | None
-    ) -> _Run:
-        """Run on the CPU with every element set to `fill`, or if that is None on the meta device."""
-        device, tensors = torch.device("meta" if fill is None else "cpu"), []
-
-        def stand_in(item: Any) -> Any:
-            if type(item) is not Ref:
-                return (
-                    device if isinstance(item, torch.device) else self._knowledge.hint(item, hints)
-                )
-            meta = item.meta
-            sizes, strides = (
-                [self._knowledge.hint(d, hints) for d in ds] for ds in (meta.dims, meta.strides)
-            )
-            span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
-            memory = torch.empty(span, dtype=meta.dtype, device=device)
-            if fill is not None:
-                memory.fill_(
-                    fill if meta.dtype.is_floating_point or meta.dtype == torch.bool else 1 - fill
-                )
-            tensors.append(memory.as_strided(sizes, strides))
-            return tensors[-1]
-
-        real_args, real_kwargs = walk(stand_in, args, list), walk(stand_in, kwargs, list)
-        real_kwargs.pop("generator", None)
-        if any(a.name == "device" and a.keyword_only for a in schema_of(operator).arguments):
-            real_kwargs |= (
-                {"device": device, "pin_memory": None}
-                if "pin_memory" in kwargs
-                else {"device": device}
-            )
-        is_view = operator is aten.view.default  # strides are approximate, so view might refuse
-        with (
-            warnings.catch_warnings(action="ignore"),
-            torch.random.fork_rng([], enabled=fill is not None and schema_of(operator).random),
-        ):
-            result = (aten.reshape.default if is_view else operator)(*real_args, **real_kwargs)
-        aliases = [
-            0
-            if is_view
-            else next(
-                (
-                    i
-                    for i, x in enumerate(tensors)
-                    if isinstance(y, torch.Tensor) and is_alias(x, y)
-                ),
-                None,
-            )
-            for y in flatten(result)
-        ]
-        return _Run(result, aliases, hints)
-
-    def _sizes_ignore_data(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        if (
-            any(tag in operator.tags for tag in _SIZED_BY_NUMBERS)
-            and operator is not aten.index.Tensor
-        ):
-            return False
-        try:
-            self._run_once(operator, args, kwargs, self._knowledge.hints, None)
-        except Exception:
-            return False
-        return True
 
     def _lower(
         self,
@@ -216,10 +130,6 @@ def _placeholder(item: Any) -> Any:
     if dtype in PART_TYPES:
         return Complex(*(Value(None, PART_TYPES[dtype], item.meta.dims) for _ in range(2)))
     return Value(None, dtype, item.meta.dims)
-
-
-def _disagreement(shape: Any, tensor: torch.Tensor) -> Unsupported:
-    return Unsupported(f"its lowering gives sizes {list(shape)}, and torch {list(tensor.shape)}")
 
 
 def _symbolic_strides(sizes: tuple[Dim, ...], tensor: torch.Tensor) -> tuple[Dim, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from onnxsmith.exporter.capture import scalars
+from onnxsmith.exporter.capture.numbers import as_number
 from onnxsmith.exporter.capture.scalars import Formula
 from onnxsmith.exporter.capture.symbolic import current_tracer, to_torch
 from onnxsmith.exporter.capture.traced import Traced
@@ -21,6 +22,8 @@ def item(x: Any) -> Any:
     if x.is_complex():
         raise tracer.error("unsupported-type", "a complex tensor is made a Python number")
     torch._check(x.numel() == 1, lambda: "only a tensor of one element can become a Python number")
+    if (number := as_number(tracer, tracer.memory.read(x))) is not None:
+        return number
     element = Formula("item", (tracer.memory.read(x),))
     if x.dtype == torch.bool:
         return to_torch(scalars.is_nonnegative(tracer.record.symbol_for(element, 0, 1) - 1))

@@ -48,7 +48,7 @@ class Replay:
         if item.weight is None:
             return self._inputs[item]
         self.weights_read.add(item)
-        return item.weight if item.weight.is_meta else item.weight.cpu()
+        return item.weight.detach() if item.weight.is_meta else item.weight.detach().cpu()
 
     def _leaf(self, leaf: Any) -> Any:
         if type(leaf) is Ref:

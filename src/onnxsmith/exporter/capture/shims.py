@@ -1,7 +1,7 @@
 """Versions of `int`, `len`, `min`, `math.sqrt` and their kin that keep sizes symbolic.
 
 Python's own insist on plain numbers. While tracing, ours shadow them in the globals of the modules
-that need it. `int`, `float` and `math` are shadowed only once they are seen to freeze a size.
+that need it. `int`, `float`, `range` and `math` are shadowed only once they are seen to freeze a size.
 """
 
 from __future__ import annotations
@@ -48,6 +48,15 @@ def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callabl
         return plain(items, **options)
 
     return choose
+
+
+def _range(*args: Any) -> Any:
+    """Only the number of steps need be plain, as in `range(0, n, n)`."""
+    numbers = [_number(arg) for arg in args]
+    if not any(isinstance(number, SYMBOLIC) for number in numbers):
+        return range(*numbers)
+    start, stop, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    return [start + index * step for index in range(-((start - stop) // step))]
 
 
 def _number(value: Any) -> Any:
@@ -115,6 +124,7 @@ _ON_DEMAND: dict[Any, Any] = {
     float: _NumberType(
         "float", (float,), {"plain": float, "convert": staticmethod(torch.sym_float)}
     ),
+    range: _range,
     math: types.SimpleNamespace(**vars(math) | _MATH),
     **{getattr(math, name): function for name, function in _MATH.items()},
     **{getattr(builtins, name): _HARMLESS[name] for name in ("len", "min", "max")},

@@ -111,7 +111,8 @@ class Memory:
             return tensor
         if id(tensor) not in self._by_identity:
             with untraced():
-                place = id(tensor) if tensor.is_meta else (tensor.data_ptr(), version_of(tensor))
+                address = not tensor.is_meta and tensor.data_ptr()  # a wrapper subclass has none
+                place = (address, version_of(tensor)) if address else id(tensor)
                 key = place, (meta := self._meta_of(tensor))
             if key not in self.weights:
                 name = self._names.get(id(tensor))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -15,7 +16,7 @@ from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError
 from onnxsmith.exporter.capture import higher_order, scalars
 from onnxsmith.exporter.capture.branching import Abort, Branches, Restart
 from onnxsmith.exporter.capture.knowledge import Knowledge
-from onnxsmith.exporter.capture.mutation import mutate, pure_form
+from onnxsmith.exporter.capture.mutation import for_each, mutate, pure_form
 from onnxsmith.exporter.capture.oracle import Oracle, Prediction
 from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, draws, flatten, key_of, walk
 from onnxsmith.exporter.capture.repairs import Repairs
@@ -63,7 +64,6 @@ class Tracer(DispatchMode):
         self.branches = Branches(self)
         self.constants = Replay(self.record)  # computes what only weights decide
         self.log: list[Call] = []  # the calls of this run, in order, repeated ones too
-        self.pins: list[tuple[Any, Origin]] = []  # sizes that Python took as plain numbers
         self.draws = 0  # counts the calls that are never the same twice
         self._oracle = Oracle(knowledge, opset_version, custom)
         self.opset_version, self._custom = opset_version, custom
@@ -73,7 +73,7 @@ class Tracer(DispatchMode):
 
     def start_over(self) -> None:
         """Forget the last run, but not what it learnt."""
-        self.log, self.pins, self.draws = [], [], 0
+        self.log, self.knowledge.pins, self.draws = [], [], 0
         self.knowledge.hints.update(self.knowledge.example)
 
     @contextmanager
@@ -92,6 +92,8 @@ class Tracer(DispatchMode):
         if operator not in self._routes:
             is_custom = registry.find(self._custom, operator)
             own = None if is_custom else registry.find(registry.DECOMPOSITIONS, operator)
+            if own is None and schema_of(operator).name.startswith("_foreach_"):
+                own = partial(for_each, operator)
             self._routes[operator] = own, has_lowering(operator, self._custom)
         own, lowered = self._routes[operator]
         if own and (result := self._decomposed(operator, own, args, kwargs)) is not NotImplemented:
@@ -172,7 +174,7 @@ class Tracer(DispatchMode):
                 "a number that depends on tensor data is needed as a plain Python number",
                 fix="keep it a tensor or the result of .item(); for a loop, use torch.while_loop",
             )
-        self.pins.append((scalar, self.origin()))
+        self.knowledge.pins.append((scalar, self.origin()))
         return knowledge.hint(scalar)
 
     def expect(self, condition: Condition) -> bool:
@@ -229,7 +231,7 @@ class Tracer(DispatchMode):
             )
             call.refusal = prediction.refusal
         # Once a size has been made a plain number, it only seems to have to equal that number.
-        for left, right, or_one in () if self.pins else prediction.equalities:
+        for left, right, or_one in prediction.equalities:
             self.knowledge.equate(left, right, call.origin, or_one=or_one)
         for gap, reason in prediction.requirements:
             self.knowledge.require(scalars.is_nonnegative(gap), reason, call.origin)
@@ -271,7 +273,7 @@ class Tracer(DispatchMode):
             if all(
                 s in self.knowledge.example for s in free_symbols(self.record, call.refusal.node)
             ):
-                self.pins.append((call.refusal.node, call.origin))
+                self.knowledge.pins.append((call.refusal.node, call.origin))
         results = walk(result, prediction.layout, list)
         return tuple(results) if schema_of(call.operator).returns > 1 else results
 
@@ -287,7 +289,7 @@ class Tracer(DispatchMode):
         """The result of one of torch's decompositions, or NotImplemented and what went wrong."""
         failure = ""
         for function in decompositions_of(operator) if operator not in self.decomposing else ():
-            pins, calls = len(self.pins), len(self.log)
+            pins, calls = len(self.knowledge.pins), len(self.log)
             try:
                 result = self._decomposed(operator, function, args, kwargs)
             except Exception as error:
@@ -296,7 +298,7 @@ class Tracer(DispatchMode):
                 circular = any(c.refusal and c.operator is operator for c in self.log[calls:])
                 if result is not NotImplemented and not circular:
                     return result, ""
-            del self.pins[pins:]
+            del self.knowledge.pins[pins:]
         return NotImplemented, failure
 
 

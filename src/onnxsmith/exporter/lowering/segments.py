@@ -9,7 +9,7 @@ from onnxsmith.exporter.lowering.axes import flat, replaced, size_from, unsqueez
 from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, rank, shape
 from onnxsmith.exporter.lowering.creation import filled
 from onnxsmith.exporter.lowering.padding import pad_constant
-from onnxsmith.exporter.lowering.registry import aten, lowers, request
+from onnxsmith.exporter.lowering.registry import Unsupported, aten, lowers, request
 from onnxsmith.exporter.lowering.scattering import index_reduce, scatter, tally
 from onnxsmith.exporter.lowering.views import broadcast_to, flatten
 from onnxsmith.ir import DataType, Dim, Value
@@ -52,6 +52,8 @@ def segment_reduce(
     x: Value, reduce: str, *, lengths: Any, offsets: Any, axis: int, initial: Any, **_: Any
 ) -> Value:
     axis = axis_of(x, axis)
+    if offsets is not None and not isinstance(shape(x)[axis], int):
+        raise Unsupported("torch does not check offsets against a length that varies")
     if offsets is None:
         offsets = pad_constant(op.CumSum(lengths, axis), [1, 0], 0)
     # What lies before or after all segments goes to one more, which is thrown away.

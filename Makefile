@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+
+.PHONY: demo test lint test-operators test-torches benchmarks
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n auto --dist loadfile
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-operators: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n auto tests/exporter/test_opinfo.py --all-operators
+
+test-torches: test
+	$(MAKE) test VENV=.venv-2.14 TORCH="torch==2.14.1 torchvision==0.29.1"
+
+benchmarks: $(VENV)/installed
+	$(BIN)/python -m pip install -q -e ".[peers]"
+	$(BIN)/python benchmarks/run.py
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q $(TORCH)
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	$(BIN)/python -m compileall -q src
+	touch $@

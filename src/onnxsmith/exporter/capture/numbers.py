@@ -1,0 +1,59 @@
+"""Tensors of one element that are computed from sizes alone, read back as symbolic numbers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from onnxsmith.exporter.capture.record import Control, Ref
+from onnxsmith.exporter.capture.symbolic import to_torch
+from onnxsmith.exporter.torch_internals import schema_of, torch, untraced
+
+if TYPE_CHECKING:
+    from onnxsmith.exporter.capture.tracer import Tracer
+
+_DEEPEST = 24
+_COPIES = ("scalar_tensor", "to", "_to_copy", "clone", "alias", "detach", "view", "reshape")
+_UNARY: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys([*_COPIES, "squeeze", "unsqueeze"], lambda x: x),
+    **{"neg": operator.neg, "ceil": math.ceil, "floor": math.floor, "trunc": math.trunc},
+}
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne")},
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
+    **{"div": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod},
+    **{"minimum": torch.sym_min, "maximum": torch.sym_max, "rsub": lambda a, b: b - a},
+}
+_EXACT = {torch.int64, torch.int32, torch.float32, torch.float64, torch.bool}
+
+
+def as_number(tracer: Tracer, item: Any, depth: int = 0) -> Any:
+    """The SymInt, SymFloat or SymBool that a ref's one element equals, or None if it needs data."""
+    if type(item) is not Ref:
+        return None if tracer.knowledge.from_data(item) else to_torch(item)
+    call, dtype = item.call, item.meta.dtype
+    if any(size != 1 for size in item.meta.dims) or dtype not in _EXACT or depth > _DEEPEST:
+        return None
+    if item.constant:
+        with untraced():
+            value = tracer.constants.value(item)
+            return None if value.is_meta else value.item()
+    if call is None or isinstance(call.operator, Control):
+        return None
+    name, count = schema_of(call.operator).name, len(call.args)
+    if name == "div" and call.kwargs == {"rounding_mode": "floor"}:
+        name = "floor_divide"
+    elif name in _BINARY and (count != 2 or call.kwargs):
+        return None
+    function = _UNARY.get(name) or _BINARY.get(name)
+    if function is None or call.operator is torch.ops.aten.view.dtype:
+        return None
+    args = [as_number(tracer, arg, depth + 1) for arg in call.args[: 1 + (name in _BINARY)]]
+    if any(arg is None or isinstance(arg, bool | torch.SymBool) for arg in args):
+        return None
+    result = function(*args)
+    if dtype == torch.bool:
+        return result if isinstance(result, bool | torch.SymBool) else result != 0
+    return torch.sym_float(result) if dtype.is_floating_point else torch.sym_int(result)

@@ -1,0 +1,108 @@
+"""Running one call in torch on stand-ins, to learn its results' types, layouts and aliases."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
+from onnxsmith.exporter.capture.record import Ref, flatten, walk
+from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.torch_internals import is_alias, schema_of, torch
+from onnxsmith.ir import SymbolicDim, dims
+
+# Up to this many elements, real kernels are quicker than meta ones, which import half of torch.
+_SMALL = 1 << 16
+_LARGEST_REAL = 1 << 28
+_SIZED_BY_DATA = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_META = None  # in place of a number to fill the stand-ins with
+
+
+@dataclass
+class Rehearsal:
+    result: Any
+    aliases: list[int | None]  # for each result, the tensor argument that it is a view of
+    hints: Hints
+
+
+def sizes_in(args: Any) -> list[Any]:
+    """The numbers among arguments, and the sizes of their tensors."""
+    return [n for item in flatten(args) for n in (item.meta.dims if type(item) is Ref else (item,))]
+
+
+def rehearse(knowledge: Knowledge, operator: Any, args: Any, kwargs: dict[str, Any]) -> Rehearsal:
+    """Raises torch's own error if no plausible sizes do. It is `rejected` if that is conclusive."""
+    sizes, errors = sizes_in([args, kwargs]), []
+    counts = [dims.product(x.meta.dims) for x in flatten([args, kwargs]) if type(x) is Ref]
+    numbers = [x for x in flatten(args) if type(x) in (int, SymbolicDim)]
+    for hints in knowledge.attempts(sizes):
+        # Where no argument is as large as the result, the numbers among them give its size.
+        made = math.prod(n for x in numbers if 1 < (n := knowledge.hint(x, hints)) < 2**31)
+        given = max((knowledge.hint(count, hints) for count in counts), default=made)
+        real_first = max(given, made) <= _SMALL and not schema_of(operator).random
+        for fill in (
+            (1, _META, 0) if real_first else (_META, 1, 0)[: 3 if given < _LARGEST_REAL else 1]
+        ):
+            try:
+                return _run(knowledge, operator, args, kwargs, hints, fill)
+            except Exception as error:
+                errors.append((hints is not knowledge.hints, fill is _META, error))
+    telling: Any = min(errors, key=lambda entry: entry[:2])[2]
+    telling.rejected = not any(map(knowledge.from_data, sizes))  # those were only guessed
+    raise telling
+
+
+def sizes_ignore_data(
+    knowledge: Knowledge, operator: Any, args: Any, kwargs: dict[str, Any]
+) -> bool:
+    # Indexing has the tag only for masks, which the meta device refuses.
+    if operator is not aten.index.Tensor and any(tag in operator.tags for tag in _SIZED_BY_DATA):
+        return False
+    try:
+        _run(knowledge, operator, args, kwargs, knowledge.hints, _META)
+    except Exception:
+        return False
+    return True
+
+
+def _run(
+    knowledge: Knowledge, operator: Any, args: Any, kwargs: Any, hints: Hints, fill: int | None
+) -> Rehearsal:
+    device, tensors = torch.device("meta" if fill is _META else "cpu"), []
+
+    def stand_in(item: Any) -> Any:
+        if type(item) is not Ref:
+            return device if isinstance(item, torch.device) else knowledge.hint(item, hints)
+        meta = item.meta
+        sizes, strides = walk(stand_in, (meta.dims, meta.strides))
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
+        memory = torch.empty(span, dtype=meta.dtype, device=device)
+        if fill is not _META:  # 1 is the safer float, and 0 the safer index
+            memory.fill_(
+                fill if meta.dtype.is_floating_point or meta.dtype == torch.bool else 1 - fill
+            )
+        tensors.append(memory.as_strided(sizes, strides))
+        return tensors[-1]
+
+    schema = schema_of(operator)
+    args, kwargs = walk(stand_in, (args, kwargs), list)
+    kwargs = {
+        name: value for name, value in kwargs.items() if name not in ("generator", "pin_memory")
+    }
+    if any(formal.name == "device" and formal.keyword_only for formal in schema.arguments):
+        kwargs["device"] = device
+    keeping_seed = torch.random.fork_rng([], enabled=schema.random)
+    with warnings.catch_warnings(action="ignore"), keeping_seed:
+        if operator is aten.view.default:  # our strides are approximate, so view might refuse
+            return Rehearsal(aten.reshape.default(*args), [0], hints)
+        result = operator(*args, **kwargs)
+
+    def source(output: Any) -> int | None:
+        shared = (
+            i for i, x in enumerate(tensors) if torch.is_tensor(output) and is_alias(x, output)
+        )
+        return next(shared, None)
+
+    return Rehearsal(result, [source(output) for output in flatten(result)], hints)

@@ -1,0 +1,185 @@
+"""Choosing between two sides' tensors as the graph runs, with as little as possible inside an If."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from onnxsmith.exporter.capture import scalars
+from onnxsmith.exporter.capture.knowledge import Knowledge
+from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, flatten, key_of, walk
+from onnxsmith.exporter.capture.scalars import Condition
+from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.ir import Dim, Origin, SymbolicDim
+from onnxsmith.ir.dims import Symbol
+
+if TYPE_CHECKING:
+    from onnxsmith.exporter.capture.tracer import Tracer
+
+Pair = tuple[Ref, Ref]
+Twins = tuple[Call, Call]
+
+# Operators with sizes among their arguments, from the given position on.
+_SIZES_FROM = {
+    **dict.fromkeys([aten.pad, aten.constant_pad_nd, aten.view, aten.reshape, aten.expand], 1),
+    **dict.fromkeys([aten.slice, aten.narrow], 2),
+}
+
+
+def select(
+    tracer: Tracer, condition: Condition, origin: Origin, pairs: list[Pair], calls: set[Call]
+) -> list[Ref]:
+    """For each pair, the first where the condition holds. `calls` are those of the two sides."""
+    joined = _by_sizes(tracer, condition, pairs, calls) or _by_if(
+        tracer, condition, origin, pairs, calls
+    )
+    return [joined.get(pair, pair[0]) for pair in pairs]
+
+
+def _by_sizes(
+    tracer: Tracer, condition: Condition, pairs: list[Pair], calls: set[Call]
+) -> dict[Pair, Ref] | None:
+    """Sides that differ only in sizes, such as how much they pad, need only those chosen."""
+    knowledge = tracer.knowledge
+
+    def outline(call: Call) -> Any:
+        start = _SIZES_FROM.get(call.operator.overloadpacket, len(call.args))
+        sized = walk(
+            lambda x: int if type(x) in (int, SymbolicDim) and x != -1 else x, call.args[start:]
+        )
+        return _outline((call.args[:start], sized), call, lambda ref: len(ref.meta.dims))
+
+    def match(a: Call, b: Call) -> bool:
+        numbers = (x for x in flatten([a.args, a.kwargs, b.args, b.kwargs]) if type(x) is not Ref)
+        plain = not (
+            isinstance(a.operator, Control) or a.is_random or any(map(knowledge.from_data, numbers))
+        )
+        return plain and outline(a) == outline(b)
+
+    twins, differing = _shared_end(pairs, calls, match)
+    if differing or knowledge.from_data(condition):
+        return None
+    joined: dict[Pair, Ref] = {}
+    for a, b in twins:
+        args, kwargs = _joined_arguments(
+            a, b, joined, functools.partial(_chosen, knowledge, condition)
+        )
+        try:
+            call = tracer.apply(a.operator, args, kwargs)
+        except Exception:  # the joined sizes may be beyond what torch can be shown
+            return None
+        if call.refusal:
+            return None
+        call.origin = a.origin
+        _note_results(joined, a, b, call)
+    return joined
+
+
+def _by_if(
+    tracer: Tracer, condition: Condition, origin: Origin, pairs: list[Pair], calls: set[Call]
+) -> dict[Pair, Ref]:
+    def match(a: Call, b: Call) -> bool:
+        plain = a.operator is Control.IF or not (isinstance(a.operator, Control) or a.is_random)
+        first, second = (_outline(c.args, c, lambda ref: ref.meta.dims) for c in (a, b))
+        return plain and first == second
+
+    record = tracer.record
+    twins, differing = _shared_end(pairs, calls, match)
+    # One If serves only if neither of its sides needs a call that is to come after it.
+    before, pending = set(), flatten(differing)
+    while pending:
+        if (call := pending.pop().call) in calls and call not in before:
+            before.add(call)
+            pending += record.refs_in([call.args, call.kwargs])
+    if not before.isdisjoint(flatten(twins)):
+        twins, differing = [], list(dict.fromkeys(pair for pair in pairs if pair[0] is not pair[1]))
+
+    symbols: dict[Any, Symbol] = {}
+    key: Any = Control.IF, condition, tuple(differing)
+    if (choice := record.calls.get(key)) is None:
+        metas = [
+            _joined_meta(tracer.knowledge, condition, a.meta, b.meta, symbols) for a, b in differing
+        ]
+        args = condition, *map(tuple, zip(*differing))
+        choice = record.add(key, Control.IF, args, {}, metas, origin, new_symbols=symbols.values())
+    tracer.log.append(choice)
+    joined: dict[Pair, Any] = dict(zip(differing, choice.outputs))
+    for a, b in twins:
+        args, kwargs = _joined_arguments(a, b, joined, lambda left, right: left)
+        key = a.operator, key_of((args, *kwargs.items())), False
+        results = [ref and ref.meta for ref in a.outputs]
+        call = record.calls.get(key) or record.add(key, a.operator, args, kwargs, results, a.origin)
+        call.refusal = a.refusal
+        tracer.log.append(call)
+        _note_results(joined, a, b, call)
+    return joined
+
+
+def _shared_end(
+    pairs: list[Pair], calls: set[Call], match: Callable[[Call, Call], bool]
+) -> tuple[list[Twins], list[Pair]]:
+    """Walk back from the results while the sides' calls match: those in order, and where it ends."""
+    twins: dict[Twins, None] = {}
+    differing: dict[Pair, None] = {}
+    pending = pairs[::-1]
+    while pending:
+        a, b = pending.pop()
+        if a is b or (a.index == b.index and (a.call, b.call) in twins):
+            continue
+        first, second = a.call, b.call
+        alike = first and second and a.index == b.index and first.operator is second.operator
+        if alike and first in calls and second in calls and match(first, second):
+            twins[first, second] = None
+            both = zip(*(flatten([call.args, call.kwargs]) for call in (first, second)))
+            pending += [(x, y) for x, y in both if type(x) is Ref]
+        else:
+            differing[a, b] = None
+    return sorted(twins, key=lambda pair: (pair[0].serial, pair[1].serial)), list(differing)
+
+
+def _outline(args: Any, call: Call, shape: Callable[[Ref], Any]) -> Any:
+    everything = args, *call.kwargs.items(), call.outputs
+    return key_of(walk(lambda x: (x.meta.dtype, shape(x)) if type(x) is Ref else x, everything))
+
+
+def _joined_arguments(
+    a: Call, b: Call, joined: dict[Pair, Ref], choose: Callable[[Any, Any], Any]
+) -> Any:
+    partners = iter(flatten([b.args, b.kwargs]))
+
+    def join(left: Any) -> Any:
+        right = next(partners)
+        if type(left) is Ref:
+            return joined.get((left, right), left)
+        return choose(left, right) if type(left) in (int, SymbolicDim) else left
+
+    return walk(join, (a.args, a.kwargs))
+
+
+def _note_results(joined: dict[Any, Any], a: Call, b: Call, call: Call) -> None:
+    joined.update(zip(zip(a.outputs, b.outputs), call.outputs))
+
+
+def _chosen(knowledge: Knowledge, condition: Condition, left: Dim, right: Dim) -> Dim:
+    if left == right:
+        return left
+    opposite: Any = scalars.negation(condition)
+    for general, special, where in ((left, right, opposite), (right, left, condition)):
+        if isinstance(gap := knowledge.solutions(where).fingerprint(special - general), int):
+            return general + scalars.as_dim(where) * gap
+    return right + scalars.as_dim(condition) * (left - right)
+
+
+def _joined_meta(
+    knowledge: Knowledge, condition: Condition, a: Meta, b: Meta, symbols: dict[Any, Symbol]
+) -> Meta:
+    def size(left: Dim, right: Dim | None) -> Dim:
+        if right is None or (
+            left != right and any(map(knowledge.from_data, (condition, left, right)))
+        ):
+            return symbols.setdefault((left, right), Symbol()).dim
+        return _chosen(knowledge, condition, left, right)
+
+    others = b.dims if len(a.dims) == len(b.dims) else [None] * len(a.dims)
+    return a if a is b else knowledge.record.meta(a.dtype, tuple(map(size, a.dims, others)))

@@ -1,0 +1,8 @@
+import os
+
+# Tests run side by side, and their models are tiny.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-operators", action="store_true", help="all of OpInfo, not a share")
