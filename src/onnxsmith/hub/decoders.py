@@ -8,8 +8,6 @@ import torch
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from onnxsmith import diagnostics
-from onnxsmith.diagnostics import Level
 from onnxsmith.hub.caches import cache_of, tensors_of
 from onnxsmith.hub.examples import (
     BATCH,
@@ -22,7 +20,15 @@ from onnxsmith.hub.examples import (
 )
 from onnxsmith.hub.generation import DECODER, ENCODER, MODEL, PAST_PREFIX, PRESENT_PREFIX, positions
 from onnxsmith.hub.loading import Checkpoint
-from onnxsmith.hub.parts import PAST, Function, Part, outputs_of, require_trained, uncached
+from onnxsmith.hub.parts import (
+    PAST,
+    Function,
+    Part,
+    outputs_of,
+    require_trained,
+    uncached,
+    warn_of_limit,
+)
 
 _ENCODED = "encoder_sequence_length"
 # The example's sizes: batch, cached positions and new ones.
@@ -42,25 +48,27 @@ def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
         logits = _logits(model, last_logits, **plain, **{keyword: cache}, use_cache=True)
         return logits | _present(tensors_of(cache))
 
-    def prompt(old: int) -> Example:
-        example, mask = Example(), torch.ones(_ROWS, old + _NEW, dtype=torch.long)
-        mask[-1, :2] = 0
-        axes = {0: BATCH, 1: SEQUENCE}
-        example.add("input_ids", random_tokens(model, _ROWS, _NEW), axes)
+    def prompt(states: Tensors, new: int) -> Example:
+        old = _OLD if any(name.endswith("key") for name in states) else 0
+        example, mask = Example(), torch.ones(_ROWS, old + new, dtype=torch.long)
+        mask[-1, : min(2, old + new - 1)] = 0
+        axes = {0: BATCH} | ({1: SEQUENCE} if new > 1 else {})
+        example.add("input_ids", random_tokens(model, _ROWS, new), axes)
         if "attention_mask" in taken:
-            example.add("attention_mask", mask, axes | ({1: f"{PAST}+{SEQUENCE}"} if old else {}))
+            total = {1: f"{PAST}+{axes.get(1, 1)}"} if old else {}
+            example.add("attention_mask", mask, axes | total)
         if "position_ids" in taken:
             example.add("position_ids", torch.from_numpy(positions(mask.numpy())[:, old:]), axes)
+        _add_past(example, states, {})
         return example
 
     if keyword is None:
-        _lacks("it has no cache of a standard kind, so each step reads the whole text")
+        warn_of_limit("it has no cache of a standard kind, so each step reads the whole text")
     if others := [name for name in ("pixel_values", "input_features") if name in taken]:
-        _lacks(f"it takes text alone, without {' or '.join(others)}")
-    states = _states_after(checkpoint, step, prompt(0).inputs)
-    example = prompt(_OLD if any(name.endswith("key") for name in states) else 0)
-    _add_past(example, states, {})
-    return [Part(MODEL, model, step, example)]
+        warn_of_limit(f"it takes text alone, without {' or '.join(others)}")
+    states = _states_after(checkpoint, step, prompt({}, _NEW).inputs)
+    single = prompt(states, 1) if any("state" in name for name in states) else None
+    return [Part(MODEL, model, step, prompt(states, _NEW), single)]
 
 
 def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
@@ -151,9 +159,6 @@ def _add_past(example: Example, states: Tensors, encoder_axes: dict[int, str]) -
 
 
 def _filled(blank: torch.Tensor, seed: int = 0) -> torch.Tensor:
+    """About as large as trained keys. Much smaller ones make a model sensitive to rounding."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(blank.shape, dtype=blank.dtype, generator=generator) / 2
-
-
-def _lacks(what: str) -> None:
-    diagnostics.report("model-unsupported", f"the graph is limited: {what}", level=Level.WARNING)
+    return torch.randn(blank.shape, dtype=blank.dtype, generator=generator) * 2

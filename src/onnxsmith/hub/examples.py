@@ -24,7 +24,7 @@ _TEXTS = (
     ["A small boat drifted past the old mill.", "It rained all day."],
     ["Yes.", "No.", "Nobody knew why the lights of the harbour had gone out so early that night."],
 )
-_PICTURES = ([(96, 128), (90, 120)], [(160, 96)] * 3)
+_PICTURES = ([(96, 128)] * 2, [(160, 96)] * 3)
 _SECONDS = ([0.8, 0.6], [1.3] * 3)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.*", "*.model")
 
@@ -127,9 +127,7 @@ def _image(checkpoint: Checkpoint) -> Iterable[Tensors]:
 
 def _audio(checkpoint: Checkpoint) -> Iterable[Tensors]:
     if not _has_preprocessor(checkpoint):
-        if "input_values" not in parameters_of(checkpoint.model):
-            raise _no_example(checkpoint.model)
-        return [{"input_values": _noise(2, 12800)}, {"input_values": _noise(3, 20800)}]
+        return _unheard(checkpoint.model)
     extractor = _load(transformers.AutoFeatureExtractor, checkpoint)
     rate, results = extractor.sampling_rate, []
     # An extractor that pads to a fixed length by default serves a model that needs that length.
@@ -141,6 +139,17 @@ def _audio(checkpoint: Checkpoint) -> Iterable[Tensors]:
             _tensors(extractor(waves, sampling_rate=rate, return_tensors="pt", **options))
         )
     return results
+
+
+def _unheard(model: Any) -> Iterable[Tensors]:
+    """Without a feature extractor, a config tells only of raw sound or of a fixed spectrogram."""
+    config, name = model.config, model.main_input_name
+    if hasattr(config, "conv_stride") and name == "input_values":
+        return [{name: _noise(2, 12800)}, {name: _noise(3, 20800)}]
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        frames = 2 * config.max_source_positions
+        return [{name: _noise(rows, config.num_mel_bins, frames)} for rows in (2, 3)]
+    raise _no_example(model)
 
 
 _MAKERS: dict[Callable[[Checkpoint], Iterable[Tensors]], tuple[str, ...]] = {

@@ -41,15 +41,19 @@ class Decoding:
         self._session = ops.Session(file, optimize=optimize)
         rows = len(next(iter(inputs.values())))
         self._ids = self._mask = np.zeros((rows, 0), np.int64)
-        caches = [x for x in ir.load(file).graph.inputs if (x.name or "").startswith(PAST_PREFIX)]
+        values = ir.load(file).graph.inputs
+        self._is_stepwise = (values[0].shape or ())[-1:] == (1,)
+        caches = [x for x in values if (x.name or "").startswith(PAST_PREFIX)]
         self._fixed = {x.name or "": _empty_cache(x, rows) for x in caches} | self._fixed
         self._has_cache = bool(caches)
         self._masks_the_past = any(name.endswith("key") for name in self._fixed) or not caches
 
     def step(self, ids: Array, mask: Array | None = None) -> Array:
         """The logits after these further tokens, as [batch, vocabulary]."""
-        self._ids = np.hstack([self._ids, ids])
-        self._mask = np.hstack([self._mask, np.ones_like(ids) if mask is None else mask])
+        mask = np.ones_like(ids) if mask is None else mask
+        if self._is_stepwise and (count := ids.shape[1]) > 1:
+            return [*map(self.step, np.hsplit(ids, count), np.hsplit(mask, count))][-1]
+        self._ids, self._mask = np.hstack([self._ids, ids]), np.hstack([self._mask, mask])
         new = slice(-ids.shape[1] if self._has_cache else None, None)
         given = {
             "input_ids": self._ids[:, new],
@@ -120,6 +124,8 @@ def _greedy(folder: Path, inputs: dict[str, Array], count: int) -> Array:
         if not tokens.size:
             logits[:, settings.get("begin_suppress_tokens", [])] = -np.inf
             logits[:, settings.get("forced_bos_token_id", [])] = np.inf
+        if tokens.shape[1] == count - 1:
+            logits[:, settings.get("forced_eos_token_id", [])] = np.inf
         ids, mask = np.where(done, padding, logits.argmax(-1))[:, None], None
         tokens, done = np.hstack([tokens, ids]), done | np.isin(ids[:, 0], ends)
     return tokens

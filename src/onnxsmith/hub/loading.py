@@ -59,8 +59,8 @@ def load(
     folder: Path, task: str | None, trust_remote_code: bool, stream: bool | None, widen: bool
 ) -> Checkpoint:
     """Streamed weights stay in their files. They keep their element type unless `widen`."""
-    settings = read_json(folder / "config.json")
     with reading(folder):
+        settings = read_json(folder / "config.json")
         _check_supported(settings, trust_remote_code)
         config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=trust_remote_code
@@ -75,6 +75,8 @@ def load(
             raise HubError("model-unsupported", "only safetensors checkpoints can be streamed")
         if stream or sum(weight.numel() for weight in stored.values()) > STREAMED_ABOVE:
             model, found = model_class.from_pretrained(None, state_dict=stored, **options)
+            if (folder / "generation_config.json").is_file():
+                model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         else:
             model, found = model_class.from_pretrained(folder, **options)
     task = task or _task_of(model)

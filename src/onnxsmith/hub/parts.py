@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from onnxsmith import diagnostics
-from onnxsmith.diagnostics import HubError, Level
+from onnxsmith.diagnostics import ExportError, HubError, Level
 from onnxsmith.exporter import Program, export
 from onnxsmith.exporter.axes import Axes
 from onnxsmith.exporter.capture import capture
@@ -38,13 +38,23 @@ class Part(NamedTuple):
     model: torch.nn.Module  # it owns the weights
     function: Function
     example: Example
+    single: Example | None = None  # of one token, for a model that loops over them in Python
 
     def export(self, folder: Path | None, **options: Any) -> Program:
+        try:
+            return self._export(self.example, folder, options)
+        except ExportError as error:
+            if error.code != "frozen-size" or self.single is None:
+                raise
+        warn_of_limit("it takes one token a call, as the model loops over its tokens in Python")
+        return self._export(self.single, folder, options)
+
+    def _export(self, example: Example, folder: Path | None, options: dict[str, Any]) -> Program:
         shapes = {
             name: {axis: _dim(label) for axis, label in axes.items()}
-            for name, axes in self.example.axes.items()
+            for name, axes in example.axes.items()
         }
-        module, inputs = _Flat(self.model, self.function), self.example.inputs
+        module, inputs = _Flat(self.model, self.function), example.inputs
         return export(
             module,
             (),
@@ -110,6 +120,10 @@ def whole_model(checkpoint: Checkpoint) -> Part:
         return {name: result[name] for name in names}
 
     return Part(MODEL, model, chosen, example)
+
+
+def warn_of_limit(what: str) -> None:
+    diagnostics.report("model-unsupported", f"the graph is limited: {what}", level=Level.WARNING)
 
 
 def uncached(model: Any) -> dict[str, bool]:
