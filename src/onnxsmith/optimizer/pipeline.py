@@ -69,7 +69,8 @@ def optimize(
 
 def rule_names() -> list[str]:
     """Every name that `skip` takes."""
-    rules = (*simplifying_rules(), *fusions.STANDARD, *FINISHING, *runtime_fusions.RULES)
+    rules = (*simplifying_rules(), *fusions.STANDARD, *FINISHING)
+    rules += (*runtime_fusions.PREPARING, *runtime_fusions.RULES)
     return [*dict.fromkeys(rule.name for rule in rules), *_PASSES]
 
 
@@ -96,7 +97,10 @@ class OptimizePass(ir.Pass):
         self.simplifying = simplifying_rules(self.growth_limit)
         self.fusing = list(fusions.STANDARD)
         self.finishing = [*self.simplifying, *FINISHING]
-        self.for_runtime = runtime_fusions.RULES if self.target == "onnxruntime" else []
+        self.for_runtime: list[Rule] = []
+        if self.target == "onnxruntime":
+            self.fusing += runtime_fusions.PREPARING
+            self.for_runtime += runtime_fusions.RULES
         self.rewriter = Rewriter([])
 
     def call(self, model: Model) -> PassResult:

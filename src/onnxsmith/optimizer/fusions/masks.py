@@ -16,7 +16,7 @@ from onnxsmith.optimizer.fusions.common import made_by, once, size_of
 from onnxsmith.rewriter import Match, constant_array, get_dim, same_dim
 
 LOWEST = float(np.finfo(np.float32).min)
-_ABOVE_LOWEST = float(np.nextafter(np.float32(LOWEST), np.float32(0)))
+ABOVE_LOWEST = float(np.nextafter(np.float32(LOWEST), np.float32(0)))
 _MOVE_ELEMENTS = ("Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze", "Transpose", "Identity")
 _ORDINARY = 64  # added to a half-precision score, anything larger rounds most of it away
 
@@ -51,7 +51,7 @@ def above_lowest(mask: Value) -> Value:
         (held := extremes(mask)) is not None and LOWEST not in held
     ):
         return mask
-    return op.Where(op.Equal(mask, LOWEST), _ABOVE_LOWEST, mask)
+    return op.Where(op.Equal(mask, LOWEST), ABOVE_LOWEST, mask)
 
 
 def for_attention(match: Match, mask: Value, q: Value, k: Value) -> Value:

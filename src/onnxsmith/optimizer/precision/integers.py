@@ -45,7 +45,11 @@ def to_integers(model: Model, bits: int, for_runtime: bool) -> int:
         # Only products run faster with fewer bits, so the others keep more.
         products = [use for use in uses if use.kind == "product"]
         quantized = Quantized(rows, bits if products else 8, uses[0].view.dtype)
-        stored = _Stored(weight, quantized, for_runtime, len(products) == len(uses))
+        # No standard operator looks up a row of 4-bit integers, and ONNX Runtime fails to load a
+        # DequantizeLinear of a weight in a subgraph. Such weights are kept as bytes.
+        is_matrix = not for_runtime and products == uses
+        is_matrix &= all(use.node.graph is model.graph for use in uses)
+        stored = _Stored(weight, quantized, for_runtime, is_matrix)
         for use in uses:
             with GraphBuilder(Graph(), model.opset_imports, origin=_origin(use.node)) as builder:
                 result = getattr(stored, use.kind)(use)
@@ -95,11 +99,9 @@ class _Stored:
     """The constants that stand for one weight, and what each kind of reader does with them."""
 
     def __init__(
-        self, weight: Value, quantized: Quantized, for_runtime: bool, only_products: bool
+        self, weight: Value, quantized: Quantized, for_runtime: bool, is_matrix: bool
     ) -> None:
-        self.quantized, self.for_runtime = quantized, for_runtime
-        # No standard operator can look up a row of 4-bit integers, so those are kept as bytes.
-        self.is_matrix = only_products and not for_runtime
+        self.quantized, self.for_runtime, self.is_matrix = quantized, for_runtime, is_matrix
         tensors = quantized.by_columns() if self.is_matrix else quantized.by_rows()
         names = f"int{quantized.bits}", "scales"
         self.codes, self.scales = (

@@ -3,12 +3,21 @@
 They start from the standard operators of `OPSET`, which the standard fusions have found.
 """
 
-from onnxsmith.optimizer.runtime_fusions import attention, layers, projections
+from onnxsmith.optimizer.runtime_fusions import attention, empty_rows, layers, projections
 from onnxsmith.optimizer.runtime_fusions.common import fused_operators
 from onnxsmith.optimizer.runtime_fusions.shared_cache import can_share_cache, read_sums, share_cache
 from onnxsmith.rewriter import Rule
 
-__all__ = ["OPSET", "RULES", "can_share_cache", "fused_operators", "read_sums", "share_cache"]
+__all__ = [
+    "OPSET",
+    "PREPARING",
+    "RULES",
+    "can_share_cache",
+    "fused_operators",
+    "read_sums",
+    "share_cache",
+]
 
 OPSET = 23
+PREPARING: list[Rule] = empty_rows.RULES  # these run with the standard fusions
 RULES: list[Rule] = [*attention.RULES, *projections.RULES, *layers.RULES]

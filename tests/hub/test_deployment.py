@@ -1,0 +1,56 @@
+"""Targets and precisions for Hugging Face models, against eager PyTorch."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from onnxsmith import hub
+from onnxsmith.cli import app
+from onnxsmith.diagnostics import VerificationError
+from onnxsmith.optimizer.runtime_fusions import fused_operators
+
+SIZES = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 300}
+DECODER = {"num_key_value_heads": 2, "intermediate_size": 64, "head_dim": 16}
+KINDS = {
+    "llama": DECODER | {"tie_word_embeddings": True},
+    "mistral": DECODER | {"sliding_window": 3},
+    "gpt2": {"bos_token_id": 1, "eos_token_id": 2, "n_positions": 64},
+}
+
+
+def saved(kind, folder):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **KINDS[kind], initializer_range=0.1)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder / "source")
+    return model
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_fused_decoders_generate_the_same_on_a_padded_batch(kind, tmp_path):
+    model, out = saved(kind, tmp_path), tmp_path / "out"
+    exported = hub.export_pretrained(tmp_path / "source", out, target="onnxruntime", verify=False)
+    assert fused_operators(exported.programs["model.onnx"].model)["GroupQueryAttention"] == 1
+    inputs = {"input_ids": torch.randint(3, 300, (3, 6)), "attention_mask": torch.ones(3, 6).long()}
+    inputs["attention_mask"][0, :4] = 0
+    expected = model.generate(**inputs, max_new_tokens=8, do_sample=False, pad_token_id=2)
+    np.testing.assert_array_equal(hub.generate(out, inputs, 8), expected[:, 6:])
+    settings = json.loads((out / "genai_config.json").read_text())
+    assert settings["search"]["past_present_share_buffer"]
+    assert settings["model"]["decoder"]["head_size"] == 16
+
+
+def test_drift_is_reported_and_limited(tmp_path):
+    saved("llama", tmp_path)
+    command = ["export", str(tmp_path / "source"), str(out := tmp_path / "out"), "--precision=int4"]
+    result = CliRunner().invoke(app, [*command, "--target=onnxruntime", "--last-logits"])
+    for text in ("1 GroupQueryAttention", "decoding match", "KL divergence", "top-1 agreement"):
+        assert text in result.stdout
+    files = {file: file.read_bytes() for file in out.iterdir()}
+    with pytest.raises(VerificationError, match="drift-too-large"):
+        hub.export_pretrained(tmp_path / "source", out, precision="int8", max_drift=1e-9)
+    assert {file: file.read_bytes() for file in out.iterdir()} == files

@@ -1,0 +1,183 @@
+"""Lower precisions, against the float graph."""
+
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+from rule_kit import op_types, random_feeds
+from typer.testing import CliRunner
+
+import onnxsmith
+from onnxsmith import diagnostics, ir, ops
+from onnxsmith.cli import app
+from onnxsmith.diagnostics import OnnxsmithError
+from onnxsmith.ir import DataType
+from onnxsmith.ops import op
+from onnxsmith.optimizer.precision.blocks import round_blocks
+from onnxsmith.verifier import measure_drift
+
+ERRORS = {"fp16": 0.002, "int8": 0.02, "int4": 0.15}
+SHARES = {"fp16": 0.52, "int8": 0.37, "int4": 0.37}  # at most, of the float model's size
+N = ir.dims.symbol("n")
+
+
+def weight(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32) / 8
+
+
+def model_of(function, shape, dtype=DataType.FLOAT, name="y"):
+    graph = ir.Graph([x := ir.Value("x", dtype, shape)], name="g")
+    with ops.GraphBuilder(graph, {"": 20}):
+        graph.add_output(function(x), name)
+    return ir.Model(graph, opset_imports={"": 20})
+
+
+def tied(ids, width=128):
+    table = ir.constant(weight(300, width), name="table")
+    return op.Tanh(op.Gather(table, ids)) @ op.Transpose(table)
+
+
+MODELS = {
+    "MatMul": (lambda x: op.Relu(x @ weight(128, 64)) @ weight(64, 40), (N, 3, 128)),
+    "twice": (lambda x: x @ (w := ir.constant(weight(128, 128))) @ w, (N, 128)),
+    "ragged": (lambda x: x @ weight(121, 37), (N, 121)),
+    "vector": (lambda x: x @ weight(128, 64), (128,)),
+    "Gemm": (
+        lambda x: op.Gemm(x, weight(40, 128), weight(40), transA=1, transB=1, alpha=2.0, beta=3.0),
+        (128, N),
+    ),
+    "Conv": (lambda x: op.Conv(x, weight(32, 14, 3, 3), weight(32), pads=[1] * 4), (N, 14, 5, 5)),
+    "lookup": (lambda x: op.Gather(weight(50, 120), x), (N, 2), DataType.INT64),
+    "tied": (tied, (N, 2), DataType.INT64),
+    "tied and ragged": (lambda x: tied(x, 121), (N, 2), DataType.INT64),
+    "branch": (
+        lambda x: ops.branch(op.ReduceSum(x) > 0, lambda: [x @ weight(128, 128)], lambda: [-x])[0],
+        (N, 128),
+    ),
+}
+
+
+def size(model):
+    return ir.summarize(model)["weight_bytes"]
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("precision", ERRORS)
+@pytest.mark.parametrize("case", MODELS)
+def test_weights_shrink_and_results_stay_near(case, precision, target):
+    model = model_of(*MODELS[case])
+    result = onnxsmith.optimize(ir.clone(model), precision=precision, target=target)
+    assert size(result) < SHARES[precision] * size(model)
+    assert [x.type for x in result.graph.outputs] == [x.type for x in model.graph.outputs]
+    if target == "onnx":
+        onnx.checker.check_model(ir.to_proto(result), full_check=True)
+        assert list(result.opset_imports) == [""]
+    for seed, optimize in enumerate([False, True]):
+        feeds = random_feeds(model, seed)
+        (want,), (got,) = (
+            ops.Session(model).run(feeds),
+            ops.Session(result, optimize=optimize).run(feeds),
+        )
+        assert got.dtype == want.dtype
+        assert np.linalg.norm(got - want) <= ERRORS[precision] * np.linalg.norm(want)
+
+
+def test_a_tied_table_is_stored_once_and_still_refuses_a_bad_id():
+    model = model_of(*MODELS["tied"])
+    onnxsmith.optimize(model, precision="int4", target="onnxruntime")
+    assert "MatMulNBits" in op_types(model)
+    assert size(model) < 300 * 128 * (1 / 2 + 4 / 32) + 2200  # and the 256 pairs of levels
+    with pytest.raises(OnnxsmithError, match="out of data bounds"):
+        ops.Session(model).run({"x": np.array([[0, 300]])})
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_fitted_scales_beat_those_of_the_peaks(bits):
+    blocks = weight(500, 32) ** 3
+    blocks[0] = 0
+    integers, scales = round_blocks(blocks, bits)
+    assert -(2 ** (bits - 1)) <= integers.min() <= integers.max() < 2 ** (bits - 1)
+    peaks = np.take_along_axis(blocks, abs(blocks).argmax(1)[:, None], 1) / -(2 ** (bits - 1))
+    fitted, plain = (((integers * s - blocks) ** 2).sum(1) for s in (scales[:, None], peaks))
+    assert (fitted <= plain * 1.001).all()
+    assert fitted.sum() < plain.sum()
+
+
+def test_memory_does_not_grow_with_a_weight(tmp_path):
+    rows = np.broadcast_to(weight(1, 2048), (16384, 2048))  # 134 MB, were it copied
+    model = model_of(lambda x: op.Gemm(x, rows, transB=1), (N, 2048))
+    tracemalloc.start()
+    ir.save(onnxsmith.optimize(model, precision="int8", target="onnxruntime"), tmp_path / "m.onnx")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30e6 < (tmp_path / "m.onnx").stat().st_size
+
+
+def test_fp16_leaves_alone_what_needs_the_range():
+    def layer(x):
+        scores = x @ weight(64, 64) + op.Cast(x < 9, to=DataType.FLOAT) * -3e38
+        return op.Softmax(scores) @ (weight(64, 64) * 1e6)
+
+    model = model_of(layer, (N, 2, 64))
+    result = onnxsmith.optimize(ir.clone(model), precision="fp16")
+    types = [
+        node.outputs[0].dtype for node in result.graph if node.op_type in ("MatMul", "Softmax")
+    ]
+    assert types == [DataType.FLOAT16, DataType.FLOAT, DataType.FLOAT]
+    assert measure_drift(model, result, "fp16").error < 1e-5
+
+
+def test_a_weight_with_another_reader_stays_with_a_warning():
+    def layer(x):
+        shared = ir.constant(weight(64, 64))
+        return x @ shared + shared
+
+    with diagnostics.Context() as context:
+        model = onnxsmith.optimize(model_of(layer, (64, 64)), precision="int4")
+    assert [d.code for d in context.diagnostics] == ["precision-unchanged"]
+    assert op_types(model) == ["Gemm"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": "ort"},
+        {"precision": "int3"},
+        {"precision": "int4", "opset_version": 20},
+        {"precision": "fp16", "inline": False},
+    ],
+)
+def test_bad_options(options):
+    with pytest.raises(OnnxsmithError, match="bad-deployment-option"):
+        onnxsmith.optimize(model_of(*MODELS["vector"]), **options)
+
+
+def test_the_measures_of_drift():
+    odds = np.zeros((1, 2, 256), np.float32)
+    odds[0, :, 0] = 2
+    moved = np.stack([odds[:, 0], np.roll(odds[:, 1], 1)], 1)
+    first, second = (
+        model_of(lambda x, y=y: x + y, odds.shape, name="logits") for y in (odds, moved)
+    )
+    feeds = {"x": odds * 0}
+    drift = measure_drift(first, second, "int4", feeds)
+    assert (drift.kl, drift.top1) == (pytest.approx((np.e**2 - 1) / (np.e**2 + 255), 1e-4), 0.5)
+    first, second, broken = (model_of(lambda x, k=k: x * k, (N,)) for k in (1.0, 1.05, np.nan))
+    assert measure_drift(first, second, "int8").error == pytest.approx(0.05, 1e-4)
+    for other, limit in ((second, 0.04), (broken, 1e9)):
+        with pytest.raises(OnnxsmithError, match="drift-too-large"):
+            measure_drift(first, other, "int8", max_drift=limit)
+
+
+def test_the_command_sums_up_and_refuses_too_much_drift(tmp_path):
+    ir.save(model_of(*MODELS["MatMul"]), source := tmp_path / "m.onnx")
+    data = source.read_bytes()
+    command = ["optimize", str(source), str(source), "--target=onnxruntime", "--precision=int4"]
+    assert (
+        CliRunner().invoke(app, [*command, "--max-drift=0.01"]).exception.code == "drift-too-large"
+    )
+    assert (source.read_bytes(), list(tmp_path.iterdir())) == (data, [source])
+    printed = CliRunner().invoke(app, command).stdout
+    assert all(text in printed for text in ("fused: 2 MatMulNBits", "relative error", "ms a run"))
+    assert source.stat().st_size < len(data) / 4
