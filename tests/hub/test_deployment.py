@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from onnxsmith import hub
 from onnxsmith.cli import app
 from onnxsmith.diagnostics import VerificationError
+from onnxsmith.hub.generation import Decoding
 from onnxsmith.optimizer.runtime_fusions import fused_operators
 
 SIZES = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 300}
@@ -42,6 +43,16 @@ def test_fused_decoders_generate_the_same_on_a_padded_batch(kind, tmp_path):
     settings = json.loads((out / "genai_config.json").read_text())
     assert settings["search"]["past_present_share_buffer"]
     assert settings["model"]["decoder"]["head_size"] == 16
+
+
+def test_last_logits_skip_padding_on_the_right_as_genai_has_it(tmp_path):
+    model, out = saved("llama", tmp_path), tmp_path / "out"
+    hub.export_pretrained(tmp_path / "source", out, last_logits=True, verify=False)
+    ids, mask = np.array([[5, 6, 7], [8, 9, 2]]), np.array([[1, 1, 1], [1, 1, 0]])
+    expected = model(torch.tensor(ids)).logits.detach()[[0, 1], [2, 1]]
+    np.testing.assert_allclose(
+        Decoding(out, {"input_ids": ids}).step(ids, mask), expected, atol=1e-5
+    )
 
 
 def test_drift_is_reported_and_limited(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -126,10 +127,27 @@ def _decoder_config(model: Any) -> Any:
 
 
 def _logits(model: Any, last: bool, **inputs: Any) -> Tensors:
-    if last and "logits_to_keep" in parameters_of(model):
-        return {"logits": model(**inputs, logits_to_keep=1).logits}
-    logits = model(**inputs).logits
-    return {"logits": logits[:, -1:] if last else logits}
+    """The last logits are those of each row's last token, on whichever side the padding is."""
+    if not last:
+        return {"logits": model(**inputs).logits}
+    head, is_cut = model.get_output_embeddings(), False
+
+    def cut(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        nonlocal is_cut
+        is_cut = args[0].ndim == 3
+        return (_at_last_token(args[0], inputs), *args[1:]) if is_cut else args
+
+    with nullcontext() if head is None else head.register_forward_pre_hook(cut):
+        logits = model(**inputs).logits
+    return {"logits": logits if is_cut else _at_last_token(logits, inputs)}
+
+
+def _at_last_token(states: torch.Tensor, inputs: Tensors) -> torch.Tensor:
+    if (mask := inputs.get("attention_mask")) is None:
+        return states[:, -1:]
+    places = torch.arange(length := states.shape[1])
+    last = (mask[:, mask.shape[1] - length :] * places).amax(1)
+    return states[torch.arange(states.shape[0]), last][:, None]
 
 
 def _split(inputs: Tensors) -> tuple[Tensors, Tensors]:
