@@ -25,7 +25,10 @@ test-torches: test
 
 benchmarks: $(VENV)/installed
 	$(BIN)/python -m pip install -q -e ".[peers]"
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/export.py --chart docs/export-time.svg
+	for name in optimize ir rewrite language hub decoding large_checkpoint; do \
+	  $(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

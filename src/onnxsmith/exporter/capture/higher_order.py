@@ -17,6 +17,7 @@ def trace(tracer: Tracer, name: str, args: tuple[Any, ...], kwargs: dict[str, An
         raise tracer.error(
             "unsupported-operator", f"the higher-order operator {name} has no ONNX form"
         )
+    kwargs = {key: value for key, value in kwargs.items() if key != "mutated_arg_indices"}
     with tracer.tracing():
         return _TRACERS[name](tracer, *args, **kwargs)
 
