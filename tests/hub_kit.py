@@ -7,7 +7,7 @@ import transformers
 
 from onnxsmith import ops
 
-WORDS = ["<pad>", "<s>", "</s>", "<unk>", *["the", "a", "old", "boat", "mill", "it", "rained", "all", "day", "yes", "no", "."]]
+WORDS = ["<pad>", "<s>", "</s>", "<unk>", "the", "old", "boat", "mill", "yes", "no", "."]
 TOKENS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 CORE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 CORE["intermediate_size"] = 24

@@ -45,8 +45,9 @@ def test_the_task_inputs_and_axes_are_worked_out(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("resizes", "shape"), [(True, "[batch_size, 3, 24, 24]"), (False, "[batch_size, 3, height, width]")]
-)  # fmt: skip
+    ("resizes", "shape"),
+    [(True, "[batch_size, 3, 24, 24]"), (False, "[batch_size, 3, height, width]")],
+)
 def test_the_processor_decides_which_axes_are_dynamic(tmp_path, resizes, shape):
     saved(tmp_path, "ResNetModel", **RESNET)
     processor = transformers.ViTImageProcessorPil(

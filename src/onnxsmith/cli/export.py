@@ -49,7 +49,7 @@ def command(
     ] = False,
     stream: Annotated[
         bool | None,
-        typer.Option(help="Never hold the weights in memory; the default above a billion."),
+        typer.Option(help="Leave the weights on disk; the default above two billion."),
     ] = None,
     target: TargetOption = "onnx",
     precision: PrecisionOption = None,

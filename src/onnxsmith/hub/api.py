@@ -54,7 +54,7 @@ def export_pretrained(
     """Export a Hugging Face model, named by its id or its folder, to the folder `destination`.
 
     Without a `precision`, the graphs compute in float32. With `last_logits`, a decoder returns the
-    logits of the last position only. With `stream`, the default above a billion weights, the
+    logits of the last position only. With `stream`, the default above two billion weights, the
     weights are never held in memory. Other options are those of `onnxsmith.export`. If anything
     fails, `destination` is left as it was.
     """

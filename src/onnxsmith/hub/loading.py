@@ -43,7 +43,7 @@ TASKS = {
     SENTENCES: "",
 }
 # Checkpoints with more weights than this are streamed, unless the caller decides.
-STREAMED_ABOVE = 10**9
+STREAMED_ABOVE = 2 * 10**9
 
 
 @dataclass

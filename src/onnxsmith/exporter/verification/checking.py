@@ -84,7 +84,7 @@ def _check_feasible(program: Program) -> None:
     if any(item.example.is_meta for item in assembly.signature.inputs):
         raise _Unverifiable("the example is on the meta device")
     # Torch and the runtime each hold the weights. Past this, the system would kill the process.
-    needed = 2 * sum(tensor.nbytes for tensor in assembly.weights.values())
+    needed = 2 * sum(ref.weight.nbytes for ref in assembly.weights if ref.weight is not None)
     if needed > (memory := _memory_bytes()):
         raise _Unverifiable(
             f"it needs {needed / 1e9:.1f} GB of memory, and there are {memory / 1e9:.1f}"
