@@ -12,7 +12,7 @@ from onnxsmith.exporter.lowering.dropout import dropout
 from onnxsmith.exporter.lowering.numerics import INF, is_bool, is_number, like, where, widen
 from onnxsmith.exporter.lowering.products import transposed
 from onnxsmith.exporter.lowering.reducing import log_sum_exp
-from onnxsmith.exporter.lowering.registry import aten, lowers
+from onnxsmith.exporter.lowering.registry import aten, lowers, request
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES
@@ -33,7 +33,7 @@ def attention(
 ) -> Value:
     if is_number(dropout_p, 0) and _fits_operator(q, k, v, mask, scale):
         if mask is not None:
-            mask = _bias(q, k, mask, is_causal) if is_causal or not is_bool(mask) else mask
+            mask = bias_of(q, k, mask, is_causal) if is_causal or not is_bool(mask) else mask
             mask = mask if is_bool(mask) else above_lowest(mask)
             mask = expand(mask, [*shape(mask)[:-2], shape(q)[2], shape(k)[2]])
         causal = 1 if is_causal and mask is None else None
@@ -69,7 +69,7 @@ def repeated_heads(x: Value, heads: Dim) -> Value:
     return reshape(copies, replaced(shape(x), rank(x) - 3, heads))
 
 
-def _bias(q: Value, k: Value, mask: Value | None, is_causal: bool) -> Value:
+def bias_of(q: Value, k: Value, mask: Value | None, is_causal: bool) -> Value:
     """What is added to the scores. It reads only sizes of `q` and `k`, so layers share it."""
     if mask is not None:
         mask = where(mask, 0, -INF, q.dtype) if is_bool(mask) else like(mask, q)
@@ -79,7 +79,7 @@ def _bias(q: Value, k: Value, mask: Value | None, is_causal: bool) -> Value:
     return future if mask is None else mask + future
 
 
-def _scores(q: Value, k: Value, scale: Any) -> Value:
+def scores_of(q: Value, k: Value, scale: Any) -> Value:
     if scale is None and isinstance(width := shape(q)[-1], int):
         scale = 1 / math.sqrt(width or 1)
     elif scale is None:
@@ -92,13 +92,13 @@ def _weights(
     q: Value, k: Value, mask: Value | None, is_causal: bool, scale: Any
 ) -> tuple[Value, Value | None]:
     """The attention weights, and a factor that is 0 for the queries whose weights are void."""
-    scores, live = _scores(q, k, scale), None
+    scores, live = scores_of(q, k, scale), None
     if mask is not None:
-        bias = _bias(q, k, mask, is_causal)
+        bias = bias_of(q, k, mask, is_causal)
         dead = op.Equal(op.ReduceMax(bias, [-1]) if rank(bias) else bias, -INF)
         scores, live = scores + where(dead, 0, bias), where(dead, 0, 1, q.dtype)
     elif is_causal:
-        scores = scores + _bias(q, k, None, True)
+        scores = scores + bias_of(q, k, None, True)
     return op.Softmax(scores, axis=-1), live
 
 
@@ -124,8 +124,21 @@ def flash_attention_for_cpu(
 ) -> Sequence[Value]:
     result = attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True)
     q, k = widen(q), widen(repeated_heads(k, shape(q)[-3]))
-    scores = _scores(q, k, scale)
+    scores = scores_of(q, k, scale)
     if attn_mask is not None or is_causal:
-        scores = scores + _bias(q, k, attn_mask, is_causal)
+        scores = scores + bias_of(q, k, attn_mask, is_causal)
     totals = log_sum_exp(scores, -1)
     return result, where(op.Equal(totals, -INF), 0, totals)
+
+
+@lowers(aten._scaled_dot_product_flash_attention.default)
+def flash_attention(q: Value, k: Value, v: Value, *settings: Any, scale: Any) -> Sequence[Any]:
+    result = attention(q, k, v, None, *settings[:2], scale=scale, enable_gqa=True)
+    return result, *[None] * 8  # the rest serves the backward pass
+
+
+@lowers(aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention)
+def efficient_attention(q: Value, k: Value, v: Value, *settings: Any, scale: Any) -> Sequence[Any]:
+    mask, _, dropout_p, is_causal = settings[:4]
+    result = attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=True)
+    return result, *[None] * (len(request.get().dtypes) - 1)
