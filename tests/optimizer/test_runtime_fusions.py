@@ -110,6 +110,19 @@ def test_rotary_and_projections_move_inside(options):
     assert_same_values(model, result, STEPS)
 
 
+@pytest.mark.parametrize(("start", "step", "stays"), [(0, 1, False), (-1, 1, True), (0, -1, True)])
+def test_a_lookup_of_the_whole_mask_goes(start, step, stays):
+    graph = ir.Graph([mask := ir.Value("mask", DataType.BOOL, (BATCH, NEW))], name="lookup")
+    with ops.GraphBuilder(graph, {"": 23}):
+        row = op.Unsqueeze(op.Range(0, BATCH, 1), [1, 2, 3])
+        column = op.Unsqueeze(op.Range(start, start + step * NEW, step), [1])
+        indices = op.Concat(*(op.Expand(x, [BATCH, 1, NEW, 1]) for x in (row, column)), axis=-1)
+        graph.add_output(op.GatherND(mask, indices), "y")
+    result = fused(model := ir.Model(graph, opset_imports={"": 23}, ir_version=11))
+    assert ("GatherND" in op_types(result)) == stays
+    assert_same_values(model, result)
+
+
 def test_one_buffer_serves_as_past_and_present():
     import onnxruntime
 
@@ -147,7 +160,7 @@ def test_attention_without_a_cache(mask):
         (float[b, 2, s, 8] q, float[b, 2, t, 8] k, float[b, 2, t, 8] v{mask and f", {mask} m"})
         => (float[b, 2, s, 8] y) {{ y = Attention(q, k, v{mask and ", m"}) }}""")
     result = fused(model)
-    assert ("MultiHeadAttention" in op_types(result)) == ("float" not in mask)
+    assert "MultiHeadAttention" in op_types(result)
     assert_same_values(model, result)
 
 
@@ -155,7 +168,8 @@ def test_attention_without_a_cache(mask):
     ("body", "types"),
     [
         ("t = Add(x, r) y = RMSNormalization(t, g)", ["SkipSimplifiedLayerNormalization"]),
-        ("t = Add(x, r) n = LayerNormalization(t, g, g) y = Mul(n, t)", ["SkipLayerNormalization", "Mul"]),
+        ("t = Add(x, r) n = LayerNormalization(t, g, g) y = Mul(n, t)",
+         ["SkipLayerNormalization", "Mul"]),
         ("t = Add(x, g) y = LayerNormalization(t, g)", ["Add", "LayerNormalization"]),
         ("t = Add(x, r) y = RMSNormalization<axis=1>(t, g)", ["Add", "RMSNormalization"]),
         ("t = Add(g, x) y = Gelu(t)", ["BiasGelu"]),
@@ -166,6 +180,7 @@ def test_attention_without_a_cache(mask):
 def test_sums_move_into_layers(body, types):
     inputs = "float[b, 3, 8] x, float[b, 3, 8] r, float[8] g"
     model = parse(f"({inputs}) => (float[b, 3, 8] y) {{ {body} }}")
-    assert op_types(result := fused(model)) == types
+    result = fused(model)
+    assert op_types(result) == types
     assert_same_values(model, result)
     assert all(not node.domain for node in onnxsmith.optimize(model).graph)

@@ -3,7 +3,7 @@
 They start from the standard operators of `OPSET`, which the standard fusions have found.
 """
 
-from onnxsmith.optimizer.runtime_fusions import attention, empty_rows, layers, projections
+from onnxsmith.optimizer.runtime_fusions import attention, empty_rows, layers, projections, ramps
 from onnxsmith.optimizer.runtime_fusions.common import fused_operators
 from onnxsmith.optimizer.runtime_fusions.shared_cache import can_share_cache, read_sums, share_cache
 from onnxsmith.rewriter import Rule
@@ -19,5 +19,6 @@ __all__ = [
 ]
 
 OPSET = 23
-PREPARING: list[Rule] = empty_rows.RULES  # these run with the standard fusions
+# These run with the standard fusions.
+PREPARING: list[Rule] = [*empty_rows.RULES, *ramps.RULES]
 RULES: list[Rule] = [*attention.RULES, *projections.RULES, *layers.RULES]

@@ -6,9 +6,9 @@ Both are given the graph's own mask, as a bias, so padding and windows keep thei
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from onnxsmith.ir import DataType, Value
@@ -45,14 +45,13 @@ def fuse_group_query_attention(
     if not hides_the_future(mask, new, total):
         return match.decline("the operator is causal, and the mask is not known to be")
     q, k, rotary, interleaved = _unrotated(match, q, k, total)
-    # A sink this low takes all the weight of a row that the mask leaves no key, and none elsewhere.
-    sink = np.full(heads, ml_dtypes.finfo(q.dtype.numpy()).min, q.dtype.numpy())
+    bias, live = _bias(match, mask, q, total)
     # Given these lengths, the operator takes any batch in any step, and reads every position.
     last, length = (_per_row(match, size, batch) for size in (total - 1, new))
     result, keys, values = runtime.GroupQueryAttention(
         *map(_joined, (q, k, v)),
         *(past_k, past_v, last, _int32(match, total), *rotary),
-        *(_bias(match, mask, q, total), sink, None, None, None, None, length),
+        *(bias, None, None, None, None, None, length),
         num_heads=heads,
         kv_num_heads=k.shape[1],
         scale=attributes.get("scale"),
@@ -60,7 +59,7 @@ def fuse_group_query_attention(
         do_rotary=None if rotary[0] is None else 1,
         rotary_interleaved=interleaved or None,
     )
-    return _apart(result, q), typed(keys, match.outputs[1]), typed(values, match.outputs[2])
+    return _apart(result, q, live), *map(typed, (keys, values), match.outputs[1:])
 
 
 @rule(lambda q, k, v, mask, **attributes: op.Attention(q, k, v, mask, **attributes), since=23)
@@ -71,18 +70,9 @@ def fuse_multi_head_attention(
         return None
     if not (k.shape[1] == q.shape[1] and same_shape(k, v)):
         return None
-    bias = live = None
-    if mask is not None:
-        if get_dim(mask, -3) not in (None, 1) and _may_hide_rows(mask):
-            return match.decline("a head may be left no key")
-        if not match.can_compute(q.shape[2], k.shape[2]) or mask.rank is None:
-            return None
-        bias = _bias(match, mask, q, k.shape[2])
-    if bias is not None and _may_hide_rows(mask):  # such rows must give zeros, and not NaN
-        whole = bias
-        dead = once(match, (whole, "dead"), lambda: op.Equal(op.ReduceMax(whole, [-1]), -math.inf))
-        bias = once(match, (whole, "bias"), lambda: op.Where(dead, 0, whole))
-        live = once(match, (whole, "live"), lambda: op.Cast(op.Squeeze(~dead, [1]), to=q.dtype))
+    if mask is not None and not match.can_compute(q.shape[2], k.shape[2]):
+        return None
+    bias, live = (None, None) if mask is None else _bias(match, mask, q, k.shape[2])
     if all(made_by(x, "Transpose") for x in (k, v)):  # the operator also takes their heads apart
         k, v = _joined(k), _joined(v)
     result = runtime.MultiHeadAttention(
@@ -105,28 +95,40 @@ def _joined(x: Any) -> Value:
     return op.Reshape(op.Transpose(x, perm=_HEADS_LAST), [0, 0, x.shape[1] * x.shape[3]])
 
 
-def _apart(result: Value, q: Any, factor: Value | None = None) -> Value:
+def _apart(result: Value, q: Any, live: Value | None) -> Value:
     batch, heads, length, width = q.shape
     typed(result, q, (batch, length, heads * width))
-    result = result if factor is None else result * factor
-    return op.Transpose(op.Reshape(result, [0, 0, heads, width]), perm=_HEADS_LAST)
+    if live is not None and live.rank == 3:
+        result, live = result * live, None
+    result = op.Transpose(op.Reshape(result, [0, 0, heads, width]), perm=_HEADS_LAST)
+    return result if live is None else result * live
 
 
-def _may_hide_rows(mask: Value) -> bool:
-    held = None if mask.dtype == DataType.BOOL else masks.extremes(mask)
-    return held is None or -math.inf in held
+def _bias(match: Match, mask: Any, q: Any, keys: Any) -> tuple[Value, Value | None]:
+    """The mask as numbers, and a factor that is 0 for the queries that it leaves no key.
 
-
-def _bias(match: Match, mask: Any, q: Any, keys: Any) -> Value:
-    """The mask as numbers, with four axes of which only batch and heads are broadcast."""
+    These operators may give NaN there, and Attention gives zeros.
+    """
     sizes, zero = (q.shape[2], keys), np.zeros((), q.dtype.numpy())
 
-    def build() -> Value:
-        bias = op.Where(mask, zero, -math.inf) if mask.dtype == DataType.BOOL else mask
-        is_whole = bias.rank == 4 and same_shape(bias.shape[2:], sizes)
-        return bias if is_whole else op.Expand(bias, [1, 1, *sizes])
+    def shared(name: str, build: Callable[[], Value]) -> Value:
+        return once(match, (name, mask, sizes, q.dtype), build)
 
-    return once(match, (mask, sizes, q.dtype), build)
+    def numbers() -> Value:
+        made = op.Where(mask, zero, -math.inf) if mask.dtype == DataType.BOOL else mask
+        is_whole = made.rank == 4 and same_shape(made.shape[2:], sizes)
+        return made if is_whole else op.Expand(made, [1, 1, *sizes])
+
+    def factor() -> Value:
+        made = op.Where(empty, zero, 1)
+        return op.Squeeze(made, [1]) if get_dim(made, 1) == 1 else made
+
+    bias = shared("numbers", numbers)
+    held = None if mask.dtype == DataType.BOOL else masks.extremes(mask)
+    if held is not None and -math.inf not in held:
+        return bias, None
+    empty = shared("empty", lambda: op.Equal(op.ReduceMax(bias, [-1]), -math.inf))
+    return shared("bias", lambda: op.Where(empty, 0, bias)), shared("live", factor)
 
 
 def _int32(match: Match, size: Any) -> Value:

@@ -7,28 +7,17 @@ to hide each column beyond i + horizon. Whatever else it hides, such as padding,
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxsmith.ir import DataType, Dim, Node, Value, dims
 from onnxsmith.optimizer.fusions.common import made_by
 from onnxsmith.optimizer.rules.shared import uniform
+from onnxsmith.optimizer.runtime_fusions.ramps import Ramp, axis_moves, ramp_of, ramp_sum
 from onnxsmith.rewriter import same_dim, single_element
 
 _MOST_STEPS = 200
-_COUNTING = (DataType.INT32, DataType.INT64)
 # For each comparison: which operand is the lower one, and by how much at least.
 _ORDERS = {"LessOrEqual": (0, 0), "Less": (0, 1), "GreaterOrEqual": (1, 0), "Greater": (1, 1)}
-
-
-class _Ramp(NamedTuple):
-    """Integers that are `offset` plus, on each axis in `slopes`, the index times its slope.
-
-    Axes count from the back, as in broadcasting. Each has its slope and its length.
-    """
-
-    offset: Dim
-    slopes: dict[int, tuple[int, Dim | None]]
 
 
 def hides_the_future(mask: Value, queries: Dim, keys: Dim) -> bool:
@@ -74,62 +63,23 @@ class _Proof:
         lower, gap = _ORDERS[node.op_type]
         if not shown:
             lower, gap = 1 - lower, 1 - gap
-        room = _sum(self.ramp(node.inputs[1 - lower]), self.ramp(node.inputs[lower]), -1)
+        room = ramp_sum(ramp_of(node.inputs[1 - lower]), ramp_of(node.inputs[lower]), -1)
         wanted = {-2: (1, self.queries), -1: (-1, self.keys)}
         return [room.offset - gap] if room and room.slopes == wanted else []
 
     def triangle(self, node: Node, hidden: Any) -> list[Dim]:
-        diagonal = _Ramp(0, {}) if node.input(1) is None else self.ramp(node.inputs[1])
+        diagonal = Ramp(0, {}) if node.input(1) is None else ramp_of(node.inputs[1])
         if diagonal is None or diagonal.slopes:
             return []
         if not node.attributes.get("upper", 1):
             return [diagonal.offset] if hidden is False else []
         return [diagonal.offset - 1] if hidden and _filling(node.inputs[0]) == hidden else []
 
-    def ramp(self, value: Any) -> _Ramp | None:
-        if value.dtype not in _COUNTING:
-            return None
-        if value.symbolic is not None and len(value.symbolic) == 1:
-            return _Ramp(value.symbolic[0], {})
-        if (number := single_element(value)) is not None:
-            return _Ramp(number, {})
-        if (node := self.source(value)) is None or (first := self.ramp(node.inputs[0])) is None:
-            return None
-        if node.op_type == "Range" and single_element(node.inputs[2]) == 1:
-            return _Ramp(first.offset, {-1: (1, value.shape and value.shape[0])})
-        if node.op_type in ("Add", "Sub"):
-            return _sum(first, self.ramp(node.inputs[1]), 1 if node.op_type == "Add" else -1)
-        if node.op_type in ("Unsqueeze", "Reshape") and (moves := _moves(node)) is not None:
-            if moves.keys() >= first.slopes.keys():
-                return _Ramp(first.offset, {moves[a]: x for a, x in first.slopes.items()})
-            return None
-        return first if node.op_type in ("Cast", "Expand") else None
-
-
-def _sum(a: _Ramp | None, b: _Ramp | None, sign: int) -> _Ramp | None:
-    if a is None or b is None or a.slopes.keys() & b.slopes.keys():
-        return None
-    slopes = {axis: (sign * slope, length) for axis, (slope, length) in b.slopes.items()}
-    return _Ramp(a.offset + sign * b.offset, a.slopes | slopes)
-
-
-def _moves(node: Any) -> dict[int, int] | None:
-    """Where each axis goes, if the node only adds or drops axes of length 1."""
-    before, after = (_long_axes(value.shape) for value in (node.inputs[0], node.outputs[0]))
-    if None in (node.inputs[0].shape, node.outputs[0].shape) or len(before) != len(after):
-        return None
-    same = all(map(same_dim, before.values(), after.values()))
-    return dict(zip(before, after)) if same else None
-
-
-def _long_axes(shape: Sequence[Dim | None] | None) -> dict[int, Dim | None]:
-    return {axis: size for axis, size in enumerate(shape or (), -len(shape or ())) if size != 1}
-
 
 def _keeps_matrices(node: Node) -> bool:
     if node.op_type == "Expand":
         return True
-    moves = _moves(node)
+    moves = axis_moves(node)
     return moves is not None and all(a == b or max(a, b) < -2 for a, b in moves.items())
 
 

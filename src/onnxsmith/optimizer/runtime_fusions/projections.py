@@ -1,4 +1,4 @@
-"""One matrix product for the queries, keys and values of a GroupQueryAttention."""
+"""One matrix product for several: queries, keys and values, or both halves of a gated layer."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from typing import Any
 
 from onnxsmith import ir
 from onnxsmith.ir import Node, Value
+from onnxsmith.ops import op
 from onnxsmith.optimizer.rules.deferred import deferred
 from onnxsmith.optimizer.rules.shared import derived_name, held, is_tied, made_by
 from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
-from onnxsmith.rewriter import rule
+from onnxsmith.rewriter import either, get_dim, rule, same_dim
 
 
 @rule.on("GroupQueryAttention", domain=DOMAIN)
@@ -26,32 +27,44 @@ def pack_projections(node: Node) -> bool | None:
     return True
 
 
+def _gated(x: Any, gate: Any, up: Any, kind: Any) -> Any:
+    opening = x @ gate
+    return either(opening * op.Sigmoid(opening), op.Gelu(opening, approximate=kind)) * (x @ up)
+
+
+@rule(_gated, since=20, exclusive=True)
+def pack_gated_projections(x: Value, gate: Any, up: Any, kind: str | None) -> Value | None:
+    if gate.shape != up.shape or (weight := _side_by_side([gate, up], 2)) is None:
+        return None
+    opening, passing = op.Split(x @ weight, axis=-1, num_outputs=2)
+    return (op.Gelu(opening, approximate=kind) if kind else opening * op.Sigmoid(opening)) * passing
+
+
 def _packed(parts: list[Value]) -> Value | None:
     sums = [made_by(part, "Add", private=True) for part in parts]
     bias = None
     if all(sums):
         parts = [add.inputs[0] for add in sums]
-        if (bias := _side_by_side([add.inputs[1] for add in sums], parts, 1)) is None:
+        biases = [add.inputs[1] for add in sums]
+        spans = all(same_dim(get_dim(a, -1), get_dim(b, -1)) for a, b in zip(biases, parts))
+        if not spans or (bias := _side_by_side(biases, 1)) is None:
             return None
     products = [made_by(part, "MatMul", private=True) for part in parts]
     if not all(products) or len({product.inputs[0] for product in products}) > 1:
         return None
-    if (weight := _side_by_side([product.inputs[1] for product in products], parts, 2)) is None:
+    if (weight := _side_by_side([product.inputs[1] for product in products], 2)) is None:
         return None
     packed = products[0].inputs[0] @ weight
     return packed if bias is None else packed + bias
 
 
-def _side_by_side(weights: list[Any], results: list[Any], rank: int) -> Value | None:
-    for weight, result in zip(weights, results):
-        if not held(weight) or is_tied(weight) or weight.rank != rank:
-            return None
-        if not result.shape or weight.shape[-1] != result.shape[-1]:
-            return None
+def _side_by_side(weights: list[Any], rank: int) -> Value | None:
+    if not all(held(weight) and not is_tied(weight) and weight.rank == rank for weight in weights):
+        return None
     shape = (*weights[0].shape[:-1], sum(weight.shape[-1] for weight in weights))
     tensors = [weight.const_value for weight in weights]
     made = deferred("Concat", tensors, {"axis": -1}, weights[0].dtype, [shape])
     return ir.constant(made[0], name=derived_name(weights[0], "packed")) if made else None
 
 
-RULES = [pack_projections]
+RULES = [pack_projections, pack_gated_projections]
