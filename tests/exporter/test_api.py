@@ -67,6 +67,14 @@ def test_structures_and_default_names():
     assert torch.equal(program(Batch(x), same=-x, unused=x)[3], -x)
 
 
+def test_the_program_does_not_guess_between_two_orders():
+    one, two = torch.ones(1), torch.full((1,), 2.0)
+    program = onnxsmith.export(lambda a, b: a - b, kwargs={"b": one, "a": two})
+    assert program(a=one, b=two)[0] == -1
+    with pytest.raises(ExportError, match="keywords"):
+        program(one, two)
+
+
 def test_the_program_refuses_another_python_argument():
     program = onnxsmith.export(lambda x, scale=1: x * scale, (randn(2), 3))
     assert program(torch.ones(2))[0].tolist() == program(torch.ones(2), 3)[0].tolist() == [3, 3]

@@ -103,7 +103,7 @@ def without_gradients(x):
         lambda: torch.jit.script(Branching().eval()),
         lambda: nn.Sequential(torch.jit.script(Branching().eval())),
         lambda: torch.jit.script(scaled),
-        lambda: module(lambda self, x, f=torch.jit.script(scaled): f(x) + 1),
+        lambda: module(lambda self, x: self.scaled(x) + 1, scaled=torch.jit.script(scaled)),
         lambda: reloaded(torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.ReLU()))),
         lambda: torch.jit.trace(nn.Linear(3, 2), randn(2, 3)),
         lambda: torch.vmap(lambda row: row.dot(row)),

@@ -126,7 +126,7 @@ def export(
 def _declared(
     model: Any, signature: Signature, dynamic_shapes: Any, dynamic_axes: Any
 ) -> tuple[Declared, Declared]:
-    """The inputs' axes and the outputs' labels. `dynamic_shapes` wins where both spellings speak."""
+    """The inputs' axes and the outputs' labels. `dynamic_shapes` wins where both speak."""
     declared, labels = read_dynamic_axes(signature, {} if dynamic_axes is None else dynamic_axes)
     if dynamic_shapes is not None:
         declared |= {

@@ -99,7 +99,7 @@ class Assembly:
 
     def finish(self, model: Model) -> None:
         """Make a translated model, optimized or not, valid and ready to run."""
-        ops.legalize(model)
+        ops.legalize(model, must_load=True)
         model.ir_version = ops.ir_version_for(model.opset_imports)
         self._label_outputs(model.graph)
         if self.trace.checks:

@@ -45,9 +45,9 @@ class Axes:
             for dim, size in pairs:
                 gap = dims.substitute(dim, values) - size
                 unknown = dims.symbols_of(gap)
-                if len(unknown) == 1 and (not plain_only or dim == unknown[0].dim):
-                    if isinstance(solved := dims.solve(gap, unknown[0]), int):
-                        values[unknown[0]] = solved
+                usable = len(unknown) == 1 and (not plain_only or dim == unknown[0].dim)
+                if usable and isinstance(solved := dims.solve(gap, unknown[0]), int):
+                    values[unknown[0]] = solved
         return values
 
     def learn(self, equalities: Mapping[Symbol, tuple[Dim, Origin]], why: str) -> None:
@@ -60,10 +60,11 @@ class Axes:
                 symbol: dim
             }
             is_static = isinstance(dim, int)
+            relation = "static, of size" if is_static else "the same as"
             quiet = symbol in (self.automatic if is_static else self.unnamed)
             report(
                 "axis-static" if is_static else "axes-equal",
-                f"the axis {symbol} is {'static, of size' if is_static else 'the same as'} {dim}: {why}",
+                f"the axis {symbol} is {relation} {dim}: {why}",
                 level=Level.NOTE if quiet else Level.WARNING,
                 location=origin.location,
                 module_path=origin.module_path,

@@ -53,7 +53,9 @@ class Program:
         self.check_inputs([tensor.shape for tensor in tensors])
         if self._session is None:
             self.check_weights()
-            self._session = ops.Session(self.model, optimize=True)
+            # The runtime would fuse these into 8-bit products, which saturate on x86 without VNNI.
+            quantizes = any(x.op_type == "QuantizeLinear" for x in self.model.graph.all_nodes())
+            self._session = ops.Session(self.model, optimize=not quantizes)
         results = map(from_numpy, self._session.run(self.feeds(tensors)))
         pairs = zip(results, self.assembly.trace.results)
         return tuple(
@@ -66,8 +68,8 @@ class Program:
         arrays = [to_numpy(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in tensors]
         feeds = {value.name or "": array for value, array in zip(inputs, arrays)}
         for value in inputs[len(arrays) :]:
-            if value.default is None and value.name in weights:
-                feeds[value.name] = self.assembly.weights[weights[value.name]].numpy()
+            if value.default is None and (name := value.name or "") in weights:
+                feeds[name] = self.assembly.weights[weights[name]].numpy()
         return feeds
 
     def check_inputs(self, shapes: Sequence[Sequence[int]]) -> None:

@@ -90,6 +90,13 @@ class Signature:
         names = [item.name for item in self.inputs]
         flat = all(hasattr(value, "shape") for value in (*args, *kwargs.values()))
         if flat and len(args) <= len(names) and set(kwargs) == set(names[len(args) :]):
+            meant, places = [item.path for item in self.inputs], self.parameters.parameters
+            by_position = [(name,) for name in places][: len(args)]
+            if by_position != meant[: len(args)] and set(by_position) == set(meant[: len(args)]):
+                order = ", ".join(names)
+                raise bad_call(
+                    f"the graph orders its inputs unlike forward: {order}", "use keywords"
+                )
             return [*args, *(kwargs[name] for name in names[len(args) :])]
         omitted = {p[0]: self.arguments[p[0]] for p in self.settings if len(p) == 1}
         given = self.parameters.bind_partial(*args[: len(self.parameters.parameters)]).arguments
@@ -107,7 +114,7 @@ class Signature:
             if hasattr(leaf, "shape") or leaf != self.settings.get(path, default):
                 old = format_value(self.settings.get(path, default))
                 raise bad_call(
-                    f"{trees.name_of(path)} was {old} in the export, and the graph has that built in"
+                    f"{trees.name_of(path)} was {old} in the export, and is built into the graph"
                 )
         return tensors
 
@@ -116,7 +123,7 @@ class Signature:
 
 
 def call_of(example: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-    """The args and kwargs of an example: a tuple of arguments, a dict of keywords, or one argument."""
+    """The args and kwargs of a tuple of arguments, a dict of keywords, or one argument."""
     if isinstance(example, Mapping):
         return (), example
     return tuple(example) if isinstance(example, tuple | list) else (example,), {}

@@ -33,7 +33,7 @@ def load_source(source: str) -> tuple[Any, Any, dict[str, Any]]:
         ) from error
     if not isinstance(made, tuple) or len(made) not in (2, 3):
         raise bad_call(f"{source} must return (model, example) or (model, example, options)")
-    model, example, options = (*made, {})[:3]
+    model, example, options = made[0], made[1], made[2] if len(made) == 3 else {}
     if isinstance(example, Mapping):
         return model, (), {"kwargs": example, **options}
     return model, example, dict(options)

@@ -74,7 +74,7 @@ def _nested(signature: Signature, declared: Declared) -> dict[str, Any]:
 def from_dynamic_shapes_to_dynamic_axes(
     dynamic_shapes: Any, input_names: Sequence[str]
 ) -> dict[str, dict[int, str]]:
-    """`dynamic_axes` for the same inputs. Each entry of `dynamic_shapes`, None too, takes a name."""
+    """`dynamic_axes` for the same inputs. Each entry, None too, takes one of the names."""
 
     def entries(spec: Any) -> list[Any]:
         parts = spec.values() if isinstance(spec, Mapping) else spec

@@ -26,7 +26,10 @@ _RAW = {1: torch.uint8, 2: torch.int16}
 
 def data_type(dtype: torch.dtype) -> DataType:
     if dtype not in DATA_TYPES:
-        raise ExportError("unsupported-type", f"ONNX has no element type for {dtype}")
+        message = f"ONNX has no element type for {dtype}"
+        if str(dtype).startswith("torch.q"):
+            message += "; quantize with PT2E, or export the fake-quantized model before convert()"
+        raise ExportError("unsupported-type", message)
     return DATA_TYPES[dtype]
 
 

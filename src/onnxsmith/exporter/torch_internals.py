@@ -122,7 +122,7 @@ def version_of(tensor: Any) -> int:
 
 
 def python_source(model: Any) -> Any:
-    """What `torch.jit.script` was applied to, where that is known. Its interpreter freezes sizes."""
+    """What `torch.jit.script` was applied to, if that is known. Its interpreter freezes sizes."""
     if isinstance(model, torch.jit.ScriptFunction):
         return getattr(model, "_torchdynamo_inline", model)
     if isinstance(model, torch.jit.ScriptModule):

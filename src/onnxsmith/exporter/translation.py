@@ -86,7 +86,7 @@ class Translation:
             return self._loop(call)
         diagnostics.count("operators traced", str(call.operator))
         request = Request(
-            call.operator, [ref and data_type(ref.meta.dtype) for ref in call.outputs]
+            call.operator, [data_type(ref.meta.dtype) if ref else None for ref in call.outputs]
         )
         args, kwargs = walk(self._argument, (call.args, call.kwargs))
         try:

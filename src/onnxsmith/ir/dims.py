@@ -290,7 +290,7 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
         term: Dim = coefficient
         for atom in monomial:
             if isinstance(atom, Symbol):
-                term *= values[atom] if atom in values else atom.dim
+                term *= values.get(atom, atom.dim)
             else:
                 term *= FUNCTIONS[atom.name](*[substitute(arg, values) for arg in atom.args])
         total += term

@@ -106,10 +106,8 @@ class Knowledge:
         implied = scalars.negation(scalars.conjunction(*self.path, scalars.negation(truth)))
         if isinstance(implied, bool) or implied in self.checks:
             return
-        if (
-            _bounds_one_symbol(implied)
-            and not Solutions(self.record, [scalars.negation(implied)], self.hints).count
-        ):
+        broken: Any = scalars.negation(implied)
+        if _bounds_one_symbol(implied) and not Solutions(self.record, [broken], self.hints).count:
             return  # it holds on both sides of each of its bounds, and so everywhere
         if implied.kind == "==":
             self.equate(implied.args[0], 0, origin)

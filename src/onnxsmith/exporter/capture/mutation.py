@@ -54,6 +54,10 @@ def mutate(tracer: Tracer, operator: Any, args: tuple[Any, ...], kwargs: dict[st
     if operator is aten.copy_.default:  # so that the result does not depend on the old value
         results = [tracer.dispatch(aten.expand.default, (args[1], list(args[0].shape)), {})]
     else:
+        # The pure form may lack a default that this one has, as that of bernoulli_ does.
+        formals = schema_of(pure_form(operator)).arguments
+        needed = sum(not (formal.has_default or formal.keyword_only) for formal in formals)
+        args = (*args, *(formal.default for formal in schema.arguments[len(args) : needed]))
         results = flatten(tracer.dispatch(pure_form(operator), args, kept))
     targets = flatten(written)
     returned = results[: -len(targets)]  # the pure form gives these first, then what is written

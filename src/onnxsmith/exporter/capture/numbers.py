@@ -18,13 +18,20 @@ _DEEPEST = 24
 _COPIES = ("scalar_tensor", "to", "_to_copy", "clone", "alias", "detach", "view", "reshape")
 _UNARY: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys([*_COPIES, "squeeze", "unsqueeze"], lambda x: x),
-    **{"neg": operator.neg, "ceil": math.ceil, "floor": math.floor, "trunc": math.trunc},
+    "neg": operator.neg,
+    "ceil": math.ceil,
+    "floor": math.floor,
+    "trunc": math.trunc,
 }
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
-    **{"div": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod},
-    **{"minimum": torch.sym_min, "maximum": torch.sym_max, "rsub": lambda a, b: b - a},
+    "div": operator.truediv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "minimum": torch.sym_min,
+    "maximum": torch.sym_max,
+    "rsub": lambda a, b: b - a,
 }
 _EXACT = {torch.int64, torch.int32, torch.float32, torch.float64, torch.bool}
 

@@ -109,7 +109,8 @@ class Oracle:
             builder.sizes.define(symbol.dim, source := Value(None, DataType.INT64, ()))
             source.symbolic = (symbol.dim,)
         with builder, facts.listening() as prediction.equalities:
-            results = invoke(request, *walk(_placeholder, (args, kwargs)), self._custom)
+            args, kwargs = walk(_placeholder, (args, kwargs))
+            results = invoke(request, args, kwargs, self._custom)
         prediction.requirements = request.requirements
         return [
             (x.real if isinstance(x, Complex) else x).shape
@@ -133,7 +134,7 @@ def _placeholder(item: Any) -> Any:
 
 
 def _symbolic_strides(sizes: tuple[Dim, ...], tensor: torch.Tensor) -> tuple[Dim, ...]:
-    """Strides in the tensor's order of axes: exact if it is static or dense, else with like gaps."""
+    """Strides in the tensor's order of axes: exact if static or dense, else with like gaps."""
     if all(isinstance(size, int) for size in sizes):
         return tuple(tensor.stride())
     if tensor.is_contiguous():

@@ -108,7 +108,8 @@ class Record:
         """Add a call. Each of `new_symbols` is a whole size of one of its results."""
         call = self.calls[key] = Call(operator, args, kwargs, origin, next(self._serials))
         call.outputs = tuple(
-            meta and Ref(meta, call, index, constant=constant) for index, meta in enumerate(metas)
+            Ref(meta, call, index, constant=constant) if meta else None
+            for index, meta in enumerate(metas)
         )
         for symbol in new_symbols:
             holders = (ref for ref in call.outputs if ref and symbol.dim in ref.meta.dims)

@@ -230,7 +230,7 @@ def _window(
 
 
 def attention(plain: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap scaled_dot_product_attention, whose parser rejects symbolic flags before any mode runs."""
+    """Wrap scaled_dot_product_attention, whose parser rejects symbolic flags before any mode."""
 
     @functools.wraps(plain)
     def repaired(query: Any, *args: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Choosing between two sides' tensors as the graph runs, with as little as possible inside an If."""
+"""Choosing between two sides' tensors at run time, with as little as possible inside an If."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ def _by_if(
     for a, b in twins:
         args, kwargs = _joined_arguments(a, b, joined, lambda left, right: left)
         key = a.operator, key_of((args, *kwargs.items())), False
-        results = [ref and ref.meta for ref in a.outputs]
+        results = [ref.meta if ref else None for ref in a.outputs]
         call = record.calls.get(key) or record.add(key, a.operator, args, kwargs, results, a.origin)
         call.refusal = a.refusal
         tracer.log.append(call)
@@ -119,7 +119,7 @@ def _by_if(
 def _shared_end(
     pairs: list[Pair], calls: set[Call], match: Callable[[Call, Call], bool]
 ) -> tuple[list[Twins], list[Pair]]:
-    """Walk back from the results while the sides' calls match: those in order, and where it ends."""
+    """Walk back from the results while the sides' calls match: those in order, and their start."""
     twins: dict[Twins, None] = {}
     differing: dict[Pair, None] = {}
     pending = pairs[::-1]

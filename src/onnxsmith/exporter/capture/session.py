@@ -213,7 +213,7 @@ def _frozen(scalar: Any, origin: Origin, knowledge: Knowledge) -> ExportError:
         f"the dynamic size {scalar} is needed as a plain number, which would freeze it at {value}",
         location=origin.location,
         module_path=origin.module_path,
-        fix="use tensor operators, or torch.while_loop for a loop; or make the axis static or Dim.AUTO",
+        fix="use tensor operators or torch.while_loop, or make the axis static or Dim.AUTO",
     )
 
 

@@ -1,7 +1,7 @@
 """Versions of `int`, `len`, `min`, `math.sqrt` and their kin that keep sizes symbolic.
 
 Python's own insist on plain numbers. While tracing, ours shadow them in the globals of the modules
-that need it. `int`, `float`, `range` and `math` are shadowed only once they are seen to freeze a size.
+that need it. `int`, `float`, `range` and `math` are shadowed only once they freeze a size.
 """
 
 from __future__ import annotations

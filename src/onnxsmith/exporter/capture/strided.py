@@ -47,7 +47,7 @@ def _same_view(x: Traced, root: Any) -> Any:
         return root if item is ... else to_torch(item)
 
     for step in x.steps:
-        root = flatten(step.operator(*walk(thawed, step.args), **step.kwargs))[step.index]
+        root = flatten(step.operator(*walk(thawed, step.args), **step.kwargs))[step.position]
     return root
 
 

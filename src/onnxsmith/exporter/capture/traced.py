@@ -26,12 +26,12 @@ _SAME_ORDER = {
 
 
 class Step(NamedTuple):
-    """One call that takes a view: `index` is the result, and `...` stands for its source."""
+    """One call that takes a view: `position` is its result and `...` stands for its source."""
 
     operator: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    index: int
+    position: int
 
 
 class Traced(torch.Tensor):
@@ -179,7 +179,7 @@ class Memory:
 
     def _take(self, step: Step, source: Ref) -> Any:
         args = walk(lambda item: source if item is ... else item, step.args)
-        return self._apply(step.operator, args, step.kwargs).outputs[step.index]
+        return self._apply(step.operator, args, step.kwargs).outputs[step.position]
 
     def _one(self, operator: Any, *args: Any) -> Any:
         return self._apply(operator, args, {}).outputs[0]

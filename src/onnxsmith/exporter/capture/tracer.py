@@ -21,7 +21,6 @@ from onnxsmith.exporter.capture.oracle import Oracle, Prediction
 from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, draws, flatten, key_of, walk
 from onnxsmith.exporter.capture.repairs import Repairs
 from onnxsmith.exporter.capture.replay import Replay
-from onnxsmith.exporter.capture.sampling import free_symbols
 from onnxsmith.exporter.capture.scalars import Condition, Formula
 from onnxsmith.exporter.capture.shims import Shims
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC
@@ -270,10 +269,9 @@ class Tracer(DispatchMode):
             return tensor
 
         if isinstance(call.refusal, OnnxsmithError) and call.refusal.code == "size-not-static":
-            if all(
-                s in self.knowledge.example for s in free_symbols(self.record, call.refusal.node)
-            ):
-                self.knowledge.pins.append((call.refusal.node, call.origin))
+            size = call.refusal.node
+            if not self.knowledge.from_data(size):
+                self.knowledge.pins.append((size, call.origin))
         results = walk(result, prediction.layout, list)
         return tuple(results) if schema_of(call.operator).returns > 1 else results
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxsmith.diagnostics import recorded
 from onnxsmith.exporter.lowering import registry
-from onnxsmith.exporter.lowering.common import cast, rank
+from onnxsmith.exporter.lowering.common import cast, dtype_of, rank
 from onnxsmith.exporter.lowering.complex_value import PART_TYPES, Complex
 from onnxsmith.exporter.lowering.registry import Lowering, Request, Unsupported
 from onnxsmith.exporter.tensors import TORCH_TYPES, data_type
@@ -105,7 +105,9 @@ def _common_type(operands: list[Any]) -> DataType:
         if isinstance(operand, Complex):
             return torch.empty_like(real := stand_in(operand.real), dtype=real.dtype.to_complex())
         if isinstance(operand, Value):
-            return torch.empty([0] * rank(operand), dtype=TORCH_TYPES[operand.dtype], device="cpu")
+            return torch.empty(
+                [0] * rank(operand), dtype=TORCH_TYPES[dtype_of(operand)], device="cpu"
+            )
         return 0 if isinstance(operand, SymbolicDim) else operand
 
     def join(a: Any, b: Any) -> Any:

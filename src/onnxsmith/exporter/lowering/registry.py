@@ -40,7 +40,8 @@ def lowers(
     It gets the arguments of the operator's schema with defaults filled in, the keyword-only ones
     by keyword, less those about devices and memory. Tensors are values, dtypes are `DataType`s,
     and ints may be dims. A Scalar may also be a value of rank 0. It returns a value, or a
-    sequence with None or an `Unsupported` for any that it cannot give. Results are cast to torch's type.
+    sequence with None or an `Unsupported` for any that it cannot give. Results are cast to the
+    types that torch gives them.
 
     Operators that write in place or to `out=` need no lowering of their own. The function runs
     first on placeholders, to find the sizes of the results, so it must not rely on `const_value`.
