@@ -67,6 +67,13 @@ def test_structures_and_default_names():
     assert torch.equal(program(Batch(x), same=-x, unused=x)[3], -x)
 
 
+def test_a_last_dict_may_be_keywords():
+    x = torch.ones(1)
+    assert onnxsmith.export(lambda a, b=None: a + b, (x, {"b": x}))(x, b=x)[0] == 2
+    assert onnxsmith.export(lambda a, d: a + d["b"], (x, {"b": x}))(x, {"b": x})[0] == 2
+    assert onnxsmith.export(lambda d: -d["d"], ({"d": x}, {}))({"d": x})[0] == -1
+
+
 def test_the_program_does_not_guess_between_two_orders():
     one, two = torch.ones(1), torch.full((1,), 2.0)
     program = onnxsmith.export(lambda a, b: a - b, kwargs={"b": one, "a": two})
@@ -110,6 +117,8 @@ def test_the_module_is_unchanged(fails, tmp_path):
     [
         ({"args": ()}, "do not fit"),
         ({"args": (randn(2, 5),)}, "cannot be multiplied"),
+        ({"args": (np.ones(3),)}, "NumPy array"),
+        ({"input_names": ["bias"], "export_params": False}, "names a weight"),
         ({"model": "text"}, "must be a module"),
         ({"opset_version": 9}, "from 13"),
         ({"input_names": ["a", "b"]}, "2 names for 1"),

@@ -4,6 +4,7 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -151,6 +152,7 @@ def test_a_raise_on_the_example_fails_the_export():
     [
         lambda x: x * int(x.shape[0] * 0.7),
         lambda x: x / math.sqrt(x.shape[0]),
+        lambda x: x / np.sqrt(x.shape[0]),
         lambda x: x * float(len(x)) + math.log2(x.shape[0] + 1),
         lambda x: x[: math.ceil(x.shape[0] / 3)],
         lambda x: x[: round(x.shape[0] / 2)],

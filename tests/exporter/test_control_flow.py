@@ -109,6 +109,8 @@ def without_gradients(x):
         lambda: torch.vmap(lambda row: row.dot(row)),
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)),
         lambda: without_gradients,
+        lambda: nn.DataParallel(nn.Linear(3, 2)),
+        lambda: lambda x: torch.distributions.Normal(x, 1.0).log_prob(x * 2),
     ],
 )
 def test_wrappers(make):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -91,8 +92,12 @@ def _export_own(source: str, destination: Path, options: dict[str, Any]) -> list
 
 
 def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) -> list[str]:
-    from onnxsmith.hub import export_pretrained
+    from onnxsmith.ir.collector import collector_paused
 
+    with collector_paused():
+        from onnxsmith.hub import export_pretrained
+
+        gc.freeze()  # the modules live until the end, and scanning them costs a second
     exported = export_pretrained(source, destination, **options)
     lines = [
         line

@@ -82,6 +82,8 @@ class Assembly:
                     return stored
                 with ops.GraphBuilder(graph, {"": self.opset_version}):
                     return ops.op.Cast(stored, to=wanted)
+            if ref.name in (*names, *(given.name for given in trace.inputs)):
+                raise bad_call(f"{ref.name!r} names a weight, and also an input or an output")
             value = self._input(ref, graph)
             value.default = self._tensor(ref) if self.export_params else None
             return value
@@ -124,19 +126,19 @@ class Assembly:
         return value
 
     def _label_outputs(self, graph: Graph) -> None:
-        """A label goes on a dynamic axis unless the inputs' own names say its size."""
+        """A label goes on a dynamic axis, unless it would claim the size of an input's axis."""
         outputs = {value.name: value for value in graph.outputs}
+        inputs = {symbol.name for symbol in self.axes.example}
+        taken: dict[str, SymbolicDim] = {}
         for name, labels in self.output_labels.items():
             if name not in outputs:
                 raise unknown_name(name, self.signature)
             shape = list(outputs[name].shape or ())
-            taken = {symbol.name for symbol in self.axes.example}
             for axis, label in labels.items():
                 dim = shape[axis] if -len(shape) <= axis < len(shape) else None
-                if isinstance(dim, SymbolicDim) and isinstance(label, str):
-                    is_unnamed = dim.atom in self.axes.unnamed or dim.atom not in self.axes.example
-                    if is_unnamed and label not in taken:
-                        shape[axis] = ir.dims.symbol(label)
+                is_new = isinstance(label, str) and label not in inputs
+                if isinstance(dim, SymbolicDim) and is_new and taken.setdefault(label, dim) == dim:
+                    shape[axis] = ir.dims.symbol(label)
             outputs[name].shape = tuple(shape)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from onnxsmith.diagnostics import Level, report
-from onnxsmith.exporter.signature import Signature, bad_call
+from onnxsmith.exporter.signature import Signature, bad_call, parameters_of
 from onnxsmith.exporter.spellings import Declared, axis_name, hint_kind, is_dynamic
 from onnxsmith.exporter.torch_internals import torch
 
@@ -38,7 +38,20 @@ def source_of(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Source
         )
     model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
     _warn_if_training(model)
+    if not kwargs and _ends_with_keywords(model, args):
+        *positional, kwargs = args
+        args = tuple(positional)
     return Source(model, args, dict(kwargs or {}))
+
+
+def _ends_with_keywords(model: Any, args: tuple[Any, ...]) -> bool:
+    """torch.onnx reads a last dict as keywords. Here its keys must be the other parameters'."""
+    if not args or type(args[-1]) is not dict:
+        return False
+    remaining = list(parameters_of(model).parameters)[len(args) - 1 :]
+    if not args[-1]:  # which there shields a dict before it
+        return len(args) > 1 and isinstance(args[-2], dict)
+    return set(args[-1]) <= set(remaining)
 
 
 def declared_by(program: Any, signature: Signature, wanted: Declared) -> Declared:

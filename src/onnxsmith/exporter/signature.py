@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from onnxsmith.diagnostics import ExportError, format_value
 from onnxsmith.exporter import trees
 from onnxsmith.exporter.torch_internals import python_source, torch
@@ -32,11 +34,14 @@ class Signature:
         kwargs: Mapping[str, Any],
         input_names: Sequence[str] | None = None,
     ) -> None:
-        self.parameters = _parameters(model)
+        self.parameters = parameters_of(model)
         self.arguments = self.bind(args, kwargs)
         self._keywords = list(kwargs)
         found = dict(trees.leaves(self.arguments))
         self.settings = {p: leaf for p, leaf in found.items() if not isinstance(leaf, torch.Tensor)}
+        for path, leaf in self.settings.items():
+            if isinstance(leaf, np.ndarray):  # it would be built in, where an input is meant
+                raise bad_call(f"{trees.name_of(path)} is a NumPy array", "pass it as a tensor")
         paths = [path for path in found if path not in self.settings]
         names = list(input_names or ())
         if len(names) > len(paths):
@@ -175,7 +180,7 @@ def bad_call(message: str, fix: str | None = None) -> ExportError:
     return ExportError("bad-call", message, fix=fix)
 
 
-def _parameters(model: Any) -> inspect.Signature:
+def parameters_of(model: Any) -> inspect.Signature:
     model = python_source(getattr(model, "_orig_mod", model))  # what torch.compile wraps
     try:
         return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 MOST_DECISIONS = 40  # in one run of one module
 MOST_PATHS = 128  # through one module
+# The parts of torch whose own `raise` judges the arguments, and not our tensors.
+_CHECKING = {"nn", "functional", "distributions", "_higher_order_ops"}
 
 
 class Restart(BaseException):
@@ -240,7 +242,7 @@ def _rejects_input(error: Exception) -> bool:
     frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
     package = frame.f_globals.get("__name__", "").split(".")
     if package[0] == "onnxsmith" or (
-        package[0] == "torch" and package[1:2] not in ([], ["nn"], ["functional"])
+        package[0] == "torch" and not _CHECKING.issuperset(package[1:2])
     ):
         return False
     instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]

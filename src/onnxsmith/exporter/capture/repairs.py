@@ -214,7 +214,7 @@ for _function, _operator in {
     functional.one_hot: aten.one_hot.default,
     **{
         getattr(functional, name): getattr(aten, name).default
-        for kind in ("avg_pool", "max_pool", "adaptive_max_pool")
+        for kind in ("avg_pool", "max_pool")
         for name in (f"{kind}{axes}d" for axes in (1, 2, 3))
     },
 }.items():

@@ -126,7 +126,7 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
     memory.undo(0, born_before=1)
     updates = {old: new for old, new in finals.items() if new is not old and new not in outputs}
     # An embedding clips its rows again on every call, so that write need not be kept.
-    updates = {old: new for old, new in updates.items() if not _clips_rows(new)}
+    updates = {old: new for old, new in updates.items() if not _clips_rows(old, new)}
     return Trace(
         *(record, inputs, outputs, [name for name, _ in results]),
         updates=_without_scratch(updates, model, record, outputs),
@@ -138,11 +138,12 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
     )
 
 
-def _clips_rows(ref: Ref) -> bool:
-    call = ref.call
-    while call and call.operator is aten.alias.default:
-        call = call.args[0].call
-    return bool(call and call.operator is aten.embedding_renorm.default)
+def _clips_rows(old: Ref, new: Ref) -> bool:
+    """Whether `new` is `old` but for what `embedding_renorm` did to it."""
+    steps = aten.embedding_renorm, aten.alias, aten.detach, aten.reshape
+    while new.call and getattr(new.call.operator, "overloadpacket", None) in steps:
+        new = new.call.args[0]
+    return new is old
 
 
 def _without_scratch(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 import math
 import types
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from typing import Any
 from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC, formula, from_torch, to_torch
 from onnxsmith.exporter.capture.traced import Traced
-from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.torch_internals import patched, torch
 
 _PLAIN_TWINS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _NOT_THE_ASKER = (
@@ -138,6 +139,9 @@ class Shims(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._prepared: set[type] = set()
+        # NumPy's functions look for methods of these names on objects that are not its own.
+        for kind, name in itertools.product(SYMBOLIC[:2], ("sqrt", "exp", "log", "log2")):
+            self.enter_context(patched(kind, name, _MATH[name]))
 
     def prepare(self, source: Any) -> None:
         """Put the harmless shims around a function, or around the forward of a module class."""

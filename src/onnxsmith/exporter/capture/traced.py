@@ -110,6 +110,9 @@ class Memory:
         if type(tensor) is Traced:
             return tensor
         if id(tensor) not in self._by_identity:
+            if tensor.layout != torch.strided:
+                message = f"the model uses a tensor of layout {tensor.layout}"
+                raise current_tracer().error("unsupported-type", message, "call .to_dense() on it")
             with untraced():
                 address = not tensor.is_meta and tensor.data_ptr()  # a wrapper subclass has none
                 place = (address, version_of(tensor)) if address else id(tensor)

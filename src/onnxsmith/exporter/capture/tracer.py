@@ -88,6 +88,9 @@ class Tracer(DispatchMode):
     def dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(operator, HigherOrderOperator):
             return higher_order.trace(self, operator.name(), args, kwargs)
+        if operator.namespace == "profiler":
+            with untraced():
+                return operator(*args, **kwargs)
         if operator not in self._routes:
             is_custom = registry.find(self._custom, operator)
             own = None if is_custom else registry.find(registry.DECOMPOSITIONS, operator)
@@ -101,7 +104,7 @@ class Tracer(DispatchMode):
         if schema.writes and pure_form(operator):
             return mutate(self, operator, args, kwargs)
         if not schema.writes and not schema.returns:
-            return None  # an assertion, or a mark for the profiler
+            return None  # an assertion
         tensors: list[Traced] = []
         recorded = (
             self.freeze(args, tensors),
