@@ -12,7 +12,7 @@ from onnxsmith.exporter.lowering.dropout import dropout
 from onnxsmith.exporter.lowering.numerics import INF, is_bool, is_number, like, where, widen
 from onnxsmith.exporter.lowering.products import transposed
 from onnxsmith.exporter.lowering.reducing import log_sum_exp
-from onnxsmith.exporter.lowering.registry import aten, lowers, request
+from onnxsmith.exporter.lowering.registry import aten, lowers, request, require_at_least
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES
@@ -36,6 +36,8 @@ def attention(
             mask = bias_of(q, k, mask, is_causal) if is_causal or not is_bool(mask) else mask
             mask = mask if is_bool(mask) else above_lowest(mask)
             mask = expand(mask, [*shape(mask)[:-2], shape(q)[2], shape(k)[2]])
+        for size in (*shape(q), shape(k)[2]):
+            require_at_least(size, 1, "ONNX Runtime's Attention takes no empty tensor")
         causal = 1 if is_causal and mask is None else None
         return op.Attention(q, k, v, mask, is_causal=causal, scale=scale)
     if enable_gqa:

@@ -160,7 +160,7 @@ def adaptive_avg_pool(count: int, x: Value, sizes: Sizes) -> Value:
 
 
 def _in_windows(x: Value, windows: Sequence[_Windows]) -> Value:
-    """`x` with an axis of windows for each pooled axis, then one axis for each window's elements."""
+    """`x` with windows along each pooled axis, and a last axis for their elements."""
     front = rank(x) - len(windows)
     for position, along in enumerate(windows):
         x = op.Gather(x, along.places()[0], axis=front + 2 * position)

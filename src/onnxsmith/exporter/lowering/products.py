@@ -8,12 +8,16 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from onnxsmith.exporter.lowering.axes import permuted, unsqueezed
-from onnxsmith.exporter.lowering.common import axis_of, expand, rank, reshape, shape
-from onnxsmith.exporter.lowering.numerics import is_bool, is_float, is_number, like
-from onnxsmith.exporter.lowering.registry import Unsupported, aten, lowers
+from onnxsmith.exporter.lowering.axes import moved, permuted, positions, unsqueezed
+from onnxsmith.exporter.lowering.common import axis_of, dtype_of, expand, rank, reshape, shape
+from onnxsmith.exporter.lowering.creation import element
+from onnxsmith.exporter.lowering.numerics import is_bool, is_float, is_number
+from onnxsmith.exporter.lowering.reducing import total
+from onnxsmith.exporter.lowering.registry import aten, lowers
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
+
+Term = tuple[Value, Sequence[Any]]  # a tensor, and a label for each of its axes
 
 
 def transposed(x: Value) -> Value:
@@ -41,13 +45,14 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
 
 def _accumulated(start: Value, product: Value, beta: Any, alpha: Any) -> Value:
     """beta * start + alpha * product. A beta of 0 hides even a NaN in `start`."""
+    dtype = dtype_of(product)
     if is_bool(product):
-        return (product & like(alpha, product)) | (start & like(beta, start))
+        return (product & element(alpha, dtype)) | (start & element(beta, dtype))
     if not is_number(alpha, 1):
-        product = product * like(alpha, product)
+        product = product * element(alpha, dtype)
     if is_number(beta, 0):
         return product
-    return product + (start if is_number(beta, 1) else start * like(beta, start))
+    return product + (start if is_number(beta, 1) else start * element(beta, dtype))
 
 
 @lowers(aten.addmm.default, promote="result")
@@ -113,7 +118,7 @@ def tensordot(a: Value, b: Value, a_dims: Sequence[int], b_dims: Sequence[int]) 
 @lowers(aten.bilinear, promote="result")
 def bilinear(a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
     batch = range(rank(a) - 1)
-    terms = [(a, [*batch, "i"]), (weight, "oij"), (b, [*batch, "j"])]
+    terms = [(a, [*batch, "i"]), (weight, ["o", "i", "j"]), (b, [*batch, "j"])]
     product = contracted(terms, [*batch, "o"])
     return product if bias is None else product + bias
 
@@ -146,20 +151,60 @@ def einsum(equation: str, operands: Sequence[Value], *, path: Any = None) -> Val
     return contracted(terms, labels(wanted, len(wanted) + (spread - 3) * ("..." in wanted)))
 
 
-def contracted(terms: Sequence[tuple[Value, Sequence[Any]]], result: Sequence[Any]) -> Value:
+def contracted(terms: Sequence[Term], result: Sequence[Any]) -> Value:
     """The product of tensors with labelled axes, summed over the labels that `result` lacks."""
     sizes: dict[Any, Dim] = {}
     for x, labels in terms:
         for label, size in zip(labels, shape(x)):
             sizes[label] = dims.broadcast(sizes.get(label, 1), size)
-    if len(sizes) > len(string.ascii_lowercase):
-        raise Unsupported("Einsum has only 26 labels")
-    letters = dict(zip(sizes, string.ascii_lowercase))
-    # ONNX's Einsum does not broadcast a labelled axis, and its runtime takes no scalars.
-    operands = [expand(x, [sizes[label] for label in labels]) for x, labels in terms if labels]
-    spelled = ["".join(letters[label] for label in labels) for _, labels in terms if labels]
-    factors = [x for x, labels in terms if not labels]
-    if operands:
-        equation = ",".join(spelled) + "->" + "".join(letters[label] for label in result)
-        factors.append(op.Einsum(*operands, equation=equation))
-    return functools.reduce(_times, factors)
+    terms = [(expand(x, [sizes[label] for label in labels]), labels) for x, labels in terms]
+    # ONNX Runtime's Einsum takes no scalars, and an empty operand can crash it.
+    filled = all(dims.less_equal(1, size) for size in sizes.values())
+    if filled and len(sizes) <= 26 and all(labels for _, labels in terms):
+        letters = dict(zip(sizes, string.ascii_lowercase))
+        *given, wanted = ("".join(map(letters.__getitem__, t)) for _, t in [*terms, (None, result)])
+        return op.Einsum(*(x for x, _ in terms), equation=f"{','.join(given)}->{wanted}")
+    done, *pending = (_diagonals(*term) for term in terms)
+    while pending:
+        term = pending.pop(0)
+        done = _multiplied(done, term, {*result, *(label for _, t in pending for label in t)})
+    return _arranged(done, result)
+
+
+def _arranged(term: Term, wanted: Sequence[Any]) -> Value:
+    """A term's axes in the wanted order, summed over the others."""
+    x, labels = term
+    if others := [axis for axis, label in enumerate(labels) if label not in wanted]:
+        x, labels = total(x, others), [label for label in labels if label in wanted]
+    return permuted(x, map(labels.index, wanted))
+
+
+def _diagonals(x: Value, labels: Sequence[Any]) -> Term:
+    """The term with each label once."""
+    for label, count in Counter(labels).items():
+        if count > 1:
+            same = [axis for axis, other in enumerate(labels) if other == label]
+            size, x = shape(x)[same[0]], moved(x, same, range(-count, 0))
+            merged = reshape(x, [*shape(x)[:-count], size**count])
+            step = sum(size**power for power in range(count))
+            x = op.Gather(merged, positions(size) * step, axis=-1)
+            labels = [*(other for other in labels if other != label), label]
+    return x, labels
+
+
+def _multiplied(left: Term, right: Term, needed: set[Any]) -> Term:
+    """The contraction of two terms, as one batched matrix product."""
+    sizes = dict(zip([*left[1], *right[1]], [*shape(left[0]), *shape(right[0])]))
+    shared = [label for label in left[1] if label in right[1]]
+    batch, depth = ([n for n in shared if (n in needed) == keep] for keep in (True, False))
+    rows, columns = ([n for n in t if n in needed and n not in shared] for _, t in (left, right))
+
+    def matrices(term: Term, down: list[Any], across: list[Any]) -> Value:
+        merged = [dims.product(sizes[label] for label in group) for group in (down, across)]
+        return reshape(
+            _arranged(term, batch + down + across), [*(sizes[n] for n in batch), *merged]
+        )
+
+    labels = batch + rows + columns
+    product = matrices(left, rows, depth) @ matrices(right, depth, columns)
+    return reshape(product, [sizes[label] for label in labels]), labels

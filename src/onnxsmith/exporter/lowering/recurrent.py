@@ -11,7 +11,7 @@ from onnxsmith.exporter.lowering.common import cast, reshape, shape
 from onnxsmith.exporter.lowering.dropout import dropout
 from onnxsmith.exporter.lowering.numerics import where
 from onnxsmith.exporter.lowering.products import linear
-from onnxsmith.exporter.lowering.registry import aten, lowers
+from onnxsmith.exporter.lowering.registry import aten, lowers, require_at_least
 from onnxsmith.ir import DataType, Value, dims
 from onnxsmith.ops import loop, op
 
@@ -69,6 +69,7 @@ def _by_operator(
     kind: _Kind, x: Value, lengths: Value | None, state: State, directions: Sequence[_Weights]
 ) -> State:
     size = dims.static(shape(state[0])[2])
+    require_at_least(shape(x)[1], 1, "ONNX Runtime's recurrent operators take no empty batch")
 
     def stacked(*names: str) -> Value:
         parts = [getattr(weights, name) for weights in directions for name in names]
@@ -129,7 +130,7 @@ def layers(
     each = len(parameters) // (depth * ways)
     groups = [list(parameters[i : i + each]) for i in range(0, len(parameters), each)]
     weights = [_Weights(*g[:2], *[None] * (0 if has_biases else 2), *g[2:]) for g in groups]
-    looped = weights[0].projection is not None or x.dtype == DataType.DOUBLE
+    looped = weights[0].projection is not None or x.dtype == DataType.DOUBLE or 0 in shape(x)
     order, ends = [1, 0, 2] if batch_first else [0, 1, 2], []
     x = permuted(x, order)
     for first in range(0, depth * ways, ways):

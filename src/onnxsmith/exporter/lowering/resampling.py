@@ -114,7 +114,7 @@ def smooth(
     kernel: str, antialias: bool, x: Value, lengths: Sequence[Dim], corners: bool, *given: Any
 ) -> Value:
     if not is_float(x):
-        raise Unsupported("torch blends integers in fixed point; convert the image to float first")
+        raise Unsupported("it blends integers")
     axes = _axes(x, lengths, [None] * len(lengths) if corners else given)
     factors = [_resize_factor(axis) for axis in axes]
     by_sizes = all(axis.factor is None or axis.exact_factor for axis in axes)
@@ -193,6 +193,9 @@ for (_mode, _antialias, _), _name in OPERATORS.items():
 
 @lowers(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d, promote="result")
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
+    if (mode, padding) == (1, 2):  # ONNX Runtime rounds before it reflects, so ties would differ
+        turns = op.Floor((grid - 1) / 4)
+        grid, padding = op.Where(op.Abs(grid) <= 1, grid, op.Abs(grid - 3 - turns * 4) - 1), 1
     return op.GridSample(
         x,
         grid,
