@@ -39,7 +39,7 @@ def test_the_command(tmp_path):
     assert "logits: f32[batch_size, 1, 64]" in result.output
     assert "steps of decoding match PyTorch" in result.output
     written, original = contents(out), contents(source)
-    assert written.pop("model.onnx")
+    assert written.pop("model.onnx") and written.pop("model.onnx.data")
     assert written == {name: data for name, data in original.items() if name.endswith(".json")}
     result = CliRunner().invoke(app, ["export", "a.py:make", "a.onnx", "--last-logits"])
     assert result.exit_code == 2 and "only for Hugging Face" in result.output

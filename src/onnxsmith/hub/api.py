@@ -70,6 +70,8 @@ def export_pretrained(
                 checkpoint = loading.load(source, task, trust_remote_code, stream, bool(precision))
                 parts = _parts_of(checkpoint, last_logits)
             options |= {"target": target, "verify": verify}
+            if _generates(checkpoint):
+                options.setdefault("external_data", True)  # a runtime then maps the weights
             if precision and _generates(checkpoint):
                 programs = {part.file: part.export(None, **options) for part in parts}
                 decoding, drift = reduce_generator(
