@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from onnxsmith.verifier.drift import Meter
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRECISIONS = ("fp32", "int8", "int4")
 CONTEXTS = (16, 1024)
-ROUNDS, STEPS, NEW_TOKENS = 20, 6, 32
+SECONDS, STEPS, NEW_TOKENS = 8, 4, 32
 PROMPT = "The three largest rivers of Europe are"
 MORE_TEXT = """
 A bakery's day starts long before its doors open. The ovens need an hour to heat, and the dough that
@@ -42,9 +43,9 @@ def average(numbers):
     if not numbers:
         raise ValueError("the list is empty")
     return sum(numbers) / len(numbers)
-Bees find their way home by the sun, and can still do so on a cloudy day, as they see patterns in the
-sky that people cannot. A worker that has found flowers returns to the hive and dances. The direction
-of the dance tells the others which way to fly, and its length tells them how far.
+Bees find their way home by the sun, and can still do so on a cloudy day, as they see patterns in
+the sky that people cannot. A worker that has found flowers returns to the hive and dances. The
+direction of the dance tells the others which way to fly, and its length tells them how far.
 The council met on Tuesday to discuss the new bridge. Supporters said that it would cut the journey
 to the hospital by twenty minutes. Opponents asked who would pay for it, and the vote was put off
 until the spring."""
@@ -107,15 +108,15 @@ class Graph:
         return lambda keep=(feeds, values): self.session.run_with_iobinding(binding)
 
 
-def least_milliseconds(steppers):
-    times = {name: [] for name in steppers}
-    for _ in range(ROUNDS):
-        for name, step in steppers.items():
-            for _ in range(STEPS):
-                start = time.perf_counter()
-                step()
-                times[name].append(time.perf_counter() - start)
-    return {name: 1e3 * min(taken) for name, taken in times.items()}
+def least_milliseconds(graphs, context):
+    """The graphs take turns for a fixed time, so that all of them meet the machine's best."""
+    steppers, least = [(name, graph.stepper(context)) for name, graph in graphs], {}
+    end = time.perf_counter() + SECONDS
+    while time.perf_counter() < end:
+        for name, step in steppers:
+            taken = 1e3 * min(timeit.repeat(step, number=1, repeat=STEPS))
+            least[name] = min(taken, least.get(name, taken))
+    return least
 
 
 def drift(graph, ids, expected):
@@ -145,20 +146,22 @@ def main(peers, scratch):
         tokens = model.generate(prompt, max_new_tokens=NEW_TOKENS, do_sample=False)
     if not (peers / "transformers" / "model.onnx").exists():
         export_with_transformers(model, peers / "transformers")
-    graphs = {"transformers fp32": Graph(peers / "transformers", shared=False)}
+    drifts, short, long = {}, {}, {}
     for precision in PRECISIONS:
         if not ((theirs := peers / f"genai-{precision}") / "genai_config.json").exists():
             build_with_genai(source, theirs, precision)
         reduced = None if precision == "fp32" else precision
         ours = scratch / precision
         hub.export_pretrained(source, ours, target="onnxruntime", precision=reduced, verify=False)
-        graphs |= {f"builder {precision}": Graph(theirs), f"onnxsmith {precision}": Graph(ours)}
-
-    drifts = {name: drift(graph, text.numpy(), logits) for name, graph in graphs.items()}
-    short, long = (
-        least_milliseconds({name: graph.stepper(context) for name, graph in graphs.items()})
-        for context in CONTEXTS
-    )
+        # Where its weights land in memory changes a session's speed, so each is loaded twice.
+        folders = [(f"builder {precision}", theirs), (f"onnxsmith {precision}", ours)]
+        graphs = [(name, Graph(folder)) for name, folder in folders + folders[::-1]]
+        if precision == "int4":
+            graphs.append(("transformers fp32", Graph(peers / "transformers", shared=False)))
+        drifts |= {name: drift(graph, text.numpy(), logits) for name, graph in dict(graphs).items()}
+        for times, context in zip((short, long), CONTEXTS):
+            times |= least_milliseconds(graphs, context)
+        del graphs
     print(f"ms a token at two contexts, and drift from PyTorch on {text.numel()} tokens of text")
     print(f"{'':18}{CONTEXTS[0]:8}{CONTEXTS[1]:8}{'KL':>9}{'top-1':>8}")
     for name, found in drifts.items():

@@ -168,8 +168,9 @@ def test_attention_without_a_cache(mask):
     ("body", "types"),
     [
         ("t = Add(x, r) y = RMSNormalization(t, g)", ["SkipSimplifiedLayerNormalization"]),
-        ("t = Add(x, r) n = LayerNormalization(t, g, g) y = Mul(n, t)",
-         ["SkipLayerNormalization", "Mul"]),
+        ("t = Add(x, r) n = RMSNormalization(t, g) y = Mul(n, t)",
+         ["SkipSimplifiedLayerNormalization", "Mul"]),
+        ("t = Add(x, r) y = LayerNormalization(t, g, g)", ["SkipLayerNormalization"]),
         ("t = Add(x, g) y = LayerNormalization(t, g)", ["Add", "LayerNormalization"]),
         ("t = Add(x, r) y = RMSNormalization<axis=1>(t, g)", ["Add", "RMSNormalization"]),
         ("t = Add(g, x) y = Gelu(t)", ["BiasGelu"]),

@@ -31,6 +31,8 @@ def fuse_skip_norm(
     norm = runtime.SkipSimplifiedLayerNormalization if is_rms else runtime.SkipLayerNormalization
     if match.outputs[1].use_count() == 1:
         return typed(norm(x, skip, scale, shift, epsilon=epsilon), x), None
+    if not is_rms:
+        return match.decline("a LayerNormalization and an Add are faster than this operator")
     result, mean, deviation, total = norm(x, skip, scale, shift, epsilon=epsilon)
     mean.name = deviation.name = ""
     return typed(result, x), typed(total, x)
