@@ -84,7 +84,7 @@ def test_idle_dropout_is_its_input(kind):
     assert op_types(check_export(module(forward, drop=kind()), (randn(2, 3, 4),))) == ["Mul", "Add"]
 
 
-@pytest.mark.parametrize("drop", [F.dropout, F.dropout1d, F.alpha_dropout])
+@pytest.mark.parametrize("drop", [F.dropout, F.dropout1d, F.alpha_dropout, F.feature_alpha_dropout])
 @pytest.mark.parametrize("inplace", [False, True])
 def test_dropout_in_training_has_the_distribution_of_torch(drop, inplace):
     def forward(x):

@@ -1,4 +1,4 @@
-"""Packed sequences. A recurrent layer pads its input again, and runs with each sequence's length."""
+"""Packed sequences. A recurrent layer pads its input again, and runs with the true lengths."""
 
 from __future__ import annotations
 

@@ -132,7 +132,7 @@ def im2col(x: Value, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Siz
 def col2im(
     x: Value, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
 ) -> Value:
-    settings = {
+    settings: dict[str, Any] = {
         "dilations": attribute(per_axis(dilation, 2)),
         "pads": attribute(per_axis(padding, 2) * 2),
         "strides": attribute(per_axis(stride, 2)),

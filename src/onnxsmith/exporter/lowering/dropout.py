@@ -30,3 +30,13 @@ def dropout_with_mask(x: Value, p: Any, train: bool | None) -> Sequence[Value]:
 @lowers(aten.dropout)
 def dropout(x: Value, p: Any, train: bool = True) -> Value:
     return dropout_with_mask(x, p, train)[0] if train and not is_number(p, 0) else x
+
+
+@lowers(aten.alpha_dropout)
+def alpha_dropout(x: Value, p: float, train: bool) -> Value:
+    """Dropped elements take SELU's lowest value; then mean and variance are restored."""
+    if p == 1:
+        return x * 0
+    lowest = -1.7580993408473766
+    kept = op.Where(dropout_with_mask(x, p, train)[1], x, lowest)
+    return (kept - lowest * p) * ((1 - p) * (1 + p * lowest**2)) ** -0.5

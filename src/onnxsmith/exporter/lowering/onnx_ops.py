@@ -1,4 +1,4 @@
-"""The operators of `torch.onnx.ops`. Where eager PyTorch and ONNX's text differ, eager is followed."""
+"""The operators of `torch.onnx.ops`. Eager PyTorch decides where ONNX's text differs."""
 
 from __future__ import annotations
 

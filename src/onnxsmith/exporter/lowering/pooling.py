@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from onnxsmith.exporter.lowering.axes import permuted, positions, unsqueezed
@@ -46,7 +46,7 @@ class _Slide(NamedTuple):
         return (self.kernel - 1) * self.gap + 1
 
     @property
-    def count(self) -> Dim:
+    def length(self) -> Dim:
         room = self.size + 2 * self.pad - self.extent
         if self.ceil:  # a window may hang over the end, but not start in the padding there
             room += dims.minimum(self.stride - 1, self.extent - self.pad - 1)
@@ -54,10 +54,10 @@ class _Slide(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return (self.kernel, self.pad, self.gap, self.count) == (self.size, 0, 1, 1)
+        return (self.kernel, self.pad, self.gap, self.length) == (self.size, 0, 1, 1)
 
     def windows(self, count_padding: bool = False) -> _Windows:
-        start = positions(self.count, 1) * self.stride - self.pad
+        start = positions(self.length, 1) * self.stride - self.pad
         end = op.Min(start + self.extent, self.size + self.pad)
         first = op.Max(start, op.Mod(start, self.gap))
         last = first + (op.Min(end, self.size) - 1 - first) / self.gap * self.gap
@@ -69,7 +69,7 @@ def _slides(
     x: Value, count: int, kernel: Sizes, stride: Sizes, padding: Sizes, gap: Sizes, ceil: bool
 ) -> list[_Slide]:
     settings = (per_axis(sizes, count) for sizes in (kernel, stride or kernel, padding, gap))
-    return [_Slide(*row, ceil=ceil) for row in zip(shape(x)[-count:], *settings)]
+    return [_Slide._make([*row, ceil]) for row in zip(shape(x)[-count:], *settings)]
 
 
 def _attributes(slides: Sequence[_Slide]) -> dict[str, Any] | None:
@@ -77,7 +77,7 @@ def _attributes(slides: Sequence[_Slide]) -> dict[str, Any] | None:
     _, kernel, stride, pads, gaps, _ = zip(*slides)
     if not is_static(kernel, stride, pads, gaps):
         return None
-    ceil = any(slide.count != slide._replace(ceil=False).count for slide in slides)
+    ceil = any(slide.length != slide._replace(ceil=False).length for slide in slides)
     if ceil and any(slide.stride > slide.extent - slide.pad for slide in slides):
         return None  # before opset 22, a last window that starts in the padding is kept
     return {
@@ -221,13 +221,14 @@ def max_unpool(x: Value, places: Value, sizes: Sizes, *unused: Sizes) -> Value:
     return reshape(op.ScatterElements(zeros, places, x, axis=-1), [*front, *sizes])
 
 
-for _count in (1, 2, 3):
-    for _name, _function in {
-        "avg_pool{}d": avg_pool,
-        "adaptive_avg_pool{}d": adaptive_avg_pool,
-        "max_pool{}d": max_pool,
-        "max_pool{}d_with_indices": max_pool_with_indices,
-        "adaptive_max_pool{}d": adaptive_max_pool,
-    }.items():
+_FAMILIES: dict[str, Callable[..., Any]] = {
+    "avg_pool{}d": avg_pool,
+    "adaptive_avg_pool{}d": adaptive_avg_pool,
+    "_adaptive_avg_pool{}d": adaptive_avg_pool,
+    "max_pool{}d": max_pool,
+    "max_pool{}d_with_indices": max_pool_with_indices,
+    "adaptive_max_pool{}d": adaptive_max_pool,
+}
+for _name, _function in _FAMILIES.items():
+    for _count in (1, 2, 3):
         lowers(f"aten::{_name.format(_count)}")(functools.partial(_function, _count))
-    lowers(f"aten::_adaptive_avg_pool{_count}d")(functools.partial(adaptive_avg_pool, _count))
