@@ -6,3 +6,4 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--all-operators", action="store_true", help="all of OpInfo, not a share")
+    parser.addoption("--operator-seed", type=int, default=0, help="chooses OpInfo's samples")

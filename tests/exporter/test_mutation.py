@@ -85,3 +85,13 @@ def test_a_scratch_buffer_is_no_output():
     model = module(lambda self, x: self.scratch.copy_(x * 2) + 1)
     model.register_buffer("scratch", torch.zeros(2), persistent=False)
     assert len(check_export(model, (randn(2),)).model.graph.outputs) == 1
+
+
+def test_running_statistics_in_inputs_are_updated_only_through_clones():
+    def normalize(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True), mean, variance
+
+    example = randn(4, 3), torch.zeros(3), torch.ones(3)
+    with pytest.raises(ExportError, match="running statistics that are model inputs"):
+        check_export(normalize, example)
+    check_export(lambda x, *running: normalize(x, *(each.clone() for each in running)), example)

@@ -36,6 +36,14 @@ def test_operators_are_numpys(decorator, expression, dtype):
     check(decorator(compiled(f"return {expression}", "x, y")), arrays)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+def test_floor_division_at_the_ends_of_the_integers(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.array([[low], [low + 1], [-1], [0], [1], [high]], dtype)
+    y = np.array([low, -3, 1, 3, high], dtype)
+    check(script(compiled("return x // y, x // 3, x // 4, x // -3", "x, y")), (x, y))
+
+
 def test_integer_operators():
     function = compiled("return x & 6, x | 1, ~x, x << 2, x >> 1")
     check(script(function), (i64([5, -5, 0]),))

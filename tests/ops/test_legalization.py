@@ -153,3 +153,14 @@ def test_ordinary_graphs_need_no_runtime(tmp_path):
     code += "ops.legalize(ops.infer_shapes(ir.load(sys.argv[1]))); "
     code += "sys.exit('onnxruntime' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code, path]).returncode == 0
+
+
+def test_an_operator_that_runs_only_in_an_older_opset_can_be_an_error():
+    with pytest.raises(BuildError, match="use opset 21 or older"):
+        ops.legalize(build(op.GlobalLpPool, floats(1, 2, 3), opset=22), must_load=True)
+
+
+def test_a_boolean_mask_stays_one_where_the_runtime_expands_an_operator():
+    x, keep = floats(1, 1, 3, 2), np.tri(3, dtype=bool)
+    kernel, body = (legal(op.Attention, x, x, x, keep, opset=opset) for opset in (24, 28))
+    np.testing.assert_allclose(run(body, x, x, x, keep), run(kernel, x, x, x, keep), rtol=1e-5)

@@ -75,12 +75,15 @@ class TorchTensor(ir.Tensor):
                 fix="call program.apply_weights(model.state_dict()), or export again",
             )
 
-    def numpy(self) -> Array:
+    def require_available(self) -> None:
         if not self.available:
             raise ExportError(
                 "weight-missing",
                 f"the weight {self.name or self} is on the meta device, so it has no values",
                 fix="call program.apply_weights(state_dict), or pass export_params=False",
             )
+
+    def numpy(self) -> Array:
+        self.require_available()
         self.check_unchanged()
         return to_numpy(self.tensor)

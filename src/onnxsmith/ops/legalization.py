@@ -8,7 +8,7 @@ from typing import Any
 from onnxsmith import diagnostics, ir
 from onnxsmith.diagnostics import BuildError, Level
 from onnxsmith.ir import DataType, Graph, Model, Node, Value, takes_model
-from onnxsmith.ops.adapters.call import Call, Inexpressible, discard
+from onnxsmith.ops.adapters.call import Call, Inexpressible
 from onnxsmith.ops.adapters.respell import expand
 from onnxsmith.ops.builder import GraphBuilder
 from onnxsmith.ops.conversion import replace_node
@@ -21,31 +21,32 @@ from onnxsmith.ops.schemas import NEWEST_OPSET, OpSignature, signature
 
 
 @takes_model
-def legalize(model: Model, *, exact: bool = False) -> Model:
+def legalize(model: Model, *, exact: bool = False, must_load: bool = False) -> Model:
     """Make each node valid ONNX that ONNX Runtime's CPU provider can run, by casting around it.
 
     The narrowest type that holds every value is used. Where there is only a narrower one, that is
     used with a warning, unless `exact`. Values must have their element types already.
+    An operator that runs only in an older opset is a warning too, or with `must_load` an error.
     """
     owners: list[Model | ir.Function] = [model, *model.functions.values()]
     for owner in owners:
         if "" in owner.opset_imports:
-            _Legalizer(owner.graph, owner.opset_imports, exact).run()
+            _Legalizer(owner.opset_imports, exact, must_load).run(owner.graph)
     return model
 
 
 class _Legalizer:
-    def __init__(self, graph: Graph, opset_imports: dict[str, int], exact: bool) -> None:
-        self.graph, self.opset_imports, self.exact = graph, opset_imports, exact
+    def __init__(self, opset_imports: dict[str, int], exact: bool, must_load: bool) -> None:
+        self.opset_imports, self.exact, self.must_load = opset_imports, exact, must_load
         self.version = opset_imports[""]
         self.casts: dict[tuple[Value, DataType], Value] = {}
 
-    def run(self) -> None:
-        pending = self.graph.nodes()[::-1]
+    def run(self, graph: Graph) -> None:
+        pending = graph.nodes()[::-1]
         while pending:
             node = pending.pop()
             for subgraph in node.subgraphs:
-                _Legalizer(subgraph, self.opset_imports, self.exact).run()
+                _Legalizer(self.opset_imports, self.exact, self.must_load).run(subgraph)
             known = None if node.domain else signature("", node.op_type, self.version)
             if known is not None and node.outputs:
                 dtypes = tuple([None if x is None else x.dtype for x in node.inputs])
@@ -60,7 +61,7 @@ class _Legalizer:
             again = builder.graph.nodes()
             replace_node(node, builder.graph, results)
             return again
-        discard(builder.graph)
+        builder.graph.discard()
         if not plan.possible or (self.exact and not plan.exact):
             self.give_up(node, known)
             return []
@@ -125,16 +126,21 @@ class _Legalizer:
     def give_up(self, node: Node, known: OpSignature) -> None:
         dtypes = [None if x is None else x.dtype for x in node.inputs]
         names = " and ".join(dict.fromkeys(str(dtype) for dtype in dtypes if dtype))
-        if allows(known, dtypes):
-            if not self.exact:
-                advice = opset_advice(node.op_type, self.version)
-                _warn(node, "no-kernel", f"has no CPU kernel in opset {self.version}", advice)
-            return
         location = node.origin and node.origin.location
+        name = node.op_type + (f" (for {node.origin.op})" if node.origin and node.origin.op else "")
+        if allows(known, dtypes):
+            lack = f"has no CPU kernel in opset {self.version}"
+            if (advice := opset_advice(node.op_type, self.version)) and self.must_load:
+                message = f"{name} {lack}, so ONNX Runtime would not load the model"
+                raise BuildError("opset-too-high", message, location=location, fix=advice)
+            if not self.exact:
+                _warn(node, "no-kernel", lack, advice)
+            return
         for version in range(self.version + 1, NEWEST_OPSET + 1):
             if (newer := signature("", node.op_type, version)) and allows(newer, dtypes):
-                message = f"{node.op_type} of {names} needs opset {version} or newer"
-                raise BuildError("opset-too-low", message, location=location, node=node)
+                message = f"{name} of {names} needs opset {version} or newer"
+                fix = f"ask for opset {version} or newer"
+                raise BuildError("opset-too-low", message, location=location, fix=fix, node=node)
         message = f"{node.op_type} does not take {names}, nor any type that can stand in"
         raise BuildError("type-mismatch", message, location=location, node=node)
 

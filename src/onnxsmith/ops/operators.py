@@ -69,8 +69,16 @@ def _mod(a: Any, b: Any) -> Any:
 
 
 def _floordiv(a: Any, b: Any) -> Any:
-    exact = (a - _mod(a, b)) / b
-    return op.Round(exact) if _is_float(a, b) else exact
+    if _is_float(a, b):
+        return op.Round((a - _mod(a, b)) / b)
+    # Taking the remainder off first can pass the lowest integer, but not for these.
+    is_positive = type(b) is int and b > 0
+    if (is_positive and b.bit_count() == 1) or getattr(a, "symbolic", None) is not None:
+        return (a - _mod(a, b)) / b
+    quotient = op.Div(a, b)  # which rounds toward zero
+    if is_positive:
+        return op.Where(quotient * b > a, quotient - 1, quotient)
+    return quotient - (_mod(a, b) - (a - quotient * b)) / b
 
 
 _COMPOSED: dict[str, Callable[..., Any]] = {

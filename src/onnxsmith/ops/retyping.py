@@ -130,8 +130,9 @@ def _kernels(known: OpSignature) -> list[Kernel]:
     if (found := kernels(known.name, known.since_version)) or not has_body(known):
         return found
     # The runtime expands the operator, and the parts of a float operator run in float32.
-    floats = frozenset({DataType.FLOAT})
-    return [{x.type_variable or "": floats for x in known.inputs if floats <= x.dtypes}]
+    # A boolean stays one: as a mask it means something else than a number does.
+    kept = frozenset({DataType.FLOAT, DataType.BOOL})
+    return [{x.type_variable or "": kept for x in known.inputs if DataType.FLOAT in x.dtypes}]
 
 
 def _pick(name: str, dtype: DataType, allowed: frozenset[DataType]) -> list[tuple[int, DataType]]:

@@ -114,13 +114,30 @@ def test_assigning_a_fixed_number_of_rows_to_a_mask():
     check_export(assigned, *((x, mask, rows) for mask in masks))
 
 
-def test_embedding_with_max_norm_returns_the_rescaled_table_too():
-    table = torch.arange(-6.0, 6.0).view(4, 3) / 3
-    program = check_export(
-        lambda w, i: F.embedding(i, w, max_norm=1.5), (table, torch.tensor([0, 2, 0]))
+@pytest.mark.parametrize("axes", [{}, {0: "rows"}])
+def test_clipping_by_max_norm_is_no_extra_output_but_other_writes_are(axes):
+    example = torch.arange(-6.0, 6.0).view(4, 3) / 3, torch.tensor([0, 2, 0])
+    for prepared, outputs in ((lambda w: w, 1), (lambda w: w.mul_(2), 2)):
+        program = check_export(
+            lambda w, i, prepared=prepared: F.embedding(i, prepared(w), max_norm=1.5),
+            example,
+            dynamic_shapes=(axes, {}),
+        )
+        assert len(program.model.graph.outputs) == outputs
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("padding", [None, 1])
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_whose_last_offset_falls_short(mode, padding, dtype):
+    check_export(
+        lambda *x: F.embedding_bag(*x, mode=mode, include_last_offset=True, padding_idx=padding),
+        (
+            torch.tensor([0, 1, 2, 0, 3]),
+            torch.arange(8).view(4, 2).to(dtype),
+            torch.tensor([0, 2, 4]),
+        ),
     )
-    _, updated = program(table.clone(), indices := torch.tensor([3, 1, 3]))
-    torch.testing.assert_close(updated, torch.embedding_renorm_(table, indices, 1.5, 2))
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "max", "min"])

@@ -8,6 +8,7 @@ from torch.ao import quantization
 from torch.ao.quantization.fx import _decomposed  # noqa: F401  (defines the operators)
 
 from onnxsmith import ExportError
+from onnxsmith.diagnostics import BuildError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 pt2e = torch.ops.quantized_decomposed
@@ -44,6 +45,32 @@ def test_a_network_trained_with_fused_observers():
         check_export(model.eval(), (x,))
     model.apply(quantization.disable_observer)
     assert op_types(check_export(model, (x,))).count("DequantizeLinear") == 5
+
+
+def quantized_product(x, weight):
+    byte = 1.0, 0, 0, 255, torch.uint8
+    x = pt2e.dequantize_per_tensor(pt2e.quantize_per_tensor(x, *byte), *byte)
+    return x @ pt2e.dequantize_per_tensor(weight, 1.0, 0, -128, 127, torch.int8)
+
+
+def test_a_program_does_not_saturate_quantized_products():
+    weight, x = torch.full((32, 4), 127, dtype=torch.int8), torch.full((2, 32), 255.0)
+    model = module(lambda self, x: quantized_product(x, self.weight), weight=weight)
+    torch.testing.assert_close(check_export(model, (x,))(x)[0], model(x))
+
+
+def test_an_opset_whose_quantization_the_runtime_lacks_is_refused():
+    example = torch.ones(2, 3), torch.ones(3, 2, dtype=torch.int8)
+    with pytest.raises(BuildError, match=r"(?s)quantize_per_tensor.*use opset 27 or older"):
+        check_export(quantized_product, example, opset_version=28)
+    check_export(quantized_product, example, opset_version=27)
+
+
+def test_quantized_tensors_are_refused_with_a_way_out():
+    with pytest.raises(ExportError, match="PT2E"):
+        check_export(
+            lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.quint8).dequantize(), (SCALES,)
+        )
 
 
 def test_pt2e_operators():

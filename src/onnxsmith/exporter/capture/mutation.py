@@ -41,6 +41,7 @@ def mutate(tracer: Tracer, operator: Any, args: tuple[Any, ...], kwargs: dict[st
     schema, memory = schema_of(operator), tracer.memory
     given = dict(zip((formal.name for formal in schema.arguments), args)) | kwargs
     written = [given[formal.name] for formal in schema.arguments if formal.written]
+    _refuse_tracking_in_inputs(tracer, operator, written)
     outs = {formal.name for formal in schema.arguments if formal.written and formal.keyword_only}
     kept = {name: value for name, value in kwargs.items() if name not in outs}
     if schema.reshapes_in_place:  # as in unsqueeze_: the object turns into a view of its old self
@@ -70,6 +71,17 @@ def mutate(tracer: Tracer, operator: Any, args: tuple[Any, ...], kwargs: dict[st
             memory.write(target, memory.read(result))
     answer = returned or written
     return None if not schema.returns else answer[0] if schema.returns == 1 else tuple(answer)
+
+
+def _refuse_tracking_in_inputs(tracer: Tracer, operator: Any, written: list[Any]) -> None:
+    """Such a write does not show in the model's code, yet it would add outputs to the graph."""
+    schemas = map(schema_of, (*tracer.decomposing, operator))
+    if any(formal.name == "running_mean" for schema in schemas for formal in schema.arguments):
+        refs = [tracer.memory.read(tensor) for tensor in flatten(written) if tensor is not None]
+        if any(ref.call is None and ref.weight is None for ref in refs):
+            message = "a norm in training mode updates running statistics that are model inputs"
+            fix = "turn training off, keep them in buffers, or pass clones and return those"
+            raise tracer.error("unsupported-write", message, fix)
 
 
 def for_each(operator: Any, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:

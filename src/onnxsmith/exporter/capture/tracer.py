@@ -112,8 +112,12 @@ class Tracer(DispatchMode):
         )
         prediction = self._predict(operator, *recorded) if lowered and not schema.writes else None
         if prediction is None or prediction.refusal:
+            calls = len(self.log)
             result, failure = self._by_torch(operator, args, kwargs)
-            if result is not NotImplemented:
+            # If torch's way is refused too, the opset that the lowering needs is the better advice.
+            is_too_low = getattr(prediction and prediction.refusal, "code", "") == "opset-too-low"
+            is_no_better = is_too_low and any(call.refusal for call in self.log[calls:])
+            if result is not NotImplemented and not is_no_better:
                 return result
             if schema.writes:
                 raise self.error(

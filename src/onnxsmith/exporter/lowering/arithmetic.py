@@ -9,6 +9,7 @@ from onnxsmith.exporter.lowering.common import cast, dtype_of
 from onnxsmith.exporter.lowering.numerics import (
     HALVES,
     finfo,
+    highest,
     is_bool,
     is_float,
     is_number,
@@ -72,7 +73,8 @@ def div(x: Value, other: Any, *, rounding_mode: str | None = None) -> Value:
 @lowers(aten.floor_divide, promote="result", keep=("other",))
 def floor_divide(x: Value, other: Any) -> Value:
     if not is_float(x):
-        return _integer_floor_divide(x, other)
+        fits = type(other) is int and 0 < other <= highest(result_dtype())
+        return x // (other if fits else like(other, x))  # a plain number takes fewer nodes
     x, other = map(widen, _with_factor(x, other))
     # x / other may round up to a whole number, so divide what is left after the remainder.
     rest = op.Mod(x, other, fmod=1)
@@ -80,15 +82,6 @@ def floor_divide(x: Value, other: Any) -> Value:
     whole, plain = op.Floor(quotient), x / other
     whole = op.Where(op.Abs(quotient) > 0, whole + like(quotient - whole > 0.5, x), plain * 0)
     return op.Where(op.Equal(other, 0), plain, whole)
-
-
-def _integer_floor_divide(x: Value, other: Any) -> Value:
-    divisor, is_positive = like(other, x), isinstance(other, int) and other > 0
-    if x.symbolic is not None or (is_positive and other.bit_count() == 1):
-        return x // divisor  # which takes off the remainder first, and so may overflow elsewhere
-    quotient = x / divisor
-    back = quotient * divisor
-    return quotient - like(back > x if is_positive else ~op.Equal(x - back, x % divisor), x)
 
 
 @lowers(aten.remainder, promote="result")

@@ -113,11 +113,12 @@ def run_numbers(starts: Value) -> Value:
 
 
 @lowers(aten.mode)
-def mode(x: Value, dim: int, keepdim: bool) -> list[Value]:
+def mode(x: Value, dim: int, keepdim: bool) -> Any:
     rows = _sorted_rows(x, dim)
     runs = run_numbers(run_starts(rows[0]))
     longest = op.ArgMax(tally(runs, shape(runs)[-1]), axis=rank(runs) - 1)
-    return _picked(rows, count_true(runs <= longest, -1, True) - 1, _reduced_shape(x, dim, keepdim))
+    last = count_true(runs <= longest, -1, True) - 1
+    return _selected(x, *_picked(rows, last, _reduced_shape(x, dim, keepdim)))
 
 
 @lowers(aten.quantile, aten.nanquantile)

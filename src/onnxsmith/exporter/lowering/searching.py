@@ -110,7 +110,7 @@ def unique_slices(x: Value, dim: int, in_order: bool, *asked: bool) -> list[Valu
 
 @lowers(aten.unique_consecutive)
 def unique_consecutive(x: Value, inverse: bool, counts: bool, dim: int | None) -> Any:
-    if dim is not None and rank(x):
+    if dim is not None and rank(x) > (dim == 0):  # torch reads dim 0 of a vector as no dim
         return unique_consecutive_slices(x, dim)
     values, runs, lengths = _runs(flat(x), 0, run_starts(flat(x)))
     return _asked([values, reshape(runs, shape(x)), lengths], inverse, counts)

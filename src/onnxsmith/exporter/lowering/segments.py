@@ -5,7 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from onnxsmith.exporter.lowering.axes import flat, replaced, size_from, unsqueezed, window
+from onnxsmith.exporter.lowering.axes import (
+    flat,
+    positions,
+    replaced,
+    size_from,
+    unsqueezed,
+    window,
+)
 from onnxsmith.exporter.lowering.common import axis_of, cast, dtype_of, rank, shape
 from onnxsmith.exporter.lowering.creation import filled
 from onnxsmith.exporter.lowering.padding import pad_constant
@@ -83,16 +90,22 @@ def embedding_bag(
     padding_idx: Dim | None = None,
 ) -> list[Value | None]:
     indices, bags = flat(indices), shape(offsets)[0] - include_last_offset
-    bag = _segment_of_each(offsets, shape(indices)[0]) - 1
+    bag = _segment_of_each(window(offsets, 0, 0, bags), shape(indices)[0]) - 1
+    if padding_idx is not None and padding_idx < 0:
+        from_end = request.get().operator.overloadpacket is aten.embedding_bag
+        padding_idx = padding_idx + shape(weight)[0] if from_end else None
     if padding_idx is not None:
-        if padding_idx < 0 and request.get().operator.overloadpacket is aten.embedding_bag:
-            padding_idx += shape(weight)[0]
         bag = op.Where(op.Equal(indices, padding_idx), bags, bag)  # one more bag, to throw away
     rows = op.Gather(weight, indices)
     if per_sample_weights is not None:
         rows = rows * unsqueezed(flat(per_sample_weights), [1])
     zeros = filled([bags + 1, shape(weight)[1]], 0, dtype_of(weight))
     reduce = ("sum", "mean", "amax")[mode]
+    # Torch lets the last bag run to the end, but its fast kernel adds only up to the last offset.
+    is_fast = reduce != "amax" and padding_idx is None and weight.dtype != DataType.DOUBLE
+    if include_last_offset and is_fast:
+        last = cast(op.Gather(offsets, -1), DataType.INT64)
+        rows = op.Where(positions(shape(indices)[0], 1) < last, rows, 0)
     pooled = index_reduce(zeros, 0, bag, rows, reduce, include_self=reduce == "sum")
     return [window(pooled, 0, 0, bags), None, None, None]
 
