@@ -21,7 +21,7 @@ def additive(fill):
     return lambda keep: randn(keep.shape).masked_fill(~keep, fill)
 
 
-@pytest.mark.parametrize("opset", [13, 20, 23, 24])
+@pytest.mark.parametrize("opset", [13, 20, 23, 28])
 @pytest.mark.parametrize("kind", [torch.clone, additive(-math.inf), additive(torch.finfo().min)])
 @pytest.mark.parametrize("layout", ["b1qk", "b11k", "qk", "4q1"])
 def test_masks_with_fully_masked_rows(layout, kind, opset):
@@ -61,6 +61,15 @@ def test_other_types(dtype, opset):
     check_export(
         lambda *x: attend(*x), example, opset_version=opset, rtol=tolerance, atol=tolerance
     )
+
+
+@pytest.mark.parametrize("opset", [20, 23, 28])
+@pytest.mark.parametrize("fill", [torch.finfo(torch.float16).min, -math.inf])
+def test_float16_with_fully_masked_rows(fill, opset):
+    torch.manual_seed(0)
+    mask = additive(fill)(torch.ones(3, 5, dtype=torch.bool).tril(-1))
+    example = tuple(x.half() for x in (*heads(2, 3, 5), mask))
+    check_export(lambda *x: attend(*x), example, opset_version=opset, rtol=1e-2, atol=1e-2)
 
 
 def test_layers_share_what_the_mask_decides():

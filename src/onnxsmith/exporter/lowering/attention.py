@@ -9,14 +9,14 @@ from typing import Any
 from onnxsmith.exporter.lowering.axes import replaced
 from onnxsmith.exporter.lowering.common import cast, expand, full, rank, reshape, shape
 from onnxsmith.exporter.lowering.dropout import dropout
-from onnxsmith.exporter.lowering.numerics import INF, is_bool, is_number, like, where, widen
+from onnxsmith.exporter.lowering.numerics import INF, finfo, is_bool, is_number, like, where, widen
 from onnxsmith.exporter.lowering.products import transposed
 from onnxsmith.exporter.lowering.reducing import log_sum_exp
 from onnxsmith.exporter.lowering.registry import aten, lowers, request, require_at_least
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES
-from onnxsmith.optimizer.fusions.masks import above_lowest
+from onnxsmith.optimizer.fusions.masks import above_lowest, is_exact
 
 
 @lowers(aten.scaled_dot_product_attention)
@@ -34,7 +34,7 @@ def attention(
     if is_number(dropout_p, 0) and _fits_operator(q, k, v, mask, scale):
         if mask is not None:
             mask = bias_of(q, k, mask, is_causal) if is_causal or not is_bool(mask) else mask
-            mask = mask if is_bool(mask) else above_lowest(mask)
+            mask = mask if is_bool(mask) else _with_live_rows(mask)
             mask = expand(mask, [*shape(mask)[:-2], shape(q)[2], shape(k)[2]])
         for size in (*shape(q), shape(k)[2]):
             require_at_least(size, 1, "ONNX Runtime's Attention takes no empty tensor")
@@ -45,6 +45,15 @@ def attention(
     weights, live = _weights(q, k, mask, is_causal, scale)
     result = dropout(weights, dropout_p) @ v
     return result if live is None else result * live
+
+
+def _with_live_rows(bias: Value) -> Value:
+    """ONNX Runtime gives zeros for a row of the lowest finite number, where torch attends."""
+    if bias.dtype != DataType.FLOAT16 or is_exact(bias):
+        return above_lowest(bias)
+    # Torch adds in float32, where the scores survive. Softmax ignores a shift of the whole row.
+    peak = op.ReduceMax(bias, [-1]) if rank(bias) else bias
+    return bias - op.Max(peak, float(finfo(bias).min))
 
 
 def _fits_operator(q: Value, k: Value, v: Value, mask: Value | None, scale: Any) -> bool:
