@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,8 @@ import timeit
 from pathlib import Path
 
 import numpy as np
+
+import onnxsmith
 
 PROGRAM = """
 import onnx
@@ -34,12 +37,17 @@ def eager_operator(tool):
     return min(timeit.repeat(lambda: op.Add(x, x), number=100, repeat=10)) / 100
 
 
-def fresh_process(tool):
+def fresh_process(tool, bytecode=True):
     times = []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "program.py").write_text(PROGRAM.format(tool=tool))
-        # An installed package has its bytecode, which the first run here makes for both tools.
-        env = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        if bytecode:  # as an installed package has; the first run here makes it for both tools
+            env = {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        else:  # only onnxsmith goes without, as a checkout may
+            source = Path(onnxsmith.__file__).parent
+            shutil.copytree(source, Path(folder, source.name), ignore=lambda *_: ["__pycache__"])
+            env = {"PYTHONDONTWRITEBYTECODE": "1"}
+        env = os.environ | env
         for _ in range(8):
             start = time.perf_counter()
             subprocess.run([sys.executable, "program.py"], cwd=folder, env=env, check=True)
@@ -47,8 +55,12 @@ def fresh_process(tool):
     return min(times)
 
 
+def no_bytecode(tool):
+    return fresh_process(tool, bytecode=False)
+
+
 if __name__ == "__main__":
     print(f"{'':16}{'onnxsmith':>14}{'onnxscript':>14}{'ratio':>8}")
-    for job in (eager_operator, fresh_process):
+    for job in (eager_operator, fresh_process, no_bytecode):
         ours, theirs = job("onnxsmith"), job("onnxscript")
         print(f"{job.__name__:16}{ours * 1e3:11.3f} ms{theirs * 1e3:11.3f} ms{theirs / ours:7.1f}x")

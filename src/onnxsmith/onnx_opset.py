@@ -9,7 +9,9 @@ all_opsets = {
     for domain, newest in (("", NEWEST_OPSET), ("ai.onnx.ml", defs.onnx_ml_opset_version()))
     for version in range(1, newest + 1)
 }
-globals().update(
-    (f"opset{'_ai_onnx_ml' if domain else ''}{version}", opset)
+_named = {
+    f"opset{'_ai_onnx_ml' if domain else ''}{version}": opset
     for (domain, version), opset in all_opsets.items()
-)
+}
+globals().update(_named)
+__all__ = [*_named]

@@ -167,7 +167,7 @@ def test_other_weights_and_changed_weights(tmp_path):
 def test_meta_weights_can_be_supplied_later():
     real = network()
     program = onnxsmith.export(network().to("meta"), (X,))
-    with pytest.raises(onnxsmith.OnnxsmithError, match="not available"):
+    with pytest.raises(onnxsmith.OnnxsmithError, match=r"(?s)meta device.*apply_weights"):
         program.save(io.BytesIO())
     program.apply_weights(real.state_dict())
     torch.testing.assert_close(program(X)[0], real(X))

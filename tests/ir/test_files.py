@@ -117,8 +117,8 @@ def test_a_failed_trial_leaves_the_destination_alone(tmp_path):
 
 KILLER = """
 import os, sys
-from onnxsmith import ir
-model, folder = ir.load(sys.argv[1]), sys.argv[2]
+from onnxsmith.ir import load, save
+model, folder = load(sys.argv[1]), sys.argv[2]
 for step in range(1, 25):
     if os.fork():
         os.wait()
@@ -128,7 +128,7 @@ for step in range(1, 25):
         if event in ("open", "os.rename", "os.link", "os.remove") and next(events) == step:
             os._exit(1)
     sys.addaudithook(die)
-    ir.save(model, os.path.join(folder, str(step), "m.onnx"), max_shard_bytes=int(sys.argv[3]))
+    save(model, os.path.join(folder, str(step), "m.onnx"), max_shard_bytes=int(sys.argv[3]))
     os._exit(0)
 """
 

@@ -264,3 +264,9 @@ def test_a_long_chain_meets_no_recursion_limit():
     proto = ir.to_proto(copy.deepcopy(ir.Model(graph, opset_imports={"": 20})))
     proto.graph.node.reverse()
     assert len(ir.extract(ir.from_proto(proto)).graph) == 20_000
+
+
+def test_text_and_summary_take_a_proto_too():
+    model = ir.parse('<opset_import: ["": 20]> g (float x) => (float y) { y = Abs(x) }')
+    assert ir.to_text(ir.to_proto(model)) == ir.to_text(model)
+    assert ir.summarize(ir.to_proto(model))["operators"] == {"Abs": 1}

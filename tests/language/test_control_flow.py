@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from language.scripts_kit import assert_same, check, f32, i64, model_for, op_types, run
 
-from onnxsmith import FLOAT, script
+from onnxsmith import FLOAT, ScriptError, script
 from onnxsmith import opset18 as op
 
 VECTORS = [(f32(1, 2, 3),), (f32(-1, 5, 0),), (f32(40, -2, -3),), (f32(0, 0, 0),)]
@@ -245,3 +245,26 @@ def test_a_loop_index_acts_as_a_python_int():
         return x, n
 
     check(f, *COUNTED)
+
+
+def test_a_number_on_one_path_and_a_tensor_on_another_computes_alike():
+    @script
+    def halve(k):
+        return k / 2
+
+    @script
+    def mixed(n):
+        k = n if n > 0 else 7
+        return k // 2, k**2, int(k) / 2, op.CastLike(k, n) / 2, k / (n + 2), op.Div(k, 2)
+
+    model = model_for(mixed, i64(0))
+    for n, want in ((0, [3, 49, 3.5, 3, 3, 3]), (5, [2, 25, 2.5, 2, 0, 2])):
+        assert_same(mixed(i64(n)), want)
+        assert_same(run(model, i64(n)), want)
+
+    @script
+    def passes_it_on(n):
+        return halve(n if n > 0 else 7)
+
+    with pytest.raises(ScriptError, match="Python number on one path"):
+        model_for(passes_it_on, i64(0))

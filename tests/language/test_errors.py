@@ -27,6 +27,21 @@ MISTAKES = [
     ("variable-undefined", "mode = 'a'; if n > 0:; \tmode = 'b'; return x * len(«mode»)"),
     ("side-effect", "ys = []; for i in «range(n)»:; \tys.append(x); return x * len(ys)"),
     ("side-effect", "k = np.ones(3); if «n»:; \tk[0] = 2; return k"),
+    ("side-effect", "if n < 0:; \t«raise ValueError(1)»; return x"),
+    ("value-as-condition", "assert «n > 0»; return x"),
+    ("type-mismatch", "return «x + np.ones(4, 'f')»"),
+    ("type-mismatch", "return «op.MatMul(x, np.ones((4, 2), 'f'))»"),
+    ("type-mismatch", "k = n if n > 0 else 7; return «k / 2»"),
+    ("type-mismatch", "k = 7; if n:; \tk = n; return «(k + 1) / len(x)»"),
+    ("type-mismatch", "k = 7; for i in range(n):; \tk += n; return «k / 2»"),
+    ("type-mismatch", "k = n; for i in range(n):; \tn = «k / 2»; \tk = 7; return n"),
+    ("type-mismatch", "return «2 ** min(n, -1)»"),
+    ("type-mismatch", "k = x if n else 7; return «op.Div(k, 2)»"),
+    ("type-mismatch", "k = n > 1 if n else True; return «~k»"),
+    ("python-error", "return op.Relu(«y»)"),
+    ("python-error", "return «x.sum»()"),
+    ("python-error", "return «np.exp(x)»"),
+    ("python-error", "«a, b» = x, x, x; return a"),
     ("not-a-constant", "return «op.Softmax(x, axis=n)»"),
     ("not-a-constant", "return «np.asarray(x)»"),
     ("not-a-constant", "return «[x for i in range(n)]»"),
@@ -84,3 +99,29 @@ def test_recursion_on_tensors_is_refused():
 def test_a_traced_function_cannot_branch_on_tensors():
     with pytest.raises(ScriptError, match="value-as-condition"):
         onnxsmith.traced(lambda x: x if x == 0 else -x).to_model_proto(io_types=FLOAT)
+
+
+def test_a_failing_kernel_has_a_place():
+    with pytest.raises(onnxsmith.OnnxsmithError, match="runtime-failed") as caught:
+        function("return op.Reshape(x, [7])")(f32(1, 2, 3), i64(1))
+    assert underlined(caught.value) == "op.Reshape(x, [7])"
+
+
+def test_the_scripts_own_exception_is_left_alone():
+    with pytest.raises(KeyError):
+        function("if len(x) == 3:; \traise KeyError(1); return x").to_model_proto()
+    with pytest.raises(KeyError):
+        function("if n:; \traise KeyError(1); return x")(f32(1, 2, 3), i64(1))
+
+
+def test_sizes_may_clash_in_a_branch_that_is_not_taken():
+    model = function("return x + np.ones(4, 'f') if n else x").to_model_proto()
+    assert model.graph.node[-1].op_type == "If"
+
+
+@pytest.mark.parametrize(
+    "options", [{"opset_version": 999}, {"io_types": float}, {"input_types": FLOAT}]
+)
+def test_wrong_model_options(options):
+    with pytest.raises(ScriptError, match="bad-signature"):
+        function("return -x").to_model_proto(**options)

@@ -1,4 +1,5 @@
 import inspect
+import pickle
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -7,6 +8,7 @@ import onnx
 import pytest
 from language.scripts_kit import assert_same, check, f32, i64, op_types, run, run_cell, session
 
+import onnxsmith
 from onnxsmith import (
     BOOL,
     DOUBLE,
@@ -313,3 +315,35 @@ def test_an_optional_input_is_tested_with_is_none():
 def test_attributes_act_as_the_python_values_that_they_are(use):
     g = script(run_cell(f"def g(x, k: int, flag: bool):\n return x * ({use})", f"<{use}>")["g"])
     check(script(lambda x: g(x, 3, True)), (f32(1, 2),), want=lambda x: x * 2)
+
+
+def test_a_list_is_returned_as_the_sequence_that_is_declared():
+    @script
+    def pair(x: FLOAT[2]) -> Sequence[FLOAT[2]]:
+        return [x, -x]
+
+    assert_same(pair(f32(1, 2)), [[1, 2], [-1, -2]])
+    assert_same(run(pair.to_model_proto(), f32(1, 2))[0], [[1, 2], [-1, -2]])
+
+
+@script
+def at_module_level(x: FLOAT[2]):
+    return -x
+
+
+def test_a_script_is_pickled_by_name():
+    assert pickle.loads(pickle.dumps(at_module_level)) is at_module_level
+
+
+def test_other_names_of_onnxscript(tmp_path):
+    negated = onnxsmith.values.TracedOnnxFunction(op, lambda x: -x)
+    assert_same(negated(onnxsmith.tensor.Tensor(f32(1, 2))), f32(-1, -2))
+    (tmp_path / "w.bin").write_bytes(b"skip" + f32(3, 4).tobytes())
+    weight = onnxsmith.external_tensor("w", FLOAT.dtype, [2], "w.bin", offset=4, length=8)
+
+    @script
+    def shifted(x: FLOAT[2]):
+        return x + op.Constant(value=weight)
+
+    onnx.save(shifted.to_model_proto(), tmp_path / "m.onnx")
+    assert_same(run(onnx.load(tmp_path / "m.onnx"), f32(1, 2)), f32(4, 6))

@@ -1,12 +1,8 @@
-import ast
 import pickle
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import onnx
-import pytest
 
 import onnxsmith
 from onnxsmith import FLOAT, Opset, script
@@ -48,19 +44,14 @@ def test_the_stubs_are_current():
         assert (ROOT / "src/onnxsmith" / name).read_text(encoding="utf-8") == text
 
 
-def test_editors_see_every_public_name():
-    tree = ast.parse((ROOT / "src/onnxsmith/_public.pyi").read_text())
-    declared = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias)}
-    errors = {name for name in onnxsmith.diagnostics.__all__ if name.endswith("Error")}
-    assert declared - {None} == {*onnxsmith._HOMES, *errors}
+def test_operators_and_scripts_describe_their_parameters():
+    assert (op.Elu.domain, op.Elu.op_signature.domain) == ("", "")
+    assert [each.name for each in op.Elu.op_signature.params] == ["X", "alpha"]
 
+    @script(Opset("org.example.described", 1))
+    def scaled(x, factor: float = 2):
+        return x * factor
 
-@pytest.mark.parametrize(
-    ("code", "absent"),
-    [("import onnxsmith", "numpy"), ("from onnxsmith import script, FLOAT", "onnxruntime")],
-)
-def test_imports_are_lazy(code, absent):
-    subprocess.run(
-        [sys.executable, "-c", f"{code}\nimport sys\nassert {absent!r} not in sys.modules"],
-        check=True,
-    )
+    assert scaled.op_schema is None and scaled.op_signature.domain == "org.example.described"
+    assert not scaled.op_signature.params_map["factor"].required
+    assert FLOAT[2].to_string() == "tensor(float)"

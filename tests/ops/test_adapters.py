@@ -9,6 +9,8 @@ from onnx.reference import ReferenceEvaluator
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ops import adapters, op
+from onnxsmith.ops.adapters.call import DOWNGRADES, UPGRADES
+from onnxsmith.ops.builder import ONLY_WIDENED
 
 INTS = np.array([[-128, -5, -1, 0], [1, 6, 77, 127]])
 
@@ -211,3 +213,7 @@ def test_the_modern_view_of_old_nodes():
     assert unsqueeze.attributes == {"axes": [0, -1]}
     assert adapters.modern(flattening, 11) is None
     assert adapters.modern(plain, 11)[1] == {"axis": 2}
+
+
+def test_operators_that_skip_the_adapters_have_none():
+    assert not ONLY_WIDENED & {name for name, _ in (*UPGRADES, *DOWNGRADES)}

@@ -5,9 +5,11 @@ from __future__ import annotations
 import io
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
+from onnxsmith import __version__
 from onnxsmith.diagnostics import OnnxsmithError
 
 COMMANDS = ("export", "optimize", "compare", "inspect", "decompile", "explain")
@@ -21,6 +23,15 @@ app = typer.Typer(
 )
 for name in COMMANDS:
     app.command(name)(import_module(f"onnxsmith.cli.{name}").command)
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        print(f"onnxsmith {__version__}")
+        raise typer.Exit
 
 
 def main() -> None:

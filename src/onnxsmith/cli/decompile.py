@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from onnxsmith.cli.shared import ReportOption, running
+
 
 def command(
     model: Annotated[Path, typer.Argument(help="The ONNX file.")],
@@ -21,10 +23,12 @@ def command(
             "By default it is printed, and reads them from the model.",
         ),
     ] = None,
+    report: ReportOption = None,
 ) -> None:
     """Turn a model into a Python script that builds it."""
     from onnxsmith.language import decompile
 
-    source = decompile(model, output)
+    with running(f"decompile {model.name}", report):
+        source = decompile(model, output)
     if output is None:
         sys.stdout.buffer.write(source.encode())  # Python reads source as UTF-8, on every system

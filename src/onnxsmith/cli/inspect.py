@@ -8,17 +8,22 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxsmith.cli.shared import print_table
+from onnxsmith import diagnostics
+from onnxsmith.cli.shared import ReportOption, print_table, running
 
 
 def command(
     model: Annotated[Path, typer.Argument(help="An ONNX model, of any size.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    report: ReportOption = None,
 ) -> None:
     """Show a model's inputs, outputs, operators and sizes, without reading its weights."""
     from onnxsmith import ir
 
-    summary = ir.summarize(ir.load(model))
+    with running(f"inspect {model.name}", report):
+        summary = ir.summarize(ir.load(model))
+        for name, times in summary["operators"].items():
+            diagnostics.count("operators", name, times)
     summary["file_bytes"] = model.stat().st_size
     if as_json:
         print(json.dumps(summary, indent=2))

@@ -55,8 +55,6 @@ def command(
     from onnxsmith.optimizer import optimize
     from onnxsmith.optimizer.deployment import check_deployment
     from onnxsmith.optimizer.interface import fix_input_shapes
-    from onnxsmith.optimizer.precision import reduce_precision
-    from onnxsmith.verifier import measure_drift
 
     shapes = dict(map(_input_shape, input_shape or ()))
     options: dict[str, Any] = {
@@ -75,6 +73,9 @@ def command(
             model = optimize(ir.clone(original), **options)
         verdict, drift = _UNVERIFIED, None
         if precision:
+            from onnxsmith.optimizer.precision import reduce_precision
+            from onnxsmith.verifier import measure_drift
+
             verdict = _verify(original, model, inputs, options) if verify else verdict
             reduce_precision(model, precision, target)
         before, after = ir.summarize(original), ir.summarize(model)
@@ -126,7 +127,8 @@ def _verify(
             raise
         reason = f"the original could not be run: {error.diagnostics[0].message}"
         fix = "if it needs particular inputs, give them with --inputs"
-        diagnostics.report("original-not-runnable", reason, level=Level.WARNING, fix=fix)
+        advice = error.diagnostics[0].fix if error.code == "no-kernel" else fix
+        diagnostics.report("original-not-runnable", reason, level=Level.WARNING, fix=advice)
         return _UNVERIFIED
     if not verification:
         with diagnostics.stage("find the rule at fault"):

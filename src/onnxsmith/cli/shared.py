@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from onnxsmith.diagnostics import Context, Level, reporting
+from onnxsmith.diagnostics.diagnostic import printable
 
 if TYPE_CHECKING:
     from onnxsmith.ir import Model
@@ -73,6 +74,6 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
     table = Table(*(Column(name, overflow="fold") for name in headers), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     width = None if sys.stdout.isatty() else 10_000  # piped lines are never wrapped
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)

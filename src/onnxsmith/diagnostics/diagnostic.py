@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import enum
 import linecache
-import logging
 import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
 MAX_SOURCE_WIDTH = 160
 
-# Names from a model file must not be able to drive the terminal.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
 
 
+def printable(text: str) -> str:
+    """Names from a model file must not be able to drive the terminal."""
+    return text.translate(_CONTROLS)
+
+
 class Level(enum.IntEnum):
-    DEBUG = logging.DEBUG
-    NOTE = logging.INFO
-    WARNING = logging.WARNING
-    ERROR = logging.ERROR
+    """The numbers are those of `logging`, where a note is INFO."""
+
+    DEBUG = 10
+    NOTE = 20
+    WARNING = 30
+    ERROR = 40
 
 
 class Location(NamedTuple):
@@ -79,4 +84,4 @@ class Diagnostic:
             lines += [f"  {module}" for module in inside]
         if self.fix:
             lines.append(f"  fix: {self.fix}")
-        return "\n".join(line.replace("\n", "\n    ") for line in lines).translate(_CONTROLS)
+        return printable("\n".join(line.replace("\n", "\n    ") for line in lines))

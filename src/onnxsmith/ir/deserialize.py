@@ -40,7 +40,8 @@ def from_proto(proto: Any, base_dir: str | PathLike[str] | None = None) -> Any:
         onnx.TypeProto: read_type,
     }
     if type(proto) not in readers:
-        raise TypeError(f"expected an ONNX protobuf message, got {type(proto).__name__}")
+        kinds = ", ".join(kind.__name__ for kind in readers)
+        raise TypeError(f"expected one of {kinds}, got {type(proto).__name__}")
     return readers[type(proto)](proto)
 
 

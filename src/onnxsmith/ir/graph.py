@@ -31,7 +31,7 @@ class Graph(Body, _Container):
     is merely used needs no entry. `owner` is the node that holds this graph as an attribute.
     """
 
-    __slots__ = ("_length", "_outputs", "_ring", "initializers", "inputs", "name")
+    __slots__ = ("_length", "_outputs", "_places", "_ring", "initializers", "inputs", "name")
 
     def __init__(
         self,
@@ -47,27 +47,29 @@ class Graph(Body, _Container):
         self._ring = Node("", "", num_outputs=0)  # stands before the first node and after the last
         self._ring._next = self._ring._previous = self._ring
         self._length = 0
-        self._outputs: tuple[Value, ...] = ()
+        # Where each output stands, so that adding or replacing one need not visit the others.
+        self._places: dict[Value, list[int]] = {}
+        self._outputs: list[Value] | tuple[Value, ...] = ()  # a list while it is being edited
         self.extend(nodes)
         self.outputs = tuple(outputs)
 
     @property
     def outputs(self) -> tuple[Value, ...]:
+        self._outputs = tuple(self._outputs)
         return self._outputs
 
     @outputs.setter
     def outputs(self, values: Sequence[Value]) -> None:
-        for value in self._outputs:
-            value._output_of = tuple(graph for graph in value._output_of if graph is not self)
-        self._outputs = tuple(values)
-        for value in self._outputs:
-            value._output_of += (self,)
+        for value in list(self._places):
+            self._release_output(value)
+        self._outputs = []
+        for place, value in enumerate(values):
+            self._put_output(place, value)
 
     def add_output(self, value: Value, name: str | None = None) -> Value:
         """Add an output. It goes through an Identity unless a node here makes it for no other."""
         output = self._claim(value, name)
-        output._output_of += (self,)
-        self._outputs += (output,)
+        self._put_output(len(self._outputs), output)
         return output
 
     def __len__(self) -> int:
@@ -142,10 +144,14 @@ class Graph(Body, _Container):
             raise GraphError("invalid-edit", f"the node {node} is still in use", node=node)
         self.take(node).set_inputs(())
         for subgraph in node.subgraphs:
-            for graph in subgraph.all_graphs():
-                graph.outputs = ()
-            for inner in subgraph.all_nodes():
-                inner.set_inputs(())
+            subgraph.discard()
+
+    def discard(self) -> None:
+        """Give up this graph, so that it stops being a user of outer values and constants."""
+        for graph in self.all_graphs():
+            graph.outputs = ()
+        for node in self.all_nodes():
+            node.set_inputs(())
 
     def sort(self) -> None:
         """Put each node after those it depends on, in subgraphs too, moving as few as it can."""
@@ -200,12 +206,19 @@ class Graph(Body, _Container):
             heir._notes = old._notes
         if heir.type is None or (heir.shape is None and old.shape is not None):
             heir.type = old.type
-        outputs = list(self._outputs)  # the setter would visit every output, each time
-        for _ in range(old._output_of.count(self)):
-            outputs[outputs.index(old)] = heir
-            heir._output_of += (self,)
-        old._output_of = tuple(graph for graph in old._output_of if graph is not self)
-        self._outputs = tuple(outputs)
+        for place in self._release_output(old):
+            self._put_output(place, heir)
+
+    def _put_output(self, place: int, value: Value) -> None:
+        if not isinstance(self._outputs, list):
+            self._outputs = list(self._outputs)
+        self._outputs[place : place + 1] = [value]
+        self._places.setdefault(value, []).append(place)
+        value._output_of += (self,)
+
+    def _release_output(self, value: Value) -> list[int]:
+        value._output_of = tuple(graph for graph in value._output_of if graph is not self)
+        return self._places.pop(value)
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {self._length} nodes)"

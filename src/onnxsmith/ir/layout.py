@@ -12,7 +12,7 @@ from onnxsmith.ir.dtypes import DataType
 from onnxsmith.ir.graph import Model
 from onnxsmith.ir.limits import MAX_PROTO_BYTES
 from onnxsmith.ir.serialize import Writer
-from onnxsmith.ir.stored import StoredTensor, missing_weights
+from onnxsmith.ir.stored import StoredTensor
 from onnxsmith.ir.streaming import Piece
 from onnxsmith.ir.tensors import Tensor
 
@@ -42,8 +42,7 @@ class Layout(Writer):
         self.proto = self.model(model)
 
     def copies(self, source: StoredTensor) -> bool:
-        if not source.available:
-            raise missing_weights(source)
+        source.require_available()
         if small := source.nbytes < wire.LARGE:
             source.check()
         return small and source.region is None
@@ -52,8 +51,7 @@ class Layout(Writer):
         if source.nbytes < wire.LARGE:
             super().payload(source, proto, weight)
             return
-        if not source.available:
-            raise missing_weights(source)
+        source.require_available()
         proto.raw_data = len(self._payloads).to_bytes(wire.LARGE, "little")
         # Shape inference reads lists such as Split's sizes, and cannot read external data.
         sizes = source.dtype is DataType.INT64 and len(source.shape) == 1 and source.size <= 8192

@@ -82,12 +82,12 @@ def _saving(
         pieces = layout.model_file(names)
     if pieces is None:
         raise _too_large("save it as an .onnx file with external data")
-    with _writing(path):
+    with writing(path):
         folder = Path(tempfile.mkdtemp(".tmp", ".onnxsmith-", None if stream else path.parent))
     try:
         made = folder / path.name
         trial = made.with_suffix(".onnx") if form else made
-        with _writing(path):
+        with writing(path):
             for name, shard in zip(names, layout.shards):
                 _write_file(shard, folder / name, like=path)
             if runnable or not form:
@@ -95,7 +95,7 @@ def _saving(
             if form:
                 _write_file([memoryview(format_model(model, form))], made, like=path)
         yield trial
-        with _writing(path):
+        with writing(path):
             if stream:
                 with made.open("rb") as file, path.open("wb") as target:
                     shutil.copyfileobj(file, target)
@@ -172,7 +172,8 @@ def _too_large(fix: str | None) -> ModelFileError:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: str | PathLike[str]) -> Iterator[None]:
+    """Turn a failure to write `path` into an error that names it."""
     try:
         yield
     except OSError as error:

@@ -40,6 +40,15 @@ class StoredTensor(Tensor):
         array.flags.writeable = False
         return array
 
+    def require_available(self) -> None:
+        if not self.available:
+            file = {entry.key: entry.value for entry in self.proto.external_data}.get("location")
+            raise ModelFileError(
+                "missing-weights",
+                f"the tensor {self.proto.name!r} lies in the file {file!r}, which was not found",
+                fix="put that file beside the model, and load the model by its path",
+            )
+
     def is_raw(self) -> bool:
         return self.proto.data_location == TensorProto.EXTERNAL or self.proto.HasField("raw_data")
 
@@ -51,8 +60,7 @@ class StoredTensor(Tensor):
             _ = self._raw() if self.is_raw() else self._entries()
 
     def _raw(self) -> bytes | memoryview:
-        if not self.available:
-            raise missing_weights(self)
+        self.require_available()
         data = self.proto.raw_data if self.region is None else self.region.view()
         if self.dtype is DataType.STRING:
             raise GraphError("invalid-model", f"the strings {self.proto.name!r} are stored raw")
@@ -113,25 +121,13 @@ def stored_bytes(tensor: Tensor) -> Iterator[Array]:
     if isinstance(tensor, StoredTensor) and tensor.is_raw():
         yield from blocks_of(np.frombuffer(tensor._raw(), np.uint8))
         return
-    if not tensor.available:
-        raise missing_weights(tensor)
+    tensor.require_available()
     length = 0
     for block in pack(tensor.blocks(), tensor.dtype):
         length += block.size
         yield block
     if length != tensor.nbytes:
         raise GraphError("invalid-model", f"{tensor!r} gave {length} bytes, not {tensor.nbytes}")
-
-
-def missing_weights(tensor: Tensor) -> ModelFileError:
-    if not isinstance(tensor, StoredTensor):
-        return ModelFileError("missing-weights", f"the elements of {tensor!r} are not available")
-    location = {entry.key: entry.value for entry in tensor.proto.external_data}.get("location")
-    return ModelFileError(
-        "missing-weights",
-        f"the tensor {tensor.proto.name!r} lies in the file {location!r}, which was not found",
-        fix="put that file beside the model, and load the model by its path",
-    )
 
 
 def element_type(number: int) -> DataType:

@@ -7,10 +7,12 @@ from typing import Any
 
 from onnxsmith.ir.graph import Model
 from onnxsmith.ir.node import Value
+from onnxsmith.ir.passes import takes_model
 from onnxsmith.ir.stored import SparseTensor
 from onnxsmith.ir.tensors import Tensor
 
 
+@takes_model
 def summarize(model: Model) -> dict[str, Any]:
     """Inputs, outputs, operators and weights, as plain data. Subgraphs and functions count too."""
     operators: Counter[str] = Counter()

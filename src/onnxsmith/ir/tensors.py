@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxsmith.diagnostics import ModelFileError
 from onnxsmith.ir.dtypes import DataType
 from onnxsmith.ir.types import TensorType
 
@@ -29,6 +30,11 @@ class Tensor(ABC):
     @abstractmethod
     def numpy(self) -> Array:
         """The elements. This is a view where it can be, so never write to it."""
+
+    def require_available(self) -> None:
+        """Raise unless there are elements. A subclass can say better why they are missing."""
+        if not self.available:
+            raise ModelFileError("missing-weights", f"the elements of {self!r} are not available")
 
     @property
     def size(self) -> int:
@@ -79,6 +85,11 @@ class LazyTensor(Tensor):
         self.function, self.sources, self.rowwise = function, tuple(sources), rowwise
         self.dtype, self.shape = dtype, tuple(shape)
         self.available = all(source.available for source in sources)
+
+    def require_available(self) -> None:
+        if not self.available:
+            for source in self.sources:
+                source.require_available()
 
     def numpy(self) -> Array:
         return self._compute([source.numpy() for source in self.sources])

@@ -14,6 +14,7 @@ from google.protobuf import json_format, text_format
 from onnxsmith.diagnostics import GraphError
 from onnxsmith.ir.deserialize import from_proto
 from onnxsmith.ir.graph import Function, Graph, Model
+from onnxsmith.ir.passes import as_model
 from onnxsmith.ir.serialize import Writer, to_proto
 from onnxsmith.ir.stored import SparseTensor, StoredTensor, stored_bytes
 from onnxsmith.ir.tensors import Tensor
@@ -32,8 +33,10 @@ def parse(text: str) -> Model:
     return from_proto(parse_proto(text, "onnxtxt"))
 
 
-def to_text(source: Model | Function | Graph) -> str:
+def to_text(source: Model | Function | Graph | onnx.ModelProto) -> str:
     """ONNX's text syntax, with every weight. It has no sparse tensors, and drops most metadata."""
+    if isinstance(source, onnx.ModelProto):
+        source = as_model(source)
     text = onnx.printer.to_text(_TextWriter().write(source))
     return _DISGUISED.sub(r"\2\1{\3}", text) if _MARK in text else text
 

@@ -1,18 +1,5 @@
 """ONNX functions and models in ordinary Python, and back."""
 
-from onnxsmith.language.builder import ModelBuilder
-from onnxsmith.language.decompiler import decompile
-from onnxsmith.language.foreign import call_function
-from onnxsmith.language.function import OnnxFunction, graph, script, traced
-from onnxsmith.language.weights import load_weights
+from onnxsmith._lazy import lazy_names
 
-__all__ = [
-    "ModelBuilder",
-    "OnnxFunction",
-    "call_function",
-    "decompile",
-    "graph",
-    "load_weights",
-    "script",
-    "traced",
-]
+__getattr__, __dir__, __all__ = lazy_names(__name__)

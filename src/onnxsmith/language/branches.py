@@ -12,7 +12,7 @@ from onnxsmith.ir import DataType, Value
 from onnxsmith.ir.backend import Comparable
 from onnxsmith.language import trees
 from onnxsmith.language.statements import RESULT
-from onnxsmith.language.tracer import Tensor, Tracer, current_tracer
+from onnxsmith.language.tracer import Tensor, Tracer, can_be_int, current_tracer
 from onnxsmith.language.variables import (
     Mismatch,
     Scope,
@@ -20,7 +20,6 @@ from onnxsmith.language.variables import (
     common_type,
     converted,
     describe,
-    discard,
     outer_peer,
     placeholder,
     require_tensors,
@@ -58,7 +57,7 @@ class _If:
     def __init__(self, test: Tensor) -> None:
         self.tracer, self.test = current_tracer(), condition(test)
         self.arms = self.tracer.nested("then"), self.tracer.nested("else")
-        self._outputs: dict[tuple[Value, Value, bool], Tensor] = {}
+        self._outputs: dict[tuple[Value, Value, bool, bool], Tensor] = {}
 
     def join(self, a: Any, b: Any) -> Any:
         """What is `a` after the first arm and `b` after the second. Either may be `_UNSET`."""
@@ -77,7 +76,7 @@ class _If:
         graphs = [arm.builder.graph for arm in self.arms]
         if not self._outputs:
             for graph in graphs:
-                discard(graph)
+                graph.discard()
             return
         for pair in self._outputs:
             for graph, value in zip(graphs, pair[:2]):
@@ -106,10 +105,10 @@ class _If:
         if isinstance(like, Value):
             like = outer_peer(like, self.arms[tensors[0].weak])
         values = [converted(arm, tensor, like) for arm, tensor in zip(self.arms, tensors)]
-        return *values, all(tensor.weak for tensor in tensors)
+        return *values, all(tensor.weak for tensor in tensors), any(map(can_be_int, tensors))
 
-    def _output(self, a: Value, b: Value, weak: bool) -> Tensor:
-        return self._outputs.setdefault((a, b, weak), Tensor(self.tracer, a, weak))
+    def _output(self, a: Value, b: Value, weak: bool, mixed: bool) -> Tensor:
+        return self._outputs.setdefault((a, b, weak, mixed), Tensor(self.tracer, a, weak, mixed))
 
 
 def branch(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any], scope: Any) -> None:
@@ -211,7 +210,7 @@ def _logical(left: Any, right: Callable[[], Any], is_and: bool) -> Any:
     other = _run(arm, right)
     graph, boolean = arm.builder.graph, left.value.dtype == DataType.BOOL
     if boolean and type(other) is bool:
-        discard(graph)
+        graph.discard()
         return left if other == is_and else other
     if type(other) is Tensor and other._value.dtype == DataType.BOOL:
         left = Tensor(node.tracer, node.test, left.weak)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,8 @@ from onnxsmith.ir import Graph, Origin, Value
 from onnxsmith.language import types
 from onnxsmith.language.calls import prune
 from onnxsmith.language.tracer import Build, Tensor, Tracer
-from onnxsmith.ops import GraphBuilder, Opset, op
+from onnxsmith.ops import GraphBuilder, Op, Opset, op
+from onnxsmith.ops.inference import facts
 from onnxsmith.ops.inference.control import assign, map_sizes
 
 DEFAULT_OPSET = 20
@@ -27,7 +28,10 @@ class ModelBuilder(Tracer):
     """Inside `with builder:`, operators and scripts add their nodes to one graph."""
 
     def __init__(self, opset: Opset | int = DEFAULT_OPSET, name: str = "main") -> None:
-        version = opset if isinstance(opset, int) else opset.version
+        version = opset.version if isinstance(opset, Opset) else opset
+        if version not in range(1, ops.NEWEST_OPSET + 1):
+            message = f"the opset must be from 1 to {ops.NEWEST_OPSET}, not {version!r}"
+            raise ScriptError("bad-signature", message)
         super().__init__(GraphBuilder(Graph(name=name), {"": version}), Build(functions={}))
         self._is_subgraph = False
 
@@ -38,6 +42,18 @@ class ModelBuilder(Tracer):
     @property
     def is_open(self) -> bool:
         return not self._is_subgraph or super().is_open
+
+    def call(
+        self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
+    ) -> Sequence[Tensor]:
+        if operator.takes_graphs:
+            return super().call(operator, inputs, attributes, outputs)
+        with self._checking_sizes(equal_too=operator.name in ("Gemm", "MatMul")):
+            return super().call(operator, inputs, attributes, outputs)
+
+    def operator(self, name: str, *operands: Any) -> Tensor:
+        with self._checking_sizes(equal_too=name == "matmul"):
+            return super().operator(name, *operands)
 
     def input(self, name: str, type: Any = None, *, default: Any = None) -> Tensor:
         """Add an input of a type such as `FLOAT["n", 3]`. One with a `default` may be left out."""
@@ -130,6 +146,18 @@ class ModelBuilder(Tracer):
 
     def to_model_proto(self, **options: Any) -> onnx.ModelProto:
         return ir.to_proto(self.to_model(**options))
+
+    @contextmanager
+    def _checking_sizes(self, equal_too: bool) -> Iterator[None]:
+        """Refuse static sizes that do not broadcast. A subgraph may have them, and never run."""
+        with facts.listening() as heard:
+            yield
+        if self._is_subgraph or self.builder.opset_version < 7:  # which broadcasts otherwise
+            return
+        for left, right, broadcast in heard:
+            if type(left) is type(right) is int and (broadcast or equal_too):
+                message = f"the operands' shapes do not fit: a size of {left} meets one of {right}"
+                raise ScriptError("type-mismatch", message)
 
     def _require_free(self, name: str) -> None:
         if any(value.name == name for value in (*self.graph.inputs, *self.graph.outputs)):

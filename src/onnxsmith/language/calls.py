@@ -26,7 +26,6 @@ from onnxsmith.language.tracer import (
     body,
     current_tracer,
 )
-from onnxsmith.language.variables import discard
 from onnxsmith.ops import GraphBuilder, Op, op
 from onnxsmith.ops.eager import Eager, EagerTensor, from_arrays, to_arrays
 from onnxsmith.ops.evaluators import ArrayList
@@ -91,7 +90,7 @@ def call_in_graph(function: OnnxFunction, tracer: Tracer, arguments: inspect.Bou
     inline = dataclasses.replace(tracer.build, functions=None)
     with Tracer(tracer.builder.subgraph(), inline) as scratch:
         result = run_inline(function, scratch, arguments)
-    discard(scratch.builder.graph)
+    scratch.builder.graph.discard()
     typed = trees.leaves(result)
     if len(typed) != len(shared.graph.outputs):
         return run_inline(function, tracer, arguments)
@@ -123,7 +122,7 @@ def build_function(function: OnnxFunction, imports: dict[str, int], build: Build
             graph.add_output(tracer.settled(tensor), name)
     prune(graph)
     if any(value.const_value is None for value in graph.captured()):
-        discard(graph)
+        graph.discard()
         message = f"{function.name} reads tensors of an enclosing function, which ONNX cannot"
         raise ScriptError("bad-signature", message, location=function.location)
     defaults = {x.name: attribute_value(x, x.default) for x in signature.attributes}
@@ -212,7 +211,7 @@ _UNFINISHED = ir.Function("", "", Graph(), opset_imports={})
 
 
 def _fits(parameter: Parameter, given: Any) -> bool:
-    if type(given) is not Tensor or given.weak:
+    if type(given) is not Tensor or given.weak or given.mixed:
         return False
     if not isinstance(given.value.type, ir.TensorType | None):  # the body took it for a tensor
         return isinstance(parameter.type, ir.SequenceType)
@@ -238,7 +237,7 @@ def _coerce(
             )
             dtype = next(filter(None, map(_known_dtype, peers)), None)
         is_vector = isinstance(data, list) and not function.is_traced
-        if type(data) is Tensor and data.weak and dtype:
+        if type(data) is Tensor and (data.weak or data.mixed) and dtype:
             given[parameter.name] = Tensor(tracer := current_tracer(), tracer.settled(data, dtype))
         elif _is_numbers(data) and not parameter.variadic and (dtype or is_vector):
             given[parameter.name] = tensor(data, dtype)
@@ -274,6 +273,8 @@ def _results(
     if result is None:
         message = f"{function.name} returns nothing"
         raise ScriptError("missing-return", message, location=function.location)
+    if type(result) is list and result and function.signature.returns_sequence:
+        result = op.SequenceConstruct(*result)
     if isinstance(result, list) and _is_numbers(result):
         return tensor(result, function.signature.output_dtype(0))
     made = []

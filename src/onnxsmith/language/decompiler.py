@@ -11,8 +11,9 @@ from typing import Any
 import onnx
 
 from onnxsmith import ir, ops
-from onnxsmith.diagnostics import ScriptError
+from onnxsmith.diagnostics import ModelFileError, ScriptError
 from onnxsmith.ir import AttributeType, DataType, Graph, Node, RefAttr, Value
+from onnxsmith.ir.saving import writing
 from onnxsmith.language import spelling, types
 from onnxsmith.language.builder import DEFAULT_OPSET
 from onnxsmith.language.spelling import plain
@@ -55,7 +56,8 @@ def decompile(
             message = "the model's weights are too large to be spelled out in source"
             raise ScriptError("cannot-decompile", message, fix="pass a path to write the script to")
         return _Module(model, weights if home else {}, plain(str(home))).source()
-    path = Path(path)
+    if (path := Path(path)).is_dir():
+        raise ModelFileError("file-access", f"cannot write {path}: it is a folder")
     store = path.with_suffix(".weights.onnx")
     if home in (path.resolve(), store.resolve()):
         raise ScriptError("cannot-decompile", f"the script would overwrite the model {home}")
@@ -66,10 +68,8 @@ def decompile(
         ir.save(
             ir.Model(holder, opset_imports=model.opset_imports, ir_version=model.ir_version), store
         )
-    try:
+    with writing(path):
         path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise ScriptError("cannot-decompile", f"cannot write {path}: {error.strerror}") from None
     return text
 
 

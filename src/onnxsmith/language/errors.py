@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import dis
 import itertools
 import os
 import re
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import CodeType
+from types import CodeType, TracebackType
 from typing import Any
 
-from onnxsmith.diagnostics import BuildError, GraphError, Location, ScriptError
+from onnxsmith.diagnostics import BuildError, GraphError, Location, OnnxsmithError, ScriptError
 from onnxsmith.ops import Opset
 from onnxsmith.ops.frames import current_line
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "onnx", "onnxsmith", "torch"} - {"__main__"}
+_MISTAKES = (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
+_RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 def is_ours(code: CodeType) -> bool:
@@ -43,25 +45,39 @@ def located(lost: Mapping[str, str]) -> Iterator[None]:
     """Turn mistakes into `ScriptError`s. `lost` says why control flow left a variable unset."""
     try:
         yield
-    except ScriptError as error:
-        error.diagnostics[0].location = error.diagnostics[0].location or _place(error)
-        raise
     except (BuildError, GraphError) as error:
         found = error.diagnostics[0]
         raise _at(error, error.code, found.message, found.fix) from None
-    except NameError as error:
-        name = re.search(r"'(\w+)'", str(error))
-        if name is None or name[1] not in lost:
-            raise
-        fix = "give it a value of one type on every path, or before the statement"
-        raise _at(error, "variable-undefined", f"{name[1]} {lost[name[1]]}", fix) from None
+    except OnnxsmithError as error:
+        error.diagnostics[0].location = error.diagnostics[0].location or _place(error)
+        raise
     except RecursionError as error:
         message = "the script calls itself without end: both sides of a condition are built"
         raise _at(error, "limit-exceeded", message, "write it as a loop") from None
-    except AttributeError as error:
-        if not isinstance(error.obj, Opset):
+    except _MISTAKES as error:
+        if type(error).__module__ != "builtins" or _is_deliberate(error):
             raise
-        raise _at(error, "bad-operator-call", str(error), None) from None
+        name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+        if name and name[1] in lost:
+            fix = "give it a value of one type on every path, or before the statement"
+            raise _at(error, "variable-undefined", f"{name[1]} {lost[name[1]]}", fix) from None
+        if isinstance(error, AttributeError) and isinstance(error.obj, Opset):
+            raise _at(error, "bad-operator-call", str(error), None) from None
+        if _place(error) is None:
+            raise
+        raise _at(error, "python-error", f"{type(error).__name__}: {error}", None) from error
+
+
+@contextmanager
+def refusing_raise() -> Iterator[None]:
+    """For a block that the model may skip: its `raise` would not wait for the condition."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_deliberate(error):
+            raise
+        message = f"a model cannot raise, and this raises {type(error).__name__} on some inputs"
+        raise _at(error, "side-effect", message, "return a flag instead") from error
 
 
 def _at(cause: Exception, code: str, message: str, fix: str | None) -> BaseException:
@@ -69,16 +85,24 @@ def _at(cause: Exception, code: str, message: str, fix: str | None) -> BaseExcep
     return made.with_traceback(cause.__traceback__)
 
 
+def _users_last_step(error: Exception) -> TracebackType | None:
+    found, entry = None, error.__traceback__
+    while entry is not None:
+        found = found if is_library(entry.tb_frame.f_globals) else entry
+        entry = entry.tb_next
+    return found
+
+
+def _is_deliberate(error: Exception) -> bool:
+    """Whether the user's own `raise` or `assert` raised it."""
+    step = None if isinstance(error, OnnxsmithError) else _users_last_step(error)
+    return step is not None and step.tb_frame.f_code.co_code[step.tb_lasti] == _RAISE
+
+
 def _place(error: Exception) -> Location | None:
     """The innermost expression of the user's that was running."""
-    place, entry = None, error.__traceback__
-    for frame, line in traceback.walk_tb(entry):
-        assert entry is not None
-        code = frame.f_code
-        if not is_library(frame.f_globals):
-            _, last, start, end = next(
-                itertools.islice(code.co_positions(), entry.tb_lasti // 2, None)
-            )
-            place = Location(code.co_filename, line, start, end if last == line else None)
-        entry = entry.tb_next
-    return place
+    if (step := _users_last_step(error)) is None:
+        return None
+    code, line = step.tb_frame.f_code, step.tb_lineno
+    _, last, start, end = next(itertools.islice(code.co_positions(), step.tb_lasti // 2, None))
+    return Location(code.co_filename, line, start, end if last == line else None)

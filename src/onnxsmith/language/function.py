@@ -30,6 +30,8 @@ class OnnxFunction:
     Called with arrays, it runs eagerly. Called while a graph is built, it adds to that graph.
     """
 
+    op_schema = None  # only ONNX's own operators have one
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -55,7 +57,7 @@ class OnnxFunction:
 
     @functools.cached_property
     def op_signature(self) -> OpSignature:
-        return self.signature.for_operator(self.name, self.opset.version)
+        return self.signature.for_operator(self.name, self.opset)
 
     @property
     def domain(self) -> str:
@@ -145,8 +147,18 @@ class OnnxFunction:
         items = value.elts if isinstance(value, ast.Tuple) else [value]
         return [item.id if isinstance(item, ast.Name) else None for item in items]
 
+    def __reduce__(self) -> str:
+        return self.function.__qualname__  # by name, as Python pickles and copies a function
+
     def __repr__(self) -> str:
         return f"<OnnxFunction {self.opset.domain}::{self.name}{self.signature.python}>"
+
+
+class TracedOnnxFunction(OnnxFunction):
+    """onnxscript's spelling of `traced(opset)(func)`."""
+
+    def __init__(self, opset: Opset, func: Callable[..., Any]) -> None:
+        super().__init__(func, opset, is_traced=True)
 
 
 def _defining_names() -> Mapping[str, Any]:

@@ -14,7 +14,7 @@ from onnxsmith.ir import DataType, Value
 from onnxsmith.language import trees
 from onnxsmith.language.branches import both, branch_on, condition
 from onnxsmith.language.statements import RESULT
-from onnxsmith.language.tracer import TENSOR_LIKE, Tensor, Tracer, current_tracer
+from onnxsmith.language.tracer import TENSOR_LIKE, Tensor, Tracer, can_be_int, current_tracer
 from onnxsmith.language.variables import (
     Mismatch,
     Scope,
@@ -22,7 +22,6 @@ from onnxsmith.language.variables import (
     common_type,
     converted,
     describe,
-    discard,
     outer_peer,
     placeholder,
     same,
@@ -116,6 +115,7 @@ class _Slot:
 
     start: Tensor
     type: ir.Type | None
+    mixed: bool
     parameter: Tensor = field(init=False)
 
 
@@ -131,7 +131,7 @@ class _Carried:
 
     def filled(self, tracer: Tracer, values: list[Value]) -> dict[str, Any]:
         for slot, value in zip(self.slots(), values):
-            slot.parameter = Tensor(tracer, value, slot.start.weak)
+            slot.parameter = Tensor(tracer, value, slot.start.weak, slot.mixed)
         return trees.map_leaves(lambda x: x.parameter if type(x) is _Slot else x, self.trees)
 
     def results(self, inner: Tracer, ends: dict[str, Any]) -> list[Value] | None:
@@ -172,7 +172,7 @@ class _Carried:
         if not isinstance(leaf, TENSOR_LIKE):
             return leaf
         start = self.tracer.tensor(leaf)
-        return _Slot(start, start._value.type)
+        return _Slot(start, start._value.type, can_be_int(start))
 
     def _widen(
         self, slot: _Slot, inner: Tracer, end: Tensor, inside: Callable[[Value], Value]
@@ -184,9 +184,10 @@ class _Carried:
             slot.type = slot.start._value.type
             return None
         result = converted(inner, end, like)
-        old = slot.type
-        slot.type = old and either(old, result.type)
-        return result if slot.type == old else None
+        old = slot.type, slot.mixed
+        slot.type = slot.type and either(slot.type, result.type)
+        slot.mixed |= not start.weak and can_be_int(end)
+        return result if (slot.type, slot.mixed) == old else None
 
 
 def _loop(
@@ -218,10 +219,10 @@ def _loop(
                 again = _scalar(going())
             go_on = inputs[1] if again is True else inner.settled(again)
             if (results := carried.results(inner, variables.read())) is None:
-                discard(inner.builder.graph)
+                inner.builder.graph.discard()
     graph = inner.builder.graph
     if not slots:
-        discard(graph)
+        graph.discard()
         variables.write(unread | carried.trees)
         return
     for value in (go_on, *results):

@@ -36,6 +36,10 @@ def build_model(
     if required := [x.name for x in signature.attributes if x.required]:
         message = f"{function.name} cannot be a model: its attribute {required[0]!r} has no default"
         raise ScriptError("bad-signature", message, location=function.location)
+    for kind in filter(None, (io_types, *_listed(input_types), *_listed(output_types))):
+        if types.ir_type(kind) is None:
+            message = f"{kind!r:.60} is not an ONNX type, such as FLOAT[...]"
+            raise ScriptError("bad-signature", message, location=function.location)
     imports = {each.domain: each.version for each in opset_imports}
     version = opset_version or imports.pop("", None) or opset_of(function)
     inputs = [x for x in signature.inputs if not x.variadic]
@@ -66,6 +70,13 @@ def build_model(
     except ScriptError as error:
         error.diagnostics[0].location = error.diagnostics[0].location or function.location
         raise
+
+
+def _listed(kinds: Any) -> Sequence[Any]:
+    if not isinstance(kinds, Sequence | None):
+        message = f"input_types and output_types take a list of types, not {kinds!r:.60}"
+        raise ScriptError("bad-signature", message, fix="use io_types to give all one type")
+    return kinds or ()
 
 
 def _each(given: Sequence[Any] | None, otherwise: list[Any], what: str) -> list[Any]:

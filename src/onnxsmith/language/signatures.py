@@ -11,7 +11,7 @@ from typing import Any
 from onnxsmith import ir
 from onnxsmith.ir import AttributeType, DataType
 from onnxsmith.language import types
-from onnxsmith.ops import OpSignature, schemas
+from onnxsmith.ops import Opset, OpSignature, schemas
 
 _KINDS = {str: "STRING", float: "FLOAT", int: "INT", bool: "INT"}
 
@@ -64,12 +64,15 @@ class Signature:
             self.outputs = None
         elif isinstance(returned, tuple) or typing.get_origin(returned) is tuple:
             self.outputs = list(typing.get_args(returned) or returned)
+        self.returns_sequence = self.outputs == [returned] and isinstance(
+            types.ir_type(returned), ir.SequenceType
+        )
 
     def output_dtype(self, position: int) -> DataType | None:
         declared = (self.outputs or [])[position : position + 1]
         return getattr(types.ir_type(declared[0]), "dtype", None) if declared else None
 
-    def for_operator(self, name: str, version: int) -> OpSignature:
+    def for_operator(self, name: str, opset: Opset) -> OpSignature:
         inputs = tuple(_formal(x.name, x.annotation, x.required, x.variadic) for x in self.inputs)
         outputs = tuple(
             _formal(f"output{position}", annotation, True, self.outputs is None)
@@ -80,7 +83,7 @@ class Signature:
             for x in self.attributes
             if x.attribute
         }
-        return OpSignature(name, version, inputs, attributes, outputs)
+        return OpSignature(opset.domain, name, opset.version, inputs, attributes, outputs)
 
 
 def _attribute_type(annotation: Any) -> AttributeType | None:

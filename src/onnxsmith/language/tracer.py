@@ -44,12 +44,15 @@ class Tensor(Comparable):
 
     A `weak` one stands for Python numbers that are known only at run time, such as a loop's index
     or the attribute `reference`. Like a literal, it takes the type of the tensor beside it.
+    A `mixed` one is a tensor on some paths, and on others a Python int, as eager mode shows it.
     """
 
-    __slots__ = ("_is_part", "_value", "reference", "tracer", "weak")
+    __slots__ = ("_is_part", "_value", "mixed", "reference", "tracer", "weak")
 
-    def __init__(self, tracer: Tracer, value: Value, weak: bool = False) -> None:
-        self.tracer, self._value, self.weak = tracer, value, weak
+    def __init__(
+        self, tracer: Tracer, value: Value, weak: bool = False, mixed: bool = False
+    ) -> None:
+        self.tracer, self._value, self.weak, self.mixed = tracer, value, weak, mixed
         self.reference: RefAttr | None = None
         self._is_part = False
 
@@ -111,7 +114,9 @@ class Tensor(Comparable):
         self._value = self.tracer.operator("setitem", self, key, update).value
 
     def __bool__(self) -> bool:
-        return bool(self._value)
+        message = "Python needs to know if this is true, which is known only when the model runs"
+        fix = "test it with `if`, `while`, `and`, `or` or `not` in a @script, or use op.Where"
+        raise ScriptError("value-as-condition", message, fix=fix)
 
     def __index__(self, *unused: Any, **ignored: Any) -> NoReturn:
         message = "a Python value is needed here, and this is known only when the model runs"
@@ -152,6 +157,8 @@ class Tracer(Backend):
         ):
             message = f"Split makes {attributes['num_outputs']} outputs here, not {outputs}"
             raise BuildError("bad-operator-call", message)
+        if operator.name == "Div" and (mixed := _mixed_among(inputs)) is not None:
+            self._require_one_meaning("op.Div", mixed, DataType.is_floating_point)
         with self.building():
             values = [self.unwrap(x) for x in inputs]
             weak = [i for i, x in enumerate(inputs) if type(x) is Tensor and x.weak]
@@ -169,8 +176,13 @@ class Tracer(Backend):
     def operator(self, name: str, *operands: Any) -> Tensor:
         operands = as_literals(operands)
         is_weak = [type(x) in NUMBERS or (type(x) is Tensor and x.weak) for x in operands]
+        mixed = _mixed_among(operands)
         with self.building():
             values = [_present(self.unwrap(x)) for x in operands]
+            if mixed is not None and _gives_fractions(name, values):
+                self._require_one_meaning("/" if name == "truediv" else "**", mixed, _is_whole)
+            elif mixed is not None and name == "invert":
+                self._require_one_meaning("~", mixed, DataType.BOOL.__eq__)
             decisive = trees.leaves(values[1]) if name.endswith("item") else []
             decisive += values if name in _TYPE_DEPENDENT else []
             self.build.guessed |= any(type(x) is Value and x.type is None for x in decisive)
@@ -185,6 +197,7 @@ class Tracer(Backend):
                 ]
             result = Tensor(self, self.builder.operator(name, *values), all(is_weak))
         result._is_part = name == "getitem"
+        result.mixed = mixed is not None and name != "truediv"
         return result
 
     def wrap(self, tree: Any) -> Any:
@@ -217,6 +230,20 @@ class Tracer(Backend):
         origin = self.builder.origin or Origin()
         self.builder.origin = origin._replace(location=user_line() or origin.location)
         return self.builder
+
+    def _require_one_meaning(
+        self, symbol: str, mixed: Tensor, differs_for: Callable[[DataType], bool]
+    ) -> None:
+        """Refuse an operator that Python's ints and this tensor's type define differently."""
+        if (dtype := mixed._value.dtype) is None:
+            self.build.guessed = True
+        elif differs_for(dtype):
+            raise ScriptError(
+                "type-mismatch",
+                f"an operand is a Python number on one path and a tensor of type {dtype} on "
+                f"another, and {symbol} means something else for each",
+                fix="make it a tensor on every path, as with op.CastLike, or a number with int()",
+            )
 
     def _type_of(self, data: Any) -> DataType | Value:
         value = self.builder.literal(data)
@@ -321,6 +348,28 @@ def sample_of(weak: Value) -> Any:
     return "" if weak.dtype == DataType.STRING else (False, 0, 0.0)[_breadth(weak.dtype)]
 
 
+def can_be_int(data: Any) -> bool:
+    """Whether eager mode has a Python int or bool here, on some path."""
+    if type(data) is not Tensor:
+        return type(data) in (bool, int)
+    return data.mixed or (data.weak and _is_whole(data._value.dtype))
+
+
+def _mixed_among(operands: Sequence[Any]) -> Tensor | None:
+    """A mixed operand, if eager mode may find no tensor among the operands to compute with."""
+    mixed = (x for x in operands if type(x) is Tensor and x.mixed and not x.weak)
+    return next(mixed, None) if all(map(can_be_int, operands)) else None
+
+
+def _is_whole(dtype: DataType | None) -> bool:
+    return _breadth(dtype) < 2
+
+
+def _gives_fractions(name: str, operands: Sequence[Any]) -> bool:
+    """Whether Python's operator can make a float of ints."""
+    return name == "truediv" or (name == "pow" and not _is_natural(operands[1]))
+
+
 def _is_natural(number: Any) -> bool:
     known = number.symbolic or () if type(number) is Value else (number,)
     return bool(known) and all(isinstance(x, ir.Dim) and ir.dims.less_equal(0, x) for x in known)
@@ -329,8 +378,7 @@ def _is_natural(number: Any) -> bool:
 def _promoted(name: str, operands: Sequence[Any]) -> DataType:
     """The type in which Python would compute with these numbers."""
     dtype = widest(*(x.dtype for x in operands if type(x) is Value))
-    divides = name == "truediv" or (name == "pow" and not _is_natural(operands[1]))
-    if _breadth(dtype) < 2 and (divides or float in map(type, operands)):
+    if _is_whole(dtype) and (_gives_fractions(name, operands) or float in map(type, operands)):
         return DataType.DOUBLE
     logical = name in ("and", "or", "xor", "eq", "ne") and int not in map(type, operands)
     return dtype if logical else widest(dtype, DataType.INT64)

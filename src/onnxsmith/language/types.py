@@ -41,6 +41,10 @@ class TensorType(metaclass=_Annotation):
     def to_type_proto(cls) -> onnx.TypeProto:
         return ir.to_proto(cls.ir_type)
 
+    @classmethod
+    def to_string(cls) -> str:
+        return f"tensor({cls.dtype.name.lower()})"
+
 
 def _make(name: str, dtype: DataType, shape: Any, base: type = TensorType) -> type[TensorType]:
     if name not in _made:

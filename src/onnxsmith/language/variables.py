@@ -12,6 +12,7 @@ import numpy as np
 from onnxsmith import ir
 from onnxsmith.diagnostics import ScriptError
 from onnxsmith.ir import DataType, Graph, Value
+from onnxsmith.language.errors import refusing_raise
 from onnxsmith.language.source import cells_of, contents
 from onnxsmith.language.statements import UNRETURNED
 from onnxsmith.language.tracer import NUMBERS, TENSOR_LIKE, Tensor, Tracer, cast, widest
@@ -78,7 +79,8 @@ class Variables:
             known = block.__globals__
             watched |= {name: known[name] for name in block.__code__.co_names if name in known}
         before = {name: _state(value) for name, value in watched.items()}
-        yield
+        with refusing_raise():
+            yield
         for name, value in watched.items():
             now = _state(value)
             if len(now) != len(before[name]) or not all(map(same, now, before[name])):
@@ -151,7 +153,7 @@ def placeholder(tracer: Tracer, like: Tensor, inside: Callable[[Value], Value]) 
         value = ir.constant(np.full(small, "" if kind.dtype == DataType.STRING else 0), kind.dtype)
     else:
         value = inside(like._value)
-    return Tensor(tracer, value, like.weak)
+    return Tensor(tracer, value, like.weak, like.mixed)
 
 
 def outer_peer(value: Value, tracer: Tracer, starts: Mapping[Value, Value] = {}) -> Value:
@@ -180,9 +182,3 @@ def outer_peer(value: Value, tracer: Tracer, starts: Mapping[Value, Value] = {})
             pending += [x for x in inputs if x is not None]
     message = "a variable that this statement sets has an unknown type, which is needed here"
     raise ScriptError("type-needed", message, fix="annotate the function's inputs")
-
-
-def discard(graph: Graph) -> None:
-    """Release the outer values that a graph which is not wanted after all reads."""
-    holder = ir.Node("", "If", attributes={"body": graph}, num_outputs=0)
-    Graph(nodes=[holder]).remove(holder)

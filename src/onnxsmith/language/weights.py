@@ -1,9 +1,11 @@
-"""The large tensors that a decompiled script leaves in a file."""
+"""The large tensors that a script leaves in a file."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from os import PathLike
+
+from onnx import TensorProto
 
 from onnxsmith import ir
 from onnxsmith.ir.names import Numbering
@@ -16,6 +18,25 @@ def load_weights(path: str | PathLike[str]) -> dict[str, ir.Value]:
     return {
         name: ir.constant(held, name=name) for held, name in large_tensors(ir.load(path)).items()
     }
+
+
+def external_tensor(
+    name: str,
+    data_type: int,
+    dims: Sequence[int],
+    location: str,
+    offset: int | None = None,
+    length: int | None = None,
+    checksum: str | None = None,
+) -> TensorProto:
+    """A tensor that only names the file with its elements, for a model that `onnx.save` writes."""
+    made = TensorProto(name=name, data_type=data_type, dims=dims)
+    made.data_location = TensorProto.EXTERNAL
+    entries = {"location": location, "offset": offset, "length": length, "checksum": checksum}
+    for key, value in entries.items():
+        if value is not None:
+            made.external_data.add(key=key, value=str(value))
+    return made
 
 
 def large_tensors(model: ir.Model) -> dict[ir.Tensor, str]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnxsmith import ir
+from onnxsmith import ir, ops
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import DataType, Graph, Node, Origin, SymbolicDim, Value
 from onnxsmith.ir.backend import Comparable, active_backend
-from onnxsmith.ops import adapters
 from onnxsmith.ops.backend import Backend
 from onnxsmith.ops.bodies import with_bodies
 from onnxsmith.ops.inference import infer_node
@@ -19,6 +18,8 @@ from onnxsmith.ops.schemas import OpSignature, signature
 from onnxsmith.ops.sizes import Sizes
 
 _PLAIN = {int, float, bool, SymbolicDim, Value}
+# Newer opsets only gave these more types and attributes.
+ONLY_WIDENED = {"CastLike", "If", "Loop", "Size", "Transpose"}
 
 
 class GraphBuilder(Backend):
@@ -43,7 +44,7 @@ class GraphBuilder(Backend):
     ) -> None:
         self.graph, self.opset_imports, self.before = graph, opset_imports, before
         self.origin, self.strict = origin, strict
-        self.sizes: Sizes = Sizes(parent and parent.sizes)
+        self.sizes: Sizes = Sizes(parent.sizes if parent else None)
         self._constants: dict[Any, Value] = parent._constants if parent else {}
         for value in graph.inputs:
             self.sizes.learn(value)
@@ -73,8 +74,9 @@ class GraphBuilder(Backend):
         if known is not None:
             _check_call(known, values, attributes, self.strict)
         count = outputs or output_count(known, values, attributes)
-        if known is not None and known is not signature(opset.domain, operator.name, version):
-            return adapters.adapt(self, operator, values, attributes, count)
+        own = known and signature(opset.domain, operator.name, version)
+        if own is not known and not _takes_unchanged(own, values, attributes):
+            return ops.adapters.adapt(self, operator, values, attributes, count)
         return self.add_node(opset.domain, operator.name, values, attributes, count).outputs
 
     def add_node(
@@ -168,6 +170,20 @@ def output_count(
             return inputs[1].shape[0]
         raise BuildError("bad-operator-call", "Split needs num_outputs, sizes or _outputs")
     return max(1, sum(parameter.required for parameter in known.outputs))
+
+
+def _takes_unchanged(
+    own: OpSignature | None, inputs: list[Value | None], attributes: dict[str, Any]
+) -> bool:
+    """Whether the call needs no adapter, which spares most scripts the time to import them."""
+    return (
+        own is not None
+        and own.name in ONLY_WIDENED
+        and attributes.keys() <= own.attributes.keys()
+        and all(
+            x is None or not x.dtype or x.dtype in own.input(i).dtypes for i, x in enumerate(inputs)
+        )
+    )
 
 
 def _check_call(

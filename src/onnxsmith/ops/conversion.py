@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import Function, Graph, Model, Node, Value, takes_model
-from onnxsmith.ops.adapters.call import Call, discard
+from onnxsmith.ops.adapters.call import Call
 from onnxsmith.ops.adapters.respell import OLDEST_TARGET, translate
 from onnxsmith.ops.builder import GraphBuilder
 from onnxsmith.ops.inference import infer_shapes
@@ -68,7 +68,7 @@ def _convert(owners: Sequence[Model | Function], version: int) -> None:
     except BuildError as error:
         error.node = edits[-1].node
         for edit in edits:
-            discard(edit.added)
+            edit.added.discard()
         raise
     # Backwards, so that no planned node reads a value that has been replaced already.
     for edit in reversed(edits):

@@ -32,6 +32,8 @@ class EagerTensor(Comparable):
     def dtype(self) -> DataType:
         return DataType.from_numpy(self.value.dtype)
 
+    onnx_dtype = dtype
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.value.shape

@@ -12,7 +12,6 @@ from onnxsmith import ir
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType, Graph, Model, Node, Value
 from onnxsmith.ops.adapters import modern
-from onnxsmith.ops.adapters.call import discard
 from onnxsmith.ops.conversion import convert_opset
 from onnxsmith.ops.inference import infer_node
 from onnxsmith.ops.inference.rules import INDEX_TYPES, constant_of
@@ -52,7 +51,7 @@ def evaluate(node: Node, arrays: Sequence[Any], opset_imports: Mapping[str, int]
     try:
         data = ir.to_proto(model).SerializeToString()
     finally:
-        discard(model.graph)  # its subgraphs must not stay users of outer constants
+        model.graph.discard()  # its subgraphs must not stay users of outer constants
     session = Session(data, threads=1) if is_random(node) or len(data) > 1 << 16 else _session(data)
     computed = iter(session.run(feeds))
     return [None if output.name == "" else next(computed) for output in node.outputs]

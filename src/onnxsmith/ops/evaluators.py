@@ -73,7 +73,7 @@ class ORTEvaluator(ModelEvaluator):
         node, inputs = model.graph.nodes()[-1], model.graph.inputs
 
         def carefully(arrays: list[Any]) -> Sequence[Any]:
-            given = dict(zip(inputs, arrays))
+            given: dict[Value | None, Any] = dict(zip(inputs, arrays))
             return ops.evaluate(node, [given.get(x) for x in node.inputs], model.opset_imports)
 
         if node.op_type in ("Div", "Mod") and any(x.dtype and x.dtype.is_integer() for x in inputs):

@@ -26,7 +26,7 @@ class Op:
     """An operator of an opset. Without a schema, arguments are inputs and keywords attributes."""
 
     def __init__(self, opset: Opset, name: str) -> None:
-        self.opset, self.name = opset, name
+        self.opset, self.domain, self.name = opset, opset.domain, name
         self.op_signature = known = signature(opset.domain, name, opset.version)
         self.takes_graphs = known is None or any(
             attribute.type == AttributeType.GRAPH for attribute in known.attributes.values()

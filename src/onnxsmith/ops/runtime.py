@@ -81,7 +81,7 @@ class Session:
             model = ir.from_proto(model)
         if not isinstance(model, ir.Model):
             return model if isinstance(model, bytes) else os.fspath(model)
-        if _weight_bytes(model) <= _IN_MEMORY_BYTES:
+        if ir.summarize(model)["weight_bytes"] <= _IN_MEMORY_BYTES:
             ir.save(model, buffer := io.BytesIO())
             return buffer.getvalue()
         # The runtime maps external data, so the weights are copied once, and only to the disk.
@@ -89,16 +89,6 @@ class Session:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         ir.save(model, path := Path(folder, "model.onnx"), external_data=True)
         return str(path)
-
-
-def _weight_bytes(model: ir.Model) -> int:
-    held: set[ir.Tensor | None] = {value.default for value in model.graph.inputs}
-    held.update(value.const_value for value in (*model.graph.initializers, *model.graph.outputs))
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in graph.all_nodes():
-            held.update(value.const_value for value in node.inputs if value is not None)
-            held.update(x for x in node.attributes.values() if isinstance(x, ir.Tensor))
-    return sum(tensor.nbytes for tensor in held if tensor is not None)
 
 
 def _feed(data: Any, plain: bool) -> Any:

@@ -36,12 +36,21 @@ class AttributeParameter:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class OpSignature:
+    domain: str
     name: str
     since_version: int
     inputs: tuple[Parameter, ...]
     attributes: dict[str, AttributeParameter]
     outputs: tuple[Parameter, ...]
     schema: Any = None
+
+    @property
+    def params(self) -> list[Parameter | AttributeParameter]:
+        return [*self.inputs, *self.attributes.values()]
+
+    @property
+    def params_map(self) -> dict[str, Parameter | AttributeParameter]:
+        return {parameter.name: parameter for parameter in self.params}
 
     def input(self, position: int) -> Parameter:
         return self.inputs[min(position, len(self.inputs) - 1)]
@@ -61,7 +70,7 @@ def signature(domain: str, name: str, version: int) -> OpSignature | None:
         return signature(domain, name, schema.since_version)
     attributes = {key: _attribute(formal) for key, formal in schema.attributes.items()}
     inputs, outputs = (tuple(map(_parameter, side)) for side in (schema.inputs, schema.outputs))
-    return OpSignature(name, version, inputs, attributes, outputs, schema)
+    return OpSignature(domain, name, version, inputs, attributes, outputs, schema)
 
 
 def ir_version_for(opset_imports: Mapping[str, int]) -> int:

@@ -10,7 +10,7 @@ import onnx
 
 from onnxsmith import ir
 from onnxsmith.ir import Function, Graph, RefAttr, Value
-from onnxsmith.ops.adapters.call import Call, Inexpressible, discard
+from onnxsmith.ops.adapters.call import Call, Inexpressible
 from onnxsmith.ops.inference.fallback import node_proto, type_bytes
 from onnxsmith.ops.inference.rules import constant_attribute
 from onnxsmith.ops.kernels import kernels
@@ -111,7 +111,7 @@ class _Replay:
             try:
                 results = self.graph(value, inner)
             except Inexpressible:
-                discard(inner.graph)
+                inner.graph.discard()
                 raise
         for result in results:
             inner.graph.add_output(result)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from onnxsmith.ir import DataType, Graph, RefAttr, Value
+from onnxsmith.ir import DataType, RefAttr, Value
 from onnxsmith.ops.inference.rules import constant_of, elements
 from onnxsmith.ops.schemas import signature
 
@@ -81,14 +81,6 @@ class Call:
         if self.builder is None:
             raise Inexpressible("it takes several nodes")
         return self.builder
-
-
-def discard(graph: Graph) -> None:
-    """Make the nodes of a graph that is thrown away stop being users of other values."""
-    for inner in list(graph.all_graphs()):
-        inner.outputs = ()
-        for node in inner:
-            node.set_inputs(())
 
 
 # A step changes the call and returns None, or builds something equal and returns the results.

@@ -1,5 +1,18 @@
-"""The top-level names, as editors and type checkers see them."""
-
+from onnxsmith import diagnostics as diagnostics
+from onnxsmith import evaluator as evaluator
+from onnxsmith import exporter as exporter
+from onnxsmith import hub as hub
+from onnxsmith import ir as ir
+from onnxsmith import language as language
+from onnxsmith import onnx_opset as onnx_opset
+from onnxsmith import onnx_types as onnx_types
+from onnxsmith import ops as ops
+from onnxsmith import optimizer as optimizer
+from onnxsmith import rewriter as rewriter
+from onnxsmith import tensor as tensor
+from onnxsmith import values as values
+from onnxsmith import verifier as verifier
+from onnxsmith._version import __version__ as __version__
 from onnxsmith.diagnostics import BuildError as BuildError
 from onnxsmith.diagnostics import ExportError as ExportError
 from onnxsmith.diagnostics import GraphError as GraphError
@@ -16,7 +29,9 @@ from onnxsmith.ir import load as load
 from onnxsmith.ir import save as save
 from onnxsmith.language import ModelBuilder as ModelBuilder
 from onnxsmith.language import OnnxFunction as OnnxFunction
+from onnxsmith.language import TracedOnnxFunction as TracedOnnxFunction
 from onnxsmith.language import decompile as decompile
+from onnxsmith.language import external_tensor as external_tensor
 from onnxsmith.language import graph as graph
 from onnxsmith.language import load_weights as load_weights
 from onnxsmith.language import script as script

@@ -1,0 +1,29 @@
+"""Packages whose names are imported on first use, so that a job loads only what it needs."""
+
+import re
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+
+def lazy_names(package: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
+    """A package's `__getattr__`, `__dir__` and `__all__`.
+
+    Its names are listed once, in the `__init__.pyi` that editors and type checkers read.
+    """
+    names = vars(sys.modules[package])
+    with open(f"{names['__path__'][0]}/__init__.pyi", encoding="utf-8") as stub:
+        imports = re.findall(r"from (\S+) import (\w+) as", stub.read())
+    homes = {name: home for home, name in imports}
+
+    def find(name: str) -> Any:
+        if homes.get(name, package) != package:
+            names[name] = getattr(import_module(homes[name]), name)
+            return names[name]
+        if name.isidentifier() and name[0] != "_" and find_spec(f"{package}.{name}"):
+            return import_module(f"{package}.{name}")
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find, lambda: sorted({*names, *homes}), sorted(homes)

@@ -1,0 +1,10 @@
+from onnxsmith.language.builder import ModelBuilder as ModelBuilder
+from onnxsmith.language.decompiler import decompile as decompile
+from onnxsmith.language.foreign import call_function as call_function
+from onnxsmith.language.function import OnnxFunction as OnnxFunction
+from onnxsmith.language.function import TracedOnnxFunction as TracedOnnxFunction
+from onnxsmith.language.function import graph as graph
+from onnxsmith.language.function import script as script
+from onnxsmith.language.function import traced as traced
+from onnxsmith.language.weights import external_tensor as external_tensor
+from onnxsmith.language.weights import load_weights as load_weights

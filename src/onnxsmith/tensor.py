@@ -1,0 +1,5 @@
+"""The tensor of eager mode, under the names that onnxscript uses."""
+
+from onnxsmith.ops.eager import EagerTensor as Tensor
+
+__all__ = ["Tensor"]

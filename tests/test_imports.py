@@ -1,0 +1,51 @@
+"""Packages load their names on first use."""
+
+import ast
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import onnxsmith
+
+ROOT = Path(onnxsmith.__file__).parent
+SCRIPT = """
+from onnxsmith import FLOAT, INT64, opset18 as op, script
+
+@script
+def f(x: FLOAT["n"], n: INT64):
+    for i in range(n):
+        x = op.Relu(x) * 0.5
+    return x
+
+f.to_model_proto()
+"""
+
+
+@pytest.mark.parametrize("stub", sorted(ROOT.rglob("__init__.pyi")), ids=lambda x: x.parent.name)
+def test_each_name_that_editors_see_is_there(stub):
+    package = import_module(".".join(stub.parent.relative_to(ROOT.parent).parts))
+    for line in ast.parse(stub.read_text()).body:
+        for name in filter(None, (alias.asname for alias in line.names)):
+            assert getattr(package, name) is getattr(import_module(line.module), name)
+            assert name in dir(package)
+    assert not hasattr(package, "absent") and not hasattr(package, "a.b")
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import onnxsmith", "numpy onnxsmith.diagnostics"),
+        ("import onnxsmith.cli", "numpy rich jinja2"),
+        ("from onnxsmith import *; script, FLOAT, opset18, optimize", "torch"),
+        (SCRIPT, "onnxruntime onnxsmith.ir.saving onnxsmith.ops.adapters"),
+    ],
+    ids=["package", "command", "star", "script"],
+)
+def test_only_what_is_used_is_loaded(code, absent, tmp_path):
+    path = tmp_path / "program.py"
+    path.write_text(f"{code}\nimport sys\nprint(*sys.modules)")
+    loaded = subprocess.check_output([sys.executable, path], text=True).split()
+    assert not set(loaded) & set(absent.split())
