@@ -125,3 +125,10 @@ def test_sizes_may_clash_in_a_branch_that_is_not_taken():
 def test_wrong_model_options(options):
     with pytest.raises(ScriptError, match="bad-signature"):
         function("return -x").to_model_proto(**options)
+
+
+def test_a_mistake_in_a_model_builder_has_a_place():
+    code = "with onnxsmith.ModelBuilder() as b:\n    y = b.input('x', FLOAT) + b.input('n', INT64)"
+    with pytest.raises(onnxsmith.BuildError) as caught:
+        run_cell(code, "<mistake>", {"onnxsmith": onnxsmith, "FLOAT": FLOAT, "INT64": INT64})
+    assert underlined(caught.value) == "b.input('x', FLOAT) + b.input('n', INT64)"

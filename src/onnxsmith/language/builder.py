@@ -10,10 +10,11 @@ import onnx
 
 from onnxsmith import ir, ops
 from onnxsmith._version import __version__
-from onnxsmith.diagnostics import ScriptError
+from onnxsmith.diagnostics import OnnxsmithError, ScriptError
 from onnxsmith.ir import Graph, Origin, Value
 from onnxsmith.language import types
 from onnxsmith.language.calls import prune
+from onnxsmith.language.errors import locate
 from onnxsmith.language.tracer import Build, Tensor, Tracer
 from onnxsmith.ops import GraphBuilder, Op, Opset, op
 from onnxsmith.ops.inference import facts
@@ -34,6 +35,11 @@ class ModelBuilder(Tracer):
             raise ScriptError("bad-signature", message)
         super().__init__(GraphBuilder(Graph(name=name), {"": version}), Build(functions={}))
         self._is_subgraph = False
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if isinstance(error := exception[1], OnnxsmithError):
+            locate(error)
 
     @property
     def graph(self) -> Graph:

@@ -40,6 +40,12 @@ def user_line() -> Location | None:
     return Location(frame.f_code.co_filename, current_line(frame))
 
 
+def locate(error: OnnxsmithError, otherwise: Location | None = None) -> None:
+    """Give an error that has no place that of the user's code which it passed through."""
+    found = error.diagnostics[0]
+    found.location = found.location or _place(error) or otherwise
+
+
 @contextmanager
 def located(lost: Mapping[str, str]) -> Iterator[None]:
     """Turn mistakes into `ScriptError`s. `lost` says why control flow left a variable unset."""
@@ -49,7 +55,7 @@ def located(lost: Mapping[str, str]) -> Iterator[None]:
         found = error.diagnostics[0]
         raise _at(error, error.code, found.message, found.fix) from None
     except OnnxsmithError as error:
-        error.diagnostics[0].location = error.diagnostics[0].location or _place(error)
+        locate(error)
         raise
     except RecursionError as error:
         message = "the script calls itself without end: both sides of a condition are built"

@@ -12,6 +12,7 @@ from onnxsmith.diagnostics import ScriptError
 from onnxsmith.language import types
 from onnxsmith.language.builder import DEFAULT_OPSET, ModelBuilder
 from onnxsmith.language.calls import run_inline
+from onnxsmith.language.errors import locate
 from onnxsmith.language.source import mentioned
 from onnxsmith.ops import Op, Opset
 
@@ -68,7 +69,7 @@ def build_model(
                 values[name].type = types.ir_type(kind)
         return builder.to_model(**fields)
     except ScriptError as error:
-        error.diagnostics[0].location = error.diagnostics[0].location or function.location
+        locate(error, function.location)
         raise
 
 
