@@ -8,6 +8,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
+import onnxsmith
 from onnxsmith import hub
 from onnxsmith.cli import app
 from onnxsmith.diagnostics import VerificationError
@@ -43,6 +44,20 @@ def test_fused_decoders_generate_the_same_on_a_padded_batch(kind, tmp_path):
     settings = json.loads((out / "genai_config.json").read_text())
     assert settings["search"]["past_present_share_buffer"]
     assert settings["model"]["decoder"]["head_size"] == 16
+
+
+def test_a_file_for_the_default_target_fuses_later(tmp_path):
+    saved("llama", tmp_path)
+    hub.export_pretrained(tmp_path / "source", tmp_path / "out", verify=False)
+    original = onnxsmith.load(tmp_path / "out" / "model.onnx")
+    fused = onnxsmith.optimize(onnxsmith.ir.clone(original), target="onnxruntime")
+    assert fused_operators(fused)["GroupQueryAttention"] == 1
+    empty = np.zeros((1, 2, 0, 16), np.float32)
+    feeds = {"past_key_values.0.key": empty, "past_key_values.0.value": empty}
+    feeds |= {
+        name: np.array([[0, 0, 1]]) for name in ("input_ids", "attention_mask", "position_ids")
+    }
+    assert onnxsmith.compare(original, fused, feeds)
 
 
 def test_last_logits_skip_padding_on_the_right_as_genai_has_it(tmp_path):

@@ -15,6 +15,7 @@ from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType
 from onnxsmith.ops import op
 from onnxsmith.optimizer.precision.blocks import round_blocks
+from onnxsmith.optimizer.rules.deferred import elementwise
 from onnxsmith.verifier import measure_drift
 
 ERRORS = {"fp16": 0.002, "int8": 0.02, "int4": 0.15}
@@ -105,8 +106,10 @@ def test_fitted_scales_beat_those_of_the_peaks(bits):
 
 
 def test_memory_does_not_grow_with_a_weight(tmp_path):
-    rows = np.broadcast_to(weight(1, 2048), (16384, 2048))  # 134 MB, were it copied
-    model = model_of(lambda x: op.Gemm(x, rows, transB=1), (N, 2048))
+    row = weight(1, 2048).astype(np.float16)
+    halves = ir.tensor(np.broadcast_to(row, (16384, 2048)))  # 134 MB, were it widened at once
+    widened = ir.constant(elementwise(np.asarray, [halves], DataType.FLOAT))
+    model = model_of(lambda x: x @ op.Transpose(widened), (N, 2, 2048))
     tracemalloc.start()
     ir.save(onnxsmith.optimize(model, precision="int8", target="onnxruntime"), tmp_path / "m.onnx")
     peak = tracemalloc.get_traced_memory()[1]

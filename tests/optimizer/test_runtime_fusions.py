@@ -185,3 +185,15 @@ def test_sums_move_into_layers(body, types):
     assert op_types(result) == types
     assert_same_values(model, result)
     assert all(not node.domain for node in onnxsmith.optimize(model).graph)
+
+
+@pytest.mark.parametrize("activation", [op.Gelu, lambda x: x * op.Sigmoid(x)])
+def test_a_gated_layer_has_one_product(activation):
+    gate, up = np.random.default_rng(0).standard_normal((2, 32, 40), np.float32)
+    graph = ir.Graph([x := ir.Value("x", DataType.FLOAT, (BATCH, NEW, 32))], name="gated")
+    with ops.GraphBuilder(graph, {"": 23}):
+        graph.add_output((x @ up) * activation(x @ gate), "y")
+    model = ir.Model(graph, opset_imports={"": 23}, ir_version=11)
+    assert op_types(fused(model)).count("MatMul") == 1
+    assert_same_values(model, fused(model), tolerance=1e-4)
+    assert onnxsmith.verifier.measure_drift(model, fused(model, precision="int8"), "int8").ok

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from onnxsmith.diagnostics import RewriteError
-from onnxsmith.optimizer import runtime_fusions
 
 TARGETS = ("onnx", "onnxruntime")
 PRECISIONS = ("fp16", "int8", "int4")
@@ -39,6 +38,8 @@ def check_deployment(
 def least_opset(target: str, precision: str | None) -> int:
     """The opset that a model is raised to, unless the caller names one."""
     if target == "onnxruntime":
+        from onnxsmith.optimizer import runtime_fusions
+
         return runtime_fusions.OPSET
     return _BLOCKS_SINCE if precision in ("int8", "int4") else 0
 

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import OnnxsmithError, RewriteError
 from onnxsmith.ir import Model, PassResult
 from onnxsmith.ir.collector import collector_paused
-from onnxsmith.optimizer import fusions, runtime_fusions
+from onnxsmith.optimizer import fusions
 from onnxsmith.optimizer.constants import declare_constants, lift_constants, merge_duplicate_weights
 from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functions
 from onnxsmith.optimizer.deployment import check_deployment, least_opset
 from onnxsmith.optimizer.duplicates import Duplicates
 from onnxsmith.optimizer.inlining import inline
 from onnxsmith.optimizer.interface import fix_input_shapes, keeping_interface
-from onnxsmith.optimizer.precision import reduce_precision
 from onnxsmith.optimizer.rules import FINISHING, GROWTH_LIMIT, simplifying_rules
 from onnxsmith.optimizer.sizes import recompute_sizes
 from onnxsmith.rewriter import Rewriter, Rule
 
 # These work on a whole graph at once. They are skipped, counted and limited as rules are.
 _PASSES = ("merge_duplicate_weights", "recompute_sizes", "share_cache")
+_STUMBLES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
 @ir.takes_model
@@ -70,7 +72,7 @@ def optimize(
 def rule_names() -> list[str]:
     """Every name that `skip` takes."""
     rules = (*simplifying_rules(), *fusions.STANDARD, *FINISHING)
-    rules += (*runtime_fusions.PREPARING, *runtime_fusions.RULES)
+    rules += (*_runtime_fusions().PREPARING, *_runtime_fusions().RULES)
     return [*dict.fromkeys(rule.name for rule in rules), *_PASSES]
 
 
@@ -99,8 +101,8 @@ class OptimizePass(ir.Pass):
         self.finishing = [*self.simplifying, *FINISHING]
         self.for_runtime: list[Rule] = []
         if self.target == "onnxruntime":
-            self.fusing += runtime_fusions.PREPARING
-            self.for_runtime += runtime_fusions.RULES
+            self.fusing += _runtime_fusions().PREPARING
+            self.for_runtime += _runtime_fusions().RULES
         self.rewriter = Rewriter([])
 
     def call(self, model: Model) -> PassResult:
@@ -120,17 +122,13 @@ class OptimizePass(ir.Pass):
             with keeping_interface(model.graph, refine=bool(self.input_shapes)):
                 try:
                     self._transform(model)
-                except (
-                    LookupError,
-                    TypeError,
-                    ValueError,
-                    AttributeError,
-                    ArithmeticError,
-                ) as error:
-                    if isinstance(error, OnnxsmithError):
-                        raise
+                except OnnxsmithError:
+                    raise
+                except _STUMBLES as error:
                     raise _failure(error) from error
         if self.precision:
+            from onnxsmith.optimizer.precision import reduce_precision
+
             reduce_precision(model, self.precision, self.target)
         modified = bool(self.rewriter.count or self.precision) or _outline(model) != before
         return PassResult(model, modified, dict(self.rewriter.fired))
@@ -141,7 +139,7 @@ class OptimizePass(ir.Pass):
             _remove_dead_code(model)
             if self.infer_shapes or self.input_shapes:
                 if self.for_runtime:
-                    runtime_fusions.read_sums(model.graph)
+                    _runtime_fusions().read_sums(model.graph)
                 ops.infer_shapes(model)
             self._run_pass("merge_duplicate_weights", merge_weights)
             self._run_rules(model, self.simplifying)
@@ -166,7 +164,7 @@ class OptimizePass(ir.Pass):
         if self.opset_version not in (None, model.opset_imports.get("")):
             _convert_opset(model, self.opset_version)
             self._run_rules(model, self.finishing)
-        self._run_pass("share_cache", partial(runtime_fusions.share_cache, model))
+        self._run_pass("share_cache", partial(_runtime_fusions().share_cache, model))
 
     @diagnostics.recorded
     def _run_rules(self, model: Model, rules: Iterable[Rule]) -> None:
@@ -179,6 +177,11 @@ class OptimizePass(ir.Pass):
         allowed = self.limit is None or rewriter.count < self.limit
         if allowed and name not in self.skip and change():
             rewriter.tally(name)
+
+
+def _runtime_fusions() -> ModuleType:
+    """Imported on demand, since most callers have no use for it."""
+    return importlib.import_module("onnxsmith.optimizer.runtime_fusions")
 
 
 def _convert_opset(model: Model, version: int) -> None:
@@ -210,7 +213,8 @@ def _outline(model: Model) -> tuple[object, ...]:
 
 
 def _checked_names(skip: Iterable[str]) -> frozenset[str]:
-    names, known = frozenset(skip), rule_names()
+    names = frozenset(skip)
+    known = rule_names() if names else []
     for name in sorted(names.difference(known)):
         close = difflib.get_close_matches(name, known, 1)
         fix = f"did you mean {close[0]}?" if close else f"the rules are: {', '.join(known)}"

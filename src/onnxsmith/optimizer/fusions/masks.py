@@ -12,7 +12,8 @@ import numpy as np
 
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.fusions.common import made_by, once, size_of
+from onnxsmith.optimizer.fusions.common import once, size_of
+from onnxsmith.optimizer.rules.shared import made_by
 from onnxsmith.rewriter import Match, constant_array, get_dim, same_dim
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -40,6 +41,10 @@ def extremes(mask: Value | None) -> set[float] | None:
     return {element for element in found if abs(element) > _ORDINARY}
 
 
+def _may_hold(mask: Value, number: float) -> bool:
+    return (found := extremes(mask)) is None or number in found
+
+
 def is_exact(mask: Value) -> bool:
     """Whether the precision in which the mask is added makes no visible difference."""
     return mask.dtype == DataType.FLOAT or extremes(mask) in (set(), {-math.inf})
@@ -47,9 +52,7 @@ def is_exact(mask: Value) -> bool:
 
 def above_lowest(mask: Value) -> Value:
     """The mask with the next number in place of the lowest, so that no row of it gives zeros."""
-    if mask.dtype != DataType.FLOAT or (
-        (held := extremes(mask)) is not None and LOWEST not in held
-    ):
+    if mask.dtype != DataType.FLOAT or not _may_hold(mask, LOWEST):
         return mask
     return op.Where(op.Equal(mask, LOWEST), ABOVE_LOWEST, mask)
 
@@ -69,6 +72,6 @@ def for_attention(match: Match, mask: Value, q: Value, k: Value) -> Value:
 
 def with_nan_rows(match: Match, result: Value, mask: Value) -> Value:
     """`result`, with NaN again wherever the mask leaves a query no key."""
-    if (held := extremes(mask)) is not None and -math.inf not in held:
+    if not _may_hold(mask, -math.inf):
         return result
     return result + once(match, (mask, "nan"), lambda: op.ReduceMax(mask, [-1]) * 0)

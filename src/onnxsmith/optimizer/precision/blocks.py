@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from onnxsmith.ir import DataType, Tensor
+from onnxsmith.ir import DataType, LazyTensor, Tensor
 from onnxsmith.ir.tensors import Array, blocks_of
+from onnxsmith.optimizer.rules.deferred import SideBySide, Transposed
 
 BLOCKS = {4: 32, 8: 64}
 _ELEMENTS_AT_ONCE = 1 << 17  # they and their temporaries stay in the processor's cache
@@ -76,6 +77,20 @@ class Quantized:
     def _packed(self, integers: Array) -> Array:
         unsigned = integers.view(np.uint8) + np.uint8(1 << (self.bits - 1))
         return unsigned if self.bits == 8 else unsigned[..., ::2] | (unsigned[..., 1::2] << 4)
+
+
+def columns_of(matrix: Tensor) -> Tensor:
+    """The transpose. Where the matrix is made from others, it is read from those, uncopied."""
+    if isinstance(matrix, Transposed):
+        return matrix.sources[0]
+    if isinstance(matrix, SideBySide):
+        parts = [columns_of(part) for part in matrix.sources]
+        return _Streamed(
+            lambda: (block for part in parts for block in part.blocks()),
+            matrix.dtype,
+            matrix.shape[::-1],
+        )
+    return LazyTensor(np.transpose, [matrix], matrix.dtype, matrix.shape[::-1])
 
 
 def round_blocks(blocks: Array, bits: int) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """Float16 where it is safe: in the layers that have weights, and in what follows them directly.
 
-Whatever also reads a float32 value stays float32, as do sums along an axis and exponentials. So
+Whatever also reads a float32 value stays float32, as does any operator not listed here. So
 masks, positions, normalizations and the residual stream keep their range.
 """
 

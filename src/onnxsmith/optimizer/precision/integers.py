@@ -12,7 +12,7 @@ from onnxsmith.ir import DataType, Graph, LazyTensor, Model, Node, Origin, Value
 from onnxsmith.ops import GraphBuilder, op
 from onnxsmith.ops.conversion import replace_node
 from onnxsmith.optimizer.constants import used_constants
-from onnxsmith.optimizer.precision.blocks import BLOCKS, Quantized
+from onnxsmith.optimizer.precision.blocks import BLOCKS, Quantized, columns_of
 from onnxsmith.optimizer.rules.shared import derived_name, held
 from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES, runtime, typed
 
@@ -88,7 +88,7 @@ def _uses(weight: Value) -> list[_Use]:
 
 def _rows(weight: ir.Tensor, by_columns: bool) -> ir.Tensor:
     if by_columns:
-        return LazyTensor(np.transpose, [weight], weight.dtype, weight.shape[::-1])
+        return columns_of(weight)
     if len(weight.shape) == 2:
         return weight
     shape = weight.shape[0], math.prod(weight.shape[1:])

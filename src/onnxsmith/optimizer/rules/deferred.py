@@ -18,9 +18,20 @@ _REARRANGING = VIEWS | {"Transpose", "Split", "Concat"}
 _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "Add": np.add,
     "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
     "Neg": np.negative,
+    "Abs": np.abs,
+    "Sqrt": np.sqrt,
 }
-_ARITHMETIC |= {"Mul": np.multiply, "Div": np.divide, "Abs": np.abs, "Sqrt": np.sqrt}
+
+
+class Transposed(LazyTensor):
+    """Its source with the axes in another order. Quantizing reads the source itself."""
+
+
+class SideBySide(LazyTensor):
+    """Its sources, joined along another axis than the first."""
 
 
 def deferred(
@@ -48,8 +59,9 @@ def deferred(
     if op_type in VIEWS:
         return [LazyTensor(lambda array: array.reshape(shape), [x], dtype, shape)]
     if op_type == "Transpose":
-        perm = attributes.get("perm")
-        return [LazyTensor(lambda array: array.transpose(perm), [x], dtype, shape)]
+        if (perm := attributes.get("perm")) is not None and list(perm) == sorted(perm):
+            return [x]
+        return [Transposed(lambda array: array.transpose(perm), [x], dtype, shape)]
     if op_type == "Slice":
         lists: Any = [[] if t is None else t.numpy().tolist() for t in (*inputs[1:], None, None)]
         starts, ends, axes, steps = lists[:4]
@@ -59,9 +71,8 @@ def deferred(
     if op_type == "Concat" and all(tensor.size for tensor in inputs):
         axis = attributes["axis"]
         rowwise = axis % len(shape) != 0
-        return [
-            LazyTensor(lambda *a: np.concatenate(a, axis), inputs, dtype, shape, rowwise=rowwise)
-        ]
+        kind = SideBySide if rowwise else LazyTensor
+        return [kind(lambda *a: np.concatenate(a, axis), inputs, dtype, shape, rowwise=rowwise)]
     if dtype in FLOATS and op_type in _ARITHMETIC and all(fits_in(t.shape, shape) for t in inputs):
         return [elementwise(_ARITHMETIC[op_type], inputs, dtype)]
     if dtype in FLOATS and op_type == "Cast" and x.dtype != DataType.STRING:
