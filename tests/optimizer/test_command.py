@@ -56,6 +56,14 @@ def test_a_wrong_rule_is_named_and_nothing_is_written(source, monkeypatch):
     assert (source.read_bytes(), list(source.parent.iterdir())) == (data, [source])
 
 
+def test_an_output_of_random_length_is_no_mismatch(tmp_path):
+    text = """(float[999] x) => (int64[1, k] y) {
+        a = RandomNormalLike(x) b = RandomNormalLike(x) c = Less(a, b) y = NonZero(c) }"""
+    ir.save(parse(text, 20), source := tmp_path / "in.onnx")
+    result = run(source, tmp_path / "out.onnx")
+    assert "random: type and shape only" in result.stdout
+
+
 def test_a_model_that_cannot_run_is_written_with_a_warning(tmp_path):
     text = '<ir_version: 10, opset_import: ["" : 20, "vendor" : 1]> g '
     ir.save(parse(text + TEXT.replace("Tanh", "vendor.Op")), source := tmp_path / "in.onnx")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from rule_kit import assert_declines, assert_rewrites
 
-from onnxsmith.optimizer import fusions, optimize, rule_names
+from onnxsmith.optimizer import fusions, optimize, rule_names, runtime_fusions
 
 FIRES, MISSES = [], []
 SPECIAL = {"x": np.array([np.nan, np.inf, -np.inf, -0.0, 0.0, 2.5], np.float32)}
@@ -604,6 +604,7 @@ def test_near_miss(name, before, options):
 
 
 def test_every_rule_has_a_case_and_a_near_miss():
-    names = set(rule_names()) - {rule.name for rule in fusions.STANDARD}
+    elsewhere = (*fusions.STANDARD, *runtime_fusions.PREPARING, *runtime_fusions.RULES)
+    names = set(rule_names()) - {"share_cache", *(rule.name for rule in elsewhere)}
     for cases in (FIRES, MISSES):
         assert {case.values[0] for case in cases} == names

@@ -79,7 +79,9 @@ class Verification:
             return f"unverified: {self.unverified}"
         worst = max((d.max_abs for trial in compared for d in trial.outputs), default=0.0)
         skipped = len(self.trials) - len(compared)
+        notes = {d.note for trial in compared for d in trial.outputs if d.note}
         return (
             f"verified on {len(compared)} input set{'s' * (len(compared) > 1)}"
             f"{f' ({skipped} skipped)' if skipped else ''}, largest error {worst:.2g}"
+            + "".join(f" ({note})" for note in sorted(notes))
         )

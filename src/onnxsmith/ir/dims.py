@@ -364,6 +364,7 @@ def _divides_by_number(atom: Atom) -> bool:
     return atom.name == "floordiv" and bool(atom.args) and isinstance(atom.args[1], int)
 
 
+@lru_cache(_CACHE)
 def _absorbs(a: Dim, b: Dim) -> bool:
     """Whether broadcasting gives `a`: it does if `b` is 1 whenever `a` is."""
     low, high = bounds(a)

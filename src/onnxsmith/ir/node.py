@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxsmith.diagnostics import BuildError, Location
+from onnxsmith.ir.attributes import RefAttr
 from onnxsmith.ir.backend import Operand
 from onnxsmith.ir.dims import Dim
 from onnxsmith.ir.dtypes import DataType
@@ -215,6 +216,10 @@ class Node(Annotated):
     def set_attribute(self, name: str, value: Any) -> None:
         self.attributes[name] = value
         self._adopt_subgraphs()
+
+    def has_references(self) -> bool:
+        """Whether an attribute is up to the caller of the function that the node is in."""
+        return RefAttr in map(type, self.attributes.values())
 
     def predecessors(self) -> list[Node]:
         producers = (value._producer for value in self.inputs if value is not None)

@@ -23,7 +23,9 @@ def lift_constants(model: Model) -> None:
         if graph is not model.graph:  # any graph may come to use them
             graph.initializers = [v for v in graph.initializers if v.const_value is None]
         for node in graph.nodes():
-            if node.op_type == "Constant" and not node.domain and node.outputs:
+            # As an initializer, a sparse constant would have a sparse type, which no node takes.
+            dense = "sparse_value" not in node.attributes
+            if node.op_type == "Constant" and dense and not node.domain and node.outputs:
                 value = node.outputs[0]
                 value.symbolic = None
                 if (tensor := constant_tensor(value)) is not None:

@@ -34,9 +34,7 @@ class Duplicates:
     def _place(self, value: Value, tensor: Tensor) -> Value:
         if not tensor.available or tensor.dtype == DataType.STRING:
             return value
-        if isinstance(
-            tensor, LazyTensor | SparseTensor
-        ):  # even a sample of it would compute the whole
+        if isinstance(tensor, LazyTensor | SparseTensor):  # even a sample would compute the whole
             return self._tree.setdefault(tensor, value)
         if tensor.size <= _SMALL:
             key = tensor.dtype, tensor.shape, tensor.numpy().tobytes()

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import OnnxsmithError
-from onnxsmith.ir import DataType, Node, RefAttr, Tensor, Value
+from onnxsmith.ir import DataType, Node, Tensor, Value
 from onnxsmith.ir.backend import active_backend
 from onnxsmith.ir.tensors import Array
 from onnxsmith.ops.inference.rules import constant_attribute
@@ -173,7 +173,7 @@ def _fold(
 
 
 def _may_fold(node: Node, imports: Mapping[str, int] | None) -> bool:
-    if node.domain or node.subgraphs or RefAttr in map(type, node.attributes.values()):
+    if node.domain or node.subgraphs or node.has_references():
         return False
     if node.op_type in ("Constant", "Identity"):
         return True

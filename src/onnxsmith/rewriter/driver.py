@@ -13,7 +13,7 @@ from onnxsmith.ir.backend import active_backend
 from onnxsmith.ir.collector import collector_paused
 from onnxsmith.rewriter.building import ReplacementBuilder
 from onnxsmith.rewriter.match import Match
-from onnxsmith.rewriter.matching import Matcher, has_references
+from onnxsmith.rewriter.matching import Matcher
 from onnxsmith.rewriter.patterns import Form
 from onnxsmith.rewriter.replacing import inherit, replacements
 from onnxsmith.rewriter.rules import Rule
@@ -116,7 +116,7 @@ class Run:
         key = node.domain, node.op_type, frozenset(sources)
         if (entries := self._index.get(key)) is None:
             entries = self._index[key] = self._entries(*key)
-        if not entries or node.graph is None or (node.attributes and has_references(node)):
+        if not entries or node.graph is None or (node.attributes and node.has_references()):
             return
         builder = self._builders.get(node.graph) or self._builder(node.graph)
         builder.start(node)

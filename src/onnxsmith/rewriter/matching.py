@@ -173,7 +173,7 @@ class Matcher:
         if written is signature(node.domain, node.op_type, version):
             return node.inputs, node.attributes, written
         newest = None if node.domain else _newest_superset(written)
-        if newest is None or has_references(node):
+        if newest is None or node.has_references():
             return None
         view = adapters.modern(node, version)
         return None if view is None else (view[0], view[1], newest)
@@ -205,10 +205,6 @@ class Matcher:
             readers = dict.fromkeys(node for value in sources for node in value.consumers())
             nodes = [node for node in readers if node.op_type == pattern.call.operator.name]
         return [node.outputs[pattern.index] for node in nodes if pattern.index < len(node.outputs)]
-
-
-def has_references(node: Node) -> bool:
-    return RefAttr in map(type, node.attributes.values())
 
 
 @cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxsmith import ops
-from onnxsmith.ir import Graph, Model, Node, Value, dims
+from onnxsmith.ir import Graph, Model, Node, Value
 
 
 def random_values(model: Model) -> set[Value]:
@@ -46,13 +46,9 @@ def random_values(model: Model) -> set[Value]:
 
 def has_random_sizes(value: Value | None) -> bool:
     """Whether a random value's shape may be random as well, not being known from the inputs'."""
-    return (
-        value is None
-        or value.shape is None
-        or any(
-            size is None or any(not s.name for s in dims.symbols_of(size)) for size in value.shape
-        )
-    )
+    if value is None or value.shape is None:
+        return True
+    return any(size is None or getattr(size, "anonymous", False) for size in value.shape)
 
 
 def random_outputs(model: Model) -> dict[int, bool]:

@@ -13,20 +13,19 @@ from onnxsmith.ir import (
     Node,
     OptionalType,
     SequenceType,
+    Shape,
     TensorType,
     Type,
     Value,
     dims,
 )
 from onnxsmith.ops.inference.rules import (
-    Dims,
     Unknown,
     axis_in,
     axis_of,
     constant_of,
     elements,
     given,
-    replaced,
     shape,
     shape_rule,
 )
@@ -194,15 +193,15 @@ def _split_to_sequence(node: Node, version: int) -> None:
     output.type = SequenceType(TensorType(dtype))
     source = shape(node)
     axis = axis_of(node, len(source))
-    part: Dims = (1,) if node.attributes.get("keepdims", 1) else ()
+    keeps = node.attributes.get("keepdims", 1)
+    part: Shape = (1,) if keeps else ()
     if (split := node.input(1)) is not None:
-        part = tuple(set(elements(split) or ()))
-        if len(part) != 1 or (split.rank != 1 and source[axis] % part[0] != 0):
-            output.type = SequenceType(
-                TensorType(dtype, (*source[:axis], None, *source[axis + 1 :]))
-            )
+        if not keeps and split.rank != 1:  # ONNX keeps the axis then, and its runtime drops it
             return
-    output.type = SequenceType(TensorType(dtype, replaced(source, axis, *part)))
+        sizes = list(set(elements(split) or ()))
+        even = len(sizes) == 1 and (split.rank == 1 or source[axis] % sizes[0] == 0)
+        part = (sizes[0] if even else None,)
+    output.type = SequenceType(TensorType(dtype, (*source[:axis], *part, *source[axis + 1 :])))
 
 
 @shape_rule("ConcatFromSequence")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -114,15 +115,16 @@ def _reshape(node: Node, version: int) -> Dims:
     total = dims.product(source)
     if copies:
         target = [source[axis] if dim == 0 else dim for axis, dim in enumerate(target)]
-    if -1 not in target and dims.product(target) == total:
-        # A size that is 0 at run time copies another instead. The counts then disagree and the
-        # node fails, unless a second axis is empty too, and there is no element to misplace.
+    unsure = [a for a, dim in enumerate(target) if copies and may_copy(dim, source, a)]
+    # A size that is 0 at run time copies another instead. The counts then disagree and the node
+    # fails, unless another size is 0 too, and there is no element to misplace.
+    consistent = -1 not in target and dims.product(target) == total
+    if consistent and all(dims.divide_exactly(total, target[a] ** 2) is None for a in unsure):
         return tuple(target)
     inferred = [axis for axis, dim in enumerate(target) if dim == -1]
     open_axes = inferred or [
         axis for axis, dim in enumerate(target) if dim not in source and not dims.less_equal(0, dim)
     ]
-    unsure = [a for a, dim in enumerate(target) if copies and may_copy(dim, source, a)]
     for axis in {*unsure, *open_axes}:
         target[axis] = dims.symbol()
     if len(open_axes) == 1 and set(unsure) <= set(open_axes):
@@ -216,10 +218,9 @@ def _concat(node: Node, version: int) -> Dims:
     shapes = [shape_or(node, position, rank) for position in range(len(node.inputs))]
     # The runtime lets an empty operand have any size on the other axes.
     others = [replaced(s, axis) for s in shapes if s[axis] != 0] or [replaced(shapes[0], axis)]
-    common = others[0]
-    for sizes in others[1:]:
-        common = unified(common, sizes)
-    return (*common[:axis], tamed(sum(sizes[axis] for sizes in shapes)), *common[axis:])
+    common = functools.reduce(unified, others)
+    total = functools.reduce(lambda a, b: tamed(a + b), (sizes[axis] for sizes in shapes))
+    return (*common[:axis], total, *common[axis:])
 
 
 @elements_rule("Concat")

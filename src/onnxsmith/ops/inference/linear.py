@@ -110,9 +110,8 @@ def _layer_norm(node: Node, version: int) -> list[Dims]:
     axis = axis_of(node, len(source), -1)
     for position in (1, 2):
         for size, weights in zip(source[::-1], (_shape_if_known(node, position) or ())[::-1]):
-            (facts.unify if isinstance(weights, int) and weights > 1 else facts.broadcast)(
-                size, weights
-            )
+            relate = facts.unify if isinstance(weights, int) and weights > 1 else facts.broadcast
+            relate(size, weights)
     return [source, *[_reduced(source, set(range(axis, len(source))), 1)] * 2]
 
 

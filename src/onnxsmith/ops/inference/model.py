@@ -12,7 +12,10 @@ from onnxsmith.ops.inference.node import infer_node
 from onnxsmith.ops.inference.rules import elements
 
 # Names that tools write for "unknown". Two axes that bear one need not be equal.
-_PLACEHOLDER = re.compile(r"\W*|-\d+|none|null|unk|unknown|dyn|dynamic", re.IGNORECASE)
+_PLACEHOLDER = re.compile(
+    r"[\W_]*|-\d+|any|n/a|none|null|undefined|unk|unknown|variable|dyn|dynamic_?(dim(ension)?)?",
+    re.IGNORECASE,
+)
 _MAX_CALL_DEPTH = 32
 _MAX_CALLED_NODES = 1_000_000  # nested calls can stand for exponentially many
 _MAX_LOOP_DEPTH = 4  # each level of loops may infer its body several times
@@ -25,7 +28,9 @@ def infer_shapes(model: Model) -> Model:
     of the model's outputs. An element type that cannot be inferred stays as declared.
     """
     for value in model.graph.inputs:
-        assign(value, map_sizes(value.type, trusted_size))
+        # A sequence's items may differ in size, and a default cannot follow another input's.
+        loose = value.default is not None or value.shape is None
+        assign(value, map_sizes(value.type, _static_size if loose else trusted_size))
         value.symbolic = None
     declared = [
         (value, map_sizes(value.type, None))
@@ -48,6 +53,10 @@ def _values(graph: Graph) -> list[Value]:
 
 def trusted_size(dim: Dim | None) -> Dim | None:
     return None if dim is None or _PLACEHOLDER.fullmatch(str(dim)) else dim
+
+
+def _static_size(dim: Dim | None) -> Dim | None:
+    return trusted_size(dim) if isinstance(dim, int) else None
 
 
 class _Walker:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from onnxsmith.ir import DataType, Node, RefAttr, dims
+from onnxsmith.ir import DataType, Node, dims
 from onnxsmith.ops.inference.elementwise import SIZED_BY_INPUTS
 from onnxsmith.ops.inference.fallback import infer_with_onnx
 from onnxsmith.ops.inference.rules import (
@@ -22,6 +22,7 @@ from onnxsmith.ops.schemas import OpSignature, Parameter, signature
 
 # The rest are what a malformed node provokes, such as an axis that its input lacks.
 _CANNOT_TELL = (Unknown, LookupError, TypeError, ValueError, ArithmeticError)
+_USUAL_SIZE = 1 << 16
 
 
 class _Plan(NamedTuple):
@@ -49,7 +50,7 @@ def infer_node(node: Node, opset_imports: Mapping[str, int]) -> None:
     try:
         if plan.dtype_rule:
             node.outputs[0].dtype = plan.dtype_rule(node)
-        if node.attributes and _depends_on_caller(node):
+        if node.attributes and node.has_references() and node.op_type not in SIZED_BY_INPUTS:
             return
         if plan.shape_rule is None:
             infer_with_onnx(node, plan.signature)
@@ -100,10 +101,6 @@ def _set_dtypes(node: Node, plan: _Plan) -> None:
                 break
 
 
-def _depends_on_caller(node: Node) -> bool:
-    return RefAttr in map(type, node.attributes.values()) and node.op_type not in SIZED_BY_INPUTS
-
-
 def _set_elements(node: Node, rule: Callable[[Node], Any]) -> None:
     output = node.outputs[0]
     count = output.shape[0] if output.shape else 1
@@ -111,10 +108,12 @@ def _set_elements(node: Node, rule: Callable[[Node], Any]) -> None:
         return
     found = tuple(rule(node))
     limit = 1 << (output.dtype.bitwidth - 1)
-    wraps = any(not -limit <= c < limit for x in found for c in _coefficients(x))
-    if len(found) == count and not wraps:
+    if len(found) == count and not any(_may_wrap(x, limit) for x in found):
         output.symbolic = tuple(tamed(x, -limit) for x in found)
 
 
-def _coefficients(dim: dims.Dim) -> list[int]:
-    return [dim] if isinstance(dim, int) else [coefficient for _, coefficient in dim.terms]
+def _may_wrap(dim: dims.Dim, limit: int) -> bool:
+    """Whether an element overflows its type, or would at sizes that are not unusual."""
+    if isinstance(dim, int):
+        return not -limit <= dim < limit
+    return any(abs(c) * (_USUAL_SIZE if atoms else 2) >= limit for atoms, c in dim.terms)

@@ -176,12 +176,8 @@ def broadcast(left: Dims, right: Dims) -> Dims:
     if not right or left == right:
         return left
     extra = len(left) - len(right)
-    head, left, right = (
-        (left[:extra], left[extra:], right)
-        if extra >= 0
-        else (right[:-extra], left, right[-extra:])
-    )
-    return head + tuple(
+    left, right = (1,) * -extra + left, (1,) * extra + right
+    return tuple(
         [a if b == 1 or a == b else b if a == 1 else _broadcast(a, b) for a, b in zip(left, right)]
     )
 

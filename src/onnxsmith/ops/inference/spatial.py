@@ -38,12 +38,16 @@ def windows(
 
 
 def _slid(node: Node, sizes: Dims, kernel: Sequence[Dim]) -> list[Dim]:
-    same, ceil = node.attributes.get("auto_pad") in _SAME, node.attributes.get("ceil_mode", 0)
+    get = node.attributes.get
+    same, ceil = get("auto_pad") in _SAME, get("ceil_mode", 0)
+    if same and max(get("dilations") or [1]) > 1 and node.op_type.endswith("Pool"):
+        return list(fresh(len(sizes)))  # ONNX pads for the dilated window, and its runtime does not
     counts = [
         (size + window[1] - 1) // window[1] if same else _window_count(size, *window, ceil)
-        for size, window in zip(sizes, windows(node.attributes.get, kernel), strict=True)
+        for size, window in zip(sizes, windows(get, kernel), strict=True)
     ]
-    return [dims.symbol() if isinstance(n, int) and n < 0 else tamed(n) for n in counts]
+    # Where not one window fits, the runtime may still give one.
+    return [dims.symbol() if isinstance(n, int) and n <= 0 else tamed(n) for n in counts]
 
 
 @lru_cache(1 << 12)

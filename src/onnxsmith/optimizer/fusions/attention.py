@@ -10,14 +10,8 @@ import numpy as np
 from onnxsmith.ir import DataType, Shape, Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions import masks
-from onnxsmith.optimizer.fusions.common import (
-    FUSED_TYPES,
-    factor,
-    fits,
-    is_last_axis,
-    made_by,
-    once,
-)
+from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor, fits, is_last_axis, once
+from onnxsmith.optimizer.rules.shared import made_by
 from onnxsmith.rewriter import Match, either, get_dim, int_list, rule, same_dim, same_shape
 
 _SWAP = [0, 1, 3, 2]
@@ -79,7 +73,9 @@ def _are_heads(q: Value, keys: Value, v: Value) -> bool:
     if any(size == 0 for value in (q, keys, v) for size in value.shape or ()):
         return False
     same_batch = same_dim(batch, k_sizes[0]) and same_shape(k_sizes[:2], v_sizes[:2])
-    return same_batch and fits(k_sizes[1], heads)
+    # A single key could be broadcast by the mask, which the operator does not do.
+    same_length = k_sizes[3] != 1 or v_sizes[2] == 1
+    return same_batch and same_length and fits(k_sizes[1], heads)
 
 
 def _unscaled(value: Value) -> tuple[Value, float]:

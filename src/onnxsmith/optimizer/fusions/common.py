@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from onnxsmith.ir import DataType, Dim, Node, Value
+from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
 from onnxsmith.rewriter import Match, either, get_dim, same_dim, single_element
 
@@ -23,10 +23,8 @@ def product(*factors: Any) -> Any:
         for chosen in itertools.combinations(range(len(factors)), size):
             left = [factors[i] for i in chosen]
             right = [factor for i, factor in enumerate(factors) if i not in chosen]
-            groupings[frozenset(tuple(sorted(map(id, side))) for side in (left, right))] = (
-                left,
-                right,
-            )
+            unordered = frozenset(tuple(sorted(map(id, side))) for side in (left, right))
+            groupings[unordered] = left, right
     return either(*(product(*left) * product(*right) for left, right in groupings.values()))
 
 
@@ -34,11 +32,6 @@ def factor(value: Value | None, of: Value) -> float | None:
     """The number in a constant that can be combined with `of` without changing its shape."""
     number = single_element(value, range((of.rank or 0) + 1))
     return number if isinstance(number, float) else None
-
-
-def made_by(value: Value | None, *op_types: str) -> Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and not node.domain and node.op_type in op_types else None
 
 
 def is_last_axis(axis: int, value: Value) -> bool:

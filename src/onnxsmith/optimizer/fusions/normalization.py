@@ -5,6 +5,7 @@ The statistics fuse first, with a scale of ones. Casts, the scale and the bias t
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import Op, op
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor
 from onnxsmith.rewriter import Match, constant_array, either, int_list, rule, same_shape
+
+_MOST_ONES = 1 << 18  # a larger scale would bloat the file
 
 
 def _over_rms(x: Any, measured: Any, axes: Any, epsilon: Any) -> Any:
@@ -41,7 +44,7 @@ def _unscaled(norm: Op, x: Value, axis: int | None, epsilon: float | None) -> Va
     if axis is None or epsilon is None or x.shape is None or x.dtype not in FUSED_TYPES:
         return None
     sizes = [size for size in x.shape[axis:] if isinstance(size, int) and size > 0]
-    if len(sizes) != len(x.shape[axis:]):
+    if len(sizes) != len(x.shape[axis:]) or math.prod(sizes) > _MOST_ONES:
         return None
     return norm(x, np.ones(sizes, x.dtype.numpy()), axis=axis, epsilon=epsilon)
 

@@ -13,10 +13,10 @@ from onnxsmith.optimizer.fusions.common import (
     factor,
     fits,
     is_last_axis,
-    made_by,
     once,
     size_of,
 )
+from onnxsmith.optimizer.rules.shared import made_by
 from onnxsmith.rewriter import Match, constant_array, get_dim, int_list, rule, same_dim
 
 _ELEMENTWISE = ("Cos", "Sin", "Cast", "Identity", "Neg")

@@ -26,6 +26,8 @@ def merge_duplicate_nodes(node: Node, match: Match) -> Sequence[Value] | None:
     if twin.graph is None or _key(twin, seen) != key:
         seen[key] = node
         return None
+    if node.outputs[0].dtype is None and node.outputs[0].is_graph_output():
+        return None  # it would need an Identity, which old opsets lack for sequences and optionals
     standard = ops.signature("", node.op_type, match.opset_imports.get("", 0)) is not None
     return twin.outputs if standard and not ops.is_random(node) else None
 

@@ -103,7 +103,7 @@ def _zero_sign_matters(start: Value, match: Match) -> bool:
     for value in values:
         if value.use_count() + len(values) > _SEARCHED_VALUES or value.dtype == DataType.STRING:
             return True
-        if value.is_graph_output() and value not in match.model.graph.outputs:
+        if any(graph is not match.model.graph for graph in value._output_of):
             return True
         for reader, position in value.uses():
             kind = "" if reader.domain else reader.op_type

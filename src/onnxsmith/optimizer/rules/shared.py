@@ -6,7 +6,6 @@ from typing import Any
 
 from onnxsmith.ir import DataType, LazyTensor, Node, Shape, SparseTensor, Tensor, Value
 from onnxsmith.rewriter import same_dim
-from onnxsmith.rewriter.matching import has_references
 
 FLOATS = frozenset({DataType.FLOAT16, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE})
 VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
@@ -36,12 +35,15 @@ def is_tied(value: Value) -> bool:
 def made_by(value: Value | None, *op_types: str, private: bool = False) -> Any:
     """The standard node of one of these types that makes `value`, or None.
 
-    If `private`, the value must have a single reader, so that the node goes away with it.
+    If `private`, the value must have a single reader, so that the node goes away with it, and
+    that in the same graph, so that no work moves into a loop.
     """
     node: Node | None = None if value is None else value.producer()
     if value is None or node is None or node.op_type not in op_types or node.domain:
         return None
-    return None if has_references(node) or (private and value.use_count() > 1) else node
+    if private and (value.use_count() > 1 or value.consumers()[0].graph is not node.graph):
+        return None
+    return None if node.has_references() else node
 
 
 def uniform(value: Value | None) -> Any:

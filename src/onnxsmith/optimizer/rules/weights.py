@@ -1,14 +1,15 @@
-"""Scales and shifts, folded into the weights before them. No large weight is read for this."""
+"""Scales and shifts, folded into the weights before them."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from onnxsmith import ir
-from onnxsmith.ir import DataType, Node, Value
+from onnxsmith.ir import DataType, Node, Tensor, Value
 from onnxsmith.ir.tensors import Array
 from onnxsmith.optimizer.rules.deferred import elementwise, is_shallow
 from onnxsmith.optimizer.rules.shared import FLOATS, VIEWS, derived_name, held, is_tied, made_by
@@ -16,6 +17,7 @@ from onnxsmith.rewriter import Match, has_rank, rule
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _MOST_MOVES = 4
+_ALWAYS_READ = 1024  # elements of a weight
 # A larger scale could push a weight out of range, and a larger shift may be there to round.
 _LARGEST = {
     DataType.FLOAT16: 2**8,
@@ -81,9 +83,9 @@ def fold_scale_into_matmul(node: Node, match: Match) -> Value | None:
     if add := made_by(value, "Add", private=True):
         value, bias = _with_constant(add)
     product = made_by(value, "MatMul", private=True)
-    if product is None or not _is_scalable(product.inputs[1]):
+    if product is None or not _is_scalable(product.inputs[1], factor):
         return None
-    if bias is not None and not _is_scalable(bias):
+    if bias is not None and not _is_scalable(bias, factor):
         return None
     result = product.inputs[0] @ _scaled(product.inputs[1], factor)
     if bias is not None:
@@ -97,11 +99,10 @@ def fold_scale_into_matmul(node: Node, match: Match) -> Value | None:
 @rule.on("MatMul", since=7)
 def fold_scale_before_matmul(node: Node) -> Value | None:
     """A scalar factor on a MatMul's input goes into its weight."""
-    scaling, weight = made_by(node.inputs[0], "Mul", "Div", private=True), node.inputs[1]
-    if scaling is None or weight is None or not _is_scalable(weight):
+    if (scaling := made_by(node.inputs[0], "Mul", "Div", private=True)) is None:
         return None
-    x, factor = _with_factor(scaling)
-    return None if x is None else x @ _scaled(weight, factor)
+    (x, factor), weight = _with_factor(scaling), node.inputs[1]
+    return x @ _scaled(weight, factor) if x is not None and _is_scalable(weight, factor) else None
 
 
 def _absorbed(layer: Any, scale: Array | None, shift: Array | None, match: Match) -> Value | None:
@@ -124,7 +125,7 @@ def _absorbed(layer: Any, scale: Array | None, shift: Array | None, match: Match
         total += _wide(bias).reshape(-1) * beta
     new_weight = weight
     if scale is not None:
-        if not is_shallow(weight.const_value):
+        if not (is_shallow(weight.const_value) and _stays_in_range(weight.const_value, scale)):
             return None
         total *= scale
         factor = np.broadcast_to(scale, channels)
@@ -170,9 +171,22 @@ def _with_factor(node: Node) -> tuple[Any, Any]:
     return value, number if node.op_type == "Mul" else 1 / number
 
 
-def _is_scalable(weight: Value) -> bool:
-    tensor = held(weight)
-    return tensor is not None and not is_tied(weight) and is_shallow(tensor)
+def _is_scalable(weight: Any, factor: Array) -> bool:
+    if (tensor := held(weight)) is None or is_tied(weight):
+        return False
+    return is_shallow(tensor) and _stays_in_range(tensor, factor)
+
+
+def _stays_in_range(weight: Tensor, scale: Array) -> bool:
+    """Whether the scaled weight neither overflows nor loses its digits near zero.
+
+    Only float16 is so narrow that large weights are worth reading for this.
+    """
+    if not weight.size or (weight.dtype != DataType.FLOAT16 and weight.size > _ALWAYS_READ):
+        return True
+    peak = max(float(abs(block.astype(np.float64)).max()) for block in weight.blocks())
+    peak, limits = peak * float(abs(scale).max()), ml_dtypes.finfo(weight.dtype.numpy())
+    return peak == 0 or float(limits.smallest_normal) <= peak <= float(limits.max)
 
 
 def _scaled(weight: Any, factor: Array) -> Value:
