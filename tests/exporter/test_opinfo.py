@@ -16,7 +16,7 @@ import torch
 from export_kit import check_export, tensors_in
 from torch.utils._pytree import tree_map_only
 
-from onnxsmith.diagnostics import OnnxsmithError
+from onnxsmith.diagnostics import ExportError
 
 with torch.backends.__allow_nonbracketed_mutation():  # the import freezes torch's flags for good
     from torch.testing._internal import common_methods_invocations as database
@@ -123,8 +123,8 @@ def check_sample(sample, twin, mode):
     name, opset = sample.info.full_name, MODES[mode].opset
     try:
         check(opset)
-    except OnnxsmithError as refusal:
-        if refusal.code.startswith("opset-too-"):  # the opset that it names must do
+    except (ExportError, ValueError) as refusal:  # not a file that fails to load or to run
+        if getattr(refusal, "code", "").startswith("opset-too-"):  # the opset that it names must do
             named = int(re.search(r"fix: .*opset (\d+)", str(refusal))[1])
             lowest, highest = LIMITS["lowest_opset"], LIMITS["highest_opset"]
             assert opset < named <= lowest.get(name, 0) or opset > named == highest.get(name)

@@ -96,3 +96,8 @@ def test_oldest_opset():
 def test_a_result_that_depends_on_the_signs_of_vectors_is_refused_with_the_reason():
     with pytest.raises(onnxsmith.VerificationError, match="only up to sign"):
         onnxsmith.export(module(lambda self, a: linalg.svd(a).U), (noise(12, 12),))
+
+
+def test_pivots_are_not_read_without_a_right_hand_side():
+    factors = torch.eye(2), torch.tensor([3, 3], dtype=torch.int32)
+    check_export(torch.linalg.lu_solve, (*factors, torch.ones(2, 0)))

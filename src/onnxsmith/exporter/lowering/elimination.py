@@ -33,7 +33,7 @@ from onnxsmith.exporter.lowering.numerics import NAN, where
 from onnxsmith.exporter.lowering.products import transposed
 from onnxsmith.exporter.lowering.reducing import product, total
 from onnxsmith.exporter.lowering.registry import Unsupported, aten, lowers, require_at_least
-from onnxsmith.ir import DataType, Value, dims
+from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 from onnxsmith.ops.inference.facts import unify
 
@@ -71,13 +71,18 @@ def factor(a: Value) -> LU:
     return LU(*sweep(short_side(a), step, precise(a), pivots, _row_numbers(a)))
 
 
-def _given_factors(packed: Value, pivots: Value) -> LU:
+def swap_count(pivots: Value, b: Value) -> Dim:
+    """Torch does not read the pivots, valid or not, if there is nothing to solve for."""
+    return shape(pivots)[-1] * dims.minimum(numel(b), 1)
+
+
+def _given_factors(packed: Value, pivots: Value, count: Dim) -> LU:
     rows, swaps = positions(shape(packed)[-2], 1), as_row(cast(pivots, DataType.INT64) - 1)
 
     def step(k: Value, order: Value) -> list[Value]:
         return [rows_at(order, exchange(rows, k, column(swaps, k)))]
 
-    return LU(precise(packed), pivots, *sweep(shape(pivots)[-1], step, _row_numbers(packed)))
+    return LU(precise(packed), pivots, *sweep(count, step, _row_numbers(packed)))
 
 
 def _permutation(lu: LU) -> Value:
@@ -108,7 +113,7 @@ def lu_matrices(a: Value, *, pivot: bool) -> list[Value]:
 
 @lowers(aten.lu_unpack)
 def lu_unpack(packed: Value, pivots: Value, with_data: bool, with_pivots: bool) -> list[Value]:
-    lu, nothing = _given_factors(packed, pivots), full([0], 0, packed.dtype)
+    lu, nothing = _given_factors(packed, pivots, shape(pivots)[-1]), full([0], 0, packed.dtype)
     triangles = _triangles(lu.packed) if with_data else (nothing, nothing)
     return [_permutation(lu) if with_pivots else nothing, *triangles]
 
@@ -155,10 +160,12 @@ def _solved_on_side(lu: LU, b: Value, left: bool, adjoint: bool = False) -> Valu
 
 @lowers(aten.linalg_lu_solve)
 def lu_solve(packed: Value, pivots: Value, b: Value, *, left: bool, adjoint: bool) -> Value:
-    return _solved_on_side(_given_factors(packed, pivots), b, left, adjoint)
+    return _solved_on_side(_given_factors(packed, pivots, swap_count(pivots, b)), b, left, adjoint)
 
 
-lowers(aten.lu_solve)(lambda b, packed, pivots: solved(_given_factors(packed, pivots), b))
+lowers(aten.lu_solve)(
+    lambda b, packed, pivots: lu_solve(packed, pivots, b, left=True, adjoint=False)
+)
 
 
 def holds_vectors(b: Value, a: Value) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnxsmith.exporter.lowering.common import cast, full, rank, shape
-from onnxsmith.exporter.lowering.elimination import factor, solved
+from onnxsmith.exporter.lowering.elimination import factor, solved, swap_count
 from onnxsmith.exporter.lowering.matrices import (
     as_row,
     batch_of,
@@ -104,4 +104,4 @@ def ldl_solve(packed: Value, pivots: Value, b: Value, *, hermitian: bool) -> Val
         return [_reordered(a, exchange(rows, column(block_ends, k), column(swapped, k)))]
 
     blocks = mirrored(where(rows > block_ends, 0, packed))
-    return solved(factor(sweep(shape(packed)[-1], step, blocks, backward=True)[0]), b)
+    return solved(factor(sweep(swap_count(pivots, b), step, blocks, backward=True)[0]), b)
