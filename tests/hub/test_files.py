@@ -68,6 +68,8 @@ def test_an_earlier_export_is_replaced_but_no_other_model(tmp_path):
     before = contents(first)
     with pytest.raises(HubError, match="not this model's"):
         export_pretrained(second, first)
+    (first / "decoder_model.onnx").write_text("from elsewhere")
+    before = contents(first)
     export_pretrained(first, first, verify=False)
     assert contents(first).items() > before.items()
 

@@ -19,21 +19,24 @@ DECODERS = {
     "BloomForCausalLM": TOKENS | {"hidden_size": 16, "n_layer": 1, "n_head": 2},
     "MixtralForCausalLM": LLAMA | {"num_local_experts": 3, "num_hidden_layers": 1},
 }
+LINEAR = {f"linear_{x}_head_dim": 4 for x in ("key", "value")}
+LINEAR |= {f"linear_num_{x}_heads": 2 for x in ("key", "value")}
 RECURRENT = {
     "Lfm2ForCausalLM": LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
     "MambaForCausalLM": TOKENS | {"hidden_size": 8, "state_size": 4, "num_hidden_layers": 1},
+    "Qwen3_5ForCausalLM": LLAMA | LINEAR | {"layer_types": ["linear_attention", "full_attention"]},
     "OpenAIGPTLMHeadModel": DECODERS["GPT2LMHeadModel"],  # it has no cache at all
 }
 SIDES = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
 BART = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in SIDES.items()}
 BART |= TOKENS | {"d_model": 16, "decoder_start_token_id": 1, "decoder_layers": 2}
 T5 = {"vocab_size": 64, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 2}
-T5["decoder_start_token_id"] = 0
+T5 |= {"decoder_start_token_id": 0, "num_decoder_layers": 2}
 
 
 def greedy(model, inputs, count=32):
     tokens = transformers.GenerationMixin.generate(
-        model, **inputs, do_sample=False, max_new_tokens=count
+        model, **inputs, do_sample=False, max_new_tokens=count, use_cache=False
     )
     return tokens[:, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :]
 

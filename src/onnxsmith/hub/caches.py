@@ -26,6 +26,10 @@ class _Layer(DynamicLayer):
 def cache_of(config: Any, tensors: Tensors, side: str = "") -> DynamicCache:
     """A cache that holds `tensors`. `side` is "encoder." or "decoder." where a model has both."""
     cache = DynamicCache(config=config)
+    # A config may count the encoder's layers, where the decoder has more.
+    count = 1 + max((int(name.partition(".")[0]) for name in tensors), default=-1)
+    cache.layers += [_Layer() for _ in range(len(cache.layers), count)]
+    cache.layer_class_to_replicate = _Layer
     for index, layer in enumerate(cache.layers):
         if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
             layer = cache.layers[index] = _Layer()
@@ -41,7 +45,7 @@ def cache_of(config: Any, tensors: Tensors, side: str = "") -> DynamicCache:
 
 
 def tensors_of(cache: Any, side: str = "") -> Tensors:
-    tensors = {}
+    tensors: Tensors = {}
     for index, layer in enumerate(cache.layers):
         held = {"key": getattr(layer, "keys", None), "value": getattr(layer, "values", None)}
         held |= {name: getattr(layer, kind)[number] for name, kind, number in _states(layer)}

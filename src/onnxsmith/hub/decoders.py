@@ -49,6 +49,15 @@ def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
         logits = _logits(model, last_logits, **plain, **{keyword: cache}, use_cache=True)
         return logits | _present(tensors_of(cache))
 
+    def single_step(inputs: Tensors) -> Tensors:
+        """Padding must leave the recurrent states alone, which a decoding model does not expect."""
+        outputs = step(inputs)
+        for name, old in _present(_split(inputs)[1]).items():
+            if "state" in name and "attention_mask" in inputs:
+                is_real = inputs["attention_mask"][:, -1].bool().view(-1, *[1] * (old.ndim - 1))
+                outputs[name] = torch.where(is_real, outputs[name], old)
+        return outputs
+
     def prompt(states: Tensors, new: int) -> Example:
         old = _OLD if any(name.endswith("key") for name in states) else 0
         example, mask = Example(), torch.ones(_ROWS, old + new, dtype=torch.long)
@@ -68,7 +77,8 @@ def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     if others := [name for name in ("pixel_values", "input_features") if name in taken]:
         warn_of_limit(f"it takes text alone, without {' or '.join(others)}")
     states = _states_after(checkpoint, step, prompt({}, _NEW).inputs)
-    single = prompt(states, 1) if any("state" in name for name in states) else None
+    is_recurrent = any("state" in name for name in states)
+    single = Part(MODEL, model, single_step, prompt(states, 1)) if is_recurrent else None
     return [Part(MODEL, model, step, prompt(states, _NEW), single)]
 
 

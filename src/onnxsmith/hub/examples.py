@@ -120,7 +120,7 @@ def _image(checkpoint: Checkpoint) -> Iterable[Tensors]:
     for part in ("vision_config", "encoder"):
         config = getattr(config, part, None) or config
     size = getattr(config, "image_size", None)
-    sizes = [np.broadcast_to(size, 2)] * 2 if size else [(96, 128), (160, 96)]
+    sizes: Any = [np.broadcast_to(size, 2)] * 2 if size else [(96, 128), (160, 96)]
     channels = getattr(config, "num_channels", 3)
     return [{"pixel_values": _noise(n, channels, *size)} for n, size in enumerate(sizes, 2)]
 

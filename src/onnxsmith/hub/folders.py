@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onnxsmith import ir
-from onnxsmith.diagnostics import HubError, ModelFileError
+from onnxsmith.diagnostics import HubError, ModelFileError, OnnxsmithError
 from onnxsmith.hub.generation import DECODER, ENCODER, MODEL
 
 _GRAPHS = [name + ending for name in (MODEL, ENCODER, DECODER) for ending in ("", ".data")]
@@ -37,7 +37,7 @@ def check_destination(destination: Path) -> None:
 @contextmanager
 def delivering(source: Path, destination: Path, with_code: bool) -> Iterator[Path]:
     """A folder that holds the source's config and preprocessors, for the graphs to join."""
-    stale = _MADE + _COMPANIONS if _holds_other_export(source, destination) else _MADE
+    stale = _stale(source, destination)
     is_new = not destination.exists()
     try:
         destination.mkdir(parents=True, exist_ok=True)
@@ -65,20 +65,22 @@ def _companions(folder: Path) -> list[Path]:
     return [folder / name for name in _COMPANIONS if (folder / name).is_file()]
 
 
-def _holds_other_export(source: Path, destination: Path) -> bool:
-    """An earlier export may be replaced. Files of the same names that are not one are refused."""
+def _stale(source: Path, destination: Path) -> list[str]:
+    """The files of an earlier export. Another model's files, of the same names, are refused."""
     clashes = [
         old.name
         for old in _companions(destination)
         if not (new := source / old.name).is_file() or not filecmp.cmp(old, new, shallow=False)
     ]
-    if clashes and not _is_export(destination):
+    is_export = any(_is_ours(destination / name) for name in (MODEL, DECODER))
+    if clashes and (not is_export or any(any(destination.glob(x)) for x in _CHECKPOINTS)):
         message = f"{destination} holds a {clashes[0]} that is not this model's"
         raise HubError("bad-call", message, fix="export to another folder")
-    return bool(clashes)
+    return _MADE + clashes if is_export else []
 
 
-def _is_export(folder: Path) -> bool:
-    graphs = [folder / name for name in (MODEL, DECODER) if (folder / name).is_file()]
-    is_checkpoint = any(any(folder.glob(pattern)) for pattern in _CHECKPOINTS)
-    return not is_checkpoint and any(ir.load(x).producer_name == "onnxsmith" for x in graphs)
+def _is_ours(file: Path) -> bool:
+    try:
+        return ir.load(file).producer_name == "onnxsmith"
+    except OnnxsmithError:  # it is missing, or no model
+        return False

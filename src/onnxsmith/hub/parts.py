@@ -38,23 +38,23 @@ class Part(NamedTuple):
     model: torch.nn.Module  # it owns the weights
     function: Function
     example: Example
-    single: Example | None = None  # of one token, for a model that loops over them in Python
+    single: Part | None = None  # of one token a call, for a model that loops over them in Python
 
     def export(self, folder: Path | None, **options: Any) -> Program:
         try:
-            return self._export(self.example, folder, options)
+            return self._export(folder, options)
         except ExportError as error:
             if error.code != "frozen-size" or self.single is None:
                 raise
         warn_of_limit("it takes one token a call, as the model loops over its tokens in Python")
-        return self._export(self.single, folder, options)
+        return self.single.export(folder, **options)
 
-    def _export(self, example: Example, folder: Path | None, options: dict[str, Any]) -> Program:
+    def _export(self, folder: Path | None, options: dict[str, Any]) -> Program:
         shapes = {
             name: {axis: _dim(label) for axis, label in axes.items()}
-            for name, axes in example.axes.items()
+            for name, axes in self.example.axes.items()
         }
-        module, inputs = _Flat(self.model, self.function), example.inputs
+        module, inputs = _Flat(self.model, self.function), self.example.inputs
         return export(
             module,
             (),
