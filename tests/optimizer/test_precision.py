@@ -93,6 +93,14 @@ def test_a_tied_table_is_stored_once_and_still_refuses_a_bad_id():
         ops.Session(model).run({"x": np.array([[0, 300]])})
 
 
+@pytest.mark.parametrize(("peak", "bits"), [(3, 4), (15, 8)])
+def test_a_head_after_outlying_gains_keeps_eight_bits(peak, bits):
+    gains = np.array([peak] + [1] * 63, np.float32)
+    model = model_of(lambda x: op.LayerNormalization(x, gains) @ weight(64, 600), (N, 64))
+    onnxsmith.optimize(model, precision="int4", target="onnxruntime")
+    assert model.graph.nodes()[-1].attributes["bits"] == bits
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_fitted_scales_beat_those_of_the_peaks(bits):
     blocks = weight(500, 32) ** 3

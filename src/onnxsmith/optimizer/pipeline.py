@@ -19,7 +19,7 @@ from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functi
 from onnxsmith.optimizer.deployment import check_deployment, least_opset
 from onnxsmith.optimizer.duplicates import Duplicates
 from onnxsmith.optimizer.inlining import inline
-from onnxsmith.optimizer.interface import fix_input_shapes, keeping_interface
+from onnxsmith.optimizer.interface import fix_input_shapes, forget_clashing_sizes, keeping_interface
 from onnxsmith.optimizer.rules import FINISHING, GROWTH_LIMIT, simplifying_rules
 from onnxsmith.optimizer.sizes import recompute_sizes
 from onnxsmith.rewriter import Rewriter, Rule
@@ -158,6 +158,7 @@ class OptimizePass(ir.Pass):
             _remove_dead_code(model)
             self._run_pass("merge_duplicate_weights", merge_weights)
             declare_constants(model.graph)
+            forget_clashing_sizes(model.graph)
 
     def _fuse_for_runtime(self, model: Model) -> None:
         self._run_rules(model, [*self.finishing, *self.for_runtime])

@@ -17,6 +17,7 @@ from onnxsmith.optimizer.rules.shared import derived_name, held
 from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES, runtime, typed
 
 _SMALLEST = 1024
+_HEAD_ASPECT, _OUTLYING_GAIN, _STEPS_TO_NORM = 8, 8, 6
 _INTEGER_ARITHMETIC = 4  # MatMulNBits then rounds its input to 8 bits, which is what makes it fast
 
 
@@ -44,7 +45,8 @@ def to_integers(model: Model, bits: int, for_runtime: bool) -> int:
             continue
         # Only products run faster with fewer bits, so the others keep more.
         products = [use for use in uses if use.kind == "product"]
-        quantized = Quantized(rows, bits if products else 8, uses[0].view.dtype)
+        keeps_more = not products or any(_is_fragile_head(use, rows) for use in products)
+        quantized = Quantized(rows, 8 if keeps_more else bits, uses[0].view.dtype)
         # No standard operator looks up a row of 4-bit integers, and ONNX Runtime fails to load a
         # DequantizeLinear of a weight in a subgraph. Such weights are kept as bytes.
         is_matrix = not for_runtime and products == uses
@@ -84,6 +86,24 @@ def _uses(weight: Value) -> list[_Use]:
             else:
                 return []
     return uses
+
+
+def _is_fragile_head(use: _Use, rows: ir.Tensor) -> bool:
+    """Whether this is an output head after a norm with a few huge gains, as GPT-2's is.
+
+    Those multiply the rounding errors of their columns, which then swamp the logits.
+    """
+    results, width = rows.shape
+    node = use.node if results >= _HEAD_ASPECT * width else None
+    for _ in range(_STEPS_TO_NORM):
+        source = node.input(0) if node else None
+        if source is None or (node := source.producer()) is None:
+            break
+        vectors = [x for x in map(held, node.inputs) if x and x.shape == (width,)]
+        if vectors and node.op_type != "Add":
+            gains = np.abs(vectors[0].numpy().astype(np.float32))
+            return bool(gains.max() > _OUTLYING_GAIN * np.median(gains))
+    return False
 
 
 def _rows(weight: ir.Tensor, by_columns: bool) -> ir.Tensor:
