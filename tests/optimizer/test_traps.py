@@ -53,6 +53,12 @@ def test_placeholder_names_do_not_make_sizes_equal(name):
     checked(text, x=ones(2, 5))
 
 
+def test_an_axis_name_that_looks_like_a_computed_size_is_only_a_label():
+    text = """(float[n] x, float["2*n"] z) => (float[?] y, float[?] w) {
+        c = Concat<axis=0>(x, x) d = Neg(c) y = Sin(d) e = Neg(z) g = Abs(e) w = Sin(g) }"""
+    checked(text, x=ones(5), z=ones(3))
+
+
 def test_a_size_that_empties_two_axes_is_copied_by_reshape():
     text = """(float[4, n, n] x) => (int64[3] y) <int64[3] order = {1, 0, 2}> {
         s = Shape(x) t = Gather(s, order) r = Reshape(x, t) y = Shape(r) }"""

@@ -47,6 +47,23 @@ def keeping_interface(graph: Graph, refine: bool) -> Iterator[None]:
             value.type = declared
 
 
+def forget_clashing_sizes(graph: Graph) -> None:
+    """Forget computed sizes that read like an axis name, such as "n + 1", which is only a label.
+
+    ONNX Runtime shares buffers between tensors whose sizes are spelled alike.
+    """
+    symbols = (s for v in graph.inputs for dim in v.shape or () for s in dims.symbols_of(dim))
+    names = {s.name for s in symbols if not (s.anonymous or s.name.isidentifier())}
+
+    def clashes(dim: Dim | None) -> bool:
+        return str(dim) in names and all(s.name != str(dim) for s in dims.symbols_of(dim))
+
+    for node in graph.all_nodes() if names else ():
+        for value in node.outputs:
+            if value.shape and not value.is_graph_output():
+                value.shape = tuple(None if clashes(dim) else dim for dim in value.shape)
+
+
 def _fixed_shape(value: Value, sizes: Sequence[int | None]) -> Shape:
     if not isinstance(sizes, list | tuple) or not all(
         size is None or (isinstance(size, int | np.integer) and size >= 0) for size in sizes
