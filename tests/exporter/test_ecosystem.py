@@ -89,4 +89,4 @@ onnxsmith.export(None)
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
     )
-    assert "pip install 'onnxsmith[torch]'" in done.stderr, done.stderr
+    assert "pip install 'torch" in done.stderr, done.stderr
