@@ -96,16 +96,18 @@ def embedding_bag(
         padding_idx = padding_idx + shape(weight)[0] if from_end else None
     if padding_idx is not None:
         bag = op.Where(op.Equal(indices, padding_idx), bags, bag)  # one more bag, to throw away
-    rows = op.Gather(weight, indices)
+    reduce = ("sum", "mean", "amax")[mode]
+    # Torch lets the last bag run to the end, but its fast kernel reads only up to the last offset.
+    is_fast = reduce != "amax" and padding_idx is None and weight.dtype != DataType.DOUBLE
+    if include_last_offset and is_fast:
+        is_read = positions(shape(indices)[0]) < cast(op.Gather(offsets, -1), DataType.INT64)
+        rows = op.Gather(weight, op.Where(is_read, indices, 0))
+        rows = op.Where(unsqueezed(is_read, [1]), rows, 0)
+    else:
+        rows = op.Gather(weight, indices)
     if per_sample_weights is not None:
         rows = rows * unsqueezed(flat(per_sample_weights), [1])
     zeros = filled([bags + 1, shape(weight)[1]], 0, dtype_of(weight))
-    reduce = ("sum", "mean", "amax")[mode]
-    # Torch lets the last bag run to the end, but its fast kernel adds only up to the last offset.
-    is_fast = reduce != "amax" and padding_idx is None and weight.dtype != DataType.DOUBLE
-    if include_last_offset and is_fast:
-        last = cast(op.Gather(offsets, -1), DataType.INT64)
-        rows = op.Where(positions(shape(indices)[0], 1) < last, rows, 0)
     pooled = index_reduce(zeros, 0, bag, rows, reduce, include_self=reduce == "sum")
     return [window(pooled, 0, 0, bags), None, None, None]
 
