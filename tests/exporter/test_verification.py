@@ -1,6 +1,7 @@
 """What verification checks, what it must not object to, and what it leaves untouched."""
 
 import copy
+import queue
 import random
 
 import pytest
@@ -23,16 +24,15 @@ def seeded():
 
 def inputs_seen(function, *args, **options):
     """The real calls that verification makes, which must all pass."""
-    calls = []
-    record = calls.append
+    calls = queue.SimpleQueue()  # a list would be put back as it was, like the model's own state
 
     def spy(*tensors):
         if not torch.compiler.is_compiling():
-            record([tensor.clone() for tensor in tensors])
+            calls.put([tensor.clone() for tensor in tensors])
         return function(*tensors)
 
     assert onnxsmith.export(spy, args, **options).verification
-    return calls
+    return [calls.get() for _ in range(calls.qsize())]
 
 
 def codes(program):

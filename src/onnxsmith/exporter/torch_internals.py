@@ -16,7 +16,7 @@ try:
     import torch
 except ImportError as error:
     message = f"exporting needs PyTorch, which cannot be imported: {error}"
-    raise ExportError("torch-needed", message, fix="pip install 'onnxsmith[torch]'") from None
+    raise ExportError("torch-needed", message, fix="pip install 'torch>=2.13,<2.15'") from None
 
 try:
     from torch._decomp import decomposition_table
@@ -114,6 +114,17 @@ def adopt_sizes(tensor: Any, source: Any) -> None:
     """Give one dataless tensor the sizes of another."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         tensor.data = source
+
+
+def saved_buffers(model: Any) -> list[tuple[dict[str, Any], str, Any]]:
+    """Each buffer of the state dict, with the dict that holds it and its key there."""
+    return [
+        (module._buffers, key, buffer)
+        for module in (model.modules() if isinstance(model, torch.nn.Module) else ())
+        if type(module._buffers) is dict
+        for key, buffer in module._buffers.items()
+        if buffer is not None and key not in module._non_persistent_buffers_set
+    ]
 
 
 def version_of(tensor: Any) -> int:

@@ -40,12 +40,17 @@ class Abort(BaseException):
     """Carries an error of ours past the model's own `except` clauses."""
 
 
+class _Watch(BaseException):
+    """The sides change different containers, so each must run again and describe them all."""
+
+
 @dataclass
 class _Scope:
     module_class: type | None  # None for the model itself and for bodies of control flow
     depth: int
     born: int
     decisions: list[Any] = field(default_factory=list)
+    forced: list[Any] = field(default_factory=list)  # sides that this run is to take when asked
     paths: int = 0
 
 
@@ -57,6 +62,7 @@ class Branches:
         self._scopes: list[_Scope] = []
         self._branching: set[type] = set()
         self._unjoinable: set[type] = set()
+        self._renumbered: set[type] = set()  # whose sides' Python numbers became symbolic ones
 
     def module_path(self) -> str | None:
         paths = (self.paths_of.get(id(module)) for module in reversed(self._modules))
@@ -78,6 +84,11 @@ class Branches:
 
     def decide(self, condition: Condition) -> bool:
         knowledge, scope = self._knowledge, self._scopes[-1]
+        # Not before it is asked for, so that what comes earlier is the same on both sides.
+        for side in (condition, negation(condition)):
+            if side in scope.forced:
+                scope.forced.remove(side)
+                knowledge.follow(side)  # type: ignore[arg-type]
         if (settled := knowledge.settled(condition, self._tracer.origin)) is not None:
             return settled
         if self._tracer.shims.repair(sys._getframe(1), for_number=False):
@@ -104,6 +115,13 @@ class Branches:
             if scope.module_class and tensor.born < scope.born:
                 self._give_up(scope.module_class)
 
+    def retreat(self) -> bool:
+        """After a failure, keep plain the numbers that joins made symbolic, if there are any."""
+        classes, self._renumbered = self._renumbered, set()
+        self._branching -= classes
+        self._unjoinable |= classes
+        return bool(classes)
+
     def explore(
         self, run: Callable[[], Any], state: Iterable[Any] = (), module_class: type | None = None
     ) -> Any:
@@ -115,12 +133,13 @@ class Branches:
         scope = _Scope(module_class, len(self._modules), tracer.memory.now())
         snapshot, hints, draws = Snapshot(state), knowledge.hints, tracer.draws
         outer_path, most_draws = knowledge.path, draws
+        if module_class and not snapshot.is_whole:
+            self._give_up(module_class)
 
         def follow(forced: list[Any]) -> Side | Exception:
             nonlocal most_draws
             knowledge.path, knowledge.hints, tracer.draws = list(outer_path), Hints(hints), draws
-            for side, _ in forced:
-                knowledge.follow(side)
+            scope.forced = [side for side, _ in forced]
             scope.decisions = decisions = list(forced)
             outcome = self._run_once(run, scope, snapshot)
             most_draws = max(most_draws, tracer.draws)
@@ -140,12 +159,22 @@ class Branches:
 
         self._scopes.append(scope)
         try:
-            outcome = follow([])
+            while True:
+                try:
+                    outcome = follow([])
+                    break
+                except _Watch as watch:
+                    snapshot.watched |= watch.args[0]
+                    scope.paths = 0
         finally:
             self._scopes.pop()
             knowledge.path, knowledge.hints, tracer.draws = outer_path, hints, most_draws
         if isinstance(outcome, Exception):
             raise outcome
+        if outcome.renumbered:
+            self._renumbered.update(filter(None, [module_class]))
+            roots = [outcome.result, *(contents for _, contents in outcome.changes)]
+            outcome.result = snapshot.renumber(roots, outcome.numbers)[0]
         self._resume(outcome, scope)
         return outcome.result
 
@@ -157,6 +186,8 @@ class Branches:
         changes = None
         try:
             result = run()
+            if tracer.failure:
+                raise Abort(_caught(tracer.failure))
             changes = snapshot.undo()
             changes = changes if scope.module_class else []
             structure, found, numbers = snapshot.describe(
@@ -170,6 +201,7 @@ class Branches:
                 raise
             memory.undo(writes, scope.born)
             del self._knowledge.pins[pins:]
+            tracer.failure = None
             return error
         finally:
             if changes is None:
@@ -186,6 +218,9 @@ class Branches:
         scope: _Scope,
     ) -> Side | Exception:
         if isinstance(this, Side) and isinstance(other, Side):
+            mine, theirs = ({id(held) for held, _ in each.changes} for each in (this, other))
+            if mine != theirs:
+                raise _Watch(mine | theirs)
             try:
                 return join(
                     self._tracer, side, origin, this, other, scope.born, not scope.module_class
@@ -247,6 +282,16 @@ def _rejects_input(error: Exception) -> bool:
         return False
     instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
     return instruction in ("RAISE_VARARGS", "UNPACK_SEQUENCE")
+
+
+def _caught(origin: Any) -> ExportError:
+    return ExportError(
+        "forward-failed",
+        "this fails at some sizes of a dynamic axis, and the model catches the error",
+        location=origin.location,
+        module_path=origin.module_path,
+        fix="test the size with `if` in place of `try`",
+    )
 
 
 def _too_many_paths(origin: Any) -> ExportError:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from onnxsmith.exporter.capture.record import Call, Control, Ref, key_of, walk
+from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
+from onnxsmith.exporter.capture.record import Call, Control, Ref, flatten, key_of, walk
+from onnxsmith.exporter.capture.rehearsal import accepts
 from onnxsmith.exporter.capture.sampling import Solutions
 from onnxsmith.exporter.capture.scalars import Condition, Formula
 from onnxsmith.exporter.lowering.registry import aten
@@ -46,6 +48,18 @@ class Forms:
             if isinstance(item, SymbolicDim | Formula | Condition)
             else item
         )
+
+    def runs_on_empty(self, knowledge: Knowledge, calls: Iterable[Call]) -> bool:
+        """Whether the calls take the empty tensors that they get here, as indexing does not."""
+        risky = [
+            call
+            for call in dict.fromkeys(calls)
+            if not isinstance(call.operator, Control)
+            and call.operator.overloadpacket not in _RESHAPES
+            and any(type(x) is Ref and 0 in self._sizes(x) for x in flatten(call.args))
+        ]
+        case = next(self._cases.nearest(knowledge.hints), {}) if risky else {}
+        return all(accepts(knowledge, call, Hints(knowledge.hints | case)) for call in risky)
 
     def _sizes(self, ref: Ref) -> tuple[Any, ...]:
         return tuple(map(self.of, ref.meta.dims))

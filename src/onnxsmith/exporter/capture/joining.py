@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.equivalence import Forms
+from onnxsmith.exporter.capture.knowledge import Knowledge
 from onnxsmith.exporter.capture.record import Call, Ref
 from onnxsmith.exporter.capture.scalars import Condition
-from onnxsmith.exporter.capture.selection import select
+from onnxsmith.exporter.capture.selection import chosen, select
 from onnxsmith.exporter.capture.traced import Traced, owner
-from onnxsmith.ir import Origin
+from onnxsmith.ir import Origin, SymbolicDim
 
 if TYPE_CHECKING:
     from onnxsmith.exporter.capture.tracer import Tracer
@@ -34,6 +36,7 @@ class Side:
     written: dict[int, tuple[Traced, Ref]]  # older tensors, with their new values
     calls: list[Call]
     ambiguous: list[Traced] = field(default_factory=list)  # whose aliases depend on the side
+    renumbered: bool = False  # `numbers` are no longer those that the result and changes hold
 
 
 def join(
@@ -64,12 +67,16 @@ def join(
 
     calls = then.calls + other.calls
     opposite: Any = scalars.negation(condition)
-    for general, where in ((then, opposite), (other, condition)):
-        form = Forms(tracer.knowledge.solutions(where), calls).of
-        if all(form(a) == form(b) for a, b in zip(lefts + then.numbers, rights + other.numbers)):
-            return replace(general, ambiguous=ambiguous)
+    for general, special, where in ((then, other, opposite), (other, then, condition)):
+        forms = Forms(tracer.knowledge.solutions(where), calls)
+        pairs = zip(lefts + then.numbers, rights + other.numbers)
+        if all(forms.of(a) == forms.of(b) for a, b in pairs):
+            runs = functools.partial(forms.runs_on_empty, tracer.knowledge)
+            if runs(general.calls) or not runs(special.calls):
+                return replace(general, ambiguous=ambiguous)
 
-    if then.numbers != other.numbers:
+    choices = list(zip(then.numbers, other.numbers))
+    if not all(_can_choose(tracer.knowledge, condition, *pair) for pair in choices):
         raise Unjoinable("different Python numbers")
     for left, right in zip(lefts, rights):
         if left.meta.dtype != right.meta.dtype or (
@@ -77,7 +84,16 @@ def join(
         ):
             raise Unjoinable(f"{left.meta} and {right.meta}")
     start = len(tracer.log)
-    refs = select(tracer, condition, origin, list(zip(lefts, rights)), set(calls))
+    joined = select(tracer, condition, origin, list(zip(lefts, rights)), set(calls))
+    refs = [joined.get(pair, pair[0]) for pair in zip(lefts, rights)]
+    # A number that is a size of a tensor on both sides must be spelt as the joined tensor's is.
+    sizes = {
+        (left, right): size
+        for (a, b), ref in joined.items()
+        for left, right, size in zip(a.meta.dims, b.meta.dims, ref.meta.dims)
+        if left != right
+    }
+    numbers = [sizes[p] if p in sizes else chosen(tracer.knowledge, condition, *p) for p in choices]
     kept = next((side for side in (then, other) if _can_take(side, then, other, refs, born)), None)
     if kept is None:
         raise Unjoinable("different tensors that existed before")
@@ -87,9 +103,16 @@ def join(
             ambiguous += [tensor, root]
     written = {id(t): (t, ref) for t, ref in zip(targets, refs[len(kept.refs) :])}
     calls += tracer.log[start:]
+    if numbers != kept.numbers:
+        kept = replace(kept, numbers=numbers, renumbered=True)
     return replace(
         kept, refs=refs[: len(kept.refs)], written=written, calls=calls, ambiguous=ambiguous
     )
+
+
+def _can_choose(knowledge: Knowledge, condition: Condition, left: Any, right: Any) -> bool:
+    whole = {type(left), type(right)} <= {int, SymbolicDim}
+    return left == right or (whole and not any(map(knowledge.from_data, (condition, left, right))))
 
 
 def _aliasing(side: Side, born: int) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,12 @@ from typing import Any
 from onnxsmith.diagnostics import Location
 from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.record import Record
-from onnxsmith.exporter.capture.sampling import Solutions, derivation, free_symbols
+from onnxsmith.exporter.capture.sampling import (
+    Solutions,
+    bounds_one_symbol,
+    derivation,
+    free_symbols,
+)
 from onnxsmith.exporter.capture.scalars import Condition, Truth
 from onnxsmith.ir import Dim, Origin, SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol
@@ -43,6 +49,7 @@ class Knowledge:
         # Input axes found to be other than declared. The trace is then made again.
         self.equalities: dict[Symbol, tuple[Dim, Origin]] = {}
         self.broadcasts: dict[tuple[Dim, Dim], Origin] = {}
+        self._witnesses: list[Hints] = []  # sizes that take each side of each branch
         self._solutions: dict[tuple[Condition, ...], Solutions] = {}
 
     def hint(self, scalar: Any, hints: Hints | None = None) -> Any:
@@ -76,7 +83,7 @@ class Knowledge:
             symbols.update(*map(facts.pop, related))
             wanted += related
         if (key := tuple(wanted)) not in self._solutions:
-            self._solutions[key] = Solutions(self.record, wanted, self.hints)
+            self._solutions[key] = Solutions(self.record, wanted, self.hints, self._witnesses)
         return self._solutions[key]
 
     def settled(self, condition: Condition, origin: Callable[[], Origin]) -> bool | None:
@@ -96,6 +103,8 @@ class Knowledge:
         if not self.hint(side):
             self.hints = Hints(self.hints | next(self.solutions(side).nearest(self.hints), {}))
         self.path.append(side)
+        if self.hints not in self._witnesses:
+            self._witnesses.append(Hints(self.hints))
 
     def require(self, truth: Truth, reason: str, origin: Origin, raised: bool = False) -> None:
         """Assume from now on that the present path implies `truth`."""
@@ -107,7 +116,7 @@ class Knowledge:
         if isinstance(implied, bool) or implied in self.checks:
             return
         broken: Any = scalars.negation(implied)
-        if _bounds_one_symbol(implied) and not Solutions(self.record, [broken], self.hints).count:
+        if bounds_one_symbol(implied) and not Solutions(self.record, [broken], self.hints).count:
             return  # it holds on both sides of each of its bounds, and so everywhere
         if implied.kind == "==":
             self.equate(implied.args[0], 0, origin)
@@ -158,17 +167,25 @@ class Knowledge:
             for step, case in zip(range(65), cases.nearest(self.hints)):
                 if step & (step - 1) == 0:
                     yield Hints(self.hints | case)
+            for fit in _fits(items, symbols):
+                if case := next(self.solutions(fit).nearest(self.hints), {}):
+                    yield Hints(self.hints | case)
 
 
-def _bounds_one_symbol(condition: Condition) -> bool:
-    def is_bound(part: Condition) -> bool:
-        if part.kind in ("and", "not"):
-            return all(map(is_bound, part.args))
-        return all(
-            not m or (len(m) == 1 and not m[0].args and abs(c) == 1) for m, c in part.args[0].terms
-        )
-
-    return len(set(scalars.leaves(condition))) == 1 and is_bound(condition)
+def _fits(items: Sequence[Any], symbols: list[Symbol]) -> Iterator[Condition]:
+    """What operators ask of sizes: that they are equal, or that one divides another."""
+    sizes = [x for x in dict.fromkeys(items) if isinstance(x, SymbolicDim)]
+    numbers = [x for x in dict.fromkeys(items) if type(x) is int and 1 < x < 2**31]
+    positive = [scalars.is_nonnegative(size - 1) for size in sizes]
+    gaps = itertools.chain(
+        [[symbol.dim - symbols[0].dim for symbol in symbols]],
+        ([size % number for number in numbers] for size in sizes),
+        ([a - b] for a, b in itertools.combinations([*sizes, *numbers], 2)),
+    )
+    for zeros in filter(None, gaps):
+        fit = scalars.conjunction(*map(scalars.is_zero, zeros), *positive)
+        if isinstance(fit, Condition) and any(zero != 0 for zero in zeros):
+            yield fit
 
 
 def _is_plain_sum(dim: Dim) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from onnxsmith.exporter.capture.record import Control, Ref
-from onnxsmith.exporter.capture.symbolic import to_torch
+from onnxsmith.exporter.capture.symbolic import from_torch, is_exact, to_torch
 from onnxsmith.exporter.torch_internals import schema_of, torch, untraced
 
 if TYPE_CHECKING:
@@ -60,6 +60,12 @@ def as_number(tracer: Tracer, item: Any, depth: int = 0) -> Any:
     args = [as_number(tracer, arg, depth + 1) for arg in call.args[: 1 + (name in _BINARY)]]
     if any(arg is None or isinstance(arg, bool | torch.SymBool) for arg in args):
         return None
+    # Formulas have double precision. A rounded float32 may cross a whole number where they do not.
+    rounded = [arg for arg in args if not is_exact(from_torch(arg))]
+    if torch.float32 in (dtype, *(arg.meta.dtype for arg in call.args if type(arg) is Ref)):
+        shifted = name in ("add", "sub") and all(isinstance(x, torch.SymFloat) for x in rounded)
+        if name in _BINARY and len(rounded) > shifted:
+            return None
     result = function(*args)
     if dtype == torch.bool:
         return result if isinstance(result, bool | torch.SymBool) else result != 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
-from onnxsmith.exporter.capture.record import Ref, flatten, walk
+from onnxsmith.exporter.capture.record import Call, Ref, flatten, walk
 from onnxsmith.exporter.lowering.registry import aten
 from onnxsmith.exporter.torch_internals import is_alias, schema_of, torch
 from onnxsmith.ir import SymbolicDim, dims
@@ -51,7 +51,17 @@ def rehearse(knowledge: Knowledge, operator: Any, args: Any, kwargs: dict[str, A
                 errors.append((hints is not knowledge.hints, fill is _META, error))
     telling: Any = min(errors, key=lambda entry: entry[:2])[2]
     telling.rejected = not any(map(knowledge.from_data, sizes))  # those were only guessed
+    telling.by_size = any(isinstance(size, SymbolicDim) for size in sizes)
     raise telling
+
+
+def accepts(knowledge: Knowledge, call: Call, hints: Hints) -> bool:
+    """Whether torch runs the call at these sizes."""
+    try:
+        _run(knowledge, call.operator, call.args, call.kwargs, hints, 1)
+    except Exception:
+        return False
+    return True
 
 
 def sizes_ignore_data(

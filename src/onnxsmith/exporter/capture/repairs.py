@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from onnxsmith.exporter.capture.higher_order import as_tensor
 from onnxsmith.exporter.capture.record import contiguous_strides, flatten
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC
-from onnxsmith.exporter.capture.traced import Traced
+from onnxsmith.exporter.capture.traced import Traced, owner
 from onnxsmith.exporter.lowering.registry import aten
 from onnxsmith.exporter.torch_internals import schema_of, torch, untraced
 
@@ -166,6 +166,10 @@ def _data(tracer: Tracer, function: Any, tensor: Any) -> Any:
 
 @repairs(torch.Tensor.data.__set__)
 def _set_data(tracer: Tracer, function: Any, tensor: Any, value: Any) -> None:
+    old, new = map(tracer.memory.stand_in, (tensor, value))
+    unmoved = all(step.operator.overloadpacket in (aten.to, aten.detach) for step in new.steps)
+    if owner(new) is old and unmoved:  # as when `Module.to` has nothing to change
+        return
     fix = "use tensor.copy_(value), or bind the name to the new tensor"
     raise tracer.error("unsupported-write", "an assignment to .data cannot be traced", fix)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from onnxsmith.exporter.capture import scalars
@@ -23,18 +24,24 @@ Twins = tuple[Call, Call]
 # Operators with sizes among their arguments, from the given position on.
 _SIZES_FROM = {
     **dict.fromkeys([aten.pad, aten.constant_pad_nd, aten.view, aten.reshape, aten.expand], 1),
+    **dict.fromkeys([aten.new_ones, aten.new_zeros, aten.repeat, aten.broadcast_to], 1),
+    **dict.fromkeys([aten.ones, aten.zeros], 0),
     **dict.fromkeys([aten.slice, aten.narrow], 2),
 }
+_PADS = (aten.pad.default, aten.constant_pad_nd.default)
+_SIZES = (int, SymbolicDim)
 
 
 def select(
     tracer: Tracer, condition: Condition, origin: Origin, pairs: list[Pair], calls: set[Call]
-) -> list[Ref]:
-    """For each pair, the first where the condition holds. `calls` are those of the two sides."""
-    joined = _by_sizes(tracer, condition, pairs, calls) or _by_if(
+) -> dict[Pair, Ref]:
+    """For each pair that differs, and some that lead to it, the first where the condition holds.
+
+    `calls` are those of the two sides.
+    """
+    return _by_sizes(tracer, condition, pairs, calls) or _by_if(
         tracer, condition, origin, pairs, calls
     )
-    return [joined.get(pair, pair[0]) for pair in pairs]
 
 
 def _by_sizes(
@@ -45,9 +52,7 @@ def _by_sizes(
 
     def outline(call: Call) -> Any:
         start = _SIZES_FROM.get(call.operator.overloadpacket, len(call.args))
-        sized = walk(
-            lambda x: int if type(x) in (int, SymbolicDim) and x != -1 else x, call.args[start:]
-        )
+        sized = walk(lambda x: int if type(x) in _SIZES and x != -1 else x, call.args[start:])
         return _outline((call.args[:start], sized), call, lambda ref: len(ref.meta.dims))
 
     def match(a: Call, b: Call) -> bool:
@@ -57,13 +62,13 @@ def _by_sizes(
         )
         return plain and outline(a) == outline(b)
 
-    twins, differing = _shared_end(pairs, calls, match)
+    twins, differing = _shared_end(pairs, calls, match, _idle_twin)
     if differing or knowledge.from_data(condition):
         return None
     joined: dict[Pair, Ref] = {}
     for a, b in twins:
         args, kwargs = _joined_arguments(
-            a, b, joined, functools.partial(_chosen, knowledge, condition)
+            a, b, joined, functools.partial(chosen, knowledge, condition)
         )
         try:
             call = tracer.apply(a.operator, args, kwargs)
@@ -73,7 +78,26 @@ def _by_sizes(
             return None
         call.origin = a.origin
         _note_results(joined, a, b, call)
+        for left, right, ref in zip(a.outputs, b.outputs, call.outputs):
+            if left and right and ref:
+                joined[left, right] = _respelt(tracer, condition, left, right, ref)
     return joined
+
+
+def _respelt(tracer: Tracer, condition: Condition, left: Ref, right: Ref, ref: Ref) -> Ref:
+    """Where one side's size holds on both, it replaces the longer form that the join gives."""
+
+    def size(a: Dim, b: Dim, joined: Dim) -> Dim:
+        if joined in (a, b) or any(map(tracer.knowledge.from_data, (a, b))):
+            return joined
+        return found if (found := chosen(tracer.knowledge, condition, a, b)) in (a, b) else joined
+
+    sizes = tuple(map(size, left.meta.dims, right.meta.dims, ref.meta.dims))
+    if sizes == ref.meta.dims:
+        return ref
+    ref = tracer.memory.with_meta(ref, tracer.record.meta(ref.meta.dtype, sizes))
+    tracer.log.append(ref.call)  # type: ignore[arg-type]
+    return ref
 
 
 def _by_if(
@@ -117,9 +141,15 @@ def _by_if(
 
 
 def _shared_end(
-    pairs: list[Pair], calls: set[Call], match: Callable[[Call, Call], bool]
+    pairs: list[Pair],
+    calls: set[Call],
+    match: Callable[[Call, Call], bool],
+    complete: Callable[[Ref, Ref], Call | None] = lambda a, b: None,
 ) -> tuple[list[Twins], list[Pair]]:
-    """Walk back from the results while the sides' calls match: those in order, and their start."""
+    """Walk back from the results while the sides' calls match: those in order, and their start.
+
+    Where only one side has a call, `complete` may give the other one that does nothing.
+    """
     twins: dict[Twins, None] = {}
     differing: dict[Pair, None] = {}
     pending = pairs[::-1]
@@ -129,13 +159,39 @@ def _shared_end(
             continue
         first, second = a.call, b.call
         alike = first and second and a.index == b.index and first.operator is second.operator
-        if alike and first in calls and second in calls and match(first, second):
-            twins[first, second] = None
-            both = zip(*(flatten([call.args, call.kwargs]) for call in (first, second)))
-            pending += [(x, y) for x, y in both if type(x) is Ref]
-        else:
-            differing[a, b] = None
+        if not (alike and first in calls and second in calls and match(first, second)):
+            if first in calls and (idle := complete(a, b)):
+                second = idle
+            elif second in calls and (idle := complete(b, a)):
+                first = idle
+            else:
+                differing[a, b] = None
+                continue
+        twins[first, second] = None  # type: ignore[index]
+        both = zip(*(flatten([call.args, call.kwargs]) for call in (first, second)))
+        pending += [(x, y) for x, y in both if type(x) is Ref]
     return sorted(twins, key=lambda pair: (pair[0].serial, pair[1].serial)), list(differing)
+
+
+def _idle_twin(resized: Ref, plain: Ref) -> Call | None:
+    """If `resized` is padded or sliced, that call on `plain`, with sizes that change nothing."""
+    call: Any = resized.call
+    if (resized.meta.dtype, len(resized.meta.dims)) != (plain.meta.dtype, len(plain.meta.dims)):
+        return None
+    if call.operator is aten.alias.default:
+        args: Any = (plain,)
+    elif call.operator is aten.slice.Tensor and [type(x) in _SIZES for x in call.args[2:]] == [
+        1,
+        1,
+    ]:
+        args = plain, call.args[1], 0, plain.meta.dims[call.args[1]]
+    elif call.operator in _PADS and call.args[0] is plain:
+        args = plain, (0,) * len(call.args[1]), *call.args[2:]
+    else:
+        return None
+    return replace(
+        call, args=args, outputs=(plain,), serial=plain.call.serial if plain.call else -1
+    )
 
 
 def _outline(args: Any, call: Call, shape: Callable[[Ref], Any]) -> Any:
@@ -152,7 +208,7 @@ def _joined_arguments(
         right = next(partners)
         if type(left) is Ref:
             return joined.get((left, right), left)
-        return choose(left, right) if type(left) in (int, SymbolicDim) else left
+        return choose(left, right) if type(left) in _SIZES else left
 
     return walk(join, (a.args, a.kwargs))
 
@@ -161,12 +217,16 @@ def _note_results(joined: dict[Any, Any], a: Call, b: Call, call: Call) -> None:
     joined.update(zip(zip(a.outputs, b.outputs), call.outputs))
 
 
-def _chosen(knowledge: Knowledge, condition: Condition, left: Dim, right: Dim) -> Dim:
+def chosen(knowledge: Knowledge, condition: Condition, left: Dim, right: Dim) -> Dim:
+    """A dim that is `left` where the condition holds, and else `right`."""
     if left == right:
         return left
     opposite: Any = scalars.negation(condition)
     for general, special, where in ((left, right, opposite), (right, left, condition)):
         if isinstance(gap := knowledge.solutions(where).fingerprint(special - general), int):
+            own = knowledge.solutions(scalars.negation(where))  # type: ignore[arg-type]
+            if special == 0 and gap < -1 and own.fingerprint(general // -gap) == 0:
+                return general % -gap  # padding up to a multiple
             return general + scalars.as_dim(where) * gap
     return right + scalars.as_dim(condition) * (left - right)
 
@@ -179,7 +239,7 @@ def _joined_meta(
             left != right and any(map(knowledge.from_data, (condition, left, right)))
         ):
             return symbols.setdefault((left, right), Symbol()).dim
-        return _chosen(knowledge, condition, left, right)
+        return chosen(knowledge, condition, left, right)
 
     others = b.dims if len(a.dims) == len(b.dims) else [None] * len(a.dims)
     return a if a is b else knowledge.record.meta(a.dtype, tuple(map(size, a.dims, others)))

@@ -26,7 +26,13 @@ from onnxsmith.exporter.capture.tracer import Tracer, is_users
 from onnxsmith.exporter.capture.vision import loopless_batched_nms
 from onnxsmith.exporter.lowering.registry import aten
 from onnxsmith.exporter.signature import Signature, named_results
-from onnxsmith.exporter.torch_internals import exporting, patched, python_source, torch
+from onnxsmith.exporter.torch_internals import (
+    exporting,
+    patched,
+    python_source,
+    saved_buffers,
+    torch,
+)
 from onnxsmith.ir import Origin
 
 # The patches are process-wide. Eager runs of a model take this lock too, to stay clear of them.
@@ -99,10 +105,17 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
         tracer.branches.paths_of = {id(module): path for path, module in model.named_modules()}
     tracer.shims.prepare(type(model) if isinstance(model, torch.nn.Module) else model)
 
+    buffers = saved_buffers(model)
+
     def run() -> Any:
         args, kwargs = signature.call_with(tensors)
         results = named_results(python_source(model)(*args, **kwargs))
-        return [(name, memory.wrap(memory.read(as_tensor(value)))) for name, value in results]
+        returned = [(name, memory.wrap(memory.read(as_tensor(value)))) for name, value in results]
+        rebound = [(old, new) for held, key, old in buffers if (new := held.get(key)) is not old]
+        for old, new in [(old, memory.read(new)) for old, new in rebound if new is not None]:
+            if (new.meta.dtype, new.meta.dims) == (old.dtype, old.shape) and new.weight is not old:
+                memory.write(old, new)  # `self.total = self.total + x` is state, like `+=`
+        return returned
 
     with _patches(tracer):
         while True:
@@ -116,6 +129,8 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
             except Restart:
                 continue
             except (Abort, Exception) as error:
+                if tracer.branches.retreat():
+                    continue
                 raise _explained(error, tracer.log) from (
                     None if isinstance(error, Abort) else error
                 )

@@ -10,12 +10,16 @@ import builtins
 import functools
 import itertools
 import math
+import sys
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from onnxsmith.exporter.capture import scalars
+from onnxsmith.exporter.capture.reach import functions_reached
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC, formula, from_torch, to_torch
 from onnxsmith.exporter.capture.traced import Traced
 from onnxsmith.exporter.torch_internals import patched, torch
@@ -87,6 +91,27 @@ class _NumberType(type):
     def __hash__(cls) -> int:
         return hash(cls.plain)
 
+    @property
+    def dtype(cls) -> Any:
+        """What NumPy asks of a class that is given as a dtype."""
+        return np.dtype(cls.plain)
+
+
+class _TypeType(_NumberType):
+    """Acts as `type`, but gives for each number the `int` or `float` that the caller sees."""
+
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        found = type(*args, **options)
+        found = type(_PLAIN_TWINS[found]) if found in _PLAIN_TWINS else found
+        is_number = found is int or found is float
+        return sys._getframe(1).f_globals.get(found.__name__, found) if is_number else found
+
+    def __getitem__(cls, item: Any) -> Any:
+        return type[item]
+
+
+_TYPE = _TypeType("type", (type,), {"plain": type})
+
 
 def _math_function(name: str, symbolic: Callable[..., Any]) -> Callable[..., Any]:
     def function(*args: Any) -> Any:
@@ -139,21 +164,21 @@ class Shims(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._prepared: set[type] = set()
+        self._reached: set[Any] = set()
         # NumPy's functions look for methods of these names on objects that are not its own.
         for kind, name in itertools.product(SYMBOLIC[:2], ("sqrt", "exp", "log", "log2")):
             self.enter_context(patched(kind, name, _MATH[name]))
 
     def prepare(self, source: Any) -> None:
-        """Put the harmless shims around a function, or around the forward of a module class."""
+        """Put the harmless shims around what a function, or a module class, may call."""
         if source not in self._prepared:
             self._prepared.add(source)
-            function = getattr(source, "forward", source)
-            while hasattr(function, "__wrapped__"):
-                function = function.__wrapped__
-            namespace = getattr(function, "__globals__", {"__name__": "torch"})
-            if namespace.get("__name__", "").partition(".")[0] not in ("torch", "onnxsmith"):
-                for name in _HARMLESS.keys() - namespace.keys():
+            for function, names in functions_reached(source, self._reached):
+                namespace = function.__globals__
+                for name in (_HARMLESS.keys() & names) - namespace.keys():
                     self._shadow(namespace, name, _HARMLESS[name])
+                if "type" in names and "type" not in namespace and names & {"int", "float"}:
+                    self._shadow(namespace, "type", _TYPE)
 
     def repair(self, frame: Any, *, for_number: bool) -> bool:
         """Shim what the code that asked a question names. Returns whether that is anything new."""
@@ -166,6 +191,8 @@ class Shims(ExitStack):
             shim = _BY_IDENTITY.get(id(namespace.get(name, vars(builtins).get(name))))
             if shim is not None and (for_number or name in ("min", "max")):
                 self._shadow(namespace, name, shim)
+                if isinstance(shim, _NumberType) and "type" not in namespace:
+                    self._shadow(namespace, "type", _TYPE)
                 found = True
         return found
 

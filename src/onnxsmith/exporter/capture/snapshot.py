@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from onnxsmith.exporter.capture.symbolic import SYMBOLIC, from_torch
+from onnxsmith.exporter.capture.holders import Holder, holders_in
+from onnxsmith.exporter.capture.reach import closed_over
+from onnxsmith.exporter.capture.symbolic import SYMBOLIC, from_torch, to_torch
 from onnxsmith.exporter.torch_internals import FORWARD_HOOKS, MODULE_BOOKKEEPING, torch
 
 _PLAIN = {type(None), bool, float, str, bytes, complex, torch.dtype, torch.device, slice, range}
 _MUTABLE = (dict, list, set, deque)
+_NUMBERS = dict(zip((int, float, bool, *SYMBOLIC), (int, float, bool) * 2))
 
 
 class Snapshot:
@@ -22,14 +26,19 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any]) -> None:
         self._saved: dict[int, tuple[Any, list[Any]]] = {}
         self._seen: dict[int, Any] = {}
+        self.watched: set[int] = set()  # containers that count as changed in any case
+        self.is_whole = True  # an iterator cannot be put back
         pending = list(roots)
         while pending:
             item = pending.pop()
             if type(item) in _PLAIN or type(item) is int or id(item) in self._seen:
                 continue
             self._seen[id(item)] = item
-            if isinstance(item, _MUTABLE):
+            if isinstance(item, (*_MUTABLE, Holder)):
                 self._saved[id(item)] = item, _contents(item)
+            elif not isinstance(item, torch.Tensor):
+                self.is_whole &= not hasattr(type(item), "__next__")
+                pending += holders_in(item)
             if isinstance(item, torch.nn.Module):
                 state = self._seen[id(vars(item))] = vars(item)
                 # A model may add hooks on its first call, and set a flag to say that it has.
@@ -47,6 +56,8 @@ class Snapshot:
             if len(new) != len(old) or not all(map(operator.is_, new, old)):
                 changes.append((container, new))
                 refill(container, old)
+            elif id(container) in self.watched:
+                changes.append((container, new))
         return changes
 
     def describe(self, roots: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
@@ -59,8 +70,8 @@ class Snapshot:
             if isinstance(item, torch.Tensor):
                 structure.append(torch.Tensor)
                 tensors.append(item)
-            elif type(item) in (int, bool, float) or isinstance(item, SYMBOLIC):
-                structure.append(int)
+            elif type(item) in _NUMBERS:
+                structure.append(_NUMBERS[type(item)])
                 numbers.append(from_torch(item))
             elif type(item) in _PLAIN:
                 structure.append((type(item), repr(item)))
@@ -80,8 +91,31 @@ class Snapshot:
                 pending += parts[::-1]
         return structure, tensors, numbers
 
+    def renumber(self, roots: list[Any], numbers: list[Any]) -> list[Any]:
+        """Put other numbers in the places of those that `describe` lists."""
+        following: Iterator[Any] = iter(numbers)
+        visited = set()
+
+        def visit(item: Any) -> Any:
+            if type(item) in _NUMBERS:
+                return to_torch(next(following))
+            if isinstance(item, tuple):
+                parts = [visit(part) for part in item]
+                return getattr(item, "_make", type(item))(parts)
+            if id(item) not in self._seen and id(item) not in visited:
+                visited.add(id(item))
+                parts = [visit(part) for part in _parts(item)]
+                if isinstance(item, _MUTABLE):
+                    refill(item, parts)
+            return item
+
+        return [visit(root) for root in roots]
+
 
 def refill(container: Any, contents: list[Any]) -> None:
+    if isinstance(container, Holder):
+        container.refill(contents)
+        return
     container.clear()
     if isinstance(container, dict):
         half = len(contents) // 2
@@ -92,19 +126,20 @@ def refill(container: Any, contents: list[Any]) -> None:
 
 
 def _contents(container: Any) -> list[Any]:
+    if isinstance(container, Holder):
+        return container.contents()
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 def _parts(item: Any) -> list[Any]:
-    if isinstance(item, (tuple, *_MUTABLE)):
+    if isinstance(item, (tuple, *_MUTABLE, Holder)):
         return _contents(item)
     if isinstance(item, types.FunctionType):  # a closure's lists are state too
-        return [
-            vars(item),
-            *(cell.cell_contents for cell in item.__closure__ or () if cell != types.CellType()),
-        ]
-    if isinstance(item, types.MethodType):
+        return [vars(item), *closed_over(item)]
+    if isinstance(item, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
         return [item.__self__]
+    if isinstance(item, functools.partial):
+        return [item.func, item.args, item.keywords]
     # Other threads may be using the standard library's objects, such as loggers and queues.
     foreign = str(type(item).__module__).partition(".")[0] in sys.stdlib_module_names
     if isinstance(item, torch.Tensor | type) or (

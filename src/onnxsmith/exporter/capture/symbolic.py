@@ -109,7 +109,9 @@ class ScalarNode(SymNode):
     int_ = guard_float = guard_int
 
     def known_or(self, default: bool) -> bool:
-        return default if self.constant is None else self.constant
+        if self.constant is not None:
+            return self.constant
+        return tracer.answer(self.scalar, default) if (tracer := active_tracer.get()) else default
 
     def guard_or_false(self, *_: Any) -> bool:
         return self.known_or(False)
@@ -117,7 +119,8 @@ class ScalarNode(SymNode):
     def guard_or_true(self, *_: Any) -> bool:
         return self.known_or(True)
 
-    statically_known_true = guard_or_false
+    def statically_known_true(self, *_: Any) -> bool:
+        return bool(self.constant)
 
     def expect_true(self, *_: Any) -> bool:
         return self.constant if self.constant is not None else current_tracer().expect(self.scalar)
@@ -184,6 +187,12 @@ def _ratio(value: Any) -> tuple[Dim, Dim] | None:
     }.get(value.name)
 
 
+def is_exact(value: Any) -> bool:
+    """Whether a number is a whole one over a power of two, which any float type holds alike."""
+    ratio = _ratio(value)
+    return bool(ratio and isinstance(ratio[1], int) and ratio[1] & (ratio[1] - 1) == 0)
+
+
 def _whole(name: str, value: Any) -> Any:
     """The "floor", "ceil", "round" or "trunc" of a float, as a dim."""
     if not isinstance(value, Formula):
@@ -222,9 +231,16 @@ def _power(base: Any, exponent: Any) -> Any:
     return _whole("round", formula("pow", base, exponent))
 
 
+def _divisor(value: Any) -> Any:
+    """Sizes stay simple where a branch leaves a divisor few values, as when a window shrinks."""
+    if not isinstance(value, SymbolicDim) or not (tracer := active_tracer.get()):
+        return value
+    return tracer.split(value) if tracer.knowledge.path and not tracer.decomposing else value
+
+
 def _mod(a: Any, b: Any) -> Any:
     if not _is_float(a, b):
-        return a % b
+        return a % _divisor(b)
     return formula("sub", a, formula("mul", b, formula("floor", formula("truediv", a, b))))
 
 
@@ -248,7 +264,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(
         ["truediv", "int_truediv", "float_truediv"], functools.partial(formula, "truediv")
     ),
-    **dict.fromkeys(["floordiv", "int_floordiv"], operator.floordiv),
+    **dict.fromkeys(["floordiv", "int_floordiv"], lambda a, b: a // _divisor(b)),
     **dict.fromkeys(["pow", "float_pow"], functools.partial(formula, "pow")),
     **{
         f"bitwise_{name.strip('_')}": _pinned(getattr(operator, name))
@@ -278,7 +294,13 @@ _METHODS: dict[str, Callable[..., Any]] = {
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., ScalarNode]:
-    return lambda *nodes: ScalarNode(function(*[node.scalar for node in nodes]))
+    def method(*nodes: ScalarNode) -> ScalarNode:
+        tracer = active_tracer.get()
+        return ScalarNode(
+            function(*[tracer.on_path(n.scalar) if tracer else n.scalar for n in nodes])
+        )
+
+    return method
 
 
 for _name, _function in _METHODS.items():

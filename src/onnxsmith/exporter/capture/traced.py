@@ -22,6 +22,7 @@ from onnxsmith.ir import Origin, dims
 _SAME_ORDER = {
     *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.view_as),
     *(aten.squeeze, aten.unsqueeze, aten.alias, aten.detach, aten.contiguous, aten.to),
+    *(aten.type_as, aten.reshape_as, aten.ravel, aten.dropout),
 }
 
 
@@ -147,19 +148,16 @@ class Memory:
         for step, source in zip(traced.steps[::-1], self._views(traced)[-2::-1]):
             value = self._written_back(step, source, value)
         if value.meta is not root.ref.meta:  # the memory keeps its layout
-            key = "layout", value, root.ref.meta
-            call = self._record.calls.get(key) or self._record.add(
-                key,
-                aten.alias.default,
-                (value,),
-                {},
-                [root.ref.meta],
-                Origin(),
-                constant=value.constant,
-            )
-            value = call.outputs[0] or value
+            value = self.with_meta(value, root.ref.meta)
         self.journal.append((root, root.ref))
         root.ref = value
+
+    def with_meta(self, ref: Ref, meta: Meta) -> Ref:
+        """The same elements, with other strides or another spelling of their sizes."""
+        call = self._record.calls.get(key := ("layout", ref, meta)) or self._record.add(
+            key, aten.alias.default, (ref,), {}, [meta], Origin(), constant=ref.constant
+        )
+        return call.outputs[0] or ref
 
     def undo(self, length: int, born_before: float) -> dict[int, tuple[Traced, Ref]]:
         """Take back the later writes to older tensors. Returns each with the value that it had."""

@@ -23,7 +23,7 @@ from onnxsmith.exporter.capture.repairs import Repairs
 from onnxsmith.exporter.capture.replay import Replay
 from onnxsmith.exporter.capture.scalars import Condition, Formula
 from onnxsmith.exporter.capture.shims import Shims
-from onnxsmith.exporter.capture.symbolic import SYMBOLIC
+from onnxsmith.exporter.capture.symbolic import SYMBOLIC, to_torch
 from onnxsmith.exporter.capture.traced import Memory, Step, Traced
 from onnxsmith.exporter.lowering import registry
 from onnxsmith.exporter.lowering.invocation import has_lowering
@@ -41,6 +41,7 @@ from onnxsmith.ir.dims import Symbol
 
 _LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, onnxsmith))
 _LIBRARIES += (contextmanager.__code__.co_filename, "<eval_with_key>")
+_FEW = 16  # values of a number, for each of which the model may be traced
 _VARYING = (SymbolicDim, Formula, Condition)
 
 
@@ -69,11 +70,16 @@ class Tracer(DispatchMode):
         self._predictions: dict[Any, Prediction] = {}
         self._routes: dict[Any, tuple[Any, bool]] = {}
         self.decomposing: list[Any] = []
+        self.failure: Origin | None = None  # of a call that fails at these sizes, if not at others
+        self._skipped: list[Condition] = []  # what torch has just asked, and been told is not so
+        self._unskippable: set[Condition] = set()
+        self._split: dict[Any, tuple[list[Condition], int]] = {}  # a number's value on a path
 
     def start_over(self) -> None:
         """Forget the last run, but not what it learnt."""
         self.log, self.knowledge.pins, self.draws = [], [], 0
         self.knowledge.hints.update(self.knowledge.example)
+        self.failure = None
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -83,7 +89,12 @@ class Tracer(DispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return self.dispatch(operator, args, kwargs or {})
+        try:
+            return self.dispatch(operator, args, kwargs or {})
+        except Exception as error:
+            if getattr(error, "by_size", False) and not self.decomposing:
+                self.failure = self.origin()
+            raise
 
     def dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(operator, HigherOrderOperator):
@@ -155,7 +166,7 @@ class Tracer(DispatchMode):
             elif isinstance(item, list | tuple):
                 item = self.freeze(item, tensors)
             elif isinstance(item, SYMBOLIC):
-                item = item.node.scalar
+                item = self.on_path(item.node.scalar)
             frozen.append(item)
         return tuple(frozen)
 
@@ -180,12 +191,52 @@ class Tracer(DispatchMode):
                 "a number that depends on tensor data is needed as a plain Python number",
                 fix="keep it a tensor or the result of .item(); for a loop, use torch.while_loop",
             )
+        if isinstance(number := self.split(scalar), int):
+            return number
         self.knowledge.pins.append((scalar, self.origin()))
         return knowledge.hint(scalar)
+
+    def split(self, scalar: Any) -> Any:
+        """A dim that has only a few values on this path is made plain, with a branch for each."""
+        knowledge = self.knowledge
+        if not isinstance(scalar, SymbolicDim) or knowledge.from_data(scalar) or knowledge.pins:
+            return scalar
+        if len(values := set(knowledge.solutions(about=scalar).values(scalar).tolist())) > _FEW:
+            return scalar
+        others: Any = scalars.conjunction(
+            *(scalars.negation(scalars.is_zero(scalar - v)) for v in values)
+        )
+        if others is not False and knowledge.solutions(others).count:
+            return scalar
+        for value in sorted(values, reverse=True):
+            if to_torch(scalars.is_zero(scalar - value)):
+                self._split[scalar] = list(knowledge.path), value
+                return value
+        return scalar
+
+    def on_path(self, scalar: Any) -> Any:
+        """The scalar, or its value if `split` has given it one on this path."""
+        if not self._split or scalar not in self._split:
+            return scalar
+        path, value = self._split[scalar]
+        return value if self.knowledge.path[: len(path)] == path else scalar
+
+    def answer(self, condition: Condition, default: bool) -> bool:
+        """Torch asks about a special case, and can do without it or else will `expect` more."""
+        if condition in self._unskippable:
+            return self.branches.decide(condition)
+        self._skipped.append(condition)
+        return default
 
     def expect(self, condition: Condition) -> bool:
         """Torch, or the model through `torch._check`, insists on a condition."""
         knowledge = self.knowledge
+        skipped, self._skipped = self._skipped, []
+        symbols = set(scalars.leaves(condition))
+        doubts = {c for c in skipped if c.kind == "==" and symbols.issuperset(scalars.leaves(c))}
+        if doubts and knowledge.solutions(scalars.negation(condition)).count:  # type: ignore[arg-type]
+            self._unskippable |= doubts  # as in broadcasting: equal sizes, unless one is 1
+            raise Restart
         certain = knowledge.on_example() and not knowledge.from_data(condition)
         if not knowledge.hint(condition) and (certain or not knowledge.solutions(condition).count):
             return False
@@ -216,6 +267,7 @@ class Tracer(DispatchMode):
     def _call(
         self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], prediction: Prediction
     ) -> Call:
+        self._skipped.clear()
         random = draws(operator, args, kwargs)
         self.draws += random
         key = operator, key_of((args, *kwargs.items())), random and self.draws

@@ -15,7 +15,7 @@ from onnxsmith.exporter.capture.session import LOCK
 from onnxsmith.exporter.capture.snapshot import Snapshot
 from onnxsmith.exporter.signature import named_results
 from onnxsmith.exporter.tensors import to_numpy
-from onnxsmith.exporter.torch_internals import running_plainly, torch
+from onnxsmith.exporter.torch_internals import running_plainly, saved_buffers, torch
 from onnxsmith.ir.tensors import Array
 
 # Buffers up to this size are put back even if the trace saw no write, as eager code may differ.
@@ -55,11 +55,16 @@ class Eager:
         with isolated():
             inputs = dict(zip(self._trace.inputs, [tensor.detach().clone() for tensor in tensors]))
             args, kwargs = self._signature.call_with(list(inputs.values()))
+            buffers = saved_buffers(self._model)
             try:
                 with mode or ExitStack():
                     result = self._model(*args, **kwargs)
                 outputs = [as_tensor(value) for _, value in named_results(result)]
-                outputs += [inputs.get(ref, ref.weight) for ref in self._trace.updates]
+                now = {id(old): held[key] for held, key, old in buffers}  # forward may rebind one
+                outputs += [
+                    inputs.get(ref, now.get(id(ref.weight), ref.weight))
+                    for ref in self._trace.updates
+                ]
                 return [to_numpy(output).copy() for output in outputs]
             finally:
                 self._restore()

@@ -1,0 +1,112 @@
+"""Python state that lies in no container: globals, closure cells, slots, classes and arrays."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from onnxsmith.exporter.capture.reach import codes_in, functions_reached, is_model_code
+
+_ABSENT = object()
+_LARGEST_ARRAY = 1 << 16  # in bytes; a larger one is taken for data, which forward only reads
+
+
+class Holder:
+    """Some attributes of an object, to be read and put back as the contents of a container."""
+
+    def __init__(self, target: Any, names: Iterable[str]) -> None:
+        self._target, self._names = target, sorted(names)
+
+    def contents(self) -> list[Any]:
+        return [self._get(name) for name in self._names]
+
+    def refill(self, contents: list[Any]) -> None:
+        for name, value in zip(self._names, contents):
+            if value is not self._get(name):
+                self._set(name, value)
+
+    def _get(self, name: str) -> Any:
+        try:
+            return getattr(self._target, name)
+        except (AttributeError, ValueError):  # an empty slot or cell
+            return _ABSENT
+
+    def _set(self, name: str, value: Any) -> None:
+        delattr(self._target, name) if value is _ABSENT else setattr(self._target, name, value)
+
+
+class _Globals(Holder):
+    def _get(self, name: str) -> Any:
+        return self._target.get(name, _ABSENT)
+
+    def _set(self, name: str, value: Any) -> None:
+        self._target.pop(name) if value is _ABSENT else self._target.update({name: value})
+
+
+class _Elements(Holder):
+    _last = b""
+
+    def _get(self, name: str) -> Any:
+        if (now := self._target.tobytes()) != self._last:  # equal contents must be one object
+            self._last = now
+        return self._last
+
+    def _set(self, name: str, value: Any) -> None:
+        self._target.flat = np.frombuffer(value, self._target.dtype)
+        self._last = value
+
+
+def holders_in(item: Any) -> list[Any]:
+    """Holders of what can change in an object besides its `__dict__`, and what its code names."""
+    kind = type(item)
+    if kind is types.FunctionType:
+        cells = [Holder(cell, ["cell_contents"]) for cell in item.__closure__ or ()]
+        is_own = _is_own(item.__globals__.get("__name__"))
+        return [*cells, item.__defaults__, item.__kwdefaults__, *_named_by(item)] if is_own else []
+    if kind is np.ndarray:
+        is_state = item.flags.writeable and item.nbytes <= _LARGEST_ARRAY
+        return [_Elements(item, ["flat"])] if is_state and item.dtype.kind in "biufc" else []
+    if isinstance(item, type):
+        if not _is_own(item.__module__):
+            return []
+        data = (n for n, x in vars(item).items() if n[:2] != "__" and not hasattr(x, "__get__"))
+        return [Holder(item, data), *item.__bases__, *_named_by(item)]
+    if not is_model_code(kind.__module__):
+        return []
+    if not hasattr(kind, "__slots__"):
+        return [kind]
+    members = (member for base in kind.__mro__ for member in vars(base).items())
+    return [kind, Holder(item, (n for n, x in members if type(x) is types.MemberDescriptorType))]
+
+
+def _named_by(source: Any) -> list[Any]:
+    found: list[Any] = []
+    for function, names in functions_reached(source, set(), _is_own):
+        namespace = function.__globals__
+        found += [function, _Globals(namespace, _assigned_globals(function.__code__))]
+        for value in (namespace[name] for name in sorted(names & namespace.keys())):
+            if type(value) is not types.ModuleType:
+                found.append(value)
+            elif _is_own(value.__name__):
+                found.append(_Globals(vars(value), names & vars(value).keys()))
+    return found
+
+
+@functools.lru_cache(4096)
+def _assigned_globals(code: types.CodeType) -> set[str]:
+    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
+    return {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+
+
+def _is_own(module_name: Any) -> bool:
+    """Installed libraries' globals and classes hold registries, which are large and stay put."""
+    file = getattr(sys.modules.get(module_name), "__file__", None) or ""
+    return (
+        is_model_code(module_name) and "site-packages" not in file and "dist-packages" not in file
+    )

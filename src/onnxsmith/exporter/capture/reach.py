@@ -1,0 +1,74 @@
+"""The Python functions that a model's code names, and so may call."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_NOT_MODELS = {"torch", "onnxsmith", "numpy", *sys.stdlib_module_names} - {"__main__"}
+
+
+def is_model_code(module_name: Any) -> bool:
+    return str(module_name).partition(".")[0] not in _NOT_MODELS
+
+
+def functions_reached(
+    source: Any, seen: set[Any], wanted: Callable[[Any], bool] = is_model_code
+) -> Iterator[tuple[types.FunctionType, frozenset[str]]]:
+    """Each with the names that it uses, from a function or from the forward of a class on.
+
+    `seen` gathers what has been visited, and only modules whose name is `wanted` are entered.
+    """
+    is_class = isinstance(source, type)
+    pending = [(getattr(source, "forward", None), source) if is_class else (source, None)]
+    while pending:
+        item, owner = pending.pop()
+        if isinstance(item, types.MethodType):
+            pending.append((item.__func__, type(item.__self__)))
+        elif isinstance(item, staticmethod | classmethod):
+            pending.append((item.__func__, owner))
+        elif isinstance(item, functools.partial):
+            pending.append((item.func, owner))
+        elif type(item) is types.FunctionType and (item, owner) not in seen:
+            seen.add((item, owner))
+            pending.append((vars(item).get("__wrapped__"), owner))
+            if wanted(item.__globals__.get("__name__")):
+                yield item, (names := names_in(item.__code__))
+                pending += _named(item, owner, names, wanted)
+
+
+def _named(
+    function: Any, owner: Any, names: frozenset[str], wanted: Callable[[Any], bool]
+) -> Iterator[tuple[Any, Any]]:
+    namespace = function.__globals__
+    values = [*(namespace[name] for name in names & namespace.keys()), *closed_over(function)]
+    for value in (owner, *values):
+        if isinstance(value, type):
+            members = names if value is owner else names | {"__init__"}
+            for base in value.__mro__:
+                if wanted(base.__module__):
+                    yield from ((vars(base)[n], value) for n in vars(base).keys() & members)
+        elif type(value) is types.ModuleType:
+            if wanted(value.__name__):
+                yield from ((vars(value)[name], None) for name in names & vars(value).keys())
+        else:
+            yield value, None
+
+
+def closed_over(function: types.FunctionType) -> list[Any]:
+    cells = function.__closure__ or ()
+    return [cell.cell_contents for cell in cells if cell != types.CellType()]
+
+
+def codes_in(code: types.CodeType) -> list[types.CodeType]:
+    """The code, and that of the functions and comprehensions in it."""
+    inner = (item for item in code.co_consts if type(item) is types.CodeType)
+    return [code, *(each for item in inner for each in codes_in(item))]
+
+
+@functools.lru_cache(4096)
+def names_in(code: types.CodeType) -> frozenset[str]:
+    return frozenset(name for each in codes_in(code) for name in each.co_names)
