@@ -47,7 +47,7 @@ class Drift:
         return self.limit == math.inf or (figure is not None and figure <= self.limit)
 
     def __str__(self) -> str:
-        sizes = " -> ".join(f"{size / 1e6:.1f}" for size in self.weight_bytes)
+        sizes = " -> ".join(f"{size / 1e6:.4g}" for size in self.weight_bytes)
         times = " -> ".join(f"{seconds * 1e3:.3g}" for seconds in self.seconds)
         return f"{self.precision}: {sizes} MB, {times} ms a run, {self.measures()}"
 
