@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from export_kit import check_export, op_types
 
+from onnxsmith import ExportError
+
 
 def assigned(x, index, value):
     y = x.clone()
@@ -147,3 +149,11 @@ def test_segment_reduce_with_an_empty_segment(reduce):
 
     x = inputs(5, 0)[0]
     check_export(segments, (x, torch.tensor([2, 0, 3])), (x, torch.tensor([0, 5, 0])))
+
+
+def test_a_refusal_names_the_opset_that_the_whole_operator_needs():
+    example = torch.arange(4.0), torch.tensor([1, 3])  # sums need opset 16, and minima 18
+    with pytest.raises(ExportError, match=r"needs opset 18 .* the model has opset 13"):
+        check_export(
+            lambda x, n: torch.segment_reduce(x, "min", lengths=n), example, opset_version=13
+        )

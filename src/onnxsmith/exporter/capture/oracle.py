@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
-from onnxsmith.diagnostics import OnnxsmithError
+from onnxsmith.diagnostics import BuildError, OnnxsmithError
 from onnxsmith.exporter.capture.knowledge import Knowledge
 from onnxsmith.exporter.capture.record import Meta, Ref, contiguous_strides, flatten, walk
 from onnxsmith.exporter.capture.rehearsal import rehearse, sizes_ignore_data, sizes_in
@@ -26,6 +26,7 @@ from onnxsmith.ir import DataType, Dim, Graph, SymbolicDim, Value, dims
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.ops import GraphBuilder
 from onnxsmith.ops.inference import facts
+from onnxsmith.ops.kernels import NEWEST_RUNNABLE
 
 
 @dataclass
@@ -54,10 +55,12 @@ class Oracle:
         )
         tensors = [x if isinstance(x, torch.Tensor) else None for x in flatten(run.result)]
         known = {symbol for size in sizes for symbol in dims.symbols_of(size)}
+        lower = partial(self._lower, operator, args, kwargs, tensors, known)
         try:
-            shapes = self._lower(operator, args, kwargs, tensors, known, prediction)
+            shapes = lower(prediction, self._opset_version)
         except (Unsupported, OnnxsmithError) as refusal:
-            shapes, prediction.refusal = [None] * len(tensors), refusal
+            shapes = [None] * len(tensors)
+            prediction.refusal = self._last_obstacle(refusal, partial(lower, replace(prediction)))
         is_static = not any(isinstance(size, SymbolicDim | Formula | Condition) for size in sizes)
         is_fixed = cache(lambda: is_static and sizes_ignore_data(knowledge, operator, args, kwargs))
         # Guessed sizes may not fit each other, which torch overlooks in an empty tensor.
@@ -94,6 +97,21 @@ class Oracle:
         prediction.unknown = list(unknown.values())
         return prediction
 
+    def _last_obstacle(self, refusal: Exception, lower: Callable[[int], Any]) -> Exception:
+        """A lowering stops at the first node that the opset lacks. A later one may need more."""
+        own = self._opset_version
+        for version in range(own + 1, NEWEST_RUNNABLE + 1) if needs_opset(refusal) else ():
+            try:
+                lower(version)
+                break
+            except OnnxsmithError as later:
+                found = later.diagnostics[0]
+                message = found.message.replace(f"has opset {version}", f"has opset {own}")
+                refusal = BuildError(later.code, message, fix=found.fix, node=later.node)
+            except Unsupported as later:
+                return later
+        return refusal
+
     def _lower(
         self,
         operator: Any,
@@ -102,9 +120,10 @@ class Oracle:
         tensors: list[Any],
         known: set[Symbol],
         prediction: Prediction,
+        opset_version: int,
     ) -> list[Any]:
         request = Request(operator, [x if x is None else data_type(x.dtype) for x in tensors])
-        builder = GraphBuilder(Graph(), {"": self._opset_version}, strict=False)
+        builder = GraphBuilder(Graph(), {"": opset_version}, strict=False)
         for symbol in known:
             builder.sizes.define(symbol.dim, source := Value(None, DataType.INT64, ()))
             source.symbolic = (symbol.dim,)
@@ -118,6 +137,10 @@ class Oracle:
             else None
             for x in results
         ]
+
+
+def needs_opset(refusal: Exception | None) -> bool:
+    return isinstance(refusal, OnnxsmithError) and refusal.code == "opset-too-low"
 
 
 def _placeholder(item: Any) -> Any:
