@@ -196,7 +196,7 @@ def test_a_buffer_that_is_bound_again_is_an_extra_output():
         self.total = self.total + x.sum(0)
         return x * self.total
 
-    program = onnxsmith.export(module(forward, total=torch.zeros(2)), *rows(3), verify=False)
+    program = onnxsmith.export(module(forward, total=torch.zeros(2)), *rows(3))
     assert [value.name for value in program.model.graph.outputs][1:] == ["total_updated"]
 
 
@@ -231,3 +231,69 @@ def test_either_axis_may_be_broadcast(forward):
     inputs = [(torch.rand(n, 2), torch.rand(m, 2)) for n, m in [(3, 3), (1, 4), (4, 1), (1, 1)]]
     program = check_export(forward, *inputs, dynamic_shapes=({0: "n"}, {0: "m"}))
     assert "If" not in op_types(program)
+
+
+def test_padding_only_when_needed_takes_no_if():
+    def pad(self, x):
+        if x.shape[0] % 4:
+            x = nn.functional.pad(x, (0, 0, 0, 4 - x.shape[0] % 4))
+        x = x.view(-1, 4, 2).sum(1)
+        return x, x.shape[0]
+
+    def outer(self, x):
+        x, count = self.pad(x)
+        return x.view(count, 1, 2) / count
+
+    program = check_export(module(outer, pad=module(pad)), *rows(4, 1, 7, 8), **N)
+    assert "If" not in op_types(program)
+
+
+def test_a_number_that_a_side_picks_can_still_be_a_key():
+    inner = module(lambda self, x: (x.sin(), 1) if len(x) > 4 else (x.cos(), 2))
+
+    def outer(self, x):
+        x, kind = self.inner(x)
+        return x * {1: 3.0, 2: 5.0}[kind]
+
+    check_export(module(outer, inner=inner), *rows(2, 6), **N)
+
+
+def test_a_loop_over_an_axis_with_few_sizes():
+    def forward(x):
+        return sum(x[start : start + 4].sum(0) * start for start in range(0, len(x), 4))
+
+    shapes = ({0: torch.export.Dim("n", min=1, max=12)},)
+    check_export(forward, *rows(5, 1, 4, 9, 12), dynamic_shapes=shapes)
+
+
+def test_a_guard_against_empty_input_is_kept_where_indexing_needs_it():
+    def forward(x):
+        return x.clone() if len(x) == 0 else x.index_add(0, torch.tensor([0]), torch.ones(1, 2))
+
+    check_export(forward, *rows(3, 0), **N)
+
+
+def test_two_spellings_of_one_size():
+    def forward(x):
+        even = nn.functional.pad(x, (0, 0, 0, len(x) % 2))
+        return (even[::2] + x[::2]).view((len(x) + 1) // 2, 2)
+
+    program = check_export(forward, *rows(3, 1, 4), **N)
+    assert str(program.model.graph.outputs[0].shape[0]) == "(n + 1)//2"
+
+
+def test_a_write_through_a_cast_that_changes_nothing():
+    def forward(x):
+        y = x.sin().type_as(x)
+        y[0] = 0
+        return y
+
+    check_export(forward, *rows(3, 1), **N)
+
+
+def test_the_side_of_an_inner_branch_runs_only_when_it_is_taken():
+    def forward(x):
+        x = x.sin() if len(x) > 4 else x.cos()
+        return x.view(-1, 4).sum() if len(x) % 2 == 0 else x.sum(0).prod()
+
+    check_export(forward, *rows(2, 3, 6, 7), **N)

@@ -10,7 +10,9 @@ from onnxsmith.exporter.capture.record import Call, Control, Ref, flatten, key_o
 from onnxsmith.exporter.capture.rehearsal import accepts
 from onnxsmith.exporter.capture.sampling import Solutions
 from onnxsmith.exporter.capture.scalars import Condition, Formula
+from onnxsmith.exporter.capture.traced import Memory
 from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.torch_internals import schema_of
 from onnxsmith.ir import SymbolicDim, dims
 
 # These keep the order of the elements, so only their last sizes matter.
@@ -22,6 +24,29 @@ _RESHAPES = {
 _RESIZES = {aten.slice, aten.narrow, aten.expand, aten.expand_as, aten.repeat, aten.broadcast_to}
 _NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
 _MOVES = {aten.pad, aten.constant_pad_nd, aten.roll}
+
+
+def in_one_spelling(memory: Memory, knowledge: Knowledge, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments, with one form for sizes that are always equal, as n - n//2 and (n + 1)//2."""
+    cases = Solutions(knowledge.record, [], knowledge.hints)
+    spellings: dict[Any, Any] = {}
+
+    def spelling(size: Any) -> Any:
+        if isinstance(size, int) or knowledge.from_data(size):
+            return size
+        return spellings.setdefault(cases.fingerprint(size), size)
+
+    def respelt(item: Any) -> Any:
+        if type(item) is not Ref or (sizes := walk(spelling, item.meta.dims)) == item.meta.dims:
+            return item
+        return memory.with_meta(item, knowledge.record.meta(item.meta.dtype, sizes))
+
+    return walk(respelt, args)
+
+
+def _takes_indices(call: Call) -> bool:
+    formals = schema_of(call.operator).arguments
+    return any(each.name in ("index", "indices") and "Tensor" in each.type for each in formals)
 
 
 class Forms:
@@ -51,13 +76,16 @@ class Forms:
 
     def runs_on_empty(self, knowledge: Knowledge, calls: Iterable[Call]) -> bool:
         """Whether the calls take the empty tensors that they get here, as indexing does not."""
-        risky = [
-            call
-            for call in dict.fromkeys(calls)
-            if not isinstance(call.operator, Control)
-            and call.operator.overloadpacket not in _RESHAPES
-            and any(type(x) is Ref and 0 in self._sizes(x) for x in flatten(call.args))
-        ]
+
+        def is_risky(call: Call) -> bool:
+            given = [x for x in flatten(call.args) if type(x) is Ref]
+            indices = [x for x in given if not x.meta.dtype.is_floating_point]
+            filled = (0 not in self._sizes(x) for x in (*indices, *call.outputs) if x)
+            return any(0 in self._sizes(x) for x in given) and any(filled)
+
+        risky = [c for c in set(calls) if not isinstance(c.operator, Control) and is_risky(c)]
+        if any(_takes_indices(call) for call in risky):  # torch overlooks some that are too large
+            return False
         case = next(self._cases.nearest(knowledge.hints), {}) if risky else {}
         return all(accepts(knowledge, call, Hints(knowledge.hints | case)) for call in risky)
 

@@ -177,10 +177,11 @@ def _fits(items: Sequence[Any], symbols: list[Symbol]) -> Iterator[Condition]:
     sizes = [x for x in dict.fromkeys(items) if isinstance(x, SymbolicDim)]
     numbers = [x for x in dict.fromkeys(items) if type(x) is int and 1 < x < 2**31]
     positive = [scalars.is_nonnegative(size - 1) for size in sizes]
+    every: list[Dim] = [*sizes, *numbers]
     gaps = itertools.chain(
         [[symbol.dim - symbols[0].dim for symbol in symbols]],
         ([size % number for number in numbers] for size in sizes),
-        ([a - b] for a, b in itertools.combinations([*sizes, *numbers], 2)),
+        ([a - b] for a, b in itertools.combinations(every, 2)),
     )
     for zeros in filter(None, gaps):
         fit = scalars.conjunction(*map(scalars.is_zero, zeros), *positive)

@@ -11,6 +11,7 @@ from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.knowledge import Knowledge
 from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, flatten, key_of, walk
 from onnxsmith.exporter.capture.scalars import Condition
+from onnxsmith.exporter.capture.schedule import Schedule
 from onnxsmith.exporter.lowering.registry import aten
 from onnxsmith.ir import Dim, Origin, SymbolicDim
 from onnxsmith.ir.dims import Symbol
@@ -95,9 +96,7 @@ def _respelt(tracer: Tracer, condition: Condition, left: Ref, right: Ref, ref: R
     sizes = tuple(map(size, left.meta.dims, right.meta.dims, ref.meta.dims))
     if sizes == ref.meta.dims:
         return ref
-    ref = tracer.memory.with_meta(ref, tracer.record.meta(ref.meta.dtype, sizes))
-    tracer.log.append(ref.call)  # type: ignore[arg-type]
-    return ref
+    return tracer.memory.with_meta(ref, tracer.record.meta(ref.meta.dtype, sizes))
 
 
 def _by_if(
@@ -110,6 +109,14 @@ def _by_if(
 
     record = tracer.record
     twins, differing = _shared_end(pairs, calls, match)
+    if any(a.operator is Control.IF for a, _ in twins):
+        # What only one side of a shared If needs may fail on its other side, and must stay in it.
+        certain = [set(Schedule(record).block(results)) for results in zip(*pairs)]
+        made = [(ref.call, own) for pair in differing for ref, own in zip(pair, certain)]
+        if any(call in calls and call not in own for call, own in made):
+            twins, differing = _shared_end(
+                pairs, calls, lambda a, b: a.operator is not Control.IF and match(a, b)
+            )
     # One If serves only if neither of its sides needs a call that is to come after it.
     before, pending = set(), flatten(differing)
     while pending:
@@ -167,7 +174,7 @@ def _shared_end(
             else:
                 differing[a, b] = None
                 continue
-        twins[first, second] = None  # type: ignore[index]
+        twins[first, second] = None
         both = zip(*(flatten([call.args, call.kwargs]) for call in (first, second)))
         pending += [(x, y) for x, y in both if type(x) is Ref]
     return sorted(twins, key=lambda pair: (pair[0].serial, pair[1].serial)), list(differing)

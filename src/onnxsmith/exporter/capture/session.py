@@ -229,7 +229,8 @@ def _frozen(scalar: Any, origin: Origin, knowledge: Knowledge) -> ExportError:
         f"the dynamic size {scalar} is needed as a plain number, which would freeze it at {value}",
         location=origin.location,
         module_path=origin.module_path,
-        fix="use tensor operators or torch.while_loop, or make the axis static or Dim.AUTO",
+        fix="use tensor operators or torch.while_loop, or make the axis static or Dim.AUTO, or "
+        "bound it with Dim(max=...) so that this number has at most 16 values",
     )
 
 

@@ -75,8 +75,10 @@ def owner(tensor: Traced) -> Traced:
 class Memory:
     """Which value each traced tensor has now. `apply` records a call on refs."""
 
-    def __init__(self, record: Record, apply: Callable[..., Call], names: dict[int, str]) -> None:
-        self._record, self._apply, self._names = record, apply, names
+    def __init__(
+        self, record: Record, apply: Callable[..., Call], log: list[Call], names: dict[int, str]
+    ) -> None:
+        self._record, self._apply, self._log, self._names = record, apply, log, names
         self._clock = itertools.count(1)
         self._geometry: dict[Meta, tuple[list[Any], list[Any]]] = {}
         self._by_identity: dict[int, tuple[torch.Tensor, Traced]] = {}
@@ -157,6 +159,7 @@ class Memory:
         call = self._record.calls.get(key := ("layout", ref, meta)) or self._record.add(
             key, aten.alias.default, (ref,), {}, [meta], Origin(), constant=ref.constant
         )
+        self._log.append(call)
         return call.outputs[0] or ref
 
     def undo(self, length: int, born_before: float) -> dict[int, tuple[Traced, Ref]]:

@@ -15,9 +15,10 @@ import onnxsmith
 from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError
 from onnxsmith.exporter.capture import higher_order, scalars
 from onnxsmith.exporter.capture.branching import Abort, Branches, Restart
+from onnxsmith.exporter.capture.equivalence import in_one_spelling
 from onnxsmith.exporter.capture.knowledge import Knowledge
 from onnxsmith.exporter.capture.mutation import for_each, mutate, pure_form
-from onnxsmith.exporter.capture.oracle import Oracle, Prediction
+from onnxsmith.exporter.capture.oracle import Oracle, Prediction, needs_opset
 from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, draws, flatten, key_of, walk
 from onnxsmith.exporter.capture.repairs import Repairs
 from onnxsmith.exporter.capture.replay import Replay
@@ -60,10 +61,10 @@ class Tracer(DispatchMode):
     ) -> None:
         super().__init__()
         self.knowledge, self.record, self.shims = knowledge, knowledge.record, shims
-        self.memory = Memory(self.record, self.apply, names)
+        self.log: list[Call] = []  # the calls of this run, in order, repeated ones too
+        self.memory = Memory(self.record, self.apply, self.log, names)
         self.branches = Branches(self)
         self.constants = Replay(self.record)  # computes what only weights decide
-        self.log: list[Call] = []  # the calls of this run, in order, repeated ones too
         self.draws = 0  # counts the calls that are never the same twice
         self._oracle = Oracle(knowledge, opset_version, custom)
         self.opset_version, self._custom = opset_version, custom
@@ -77,7 +78,7 @@ class Tracer(DispatchMode):
 
     def start_over(self) -> None:
         """Forget the last run, but not what it learnt."""
-        self.log, self.knowledge.pins, self.draws = [], [], 0
+        self.log[:], self.knowledge.pins, self.draws = [], [], 0
         self.knowledge.hints.update(self.knowledge.example)
         self.failure = None
 
@@ -122,11 +123,14 @@ class Tracer(DispatchMode):
             {k: self.freeze((v,), tensors)[0] for k, v in kwargs.items()},
         )
         prediction = self._predict(operator, *recorded) if lowered and not schema.writes else None
+        if prediction and prediction.unknown and not any(x is not None for x in prediction.aliases):
+            recorded = in_one_spelling(self.memory, self.knowledge, recorded[0]), recorded[1]
+            prediction = self._predict(operator, *recorded)
         if prediction is None or prediction.refusal:
             calls = len(self.log)
             result, failure = self._by_torch(operator, args, kwargs)
             # If torch's way is refused too, the opset that the lowering needs is the better advice.
-            is_too_low = getattr(prediction and prediction.refusal, "code", "") == "opset-too-low"
+            is_too_low = prediction is not None and needs_opset(prediction.refusal)
             is_no_better = is_too_low and any(call.refusal for call in self.log[calls:])
             if result is not NotImplemented and not is_no_better:
                 return result
