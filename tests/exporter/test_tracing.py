@@ -297,3 +297,12 @@ def test_the_side_of_an_inner_branch_runs_only_when_it_is_taken():
         return x.view(-1, 4).sum() if len(x) % 2 == 0 else x.sum(0).prod()
 
     check_export(forward, *rows(2, 3, 6, 7), **N)
+
+
+def test_sizes_from_equal_data_do_not_keep_sides_apart():
+    def forward(x):
+        x = x[:4] if len(x) > 4 else x
+        return x[x > 0] * (x < 0).sum().item()
+
+    assert "If" not in op_types(check_export(forward, *rows(6, 2, 4), **N))
+    check_export(lambda x: x[x > 0] if len(x) > 4 else x[x < 0], *rows(6, 2), **N)

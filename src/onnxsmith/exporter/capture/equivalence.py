@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
-from onnxsmith.exporter.capture.record import Call, Control, Ref, flatten, key_of, walk
+from onnxsmith.exporter.capture.record import Call, Control, Record, Ref, flatten, key_of, walk
 from onnxsmith.exporter.capture.rehearsal import accepts
 from onnxsmith.exporter.capture.sampling import Solutions
 from onnxsmith.exporter.capture.scalars import Condition, Formula
@@ -14,6 +14,7 @@ from onnxsmith.exporter.capture.traced import Memory
 from onnxsmith.exporter.lowering.registry import aten
 from onnxsmith.exporter.torch_internals import schema_of
 from onnxsmith.ir import SymbolicDim, dims
+from onnxsmith.ir.dims import Symbol
 
 # These keep the order of the elements, so only their last sizes matter.
 _RESHAPES = {
@@ -52,9 +53,11 @@ def _takes_indices(call: Call) -> bool:
 class Forms:
     """Gives each tensor a form, which it shares with those that equal it in all of `cases`."""
 
-    def __init__(self, cases: Solutions, calls: Iterable[Call]) -> None:
-        self._cases = cases
+    def __init__(self, record: Record, cases: Solutions, calls: Iterable[Call]) -> None:
+        self._record, self._cases = record, cases
+        self._symbols: dict[Any, Symbol] = {}  # the first that came from data of each form
         self._forms: dict[Ref, Any] = {}
+        self._computed: set[Ref] = set()  # whose form tells its sizes too
         self._numbers: dict[Any, int] = {}
         for call in sorted(set(calls), key=lambda call: call.serial):
             for ref in filter(None, call.outputs):
@@ -69,7 +72,7 @@ class Forms:
                 else (self._forms.get(item, item), sizes)
             )
         return (
-            self._cases.fingerprint(item)
+            self._cases.fingerprint(self._renamed(item))
             if isinstance(item, SymbolicDim | Formula | Condition)
             else item
         )
@@ -89,6 +92,24 @@ class Forms:
         case = next(self._cases.nearest(knowledge.hints), {}) if risky else {}
         return all(accepts(knowledge, call, Hints(knowledge.hints | case)) for call in risky)
 
+    def _renamed(self, scalar: Any) -> Any:
+        """The scalar, with one symbol for the numbers that the sides take from equal tensors."""
+        if isinstance(scalar, Condition):
+            return Condition(scalar.kind, tuple(map(self._renamed, scalar.args)))
+        if not isinstance(scalar, SymbolicDim):
+            return scalar
+        names = {}
+        for symbol in scalar.symbols:
+            source = self._record.definitions.get(symbol)
+            if isinstance(source, Formula) and source.name == "item":
+                key: Any = self.of(source.args[0])
+            elif type(source) is Ref and source in self._computed:
+                key = self._forms[source], source.meta.dims.index(symbol.dim)
+            else:
+                continue
+            names[symbol] = self._symbols.setdefault(key, symbol).dim
+        return dims.substitute(scalar, names) if names else scalar
+
     def _sizes(self, ref: Ref) -> tuple[Any, ...]:
         return tuple(map(self.of, ref.meta.dims))
 
@@ -101,6 +122,7 @@ class Forms:
             if self.of(dims.maximum(args[1].meta.dims[-2], 1)) == 1:
                 args = (*args[:5], False)  # with one key, causality hides nothing
         key = call.operator, ref.index, key_of(walk(self.of, (args, *sorted(call.kwargs.items()))))
+        self._computed.add(ref)
         return "call", self._numbers.setdefault(key, len(self._numbers))
 
     def _simplified(self, call: Call, ref: Ref) -> Any:

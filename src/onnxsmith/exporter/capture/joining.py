@@ -68,7 +68,7 @@ def join(
     calls = then.calls + other.calls
     opposite: Any = scalars.negation(condition)
     for general, special, where in ((then, other, opposite), (other, then, condition)):
-        forms = Forms(tracer.knowledge.solutions(where), calls)
+        forms = Forms(tracer.record, tracer.knowledge.solutions(where), calls)
         pairs = zip(lefts + then.numbers, rights + other.numbers)
         if all(forms.of(a) == forms.of(b) for a, b in pairs):
             runs = functools.partial(forms.runs_on_empty, tracer.knowledge)
