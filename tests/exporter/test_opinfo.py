@@ -95,7 +95,7 @@ def long_axes(x):
 
 def shortened(x):
     for axis in long_axes(x):
-        x = x.narrow(axis, 1, x.shape[axis] - 1)
+        x = x.narrow(axis, 0, x.shape[axis] - 1)
     return x
 
 

@@ -164,6 +164,18 @@ lowers(aten._linalg_eigh)(
 )
 
 
+@lowers("aten::linalg_matrix_sqrth")  # by name, as it came with torch 2.14
+def square_root(a: Value) -> Value:
+    values, vectors = eigh(a, "L")
+    return times(vectors, as_column(op.Sqrt(op.Relu(values))) * transposed(vectors))
+
+
+@lowers("aten::linalg_polar")
+def polar_factors(a: Value) -> tuple[Value, Value]:
+    u, values, vh = svd(a, False)
+    return times(u, vh), times(transposed(vh), as_column(values) * vh)
+
+
 def _significant(values: Value, a: Value, atol: Any, rtol: Any) -> Value:
     """Which of a column of singular values count, by torch's rule. A tolerance may be a batch."""
 
