@@ -15,7 +15,9 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", [p for p in sorted(PAGES) if EXAMPLE.search(text_of(p))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in sorted(PAGES) if EXAMPLE.search(text_of(p))], ids=lambda p: p.name
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     script = tmp_path / "examples.py"  # scripts need their source in a file
     script.write_text("\n".join(EXAMPLE.findall(text_of(page))), encoding="utf-8")
@@ -24,7 +26,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_the_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:\s]+)[#)]", text_of(page))]
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:\s]+)[#)]", text_of(page))
+    ]
     assert links
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
