@@ -11,7 +11,7 @@ from onnxsmith.exporter.capture.equivalence import Forms
 from onnxsmith.exporter.capture.knowledge import Knowledge
 from onnxsmith.exporter.capture.record import Call, Ref
 from onnxsmith.exporter.capture.scalars import Condition
-from onnxsmith.exporter.capture.selection import chosen, select
+from onnxsmith.exporter.capture.selection import chosen, is_unwieldy, select
 from onnxsmith.exporter.capture.traced import Traced, owner
 from onnxsmith.ir import Origin, SymbolicDim
 
@@ -94,6 +94,8 @@ def join(
         if left != right
     }
     numbers = [sizes[p] if p in sizes else chosen(tracer.knowledge, condition, *p) for p in choices]
+    if any(is_unwieldy(n) for n, pair in zip(numbers, choices) if n not in pair):
+        raise Unjoinable("different Python numbers")
     kept = next((side for side in (then, other) if _can_take(side, then, other, refs, born)), None)
     if kept is None:
         raise Unjoinable("different tensors that existed before")

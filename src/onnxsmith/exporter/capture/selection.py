@@ -31,6 +31,7 @@ _SIZES_FROM = {
 }
 _PADS = (aten.pad.default, aten.constant_pad_nd.default)
 _SIZES = (int, SymbolicDim)
+_LONGEST_SIZE = 240  # in characters
 
 
 def select(
@@ -82,7 +83,15 @@ def _by_sizes(
         for left, right, ref in zip(a.outputs, b.outputs, call.outputs):
             if left and right and ref:
                 joined[left, right] = _respelt(tracer, condition, left, right, ref)
+        made = (joined[pair].meta.dims for pair in zip(a.outputs, b.outputs) if pair[0])  # type: ignore[index]
+        if any(is_unwieldy(size) for sizes in made for size in sizes):
+            return None
     return joined
+
+
+def is_unwieldy(size: Any) -> bool:
+    """Choices among choices grow exponentially as algebra, and are better left to the graph."""
+    return len(str(size)) > _LONGEST_SIZE
 
 
 def _respelt(tracer: Tracer, condition: Condition, left: Ref, right: Ref, ref: Ref) -> Ref:
