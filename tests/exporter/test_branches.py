@@ -248,3 +248,15 @@ def test_a_side_is_not_dropped_because_a_guessed_size_does_not_fit():
         return F.pad(kept, (amount.item(), 0), "reflect") if kept.shape[1] > 1 else -kept
 
     check_export(forward, *[(torch.arange(n - 8.0, n), torch.tensor(2)) for n in (7, 2)])
+
+
+@pytest.mark.parametrize(("order", "count"), [((0, 1), 0), ((1, 0), 1)])
+def test_resampling_a_table_to_its_own_size_changes_nothing(order, count):
+    def forward(self, x):
+        if x.shape[0] == 5:
+            return x + self.table
+        rows = F.interpolate(self.table[1:].t()[None], size=x.shape[0] - 1, mode="linear")
+        parts = self.table[:1], rows[0].permute(1, 0)
+        return x + torch.cat([parts[index] for index in order])
+
+    assert ifs(check_export(module(forward, table=randn(5, 4)), *SIZES[2:], **N)) == count

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
+from onnxsmith.exporter.capture.rearranging import reassembled
 from onnxsmith.exporter.capture.record import Call, Control, Record, Ref, flatten, key_of, walk
 from onnxsmith.exporter.capture.rehearsal import accepts
 from onnxsmith.exporter.capture.sampling import Solutions
@@ -144,7 +145,9 @@ class Forms:
             return first
         if family in (aten.cat, aten.concat):
             filled = [part for part in first if 0 not in self._sizes(part)]
-            return filled[0] if len(filled) == 1 else None
+            return (
+                filled[0] if len(filled) == 1 else reassembled(ref, self._forms, self.of, _RESHAPES)
+            )
         if family in _RESIZES:
             return first if self._sizes(first) == self._sizes(ref) else None
         if family in _MOVES:
