@@ -82,8 +82,8 @@ from onnxsmith import ir
 text = '<ir_version: 10, opset_import: ["" : 20]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
 onnxsmith.save(ir.parse(text), "a.onnx")
 from onnxsmith.cli import app
-for command in ("optimize a.onnx b.onnx", "compare a.onnx b.onnx", "inspect b.onnx", "decompile b.onnx"):
-    assert not app(command.split(), standalone_mode=False)
+for command in ("optimize a.onnx", "compare a.onnx", "inspect", "decompile"):
+    assert not app([*command.split(), "b.onnx"], standalone_mode=False)
 onnxsmith.export(None)
 """
     done = subprocess.run(

@@ -14,7 +14,8 @@ a, b = A.dim, B.dim
 def random_expression(rng, depth):
     """A function of two sizes that works on ints and on dims."""
     if depth == 0:
-        return rng.choice([lambda x, y: x, lambda x, y: y, lambda x, y, c=rng.randint(-4, 9): c])
+        constant = rng.randint(-4, 9)
+        return rng.choice([lambda x, y: x, lambda x, y: y, lambda x, y: constant])
     left, right = random_expression(rng, depth - 1), random_expression(rng, rng.randrange(depth))
     if rng.random() < 0.4:
         divide, by = rng.choice([operator.floordiv, operator.mod]), rng.choice([-3, 2, 3, 4, 8])
