@@ -8,7 +8,7 @@ if missing := [name for name in ("torch", "transformers") if find_spec(name) is 
     raise HubError(
         "hub-needs-package",
         f"Hugging Face models need {' and '.join(missing)}",
-        fix="pip install transformers safetensors pillow, which are the extra 'hub'",
+        fix="pip install torch transformers safetensors pillow, which are the extra 'hub'",
     )
 
 from onnxsmith.hub.api import Exported, export_pretrained
