@@ -90,3 +90,16 @@ onnxsmith.export(None)
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
     )
     assert "pip install 'torch" in done.stderr, done.stderr
+
+
+def test_a_plain_model_loads_neither_dynamo_nor_sympy():
+    program = """
+import sys, torch, onnxsmith
+from torch import nn
+layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+model = nn.Sequential(nn.Embedding(30000, 256), layer).eval()
+onnxsmith.export(model, (torch.ones(2, 16).long(),), dynamic_shapes=({0: "b", 1: "n"},))
+assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from onnxsmith.diagnostics import Level, report
 from onnxsmith.exporter.signature import Signature, bad_call, parameters_of
 from onnxsmith.exporter.spellings import Declared, axis_name, hint_kind, is_dynamic
-from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.torch_internals import torch, uncompiled
 
 
 class Source(NamedTuple):
@@ -36,7 +36,7 @@ def source_of(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Source
         raise bad_call(
             f"the model must be a module, a function or an ExportedProgram, not {model!r:.60}"
         )
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+    model = uncompiled(model)
     _warn_if_training(model)
     if not kwargs and _ends_with_keywords(model, args):
         *positional, kwargs = args

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxsmith.exporter.signature import bad_call
-from onnxsmith.exporter.torch_internals import OpOverload, OpOverloadPacket
+from onnxsmith.exporter.torch_internals import OpOverload, OpOverloadPacket, operator_of
 
 LOWEST_OPSET, DEFAULT_OPSET, HIGHEST_OPSET = 13, 20, 28
 
@@ -48,7 +48,7 @@ def checked_opset(version: int | None) -> int:
 def checked_translations(table: Mapping[Any, Any] | None) -> dict[Any, Callable[..., Any]]:
     translations = {}
     for operator, translation in (table or {}).items():
-        operator = getattr(operator, "_opoverload", operator)  # from torch.library.custom_op
+        operator = operator_of(operator)
         if not isinstance(operator, OpOverload | OpOverloadPacket | str):
             fix = "use a key such as torch.ops.aten.add.Tensor"
             raise bad_call(

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxsmith.diagnostics import ExportError, format_value
 from onnxsmith.exporter import trees
-from onnxsmith.exporter.torch_internals import python_source, torch
+from onnxsmith.exporter.torch_internals import python_source, torch, uncompiled
 from onnxsmith.exporter.trees import CachePart, Path
 
 _NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -181,7 +181,7 @@ def bad_call(message: str, fix: str | None = None) -> ExportError:
 
 
 def parameters_of(model: Any) -> inspect.Signature:
-    model = python_source(getattr(model, "_orig_mod", model))  # what torch.compile wraps
+    model = python_source(uncompiled(model))
     try:
         return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
     except (TypeError, ValueError):  # built-in and TorchScript functions

@@ -28,7 +28,8 @@ try:
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
     _BelowAutograd = torch._C._AutoDispatchBelowADInplaceOrView
-    _make_wrapper = torch.Tensor._make_wrapper_subclass
+    pad_packed_sequence = torch._pad_packed_sequence
+    make_wrapper = torch.Tensor._make_wrapper_subclass
     is_alias = torch._C._is_alias_of
     no_torch_function = torch._C._disabled_torch_function_impl
     call_module = torch.nn.Module._call_impl
@@ -106,8 +107,33 @@ def _run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return operator.decompose(*args, **kwargs)
 
 
+def meta_kernels_loaded() -> bool:
+    """Most of them are Python, and the first to run imports dynamo, which takes over a second."""
+    return "torch._dynamo" in sys.modules
+
+
+def insist(condition: Any, message: str) -> None:
+    """As `torch._check`, which imports SymPy."""
+    if not (
+        condition.node.expect_true("", 0) if isinstance(condition, torch.SymBool) else condition
+    ):
+        error: Any = RuntimeError(message)
+        error.rejected = True
+        raise error
+
+
+def uncompiled(model: Any) -> Any:
+    """What `torch.compile` wraps."""
+    return getattr(model, "_orig_mod", model)
+
+
+def operator_of(definition: Any) -> Any:
+    """The operator behind what `torch.library.custom_op` returns."""
+    return getattr(definition, "_opoverload", definition)
+
+
 def make_dataless(cls: type, sizes: Sequence[Any], strides: Sequence[Any], dtype: Any) -> Any:
-    return _make_wrapper(cls, sizes, strides, 0, dtype=dtype, device="cpu", storage_size=0)
+    return make_wrapper(cls, sizes, strides, 0, dtype=dtype, device="cpu", storage_size=0)
 
 
 def adopt_sizes(tensor: Any, source: Any) -> None:

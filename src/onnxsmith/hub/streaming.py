@@ -18,6 +18,7 @@ from safetensors import safe_open
 from onnxsmith import ir
 from onnxsmith.exporter import trees
 from onnxsmith.exporter.tensors import TORCH_TYPES, data_type, from_numpy, to_numpy
+from onnxsmith.exporter.torch_internals import make_wrapper, no_torch_function, schema_of
 from onnxsmith.ir import DataType
 from onnxsmith.ir.mapped import MappedFile
 from onnxsmith.optimizer.rules.deferred import elementwise
@@ -34,11 +35,11 @@ class Streamed(torch.Tensor):
 
     stored: ir.Tensor
     widen: bool
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = no_torch_function
 
     def __new__(cls, stored: ir.Tensor, widen: bool) -> Any:
         dtype = torch.float32 if stored.dtype.is_floating_point() else TORCH_TYPES[stored.dtype]
-        self = torch.Tensor._make_wrapper_subclass(cls, stored.shape, dtype=dtype)
+        self = make_wrapper(cls, stored.shape, dtype=dtype)
         self.stored, self.widen = stored, widen or stored.dtype is DataType.DOUBLE
         return self
 
@@ -61,7 +62,7 @@ class Streamed(torch.Tensor):
         tensors = [leaf for _, leaf in trees.leaves(call) if isinstance(leaf, torch.Tensor)]
         if name in _REARRANGING and all(isinstance(tensor, cls) for tensor in tensors):
             return _rearranged(operator, call, tensors)
-        if operator._schema.is_mutable and isinstance(args[0], cls):
+        if schema_of(operator).writes and isinstance(args[0], cls):
             raise RuntimeError(f"{name} changes a weight that is streamed from its file")
         return _called(operator, call, [_in_memory(tensor) for tensor in tensors])
 

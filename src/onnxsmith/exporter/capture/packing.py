@@ -8,7 +8,7 @@ from typing import Any
 from onnxsmith.exporter.capture.repairs import repairs
 from onnxsmith.exporter.lowering.recurrent import KINDS
 from onnxsmith.exporter.lowering.registry import aten, decomposes
-from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.torch_internals import pad_packed_sequence, torch
 
 
 def _running(counts: Any, length: Any) -> Any:
@@ -41,7 +41,7 @@ def pad(data: Any, batch_sizes: Any, batch_first: bool, fill: Any, steps: Any) -
     return x.transpose(0, 1) if batch_first else x, running.sum(0)
 
 
-@repairs(torch._pad_packed_sequence)
+@repairs(pad_packed_sequence)
 def _pad_to_dynamic_length(tracer: Any, function: Any, *args: Any) -> Any:
     with tracer.tracing():
         return pad(*args)

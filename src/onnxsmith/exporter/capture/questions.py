@@ -10,7 +10,7 @@ from onnxsmith.exporter.capture.scalars import Formula
 from onnxsmith.exporter.capture.symbolic import current_tracer, to_torch
 from onnxsmith.exporter.capture.traced import Traced
 from onnxsmith.exporter.lowering.registry import aten, decomposes
-from onnxsmith.exporter.torch_internals import torch, untraced
+from onnxsmith.exporter.torch_internals import insist, torch, untraced
 
 
 @decomposes(aten.item, aten._local_scalar_dense)
@@ -21,7 +21,7 @@ def item(x: Any) -> Any:
             return value.item()
     if x.is_complex():
         raise tracer.error("unsupported-type", "a complex tensor is made a Python number")
-    torch._check(x.numel() == 1, lambda: "only a tensor of one element can become a Python number")
+    insist(x.numel() == 1, "only a tensor of one element can become a Python number")
     if (number := as_number(tracer, tracer.memory.read(x))) is not None:
         return number
     element = Formula("item", (tracer.memory.read(x),))
@@ -89,7 +89,7 @@ def lift_fresh(x: Any) -> Any:
 
 @decomposes(aten._assert_scalar)
 def assert_scalar(condition: Any, message: str) -> None:
-    torch._check(condition, lambda: message)
+    insist(condition, message)
 
 
 @decomposes(aten.detach_, aten.requires_grad_)

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
-from onnxsmith.exporter.capture.record import Call, Ref, flatten, walk
+from onnxsmith.exporter.capture.record import Call, Ref, draws, flatten, walk
 from onnxsmith.exporter.lowering.registry import aten
-from onnxsmith.exporter.torch_internals import is_alias, schema_of, torch
+from onnxsmith.exporter.torch_internals import is_alias, meta_kernels_loaded, schema_of, torch
 from onnxsmith.ir import SymbolicDim, dims
 
-# Up to this many elements, real kernels are quicker than meta ones, which import half of torch.
-_SMALL = 1 << 16
+# Up to these counts of elements, real kernels are quicker than meta ones, or than loading those.
+_SMALL, _MODERATE = 1 << 16, 1 << 22
 _LARGEST_REAL = 1 << 28
 _SIZED_BY_DATA = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _META = None  # in place of a number to fill the stand-ins with
@@ -35,16 +35,21 @@ def sizes_in(args: Any) -> list[Any]:
 def rehearse(knowledge: Knowledge, operator: Any, args: Any, kwargs: dict[str, Any]) -> Rehearsal:
     """Raises torch's own error if no plausible sizes do. It is `rejected` if that is conclusive."""
     sizes, errors = sizes_in([args, kwargs]), []
-    counts = [dims.product(x.meta.dims) for x in flatten([args, kwargs]) if type(x) is Ref]
+    metas = [x.meta for x in flatten([args, kwargs]) if type(x) is Ref]
+    has_halves = any(meta.dtype.itemsize == 2 for meta in metas)  # whose CPU kernels can be slow
+    limit = _SMALL if has_halves or meta_kernels_loaded() else _MODERATE
     numbers = [x for x in flatten(args) if type(x) in (int, SymbolicDim)]
     for hints in knowledge.attempts(sizes):
         # Where no argument is as large as the result, the numbers among them give its size.
         made = math.prod(n for x in numbers if 1 < (n := knowledge.hint(x, hints)) < 2**31)
-        given = max((knowledge.hint(count, hints) for count in counts), default=made)
-        real_first = max(given, made) <= _SMALL and not schema_of(operator).random
-        for fill in (
-            (1, _META, 0) if real_first else (_META, 1, 0)[: 3 if given < _LARGEST_REAL else 1]
-        ):
+        counts = [knowledge.hint(dims.product(meta.dims), hints) for meta in metas] or [made]
+        *_, second, largest = sorted([0, *counts])
+        # One large weight beside small tensors is only looked up in, or read once.
+        is_cheap = largest <= limit or (limit == _MODERATE and 0 < second * largest <= 1 << 34)
+        fills: Any = (_META, 1, 0) if largest < _LARGEST_REAL else (_META,)
+        if is_cheap and made <= limit and not draws(operator, args, kwargs):
+            fills = (1, _META, 0)
+        for fill in fills:
             try:
                 return _run(knowledge, operator, args, kwargs, hints, fill)
             except Exception as error:
@@ -89,10 +94,10 @@ def _run(
         sizes, strides = walk(stand_in, (meta.dims, meta.strides))
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
         memory = torch.empty(span, dtype=meta.dtype, device=device)
-        if fill is not _META:  # 1 is the safer float, and 0 the safer index
-            memory.fill_(
-                fill if meta.dtype.is_floating_point or meta.dtype == torch.bool else 1 - fill
-            )
+        is_float = meta.dtype.is_floating_point
+        # 1 is the safer float, and 0 the safer index. Untouched pages of a weight take no memory.
+        if fill is not _META and not (is_float and span > _MODERATE):
+            memory.fill_(fill if is_float or meta.dtype == torch.bool else 1 - fill)
         tensors.append(memory.as_strided(sizes, strides))
         return tensors[-1]
 

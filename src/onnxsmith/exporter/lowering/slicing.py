@@ -19,7 +19,7 @@ from onnxsmith.exporter.lowering.axes import (
 )
 from onnxsmith.exporter.lowering.common import axis_of, numel, rank, reshape, shape
 from onnxsmith.exporter.lowering.registry import aten, decomposes, lowers, require_at_least
-from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.torch_internals import insist
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import op
 
@@ -60,7 +60,7 @@ def split_with_sizes(x: Value, sizes: Sequence[Dim], dim: int) -> Sequence[Value
 def split(x: Any, step: Any, dim: int = 0) -> Any:
     """How many parts there are is a branch if their size is dynamic, and else must be fixed."""
     size, count = x.shape[dim], 1
-    torch._check((step > 0) | (size == 0), lambda: "split_size can only be 0 on an empty axis")
+    insist((step > 0) | (size == 0), "split_size can only be 0 on an empty axis")
     if isinstance(step, int):
         count = max(int((size + step - 1) // max(step, 1)), 1)
     while count * step < size:
@@ -71,7 +71,7 @@ def split(x: Any, step: Any, dim: int = 0) -> Any:
 @decomposes(aten.chunk, aten.unsafe_chunk)
 def chunk(x: Any, count: int, dim: int = 0) -> Any:
     """A short axis gives fewer parts than were asked for, which is a branch if it is dynamic."""
-    torch._check(count > 0, lambda: "chunk expects `chunks` to be greater than 0")
+    insist(count > 0, "chunk expects `chunks` to be greater than 0")
     size = x.shape[dim]
     step = (size + count - 1) // count
     while count > 1 and (size > 0) & ((count - 1) * step >= size):
