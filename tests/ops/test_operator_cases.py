@@ -60,6 +60,8 @@ def test_inference_never_contradicts_the_results(cases, symbolic):
             value.type = None
         first, *rest = ops.infer_shapes(model).graph
         vague = symbolic or rest or first.domain or first.op_type in {*DATA_DEPENDENT, "Scan"}
+        # ONNX and its runtime give different sizes here, so neither may be claimed.
+        vague = vague or ("pool" in case.name and "dilations_same" in case.name)
         for value, want in zip(model.graph.outputs, expected):
             if is_array(want):
                 assert value.dtype == ir.DataType.from_numpy(want.dtype), case.name

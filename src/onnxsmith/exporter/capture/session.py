@@ -23,8 +23,8 @@ from onnxsmith.exporter.capture.schedule import Schedule
 from onnxsmith.exporter.capture.shims import Shims
 from onnxsmith.exporter.capture.symbolic import active_tracer
 from onnxsmith.exporter.capture.tracer import Tracer, is_users
+from onnxsmith.exporter.capture.updates import lasting_updates
 from onnxsmith.exporter.capture.vision import loopless_batched_nms
-from onnxsmith.exporter.lowering.registry import aten
 from onnxsmith.exporter.signature import Signature, named_results
 from onnxsmith.exporter.torch_internals import (
     exporting,
@@ -74,9 +74,7 @@ def capture(
                 try:
                     trace = _trace(tracer, model, signature, axes)
                 except ExportError:
-                    if (
-                        not knowledge.pins and not knowledge.equalities
-                    ):  # else those may be to blame
+                    if not knowledge.pins and not knowledge.equalities:  # which may be to blame
                         raise
             frozen = {
                 symbol: (axes.example[symbol], origin)
@@ -139,44 +137,15 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
         finals |= {old: t.ref for t, old in memory.journal if old.weight is not None and old.name}
     written = [old.weight for _, old in memory.journal if old.weight is not None]
     memory.undo(0, born_before=1)
-    updates = {old: new for old, new in finals.items() if new is not old and new not in outputs}
-    # An embedding clips its rows again on every call, so that write need not be kept.
-    updates = {old: new for old, new in updates.items() if not _clips_rows(old, new)}
     return Trace(
         *(record, inputs, outputs, [name for name, _ in results]),
-        updates=_without_scratch(updates, model, record, outputs),
+        updates=lasting_updates(finals, model, record, outputs),
         weights=[tensor.ref for tensor in memory.weights.values()],
         weights_read=tracer.constants.weights_read,
         written=written,
         checks=[c for c in knowledge.checks.values() if not knowledge.from_data(c.condition)],
         branches=knowledge.branches,
     )
-
-
-def _clips_rows(old: Ref, new: Ref) -> bool:
-    """Whether `new` is `old` but for what `embedding_renorm` did to it."""
-    steps = aten.embedding_renorm, aten.alias, aten.detach, aten.reshape
-    while new.call and getattr(new.call.operator, "overloadpacket", None) in steps:
-        new = new.call.args[0]
-    return new is old
-
-
-def _without_scratch(
-    updates: dict[Ref, Ref], model: Any, record: Record, outputs: list[Ref]
-) -> dict[Ref, Ref]:
-    """A buffer that is not saved, and is overwritten before it is read, holds no state."""
-    if all(old.weight is None for old in updates):
-        return updates
-    calls = Schedule(record).everything([outputs, *updates.values()])
-    read, saved = (
-        {*outputs, *record.refs_in([[c.args, c.kwargs] for c in calls])},
-        model.state_dict(),
-    )
-    return {
-        old: new
-        for old, new in updates.items()
-        if old.weight is None or old in read or old.name in saved
-    }
 
 
 @contextmanager

@@ -1,0 +1,39 @@
+"""Which writes to inputs and buffers are state, and so become outputs of the graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxsmith.exporter.capture.record import Record, Ref
+from onnxsmith.exporter.capture.schedule import Schedule
+from onnxsmith.exporter.lowering.registry import aten
+
+
+def lasting_updates(
+    finals: dict[Ref, Ref], model: Any, record: Record, outputs: list[Ref]
+) -> dict[Ref, Ref]:
+    """Those of the tensors' last values that a caller needs and that no output holds already."""
+    updates = {
+        old: new
+        for old, new in finals.items()
+        if new not in outputs and not _is_as_before(old, new)
+    }
+    if all(old.weight is None for old in updates):
+        return updates
+    # A buffer that is not saved, and is overwritten before it is read, holds no state.
+    calls = Schedule(record).everything([outputs, *updates.values()])
+    read = {*outputs, *record.refs_in([[call.args, call.kwargs] for call in calls])}
+    saved = model.state_dict()
+    return {
+        old: new
+        for old, new in updates.items()
+        if old.weight is None or old in read or old.name in saved
+    }
+
+
+def _is_as_before(old: Ref, new: Ref) -> bool:
+    """An embedding clips its rows again on every call, so that write does not count."""
+    steps = aten.embedding_renorm, aten.alias, aten.detach, aten.reshape
+    while new.call and getattr(new.call.operator, "overloadpacket", None) in steps:
+        new = new.call.args[0]
+    return new is old
