@@ -92,7 +92,7 @@ def _export_own(source: str, destination: Path, options: dict[str, Any]) -> list
 
 
 def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) -> list[str]:
-    from onnxsmith.ir.collector import collector_paused
+    from onnxsmith._collector import collector_paused
 
     with collector_paused():
         from onnxsmith.hub import export_pretrained

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from onnxsmith import diagnostics, ir
+from onnxsmith._collector import collector_paused
 from onnxsmith.exporter import options
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.axes import Axes
@@ -25,7 +26,6 @@ from onnxsmith.exporter.spellings import (
     varying_axes,
 )
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.ir.collector import collector_paused
 from onnxsmith.optimizer.deployment import check_deployment, least_opset
 
 

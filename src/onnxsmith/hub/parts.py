@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from onnxsmith import diagnostics
+from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import ExportError, HubError, Level
 from onnxsmith.exporter import Program, export
 from onnxsmith.exporter.axes import Axes
@@ -27,7 +28,6 @@ from onnxsmith.hub.examples import (
 )
 from onnxsmith.hub.generation import MODEL
 from onnxsmith.hub.loading import Checkpoint
-from onnxsmith.ir.collector import collector_paused
 
 PAST = "past_sequence_length"
 Function = Callable[[Tensors], Tensors]

@@ -6,9 +6,9 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import GraphError
 from onnxsmith.ir.attributes import RefAttr
-from onnxsmith.ir.collector import collector_paused
 from onnxsmith.ir.graph import Function, Graph, Model
 from onnxsmith.ir.node import Annotated, Node, Value
 

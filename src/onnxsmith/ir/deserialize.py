@@ -10,9 +10,9 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, TensorProto
 
+from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import GraphError, ModelFileError
 from onnxsmith.ir.attributes import FIELDS, AttributeType, EmptyList, RefAttr
-from onnxsmith.ir.collector import collector_paused
 from onnxsmith.ir.graph import Function, Graph, Model
 from onnxsmith.ir.limits import check_nesting
 from onnxsmith.ir.mapped import DataFolder, Region

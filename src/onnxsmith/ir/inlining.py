@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import GraphError
 from onnxsmith.ir import calls
 from onnxsmith.ir.attributes import RefAttr
 from onnxsmith.ir.cloning import Cloner, clone
-from onnxsmith.ir.collector import collector_paused
 from onnxsmith.ir.graph import Function, Graph, Model
 from onnxsmith.ir.limits import check_nesting
 from onnxsmith.ir.names import Numbering

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto
 
+from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import GraphError
 from onnxsmith.ir.attributes import FIELDS, AttributeType, EmptyList, RefAttr
-from onnxsmith.ir.collector import collector_paused
 from onnxsmith.ir.dtypes import DataType
 from onnxsmith.ir.graph import Function, Graph, Model
 from onnxsmith.ir.limits import check_nesting

@@ -14,7 +14,7 @@ from importlib import import_module
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from onnxsmith.ir.collector import collector_paused
+from onnxsmith._collector import collector_paused
 from onnxsmith.language.errors import is_library
 from onnxsmith.language.expressions import RUNTIME, rewrite_expressions
 from onnxsmith.language.statements import rewrite_statements

@@ -10,9 +10,9 @@ from functools import partial
 from types import ModuleType
 
 from onnxsmith import diagnostics, ir, ops
+from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import OnnxsmithError, RewriteError
 from onnxsmith.ir import Model, PassResult
-from onnxsmith.ir.collector import collector_paused
 from onnxsmith.optimizer import fusions
 from onnxsmith.optimizer.constants import declare_constants, lift_constants, merge_duplicate_weights
 from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functions

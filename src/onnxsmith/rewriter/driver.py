@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from onnxsmith import diagnostics, ir, ops
+from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import BuildError, RewriteError
 from onnxsmith.ir import Graph, Model, Node, Origin, Value
 from onnxsmith.ir.backend import active_backend
-from onnxsmith.ir.collector import collector_paused
 from onnxsmith.rewriter.building import ReplacementBuilder
 from onnxsmith.rewriter.match import Match
 from onnxsmith.rewriter.matching import Matcher

@@ -1,4 +1,4 @@
-"""Python's cycle collector, held off while a graph is built in bulk."""
+"""Python's cycle collector, held off while objects are made in bulk."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Every new node stays alive, so scanning them only doubles the time."""
+    """The nodes of a new graph or module all stay alive, so scanning them only doubles the time."""
     enabled = gc.isenabled()
     gc.disable()
     try:
