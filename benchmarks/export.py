@@ -9,12 +9,12 @@ The floor is one forward pass plus one write of the weights. Weights are random.
 import argparse
 import contextlib
 import io
+import math
 import multiprocessing
 import statistics
 import tempfile
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -106,6 +106,14 @@ def measure(tool, name):
         return time.perf_counter() - start
 
 
+def in_fresh_process(tool, name, limit):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        try:
+            return pool.apply_async(measure, (tool, name)).get(limit)
+        except multiprocessing.TimeoutError:
+            return math.inf
+
+
 def draw(table, path):
     from matplotlib import pyplot
 
@@ -127,18 +135,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS))
     parser.add_argument("--chart", type=Path)
+    parser.add_argument("--limit", type=int, default=360, help="seconds to wait for one export")
     options = parser.parse_args()
     table = {}
     print("| model |", " | ".join(TOOLS), "|\n|" + " --- |" * (len(TOOLS) + 1))
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        for name in options.names:
-            row = table[name] = {tool: pool.submit(measure, tool, name).result() for tool in TOOLS}
-            cells = ("refuses" if seconds is None else f"{seconds:.3g}" for seconds in row.values())
-            print(f"| {name} |", " | ".join(cells), "|", flush=True)
+    words = {None: "refuses", math.inf: f"over {options.limit}"}
+    for name in options.names:
+        row = table[name] = {tool: in_fresh_process(tool, name, options.limit) for tool in TOOLS}
+        cells = (words.get(seconds) or f"{seconds:.3g}" for seconds in row.values())
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
     for peer in TOOLS[3:]:
-        ratios = [row[peer] / row["onnxsmith"] for row in table.values() if row[peer]]
+        ratios = [row[peer] / row["onnxsmith"] for row in table.values() if row[peer] not in words]
         print(f"{statistics.geometric_mean(ratios or [1]):.1f}x {peer} (geometric mean)")
     if options.chart:
         draw(table, options.chart)

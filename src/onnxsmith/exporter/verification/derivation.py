@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -135,8 +136,20 @@ class Derivation:
 
     def _cover_branches(self) -> None:
         most = len(self._accepted) + MOST_BRANCH_RUNS
-        for path, origin in self._paths().items():
-            if any(self._takes(path, case) for case in self._accepted):
+        paths = self._paths()
+        on_data = [path for path in paths if any(map(self._sizer.knowledge.from_data, path))]
+        taken: dict[int, set[Path]] = {}  # by case, each of which is kept in a list
+        changed: dict[Any, list[Case]] = {}
+
+        def takes(path: Path, case: Case) -> bool:
+            if not any(map(self._sizer.knowledge.from_data, path)):
+                return self._sizer.holds(path, case.sizes)
+            if id(case) not in taken:
+                taken[id(case)] = self._taken(on_data, case)
+            return path in taken[id(case)]
+
+        for path, origin in paths.items():
+            if any(takes(path, case) for case in self._accepted):
                 continue
             on_sizes = [c for c in path if not self._sizer.knowledge.from_data(c)]
             if (sizes := self._sizer.nearest({}, on_sizes)) is None:
@@ -145,8 +158,9 @@ class Derivation:
                 if len(on_sizes) == len(path):
                     reached = self._try_sizes(sizes)
                 else:
-                    cases = self._changed_values(sizes)
-                    reached = any(self._takes(path, case) and self._try(case) for case in cases)
+                    if (key := tuple(sizes.items())) not in changed:
+                        changed[key] = list(self._changed_values(sizes))
+                    reached = any(takes(path, case) and self._try(case) for case in changed[key])
                 if reached:
                     continue
             diagnostics.report(
@@ -174,15 +188,17 @@ class Derivation:
             paths.update({(side,): origin for side in _sides(condition) if side not in ends})
         return paths
 
-    def _takes(self, path: Path, case: Case) -> bool:
-        if not any(map(self._sizer.knowledge.from_data, path)):
-            return self._sizer.holds(path, case.sizes)
+    def _taken(self, paths: list[Path], case: Case) -> set[Path]:
+        """Those of the paths that the case takes, from one replay."""
+        taken = set()
         with isolated():
             replay = replay_of(self._trace, case)
-            try:
-                return all(replay.values(condition) for condition in path)
-            except Exception:  # the inputs are invalid, or the branch is in the body of a loop
-                return False
+            for path in paths:
+                # The inputs may be invalid, or the branch in the body of a loop.
+                with suppress(Exception):
+                    if all(replay.values(condition) for condition in path):
+                        taken.add(path)
+        return taken
 
     def _changed_values(self, sizes: Sizes) -> Iterator[Case]:
         """The inputs with their values moved about, in the hope of turning a condition."""
