@@ -161,7 +161,8 @@ def evaluate(scalar: Any, value_of: Callable[[Any], Any]) -> Any:
 
 def number(scalar: Any, value_of: Callable[[Any], Any]) -> Any:
     """As `evaluate`, for one case, as a Python number."""
-    value = evaluate(scalar, value_of)
+    with np.errstate(over="ignore"):  # sampled sizes can be huge
+        value = evaluate(scalar, value_of)
     return value.item() if isinstance(value, np.generic | np.ndarray) else value
 
 
