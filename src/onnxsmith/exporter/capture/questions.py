@@ -7,7 +7,7 @@ from typing import Any
 from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.numbers import as_number
 from onnxsmith.exporter.capture.scalars import Formula
-from onnxsmith.exporter.capture.symbolic import current_tracer, to_torch
+from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, current_tracer, to_torch
 from onnxsmith.exporter.capture.traced import Traced
 from onnxsmith.exporter.lowering.registry import aten, decomposes
 from onnxsmith.exporter.torch_internals import insist, torch, untraced
@@ -79,7 +79,7 @@ def type_question(*args: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
+    return PLAIN_TWINS.get(type(value), value)
 
 
 @decomposes(aten.lift_fresh, aten.lift_fresh_copy)

@@ -20,11 +20,10 @@ import numpy as np
 
 from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.reach import functions_reached
-from onnxsmith.exporter.capture.symbolic import SYMBOLIC, formula, from_torch, to_torch
+from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, SYMBOLIC, formula, from_torch, to_torch
 from onnxsmith.exporter.capture.traced import Traced
 from onnxsmith.exporter.torch_internals import patched, torch
 
-_PLAIN_TWINS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _NOT_THE_ASKER = (
     "onnxsmith.exporter.capture",
     "torch.fx.experimental",
@@ -34,7 +33,7 @@ _NOT_THE_ASKER = (
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    twin = _PLAIN_TWINS.get(type(value))
+    twin = PLAIN_TWINS.get(type(value))
     return isinstance(value, kinds) or (twin is not None and isinstance(twin, kinds))
 
 
@@ -102,7 +101,7 @@ class _TypeType(_NumberType):
 
     def __call__(cls, *args: Any, **options: Any) -> Any:
         found = type(*args, **options)
-        found = type(_PLAIN_TWINS[found]) if found in _PLAIN_TWINS else found
+        found = type(PLAIN_TWINS[found]) if found in PLAIN_TWINS else found
         is_number = found is int or found is float
         return sys._getframe(1).f_globals.get(found.__name__, found) if is_number else found
 

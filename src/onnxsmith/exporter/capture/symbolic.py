@@ -20,6 +20,7 @@ from onnxsmith.exporter.torch_internals import SymNode, torch
 from onnxsmith.ir import Dim, SymbolicDim, dims
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+PLAIN_TWINS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _WRAPPERS = {SymbolicDim: torch.SymInt, Formula: torch.SymFloat, Condition: torch.SymBool}
 _KINDS = {SymbolicDim: int, Formula: float, Condition: bool}
 

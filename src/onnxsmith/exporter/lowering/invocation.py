@@ -32,12 +32,12 @@ def invoke(
     request: Request,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    custom: Mapping[Any, Callable[..., Any]],
+    custom: dict[Any, Callable[..., Any]],
 ) -> list[Value | Complex | Unsupported | None]:
     """Build the nodes for one call, under the active builder."""
     token = registry.request.set(request)
     try:
-        if translation := custom and registry.find(dict(custom), request.operator):
+        if translation := custom and registry.find(custom, request.operator):
             kept = {name: value for name, value in kwargs.items() if name not in PLACEMENT}
             results = translation(*map(_packed, args), **{k: _packed(v) for k, v in kept.items()})
         else:

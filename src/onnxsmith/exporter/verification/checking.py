@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from onnxsmith import diagnostics, ops
 from onnxsmith.diagnostics import Level, OnnxsmithError, Trial, Verification, VerificationError
 from onnxsmith.exporter.capture.schedule import Schedule
 from onnxsmith.exporter.program import Program
-from onnxsmith.exporter.signature import bad_call
+from onnxsmith.exporter.signature import bad_call, call_of
 from onnxsmith.exporter.tensors import DATA_TYPES
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.verification.blame import Blame, Finding
@@ -66,8 +66,7 @@ def verify_program(
 
 
 def _own_case(program: Program, call: Any, number: int) -> Case:
-    args = () if isinstance(call, Mapping) else call if isinstance(call, tuple | list) else (call,)
-    found = program.assembly.signature.tensors_of(args, call if isinstance(call, Mapping) else {})
+    found = program.assembly.signature.tensors_of(*call_of(call))
     tensors, label = [torch.as_tensor(tensor) for tensor in found], f"verify_inputs[{number}]"
     for item, tensor in zip(program.assembly.signature.inputs, tensors):
         if tensor.dtype != item.example.dtype:
