@@ -1,12 +1,14 @@
 """Exporting a decoder with its cache, beside transformers' exporter and the GenAI model builder."""
 
 import argparse
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+REPEATS = {"call": 1, "command": 7}
 # Each call runs in a fresh process, which prints how long it took after the imports.
 OUR_CALL = """
 from onnxsmith.hub import export_pretrained
@@ -49,7 +51,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", choices=["call", "command"])
-    parser.add_argument("--repeat", type=int, default=1)
+    parser.add_argument("--repeat", type=int, help="how many runs each median is taken from")
     arguments = parser.parse_args()
     from onnxsmith.hub.fetching import fetch
 
@@ -68,14 +70,16 @@ def main():
         },
     }
     for kind in [arguments.only] if arguments.only else contests:
-        best = []
-        for name, contestant in contests[kind].items():
-            times = []
-            for _ in range(arguments.repeat):
+        times = {name: [] for name in contests[kind]}
+        # They take turns, so that both meet the same machine.
+        for _ in range(arguments.repeat or REPEATS[kind]):
+            for name, contestant in contests[kind].items():
                 with tempfile.TemporaryDirectory() as scratch:
-                    times.append(contestant(Path(scratch, "out")))
-            best.append(min(times))
-            print(f"{name:34}{best[-1]:7.1f} s{best[-1] / best[0]:7.1f}x", flush=True)
+                    times[name].append(contestant(Path(scratch, "out")))
+        medians = [statistics.median(taken) for taken in times.values()]
+        for (name, taken), median in zip(times.items(), medians):
+            spread = f"{min(taken):.2f} to {max(taken):.2f} s in {len(taken)} runs"
+            print(f"{name:34}{median:7.2f} s{median / medians[0]:7.2f}x   {spread}", flush=True)
 
 
 if __name__ == "__main__":

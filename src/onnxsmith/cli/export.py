@@ -16,6 +16,7 @@ from onnxsmith.cli.shared import (
     ReportOption,
     TargetOption,
     fusions_line,
+    quick_exit,
     running,
 )
 
@@ -81,6 +82,7 @@ def command(
             lines = _export_pretrained(source, destination, options | for_hub)
     seconds = sum(stage.seconds for stage in context.stages if not stage.depth)
     typer.echo("\n".join(lines) + f", in {seconds:.1f} s")
+    quick_exit.is_allowed = not (is_own or trust_remote_code)
 
 
 def _export_own(source: str, destination: Path, options: dict[str, Any]) -> list[str]:

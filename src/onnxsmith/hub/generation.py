@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transformers
 
-from onnxsmith import ir, ops
+from onnxsmith import ops
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.fetching import read_json
 from onnxsmith.hub.loading import quietly, reading
@@ -18,6 +19,7 @@ from onnxsmith.ir.tensors import Array
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model.onnx"
 PAST_PREFIX, PRESENT_PREFIX = "past_key_values.", "present."
+_optimized_session = partial(ops.Session, optimize=True)
 
 
 def positions(mask: Array) -> Array:
@@ -28,23 +30,26 @@ def positions(mask: Array) -> Array:
 class Decoding:
     """One batch on its way through a decoder. It carries the cache from each step to the next."""
 
-    def __init__(self, folder: Path, inputs: Mapping[str, Array], *, optimize: bool = True) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        inputs: Mapping[str, Array],
+        load: Callable[[Path], ops.Session] = _optimized_session,
+    ) -> None:
         self._fixed: dict[str, Array] = {}
         has_encoder = (folder / ENCODER).is_file()
         if has_encoder:
-            encoder = ops.Session(folder / ENCODER, optimize=optimize)
+            encoder = load(folder / ENCODER)
             self._keep(encoder, encoder.run(_feeds(encoder, inputs)))
             self._fixed["encoder_hidden_states"] = self._fixed["last_hidden_state"]
             if "attention_mask" in inputs:
                 self._fixed["encoder_attention_mask"] = inputs["attention_mask"]
-        file = folder / (DECODER if has_encoder else MODEL)
-        self._session = ops.Session(file, optimize=optimize)
+        self._session = session = load(folder / (DECODER if has_encoder else MODEL))
         rows = len(next(iter(inputs.values())))
         self._ids = self._mask = np.zeros((rows, 0), np.int64)
-        values = ir.load(file).graph.inputs
-        self._is_stepwise = (values[0].shape or ())[-1:] == (1,)
-        caches = [x for x in values if (x.name or "").startswith(PAST_PREFIX)]
-        self._fixed = {x.name or "": _empty_cache(x, rows) for x in caches} | self._fixed
+        self._is_stepwise = session.tensor_input(session.input_names[0])[1][-1:] == [1]
+        caches = [name for name in session.input_names if name.startswith(PAST_PREFIX)]
+        self._fixed = {name: _empty_cache(session, name, rows) for name in caches} | self._fixed
         self._has_cache = bool(caches)
         self._masks_the_past = any(name.endswith("key") for name in self._fixed) or not caches
 
@@ -157,6 +162,7 @@ def _feeds(session: ops.Session, available: Mapping[str, Array]) -> dict[str, Ar
     return {name: available[name] for name in session.input_names}
 
 
-def _empty_cache(value: Any, rows: int) -> Array:
-    sizes = [size if isinstance(size, int) else 0 for size in value.shape[1:]]
-    return np.zeros((rows, *sizes), value.dtype.numpy())
+def _empty_cache(session: ops.Session, name: str, rows: int) -> Array:
+    dtype, shape = session.tensor_input(name)
+    sizes = [size if isinstance(size, int) else 0 for size in shape[1:]]
+    return np.zeros((rows, *sizes), dtype.numpy())

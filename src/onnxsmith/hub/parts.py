@@ -14,8 +14,9 @@ from onnxsmith.diagnostics import ExportError, HubError, Level
 from onnxsmith.exporter import Program, export
 from onnxsmith.exporter.axes import Axes
 from onnxsmith.exporter.capture import capture
-from onnxsmith.exporter.capture.record import Ref, flatten
+from onnxsmith.exporter.capture.record import Ref
 from onnxsmith.exporter.capture.schedule import Schedule
+from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.options import DEFAULT_OPSET
 from onnxsmith.exporter.signature import Signature
 from onnxsmith.hub.examples import (

@@ -21,6 +21,7 @@ from onnxsmith.hub.examples import random_tokens
 from onnxsmith.hub.generation import Decoding, positions
 from onnxsmith.hub.parts import Part, uncached
 from onnxsmith.ir.tensors import Array
+from onnxsmith.verifier.mapping import mapped_session
 from onnxsmith.verifier.trials import Expected
 
 # Where each step ends: a prompt, single tokens, then several at once.
@@ -45,7 +46,7 @@ def verify_decoding(model: Any, first: Part, folder: Path) -> Verification:
         return [to_numpy(logits[:, end - 1]) for end in _ENDS]
 
     def stepwise(feeds: dict[str, Array]) -> list[Array]:
-        decoding = Decoding(folder, feeds, optimize=False)
+        decoding = Decoding(folder, feeds, mapped_session)
         pieces = (np.split(x.numpy(), _ENDS[:-1], axis=1) for x in (ids, mask))
         return list(map(decoding.step, *pieces))
 

@@ -62,9 +62,15 @@ class Session:
         except Exception as error:  # the runtime's errors share no other base
             raise _explained(error, "load") from None
         outputs = self._session.get_outputs()
-        self.input_names: list[str] = [x.name for x in self._session.get_inputs()]
+        self._inputs = {x.name: x for x in self._session.get_inputs()}
+        self.input_names: list[str] = list(self._inputs)
         self.output_names: list[str] = [x.name for x in outputs]
         self._native = all(_NUMPY_NATIVE.search(x.type) or "map(" in x.type for x in outputs)
+
+    def tensor_input(self, name: str) -> tuple[DataType, list[int | str | None]]:
+        """The element type and the sizes that the model declares for an input."""
+        found = self._inputs[name]
+        return DataType[found.type.removeprefix("tensor(")[:-1].upper()], found.shape
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         """The outputs in order. A sequence is a list of arrays, and an empty optional is None."""

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import secrets
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onnx import TensorProto
+from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from onnxsmith import ops
 from onnxsmith.ir import wire
 from onnxsmith.ir.mapped import MappedFile
 
 _MAPPED_FROM = 1 << 20
+_RUNTIME_DOMAIN = "com.microsoft"
 
 
 def mapped_session(path: Path) -> ops.Session:
@@ -36,9 +39,51 @@ def mapped_session(path: Path) -> ops.Session:
                     return [memoryview(tensor.SerializeToString())]
         return [data[start:end]]
 
+    model = ModelProto.FromString(b"".join(wire.edit_tensors(data, refer)))
+    _read_in_place(model)
     outline = path.with_name(f"{secrets.token_hex(8)}.onnx")
     try:
-        outline.write_bytes(b"".join(wire.edit_tensors(data, refer)))
+        outline.write_bytes(model.SerializeToString())
         return ops.Session(outline)
     finally:
         outline.unlink(missing_ok=True)
+
+
+def _read_in_place(model: ModelProto) -> None:
+    """Let a product read a mapped matrix as transposed, where a node would copy it in each run.
+
+    For a head that is tied to its embedding, that copy takes as long as the rest of the model.
+    """
+    graph = model.graph
+    matrices = {
+        x.name
+        for x in graph.initializer
+        if x.external_data and len(x.dims) == 2 and x.data_type == TensorProto.FLOAT
+    }
+    transposes = {
+        node.output[0]: node
+        for node in graph.node
+        if node.op_type == "Transpose" and not node.domain and node.input[0] in matrices
+        if all(list(perm.ints) == [1, 0] for perm in node.attribute)
+    }
+    if not transposes:
+        return
+    readings = Counter(_names_read(graph))
+    for node in list(graph.node):
+        name = node.input[1] if node.op_type == "MatMul" and not node.domain else None
+        if name in transposes and readings[name] == 1:
+            node.op_type, node.domain = "FusedMatMul", _RUNTIME_DOMAIN
+            node.input[1] = transposes[name].input[0]
+            node.attribute.append(helper.make_attribute("transB", 1))
+            graph.node.remove(transposes[name])
+    if all(opset.domain != _RUNTIME_DOMAIN for opset in model.opset_import):
+        model.opset_import.add(domain=_RUNTIME_DOMAIN, version=1)
+
+
+def _names_read(graph: GraphProto) -> Iterator[str]:
+    yield from (output.name for output in graph.output)
+    for node in graph.node:
+        yield from node.input
+        for attribute in node.attribute:
+            if attribute.type == attribute.GRAPH:
+                yield from _names_read(attribute.g)

@@ -7,12 +7,13 @@ from typing import Any
 
 from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
 from onnxsmith.exporter.capture.rearranging import reassembled
-from onnxsmith.exporter.capture.record import Call, Control, Record, Ref, flatten, key_of, walk
+from onnxsmith.exporter.capture.record import Call, Control, Record, Ref, key_of
 from onnxsmith.exporter.capture.rehearsal import accepts
 from onnxsmith.exporter.capture.sampling import Solutions
 from onnxsmith.exporter.capture.scalars import Condition, Formula
 from onnxsmith.exporter.capture.traced import Memory
 from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.torch_internals import schema_of
 from onnxsmith.ir import SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol

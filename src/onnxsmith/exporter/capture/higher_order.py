@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from onnxsmith.exporter.capture.record import Control, Meta, Ref, flatten
+from onnxsmith.exporter.capture.record import Control, Meta, Ref
+from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.torch_internals import pytree, torch
 
 if TYPE_CHECKING:

@@ -14,12 +14,13 @@ from typing import Any
 
 from onnxsmith.diagnostics import BuildError, OnnxsmithError
 from onnxsmith.exporter.capture.knowledge import Knowledge
-from onnxsmith.exporter.capture.record import Meta, Ref, contiguous_strides, flatten, walk
+from onnxsmith.exporter.capture.record import Meta, Ref, contiguous_strides
 from onnxsmith.exporter.capture.rehearsal import rehearse, sizes_ignore_data, sizes_in
 from onnxsmith.exporter.capture.scalars import Condition, Formula
 from onnxsmith.exporter.lowering.complex_value import PART_TYPES, Complex
 from onnxsmith.exporter.lowering.invocation import Number, invoke
 from onnxsmith.exporter.lowering.registry import Request, Unsupported
+from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.tensors import data_type
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Dim, Graph, SymbolicDim, Value, dims

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Container
 from typing import Any
 
-from onnxsmith.exporter.capture.record import Control, Ref, flatten, walk
+from onnxsmith.exporter.capture.record import Control, Ref
 from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.torch_internals import schema_of, torch, untraced
 
 _MOST_ELEMENTS = 1 << 22

@@ -5,12 +5,13 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.scalars import Formula
+from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.tensors import DATA_TYPES
 from onnxsmith.exporter.torch_internals import schema_of, torch
 from onnxsmith.ir import Dim, Origin, TensorType
@@ -148,21 +149,6 @@ def contiguous_strides(dims: tuple[Dim, ...]) -> tuple[Dim, ...]:
     for dim in dims[:0:-1]:
         strides.append(strides[-1] * (1 if dim == 0 else dim))
     return tuple(strides[: len(dims)][::-1])
-
-
-def flatten(nested: Any) -> list[Any]:
-    if isinstance(nested, tuple | list):
-        return [leaf for item in nested for leaf in flatten(item)]
-    return flatten(list(nested.values())) if type(nested) is dict else [nested]
-
-
-def walk(function: Callable[[Any], Any], nested: Any, sequence: type = tuple) -> Any:
-    """Apply `function` to the leaves of arguments."""
-    if isinstance(nested, tuple | list):
-        return sequence([walk(function, item, sequence) for item in nested])
-    if type(nested) is dict:
-        return {name: walk(function, item, sequence) for name, item in nested.items()}
-    return function(nested)
 
 
 def key_of(args: Iterable[Any]) -> tuple[Any, ...]:

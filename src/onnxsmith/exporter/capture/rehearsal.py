@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
-from onnxsmith.exporter.capture.record import Call, Ref, draws, flatten, walk
+from onnxsmith.exporter.capture.record import Call, Ref, draws
 from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.torch_internals import is_alias, meta_kernels_loaded, schema_of, torch
 from onnxsmith.ir import SymbolicDim, dims
 

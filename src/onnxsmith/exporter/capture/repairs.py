@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from onnxsmith.exporter.capture.higher_order import as_tensor
-from onnxsmith.exporter.capture.record import contiguous_strides, flatten
+from onnxsmith.exporter.capture.record import contiguous_strides
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC
 from onnxsmith.exporter.capture.traced import Traced, owner
 from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.torch_internals import schema_of, torch, untraced
 
 if TYPE_CHECKING:

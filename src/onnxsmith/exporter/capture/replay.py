@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxsmith.exporter.capture import scalars
-from onnxsmith.exporter.capture.record import Call, Control, Record, Ref, flatten, walk
+from onnxsmith.exporter.capture.record import Call, Control, Record, Ref
 from onnxsmith.exporter.capture.schedule import Schedule
 from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.tensors import evaluate_node
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir.dims import Symbol

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.knowledge import Knowledge
-from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, flatten, key_of, walk
+from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, key_of
 from onnxsmith.exporter.capture.scalars import Condition
 from onnxsmith.exporter.capture.schedule import Schedule
 from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.ir import Dim, Origin, SymbolicDim
 from onnxsmith.ir.dims import Symbol
 

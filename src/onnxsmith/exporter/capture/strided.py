@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxsmith.exporter.capture.record import Ref, flatten, walk
+from onnxsmith.exporter.capture.record import Ref
 from onnxsmith.exporter.capture.repairs import repairs
 from onnxsmith.exporter.capture.symbolic import current_tracer, from_torch, to_torch
 from onnxsmith.exporter.capture.traced import Traced, owner
 from onnxsmith.exporter.lowering.registry import aten, decomposes
 from onnxsmith.exporter.lowering.slicing import reach
+from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import Dim, dims
 

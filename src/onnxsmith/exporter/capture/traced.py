@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from onnxsmith.exporter.capture.record import Call, Meta, Record, Ref, walk
+from onnxsmith.exporter.capture.record import Call, Meta, Record, Ref
 from onnxsmith.exporter.capture.symbolic import current_tracer, to_torch
 from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.nesting import walk
 from onnxsmith.exporter.torch_internals import (
     adopt_sizes,
     make_dataless,

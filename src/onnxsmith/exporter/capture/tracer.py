@@ -19,7 +19,7 @@ from onnxsmith.exporter.capture.equivalence import in_one_spelling
 from onnxsmith.exporter.capture.knowledge import Knowledge
 from onnxsmith.exporter.capture.mutation import for_each, mutate, pure_form
 from onnxsmith.exporter.capture.oracle import Oracle, Prediction, needs_opset
-from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, draws, flatten, key_of, walk
+from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, draws, key_of
 from onnxsmith.exporter.capture.repairs import Repairs
 from onnxsmith.exporter.capture.replay import Replay
 from onnxsmith.exporter.capture.scalars import Condition, Formula
@@ -29,6 +29,7 @@ from onnxsmith.exporter.capture.traced import Memory, Step, Traced
 from onnxsmith.exporter.lowering import registry
 from onnxsmith.exporter.lowering.invocation import has_lowering
 from onnxsmith.exporter.lowering.registry import Unsupported
+from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.torch_internals import (
     DispatchMode,
     HigherOrderOperator,

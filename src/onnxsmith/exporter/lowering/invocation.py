@@ -12,6 +12,7 @@ from onnxsmith.exporter.lowering import registry
 from onnxsmith.exporter.lowering.common import cast, dtype_of, rank
 from onnxsmith.exporter.lowering.complex_value import PART_TYPES, Complex
 from onnxsmith.exporter.lowering.registry import Lowering, Request, Unsupported
+from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.tensors import TORCH_TYPES, data_type
 from onnxsmith.exporter.torch_internals import Argument, schema_of, torch
 from onnxsmith.ir import DataType, SymbolicDim, Value
@@ -44,7 +45,7 @@ def invoke(
             results = _invoke_own(request, args, kwargs)
     finally:
         registry.request.reset(token)
-    results = _flat(results)
+    results = flatten(results)
     if len(results) != len(request.dtypes):
         raise Unsupported(f"its lowering gives {len(results)} results, not {len(request.dtypes)}")
     return [_result(*pair) for pair in zip(results, request.dtypes)]
@@ -57,7 +58,7 @@ def has_lowering(operator: Any, custom: dict[Any, Callable[..., Any]]) -> bool:
 
 def _invoke_own(request: Request, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     is_complex = any(dtype in PART_TYPES for dtype in request.dtypes) or any(
-        isinstance(item, Complex | complex) for item in _flat([args, *kwargs.values()])
+        isinstance(item, Complex | complex) for item in flatten([args, *kwargs.values()])
     )
     table = registry.COMPLEX_LOWERINGS if is_complex else registry.LOWERINGS
     if (lowering := registry.find(table, request.operator)) is None:
@@ -81,7 +82,7 @@ def _promoted(
         for formal in formals
     ]
     if lowering.promote == "common":
-        dtype = _common_type(_flat([value for value, part in zip(given, takes_part) if part]))
+        dtype = _common_type(flatten([value for value, part in zip(given, takes_part) if part]))
 
     def promote(value: Any, is_tensor: bool) -> Any:
         if isinstance(value, list | tuple):
@@ -155,9 +156,3 @@ def _result(result: Any, dtype: DataType | None) -> Value | Complex | Unsupporte
     if isinstance(result, Value) and result.dtype is None:
         result.dtype = dtype  # an operator without a schema
     return _converted(result, dtype)
-
-
-def _flat(nested: Any) -> list[Any]:
-    if isinstance(nested, list | tuple):
-        return [leaf for item in nested for leaf in _flat(item)]
-    return [nested]

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.diagnostics import Location
-from onnxsmith.exporter.capture.record import Control, Ref, flatten
+from onnxsmith.exporter.capture.record import Control, Ref
 from onnxsmith.exporter.capture.tracer import is_users
+from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.tensors import DATA_TYPES, to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
 from onnxsmith.ir.tensors import Array

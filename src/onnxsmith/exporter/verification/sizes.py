@@ -8,9 +8,10 @@ from typing import TypeAlias
 
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
-from onnxsmith.exporter.capture.record import Call, Control, Ref, flatten
+from onnxsmith.exporter.capture.record import Call, Control, Ref
 from onnxsmith.exporter.capture.sampling import Solutions
 from onnxsmith.exporter.capture.scalars import Condition
+from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.torch_internals import schema_of
 from onnxsmith.ir import Dim, dims
 from onnxsmith.ir.dims import Symbol
