@@ -11,6 +11,7 @@ from pathlib import Path
 REPEATS = {"call": 1, "command": 7}
 # Each call runs in a fresh process, which prints how long it took after the imports.
 OUR_CALL = """
+import onnxsmith.exporter, transformers.modeling_utils
 from onnxsmith.hub import export_pretrained
 start = time.perf_counter()
 export_pretrained(source, out, verify=False)

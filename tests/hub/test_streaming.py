@@ -5,7 +5,7 @@ from hub_kit import LLAMA, TEXT, assert_same, padded_batch, run, saved
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub import export_pretrained, generate, loading
+from onnxsmith.hub import export_pretrained, generate, loading, shards
 from onnxsmith.hub.streaming import Streamed
 
 MODELS = {
@@ -18,7 +18,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_streamed_weights_give_the_same_model(tmp_path, name):
     model = saved(tmp_path, name, torch.bfloat16, "4KB", **MODELS[name])
-    streamed = loading.load(tmp_path, None, False, stream=True, widen=False).model
+    with shards.opened(tmp_path, stream=True) as weights:
+        streamed = loading.load(tmp_path, None, False, weights, widen=False).model
     assert all(isinstance(weight, Streamed) for weight in streamed.parameters())
     inputs = padded_batch(True)
     with torch.no_grad():
@@ -31,7 +32,7 @@ def test_streamed_weights_give_the_same_model(tmp_path, name):
 def test_large_checkpoints_are_streamed_and_keep_their_type(tmp_path, monkeypatch):
     settings = TEXT | {"vocab_size": 40_000, "type_vocab_size": 1}
     model = saved(tmp_path, "BertModel", torch.bfloat16, **settings)
-    monkeypatch.setattr(loading, "STREAMED_ABOVE", 500_000)
+    monkeypatch.setattr(shards, "STREAMED_ABOVE", 500_000)
     export_pretrained(tmp_path, tmp_path / "out")
     file, inputs = tmp_path / "out/model.onnx", padded_batch(False)
     table = max(ir.load(file).graph.initializers, key=lambda value: value.const_value.size)

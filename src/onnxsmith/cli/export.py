@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from onnxsmith.exporter import Program
     from onnxsmith.ir import Value
 
+_BULK = 50_000  # objects
 _SOURCES = "A Hugging Face model id or folder, package.module:factory, file.py:factory or a .pt2."
 
 
@@ -94,13 +95,13 @@ def _export_own(source: str, destination: Path, options: dict[str, Any]) -> list
 
 
 def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) -> list[str]:
-    from onnxsmith._collector import collector_paused
-
-    with collector_paused():
+    gc.callbacks.append(_keep_bulk)
+    try:
         from onnxsmith.hub import export_pretrained
 
-        gc.freeze()  # the modules live until the end, and scanning them costs a second
-    exported = export_pretrained(source, destination, **options)
+        exported = export_pretrained(source, destination, **options)
+    finally:
+        gc.callbacks.remove(_keep_bulk)
     lines = [
         line
         for name, program in exported.programs.items()
@@ -111,6 +112,15 @@ def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) 
     if exported.decoding and exported.drift:
         lines.append(str(exported.drift))
     return [*lines, f"exported for {exported.task}"]
+
+
+def _keep_bulk(phase: str, _: Any) -> None:
+    """Modules and graphs are made with the collector paused, and live until the command ends.
+
+    Scanning them once it resumes would cost a second.
+    """
+    if phase == "start" and gc.get_count()[0] > _BULK:
+        gc.freeze()
 
 
 def _summary(program: Program, file: Path) -> list[str]:

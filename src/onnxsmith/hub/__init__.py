@@ -11,11 +11,7 @@ if missing := [name for name in ("torch", "transformers") if find_spec(name) is 
         fix="pip install torch transformers safetensors pillow, which are the extra 'hub'",
     )
 
-from onnxsmith.hub.startup import import_model_index
-
-import_model_index()
-
-from onnxsmith.hub.api import Exported, export_pretrained  # noqa: E402
-from onnxsmith.hub.generation import generate  # noqa: E402
+from onnxsmith.hub.api import Exported, export_pretrained
+from onnxsmith.hub.generation import generate
 
 __all__ = ["Exported", "export_pretrained", "generate"]

@@ -1,24 +1,23 @@
-"""`export_pretrained`: files, checkpoint, parts, verified graphs, folder."""
+"""`export_pretrained`: from a name to a folder. What can fail early precedes the slow imports."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxsmith import diagnostics
-from onnxsmith.diagnostics import Diagnostic, HubError, Verification
-from onnxsmith.exporter import Program
-from onnxsmith.hub import decoders, folders, genai, loading
+from onnxsmith._collector import collector_paused
+from onnxsmith.diagnostics import Diagnostic, Verification
+from onnxsmith.hub import folders, shards
 from onnxsmith.hub.fetching import fetch
-from onnxsmith.hub.loading import Checkpoint
-from onnxsmith.hub.parts import Part, whole_model
-from onnxsmith.hub.reduction import reduce_generator
-from onnxsmith.hub.sentences import sentence_embedder
-from onnxsmith.hub.verification import verify_decoding
+from onnxsmith.hub.tasks import check_task
 from onnxsmith.optimizer.deployment import check_deployment
-from onnxsmith.verifier import Drift
+
+if TYPE_CHECKING:
+    from onnxsmith.exporter import Program
+    from onnxsmith.verifier import Drift
 
 
 @dataclass
@@ -59,48 +58,29 @@ def export_pretrained(
     fails, `destination` is left as it was.
     """
     destination = Path(destination)
-    with diagnostics.reporting(report, title="onnxsmith export") as context, loading.quietly():
-        loading.check_task(task)
+    with diagnostics.reporting(report, title="onnxsmith export") as context:
+        check_task(task)
         check_deployment(target, precision, options.get("opset_version"), max_drift)
         folders.check_destination(destination)
         with diagnostics.stage("fetch"):
             source = fetch(model, revision, trust_remote_code)
-        with folders.delivering(source, destination, trust_remote_code) as folder:
-            with diagnostics.stage("load"):
-                checkpoint = loading.load(source, task, trust_remote_code, stream, bool(precision))
-                parts = _parts_of(checkpoint, last_logits)
-            options |= {"target": target, "verify": verify}
-            if _generates(checkpoint):
-                options.setdefault("external_data", True)  # a runtime then maps the weights
-            if precision and _generates(checkpoint):
-                programs = {part.file: part.export(None, **options) for part in parts}
-                decoding, drift = reduce_generator(
-                    *(checkpoint, parts[0], programs, folder),
-                    *(precision, max_drift, options.get("external_data")),
+        with (
+            folders.delivering(source, destination, trust_remote_code) as folder,
+            shards.opened(source, stream) as weights,
+        ):
+            with diagnostics.stage("import"), collector_paused():
+                from onnxsmith.hub.startup import import_model_index
+
+                import_model_index()
+                from onnxsmith.hub import exporting, loading
+            with loading.quietly():
+                with diagnostics.stage("load"):
+                    checkpoint = loading.load(
+                        source, task, trust_remote_code, weights, bool(precision)
+                    )
+                    parts = exporting.parts_of(checkpoint, last_logits)
+                options |= {"target": target, "verify": verify}
+                programs, decoding, drift = exporting.export_parts(
+                    checkpoint, parts, folder, precision, max_drift, options
                 )
-            else:
-                options |= {"precision": precision, "max_drift": max_drift}
-                programs = {part.file: part.export(folder, **options) for part in parts}
-                decoding, drift = None, programs[parts[0].file].drift
-                if _generates(checkpoint) and all(p.verification for p in programs.values()):
-                    with diagnostics.stage("verify decoding"):
-                        decoding = verify_decoding(checkpoint.model, parts[0], folder)
-            if target == "onnxruntime" and _generates(checkpoint) and len(parts) == 1:
-                genai.write_config(checkpoint.model, programs[parts[0].file].model, folder)
     return Exported(destination, checkpoint.task, programs, decoding, context.diagnostics, drift)
-
-
-def _generates(checkpoint: Checkpoint) -> bool:
-    return checkpoint.task != loading.SENTENCES and checkpoint.model.can_generate()
-
-
-def _parts_of(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
-    if _generates(checkpoint):
-        has_encoder = checkpoint.model.config.is_encoder_decoder
-        split = decoders.encoder_decoder if has_encoder else decoders.decoder_only
-        return split(checkpoint, last_logits)
-    if last_logits:
-        message = f"last_logits is for models that generate, and this one does {checkpoint.task}"
-        raise HubError("bad-call", message)
-    is_pooled = checkpoint.task == loading.SENTENCES
-    return [sentence_embedder(checkpoint) if is_pooled else whole_model(checkpoint)]

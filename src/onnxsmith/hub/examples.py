@@ -16,8 +16,8 @@ import torch
 import transformers
 
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub.fetching import read_json
-from onnxsmith.hub.loading import Checkpoint, reading
+from onnxsmith.hub.fetching import read_json, reading
+from onnxsmith.hub.loading import Checkpoint
 
 BATCH, SEQUENCE = "batch_size", "sequence_length"
 _TEXTS = (

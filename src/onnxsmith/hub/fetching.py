@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import disable_progress_bars
 
-from onnxsmith.diagnostics import HubError
+from onnxsmith.diagnostics import HubError, OnnxsmithError
 from onnxsmith.verifier import reason
 
 _SMALL = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.codes"]
@@ -58,13 +62,27 @@ def read_json(path: Path) -> Any:
         raise HubError("model-unreadable", f"cannot read {path}: {error}") from None
 
 
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Turn whatever transformers raises about these files into one clear error."""
+    try:
+        yield
+    except OnnxsmithError:
+        raise
+    except ImportError as error:
+        message = " ".join(str(error).split())[:300]
+        raise HubError("hub-needs-package", f"the model needs a package: {message}") from error
+    except Exception as error:
+        raise HubError("model-unreadable", f"cannot load {folder}: {reason(error)}") from error
+
+
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
+        with warnings.catch_warnings(action="ignore"), disable_progress_bars():
+            folder = huggingface_hub.snapshot_download(
                 name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
             )
-        )
+        return Path(folder)
     except errors.HFValidationError:
         raise HubError("model-not-found", f"{name} is neither a folder nor a model id") from None
     except Exception as error:  # the HTTP client's errors share no base with the hub's

@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import transformers
 
 from onnxsmith import ops
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub.fetching import read_json
-from onnxsmith.hub.loading import quietly, reading
+from onnxsmith.hub.fetching import read_json, reading
 from onnxsmith.ir.tensors import Array
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model.onnx"
@@ -94,6 +92,10 @@ def generate(
         raise HubError("model-not-found", f"{folder} holds no exported model")
     if isinstance(inputs, Mapping):
         return _greedy(folder, {k: np.asarray(x) for k, x in inputs.items()}, max_new_tokens)
+    import transformers
+
+    from onnxsmith.hub.loading import quietly
+
     with quietly(), reading(folder):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=trust_remote_code

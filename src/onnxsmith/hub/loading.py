@@ -14,36 +14,12 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import configuration_auto, modeling_auto
 
-from onnxsmith.diagnostics import HubError, OnnxsmithError
-from onnxsmith.hub import streaming
-from onnxsmith.hub.fetching import read_json, weight_files
-from onnxsmith.verifier import reason
-
-SENTENCES, FEATURES = "sentence-embedding", "feature-extraction"
-# The ending of the AutoModel class for each task.
-TASKS = {
-    "text-generation": "ForCausalLM",
-    "text2text-generation": "ForSeq2SeqLM",
-    "speech-to-text": "ForSpeechSeq2Seq",
-    "image-to-text": "ForImageTextToText",
-    "fill-mask": "ForMaskedLM",
-    "text-classification": "ForSequenceClassification",
-    "token-classification": "ForTokenClassification",
-    "question-answering": "ForQuestionAnswering",
-    "multiple-choice": "ForMultipleChoice",
-    "image-classification": "ForImageClassification",
-    "zero-shot-image-classification": "ForZeroShotImageClassification",
-    "object-detection": "ForObjectDetection",
-    "image-segmentation": "ForImageSegmentation",
-    "semantic-segmentation": "ForSemanticSegmentation",
-    "depth-estimation": "ForDepthEstimation",
-    "audio-classification": "ForAudioClassification",
-    "ctc": "ForCTC",
-    FEATURES: "",
-    SENTENCES: "",
-}
-# Checkpoints with more weights than this are streamed, unless the caller decides.
-STREAMED_ABOVE = 2 * 10**9
+from onnxsmith import ir
+from onnxsmith.diagnostics import HubError
+from onnxsmith.hub.fetching import read_json, reading
+from onnxsmith.hub.shards import Weights
+from onnxsmith.hub.streaming import Streamed
+from onnxsmith.hub.tasks import FEATURES, SENTENCES, TASKS
 
 
 @dataclass
@@ -56,7 +32,7 @@ class Checkpoint:
 
 
 def load(
-    folder: Path, task: str | None, trust_remote_code: bool, stream: bool | None, widen: bool
+    folder: Path, task: str | None, trust_remote_code: bool, weights: Weights, widen: bool
 ) -> Checkpoint:
     """Streamed weights stay in their files. They keep their element type unless `widen`."""
     with reading(folder):
@@ -70,10 +46,9 @@ def load(
         remote = settings.get("auto_map", {}) if trust_remote_code else {}
         model_class = _class_of(folder, config, task, remote)
         options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
-        stored = {} if stream is False else streaming.mapped_weights(weight_files(folder), widen)
-        if stream and not stored:
-            raise HubError("model-unsupported", "only safetensors checkpoints can be streamed")
-        if stream or sum(weight.numel() for weight in stored.values()) > STREAMED_ABOVE:
+        stored = {name: Streamed(ir.ArrayTensor(x), widen) for name, x in weights.streamed.items()}
+        stored |= {name: torch.from_numpy(x) for name, x in weights.widened().items()}
+        if stored:
             model, found = model_class.from_pretrained(None, state_dict=stored, **options)
             if (folder / "generation_config.json").is_file():
                 model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
@@ -81,25 +56,6 @@ def load(
             model, found = model_class.from_pretrained(folder, **options)
     task = task or _task_of(model)
     return Checkpoint(folder, model, task, set(found["missing_keys"]), trust_remote_code)
-
-
-def check_task(task: str | None) -> None:
-    if task is not None and task not in TASKS:
-        raise HubError("bad-call", f"there is no task {task!r}", fix=f"use {', '.join(TASKS)}")
-
-
-@contextmanager
-def reading(folder: Path) -> Iterator[None]:
-    """Turn whatever transformers raises about these files into one clear error."""
-    try:
-        yield
-    except OnnxsmithError:
-        raise
-    except ImportError as error:
-        message = " ".join(str(error).split())[:300]
-        raise HubError("hub-needs-package", f"the model needs a package: {message}") from error
-    except Exception as error:
-        raise HubError("model-unreadable", f"cannot load {folder}: {reason(error)}") from error
 
 
 @contextmanager

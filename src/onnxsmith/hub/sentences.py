@@ -11,9 +11,9 @@ from transformers.modeling_utils import load_state_dict
 
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.examples import Tensors, example_for
-from onnxsmith.hub.fetching import inside, read_json
+from onnxsmith.hub.fetching import inside, read_json, reading
 from onnxsmith.hub.generation import MODEL
-from onnxsmith.hub.loading import Checkpoint, reading
+from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import Part, outputs_of, require_trained, uncached
 
 

@@ -6,25 +6,18 @@ the ONNX file is written, a chunk at a time.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from safetensors import safe_open
 
 from onnxsmith import ir
 from onnxsmith.exporter import trees
 from onnxsmith.exporter.tensors import TORCH_TYPES, data_type, from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import make_wrapper, no_torch_function, schema_of
 from onnxsmith.ir import DataType
-from onnxsmith.ir.mapped import MappedFile
 from onnxsmith.optimizer.rules.deferred import elementwise
 
-_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float", "F64": "double", "BOOL": "bool"}
-_TYPES |= {"I8": "int8", "U8": "uint8", "I16": "int16", "I32": "int32", "I64": "int64"}
 _SAME = {"alias", "detach", "clone"}
 # With these, transformers merges and splits the weights of a checkpoint as it loads them.
 _REARRANGING = {"cat", "stack", "split", "split_with_sizes", "transpose", "permute", "view"}
@@ -65,23 +58,6 @@ class Streamed(torch.Tensor):
         if schema_of(operator).writes and isinstance(args[0], cls):
             raise RuntimeError(f"{name} changes a weight that is streamed from its file")
         return _called(operator, call, [_in_memory(tensor) for tensor in tensors])
-
-
-def mapped_weights(files: Sequence[Path], widen: bool) -> dict[str, Streamed]:
-    """Nothing is read but the headers. Safetensors' own views are not mapped on every system."""
-    weights = {}
-    for path in files:
-        with safe_open(path, "numpy"):  # checks the header against the file
-            data = MappedFile(path).view()
-        start = 8 + int.from_bytes(data[:8], "little")
-        entries = json.loads(bytes(data[8:start]))
-        entries.pop("__metadata__", None)
-        for name, entry in entries.items():
-            first, last = entry["data_offsets"]
-            dtype = DataType[_TYPES[entry["dtype"]].upper()].numpy()
-            array = np.frombuffer(data[start + first : start + last], dtype)
-            weights[name] = Streamed(ir.ArrayTensor(array.reshape(entry["shape"])), widen)
-    return weights
 
 
 def _in_memory(tensor: torch.Tensor) -> torch.Tensor:

@@ -70,7 +70,7 @@ def _read_in_place(model: ModelProto) -> None:
         return
     readings = Counter(_names_read(graph))
     for node in list(graph.node):
-        name = node.input[1] if node.op_type == "MatMul" and not node.domain else None
+        name = node.input[1] if node.op_type == "MatMul" and not node.domain else ""
         if name in transposes and readings[name] == 1:
             node.op_type, node.domain = "FusedMatMul", _RUNTIME_DOMAIN
             node.input[1] = transposes[name].input[0]
