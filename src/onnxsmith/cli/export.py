@@ -95,10 +95,12 @@ def _export_own(source: str, destination: Path, options: dict[str, Any]) -> list
 
 
 def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) -> list[str]:
+    from onnxsmith._collector import collector_paused
+
     gc.callbacks.append(_keep_bulk)
     try:
-        from onnxsmith.hub import export_pretrained
-
+        with collector_paused():
+            from onnxsmith.hub import export_pretrained
         exported = export_pretrained(source, destination, **options)
     finally:
         gc.callbacks.remove(_keep_bulk)

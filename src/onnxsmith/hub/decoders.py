@@ -9,6 +9,7 @@ import torch
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from onnxsmith.exporter.verification.eager import isolated
 from onnxsmith.hub.caches import cache_of, tensors_of
 from onnxsmith.hub.examples import (
     BATCH,
@@ -76,7 +77,9 @@ def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
         warn_of_limit("it has no cache of a standard kind, so each step reads the whole text")
     if others := [name for name in ("pixel_values", "input_features") if name in taken]:
         warn_of_limit(f"it takes text alone, without {' or '.join(others)}")
-    states = _states_after(checkpoint, step, prompt({}, _NEW).inputs)
+    states = _states_of_one_token(checkpoint, step, prompt({}, 1).inputs)
+    if states is None:
+        states = _states_after(checkpoint, step, prompt({}, _NEW).inputs)
     is_recurrent = any("state" in name for name in states)
     single = Part(MODEL, model, single_step, prompt(states, 1)) if is_recurrent else None
     return [Part(MODEL, model, step, prompt(states, _NEW), single)]
@@ -175,6 +178,24 @@ def _states_after(checkpoint: Checkpoint, function: Function, inputs: Tensors) -
     outputs = outputs_of(checkpoint, function, inputs)
     require_trained(checkpoint, outputs.pop("logits"))
     return {name.removeprefix(PRESENT_PREFIX): output.blank for name, output in outputs.items()}
+
+
+def _states_of_one_token(
+    checkpoint: Checkpoint, function: Function, inputs: Tensors
+) -> Tensors | None:
+    """The same from a real run, which is quicker than a trace where the weights are at hand."""
+    if checkpoint.missing or checkpoint.is_streamed:
+        return None
+    try:
+        with isolated(), torch.no_grad():
+            outputs = function({name: x[:1] for name, x in inputs.items()})
+    except Exception:  # the trace explains it
+        return None
+    return {
+        name.removeprefix(PRESENT_PREFIX): x.new_empty(_ROWS, *x.shape[1:], device="meta")
+        for name, x in outputs.items()
+        if name != "logits"
+    }
 
 
 def _add_past(example: Example, states: Tensors, encoder_axes: dict[int, str]) -> None:

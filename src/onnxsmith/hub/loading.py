@@ -29,6 +29,7 @@ class Checkpoint:
     task: str
     missing: set[str]  # weights that the files lack, so that they hold random numbers
     trust_remote_code: bool
+    is_streamed: bool
 
 
 def load(
@@ -55,7 +56,8 @@ def load(
         else:
             model, found = model_class.from_pretrained(folder, **options)
     task = task or _task_of(model)
-    return Checkpoint(folder, model, task, set(found["missing_keys"]), trust_remote_code)
+    missing = set(found["missing_keys"])
+    return Checkpoint(folder, model, task, missing, trust_remote_code, bool(weights.streamed))
 
 
 @contextmanager
