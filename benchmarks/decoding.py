@@ -6,6 +6,7 @@ The peers' files take minutes to make. They are kept in FOLDER, and used again i
 """
 
 import argparse
+import functools
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,7 @@ from onnxsmith.verifier.drift import Meter
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRECISIONS = ("fp32", "int8", "int4")
 CONTEXTS = (16, 1024)
-SECONDS, STEPS, NEW_TOKENS = 8, 4, 32
+SECONDS, LOADS, STEPS, NEW_TOKENS = 25, 8, 3, 32
 PROMPT = "The three largest rivers of Europe are"
 MORE_TEXT = """
 A bakery's day starts long before its doors open. The ovens need an hour to heat, and the dough that
@@ -70,6 +71,12 @@ def export_with_transformers(model, folder):
     )
 
 
+@functools.cache
+def cache(name, room):
+    """All sessions use the same buffers, whose place in memory then favours none of them."""
+    return np.random.default_rng(0).random((1, 3, room, 64), np.float32)
+
+
 class Graph:
     """A decoder in ONNX Runtime. With `shared`, past and present are one buffer, as in GenAI."""
 
@@ -78,16 +85,12 @@ class Graph:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # sessions take turns
         self.session = onnxruntime.InferenceSession(folder / "model.onnx", options)
         self.shared, self.names = shared, [x.name for x in self.session.get_inputs()]
-        self.pasts = [name for name in self.names if name.startswith("past")]
 
     def feeds(self, ids, past, room):
-        total, cache = (
-            past + ids.size,
-            np.random.default_rng(0).random((1, 3, room, 64), np.float32),
-        )
+        total = past + ids.size
         known = {"input_ids": ids, "attention_mask": np.ones((1, total), np.int64)}
         known["position_ids"] = np.arange(past, total)[None]
-        return {name: known[name] if name in known else cache.copy() for name in self.names}
+        return {name: known[name] if name in known else cache(name, room) for name in self.names}
 
     def logits(self, ids):
         return self.session.run(["logits"], self.feeds(ids, 0, 0))
@@ -108,15 +111,22 @@ class Graph:
         return lambda keep=(feeds, values): self.session.run_with_iobinding(binding)
 
 
-def least_milliseconds(graphs, context):
-    """The graphs take turns for a fixed time, so that all of them meet the machine's best."""
-    steppers, least = [(name, graph.stepper(context)) for name, graph in graphs], {}
-    end = time.perf_counter() + SECONDS
+def milliseconds(graphs, context):
+    """Each name's median over its sessions, which take turns in random order for a fixed time.
+
+    The machine's speed wanders by more than the graphs differ, so each turn counts relative to its
+    round.
+    """
+    steppers, rounds = [graph.stepper(context) for _, graph in graphs], []
+    random, end = np.random.default_rng(0), time.perf_counter() + SECONDS
     while time.perf_counter() < end:
-        for name, step in steppers:
-            taken = 1e3 * min(timeit.repeat(step, number=1, repeat=STEPS))
-            least[name] = min(taken, least.get(name, taken))
-    return least
+        rounds.append(taken := np.zeros(len(graphs)))
+        for index in random.permutation(len(graphs)):
+            taken[index] = 1e3 * min(timeit.repeat(steppers[index], number=1, repeat=STEPS))
+    usual = np.median(rounds, 1, keepdims=True)
+    sessions = np.median(rounds / usual, 0) * np.median(usual)
+    names = np.array([name for name, _ in graphs])
+    return {name: np.median(sessions[names == name]) for name in dict(graphs)}
 
 
 def drift(graph, ids, expected):
@@ -153,14 +163,16 @@ def main(peers, scratch):
         reduced = None if precision == "fp32" else precision
         ours = scratch / precision
         hub.export_pretrained(source, ours, target="onnxruntime", precision=reduced, verify=False)
-        # Where its weights land in memory changes a session's speed, so each is loaded twice.
+        # Where its weights land in memory changes a session's speed, so each is loaded often.
         folders = [(f"builder {precision}", theirs), (f"onnxsmith {precision}", ours)]
-        graphs = [(name, Graph(folder)) for name, folder in folders + folders[::-1]]
+        graphs = [
+            (name, Graph(folder)) for name, folder in (folders + folders[::-1]) * (LOADS // 2)
+        ]
         if precision == "int4":
             graphs.append(("transformers fp32", Graph(peers / "transformers", shared=False)))
         drifts |= {name: drift(graph, text.numpy(), logits) for name, graph in dict(graphs).items()}
         for times, context in zip((short, long), CONTEXTS):
-            times |= least_milliseconds(graphs, context)
+            times |= milliseconds(graphs, context)
         del graphs
     print(f"ms a token at two contexts, and drift from PyTorch on {text.numel()} tokens of text")
     print(f"{'':18}{CONTEXTS[0]:8}{CONTEXTS[1]:8}{'KL':>9}{'top-1':>8}")
@@ -168,7 +180,7 @@ def main(peers, scratch):
         print(f"{name:18}{short[name]:8.2f}{long[name]:8.2f}{found.kl:9.4f}{found.top1:8.1%}")
     for precision in PRECISIONS:
         a, b = (ms[f"builder {precision}"] / ms[f"onnxsmith {precision}"] for ms in (short, long))
-        print(f"{precision}: {a:.2f}x and {b:.2f}x the builder's speed")
+        print(f"{precision}: {a:.3f}x and {b:.3f}x the builder's speed")
     gain = short["transformers fp32"] / short["onnxsmith int4"]
     print(f"int4: {gain:.2f}x the speed of transformers' graph, at a context of {CONTEXTS[0]}")
     same = genai_tokens(scratch / "fp32", prompt.numpy()) == tokens[0, prompt.numel() :].tolist()

@@ -21,6 +21,7 @@ from onnxsmith.optimizer.duplicates import Duplicates
 from onnxsmith.optimizer.inlining import inline
 from onnxsmith.optimizer.interface import fix_input_shapes, forget_clashing_sizes, keeping_interface
 from onnxsmith.optimizer.rules import FINISHING, GROWTH_LIMIT, simplifying_rules
+from onnxsmith.optimizer.rules.common_subexpressions import merge_duplicate_nodes
 from onnxsmith.optimizer.sizes import recompute_sizes
 from onnxsmith.rewriter import Rewriter, Rule
 
@@ -166,6 +167,7 @@ class OptimizePass(ir.Pass):
             _convert_opset(model, self.opset_version)
             self._run_rules(model, self.finishing)
         self._run_pass("share_cache", partial(_runtime_fusions().share_cache, model))
+        self._run_rules(model, [merge_duplicate_nodes])
 
     @diagnostics.recorded
     def _run_rules(self, model: Model, rules: Iterable[Rule]) -> None:

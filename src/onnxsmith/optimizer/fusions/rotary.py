@@ -94,7 +94,7 @@ def _table(match: Match, table: Value, x: Value, sequence_axis: int) -> Value:
     def build() -> Value:
         made = table
         if get_dim(made, -1) != wanted[2]:
-            made = op.Slice(made, [0], [wanted[2]], [-1])
+            made = _first_half(made, wanted[2])
         if made.rank == 4:
             made = op.Squeeze(made, [3 - sequence_axis])
         elif made.rank == 3 and sequence_axis == 1:
@@ -104,6 +104,17 @@ def _table(match: Match, table: Value, x: Value, sequence_axis: int) -> Value:
         return op.Expand(made, [size_of(match, x, 0), size_of(match, x, sequence_axis), 1])
 
     return once(match, (table, sequence_axis, wanted), build)
+
+
+def _first_half(table: Value, half: Any) -> Value:
+    """Where the table is computed from one half laid twice, the other half is never computed."""
+    node = made_by(table, "Concat", "Unsqueeze", "Mul", *_ELEMENTWISE)
+    if node is not None and node.op_type == "Concat":
+        return node.inputs[0]
+    if node is None or (source := _same_columns(table)) is None:
+        return op.Slice(table, [0], [half], [-1])
+    inputs = [_first_half(x, half) if x is source else x for x in node.inputs]
+    return getattr(op, node.op_type)(*inputs, **node.attributes)
 
 
 def _whole(first: Value, second: Value) -> Value | None:

@@ -16,6 +16,7 @@ from onnxsmith.ir.tensors import Array, blocks_of
 from onnxsmith.optimizer.rules.deferred import SideBySide, Transposed
 
 BLOCKS = {4: 32, 8: 64}
+_BALANCED_BLOCK = 64  # about as exact as half that without balancing, and a tenth smaller
 _ELEMENTS_AT_ONCE = 1 << 17  # they and their temporaries stay in the processor's cache
 
 
@@ -25,9 +26,30 @@ class Quantized:
     def __init__(self, rows: Tensor, bits: int, dtype: DataType) -> None:
         self.rows, self.bits, self.dtype, self.shape = rows, bits, dtype, rows.shape
         self.block = BLOCKS[bits]
-        self.count = -(-rows.shape[1] // self.block)
+        self._column_divisors: Array | None = None
+        self._row_factors = np.ones(rows.shape[0], np.float32)
         # Scales are written right after their integers, and are kept only until then.
         self._scales: list[Array] | None = None
+
+    @property
+    def count(self) -> int:
+        """The blocks in a row."""
+        return -(-self.shape[1] // self.block)
+
+    def divide_columns(self, divisors: Array) -> None:
+        self._column_divisors = divisors
+        if self.shape[1] % _BALANCED_BLOCK == 0:
+            self.block = _BALANCED_BLOCK
+
+    def multiply_rows(self, start: int, factors: Array) -> None:
+        self._row_factors[start : start + len(factors)] *= factors
+
+    def float_rows(self) -> Iterator[Array]:
+        """The matrix as it was given, a few rows at a time."""
+        step = max(1, _ELEMENTS_AT_ONCE // self.shape[1])
+        for chunk in self.rows.blocks():
+            for start in range(0, len(chunk), step):
+                yield chunk[start : start + step].astype(np.float32, copy=False)
 
     def by_rows(self) -> tuple[Tensor, Tensor]:
         """Unsigned integers packed in bytes, as [rows, blocks, bytes], and their scales."""
@@ -52,16 +74,17 @@ class Quantized:
         return _Streamed(integers, dtype, shapes[0]), _Streamed(scales, self.dtype, shapes[1])
 
     def _rounded(self) -> Iterator[tuple[Array, Array]]:
-        columns = self.shape[1]
-        step = max(1, _ELEMENTS_AT_ONCE // columns)
-        for chunk in self.rows.blocks():
-            for start in range(0, len(chunk), step):
-                rows = chunk[start : start + step].astype(np.float32, copy=False)
-                if padding := -columns % self.block:
-                    rows = np.pad(rows, [(0, 0), (0, padding)])
-                integers, scales = round_blocks(rows.reshape(-1, self.block), self.bits)
-                shape = len(rows), self.count
-                yield integers.reshape(*shape, -1), scales.reshape(shape).astype(self.dtype.numpy())
+        done = 0
+        for rows in self.float_rows():
+            if self._column_divisors is not None:
+                rows = rows / self._column_divisors
+            if padding := -self.shape[1] % self.block:
+                rows = np.pad(rows, [(0, 0), (0, padding)])
+            integers, scales = round_blocks(rows.reshape(-1, self.block), self.bits)
+            shape = len(rows), self.count
+            scales = scales.reshape(shape) * self._row_factors[done : done + len(rows), None]
+            done += len(rows)
+            yield integers.reshape(*shape, -1), scales.astype(self.dtype.numpy())
 
     def _integers(self) -> Iterator[Array]:
         kept = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnxsmith.ir import DataType, Graph, LazyTensor, Model, Node, Origin, Value
 from onnxsmith.ops import GraphBuilder, op
 from onnxsmith.ops.conversion import replace_node
 from onnxsmith.optimizer.constants import used_constants
+from onnxsmith.optimizer.precision.balancing import balance
 from onnxsmith.optimizer.precision.blocks import BLOCKS, Quantized, columns_of
 from onnxsmith.optimizer.rules.shared import derived_name, held
 from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES, runtime, typed
@@ -32,7 +34,24 @@ class _Use(NamedTuple):
 
 def to_integers(model: Model, bits: int, for_runtime: bool) -> int:
     """Returns the number of weights that changed."""
-    count = 0
+    plans = list(_plans(model, bits))
+    if bits == 4:
+        balance({uses[0].node: matrix for _, uses, matrix in plans if _may_balance(uses, matrix)})
+    for weight, uses, quantized in plans:
+        # No standard operator looks up a row of 4-bit integers, and ONNX Runtime fails to load a
+        # DequantizeLinear of a weight in a subgraph. Such weights are kept as bytes.
+        is_matrix = not for_runtime and all(
+            use.kind == "product" and use.node.graph is model.graph for use in uses
+        )
+        stored = _Stored(weight, quantized, for_runtime, is_matrix)
+        for use in uses:
+            with GraphBuilder(Graph(), model.opset_imports, origin=_origin(use.node)) as builder:
+                result = getattr(stored, use.kind)(use)
+            replace_node(use.node, builder.graph, [result])
+    return len(plans)
+
+
+def _plans(model: Model, bits: int) -> Iterator[tuple[Value, list[_Use], Quantized]]:
     for weight in used_constants(model.graph):
         tensor = held(weight)
         if tensor is None or len(tensor.shape) < 2 or tensor.size < _SMALLEST:
@@ -46,18 +65,17 @@ def to_integers(model: Model, bits: int, for_runtime: bool) -> int:
         # Only products run faster with fewer bits, so the others keep more.
         products = [use for use in uses if use.kind == "product"]
         keeps_more = not products or any(_is_fragile_head(use, rows) for use in products)
-        quantized = Quantized(rows, 8 if keeps_more else bits, uses[0].view.dtype)
-        # No standard operator looks up a row of 4-bit integers, and ONNX Runtime fails to load a
-        # DequantizeLinear of a weight in a subgraph. Such weights are kept as bytes.
-        is_matrix = not for_runtime and products == uses
-        is_matrix &= all(use.node.graph is model.graph for use in uses)
-        stored = _Stored(weight, quantized, for_runtime, is_matrix)
-        for use in uses:
-            with GraphBuilder(Graph(), model.opset_imports, origin=_origin(use.node)) as builder:
-                result = getattr(stored, use.kind)(use)
-            replace_node(use.node, builder.graph, [result])
-        count += 1
-    return count
+        yield weight, uses, Quantized(rows, 8 if keeps_more else bits, uses[0].view.dtype)
+
+
+def _may_balance(uses: list[_Use], matrix: Quantized) -> bool:
+    """An output head may not: its largest columns are those that meet the largest inputs."""
+    is_plain = uses[0].kind == "product" and not uses[0].node.attributes.get("transA")
+    return len(uses) == 1 and is_plain and not _is_head(matrix.rows)
+
+
+def _is_head(rows: ir.Tensor) -> bool:
+    return rows.shape[0] >= _HEAD_ASPECT * rows.shape[1]
 
 
 def _origin(node: Node) -> Origin:
@@ -93,8 +111,7 @@ def _is_fragile_head(use: _Use, rows: ir.Tensor) -> bool:
 
     Those multiply the rounding errors of their columns, which then swamp the logits.
     """
-    results, width = rows.shape
-    node = use.node if results >= _HEAD_ASPECT * width else None
+    node, width = use.node if _is_head(rows) else None, rows.shape[1]
     for _ in range(_STEPS_TO_NORM):
         source = node.input(0) if node else None
         if source is None or (node := source.producer()) is None:
@@ -138,8 +155,19 @@ class _Stored:
         return result + (bias if get("beta", 1) == 1 else bias * get("beta"))
 
     def lookup(self, use: _Use) -> Value:
-        indices = use.node.inputs[1]
-        return self._restored(op.Gather(self.codes, indices), op.Gather(self.scales, indices))
+        indices: Any = use.node.inputs[1]
+        if not self.for_runtime or indices.shape is None:
+            return self._restored(op.Gather(self.codes, indices), op.Gather(self.scales, indices))
+        # The runtime's operator gives zeros for an index that is out of range. Gather refuses it.
+        checked = op.Gather(op.Range(0, self.quantized.shape[0], 1), indices)
+        blocks = runtime.GatherBlockQuantized(
+            *(self.codes, checked, op.Unsqueeze(self.scales, [-1])),
+            bits=self.quantized.bits,
+            block_size=self.quantized.block,
+            quantize_axis=2,
+        )
+        typed(blocks, self.scales, (*indices.shape, self.quantized.count, self.quantized.block))
+        return self._joined(blocks, [0] * indices.rank)
 
     def kernel(self, use: _Use) -> Value:
         x, _, *rest = use.node.inputs
@@ -165,7 +193,7 @@ class _Stored:
 
     def _restored(self, codes: Value, scales: Value) -> Value:
         """Rows as floats. Where they are all constant, a runtime does this once, as it loads."""
-        columns, dtype = self.quantized.shape[1], self.quantized.dtype
+        dtype = self.quantized.dtype
         if self.quantized.bits == 8:
             blocks = (op.Cast(codes, to=dtype) - 128) * op.Unsqueeze(scales, [-1])
         else:
@@ -174,6 +202,11 @@ class _Stored:
             )
             levels = op.Gather(pairs, op.Cast(codes, to=DataType.INT32))
             blocks = levels * op.Unsqueeze(scales, [-2, -1])
+        leading = [op.Shape(scales, end=-1)] if scales.rank is None else [0] * (scales.rank - 1)
+        return self._joined(blocks, leading)
+
+    def _joined(self, blocks: Value, leading: list[Any]) -> Value:
+        columns = self.quantized.shape[1]
         padded = columns + -columns % self.quantized.block
-        rows = op.Reshape(blocks, [op.Shape(scales, end=-1), padded], allowzero=1)
+        rows = op.Reshape(blocks, [*leading, padded])
         return rows if padded == columns else op.Slice(rows, [0], [columns], [-1])

@@ -133,11 +133,11 @@ def _bias(match: Match, mask: Any, q: Any, keys: Any) -> tuple[Value, Value | No
 
 
 def _int32(match: Match, size: Any) -> Value:
-    return once(match, size, lambda: match.builder.literal(size, DataType.INT32))
+    return once(match, ("int32", size), lambda: match.builder.literal(size, DataType.INT32))
 
 
 def _per_row(match: Match, size: Any, batch: Any) -> Value:
-    return once(match, (size, batch), lambda: op.Expand(_int32(match, size), [batch]))
+    return once(match, (size, batch), lambda: op.Expand(_int32(match, (size,)), [batch]))
 
 
 def _unrotated(match: Match, q: Any, k: Any, total: Any) -> tuple[Any, Any, list[Any], int]:
