@@ -14,7 +14,7 @@ from onnxsmith.cli import app
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType
 from onnxsmith.ops import op
-from onnxsmith.optimizer.precision.blocks import round_blocks
+from onnxsmith.optimizer.precision.blocks import Quantized, round_blocks
 from onnxsmith.optimizer.rules.deferred import elementwise
 from onnxsmith.verifier import measure_drift
 
@@ -88,7 +88,7 @@ def test_a_tied_table_is_stored_once_and_still_refuses_a_bad_id():
     model = model_of(*MODELS["tied"])
     onnxsmith.optimize(model, precision="int4", target="onnxruntime")
     assert "MatMulNBits" in op_types(model)
-    assert size(model) < 300 * 128 * (1 / 2 + 4 / 32) + 2200  # and the 256 pairs of levels
+    assert size(model) < 300 * 128 * (1 / 2 + 4 / 32) + 200
     with pytest.raises(OnnxsmithError, match="out of data bounds"):
         ops.Session(model).run({"x": np.array([[0, 300]])})
 
@@ -192,3 +192,85 @@ def test_the_command_sums_up_and_refuses_too_much_drift(tmp_path):
     printed = CliRunner().invoke(app, command).stdout
     assert all(text in printed for text in ("fused: 2 MatMulNBits", "relative error", "ms a run"))
     assert source.stat().st_size < len(data) / 4
+
+
+def error_of(model, precision, target="onnxruntime"):
+    result = onnxsmith.optimize(ir.clone(model), precision=precision, target=target)
+    feeds = random_feeds(model, 0)
+    pairs = zip(ops.Session(model).run(feeds), ops.Session(result, optimize=True).run(feeds))
+    return max(np.linalg.norm(got - want) / np.linalg.norm(want) for want, got in pairs)
+
+
+# As in trained models, the small columns of a weight meet the large inputs.
+UNEVEN = np.where(np.arange(128) % 16 == 0, 12, 1).astype(np.float32)
+
+
+def uneven(columns):
+    return weight(128, columns) / UNEVEN[:, None]
+
+
+def spelled_out(x):
+    return x / op.Sqrt(op.ReduceMean(x * x, [-1]) + 1e-6) * UNEVEN
+
+
+def gated(x):
+    opening = x @ weight(129, 128)[1:]
+    return (opening * op.Sigmoid(opening) * (x @ (weight(130, 128)[2:] * UNEVEN))) @ uneven(64)
+
+
+BALANCED = {
+    "layer norm": lambda x: op.LayerNormalization(x, UNEVEN, weight(128) * 8) @ uneven(64),
+    "skip norm": lambda x: op.LayerNormalization(x + op.Tanh(x), UNEVEN, weight(128)) @ uneven(64),
+    "RMS norm": lambda x: spelled_out(x) @ uneven(64),
+    "two readers": lambda x: op.Concat((y := spelled_out(x)) @ uneven(64), y @ uneven(40), axis=2),
+    "gate": gated,
+}
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("case", BALANCED)
+def test_balancing_saves_the_small_columns(case, target, monkeypatch):
+    model = model_of(BALANCED[case], (N, 5, 128))
+    balanced = error_of(model, "int4", target)
+    monkeypatch.setattr("onnxsmith.optimizer.precision.integers.balance", lambda products: None)
+    assert balanced < 0.7 * error_of(model, "int4", target)
+
+
+UNBALANCED = {
+    "residual": lambda x: (y := spelled_out(x)) @ weight(128, 128) + y,
+    "its own bias": lambda x: op.Gemm(y := spelled_out(x), weight(128, 128), y),
+    "shared gain": lambda x: (x * (g := ir.constant(UNEVEN))) @ uneven(128) + op.Tanh(x) * g,
+    "biased gate": lambda x: (op.Tanh(x) * op.Gemm(x, weight(128, 128), UNEVEN)) @ uneven(64),
+    "reused gate": lambda x: (op.Tanh(x) * (y := x @ weight(128, 128))) @ uneven(128) + y,
+    "empty column": lambda x: spelled_out(x) @ (uneven(64) * (UNEVEN == 1)[:, None]),
+}
+
+
+@pytest.mark.parametrize("case", UNBALANCED)
+def test_balancing_changes_nothing_that_another_node_reads(case, monkeypatch):
+    """At 8 bits, so that rounding hides no mistake."""
+    quantized = "onnxsmith.optimizer.precision.integers.Quantized"
+    monkeypatch.setattr(quantized, lambda rows, _, dtype: Quantized(rows, 8, dtype))
+    assert error_of(model_of(UNBALANCED[case], (N, 128)), "int4", "onnx") < 0.03
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_outlying_gains_do_not_swamp_a_tied_head(precision, target):
+    def head(ids):
+        table = ir.constant(np.ascontiguousarray(uneven(1100).T))
+        return op.LayerNormalization(op.Gather(table, ids), UNEVEN, UNEVEN) @ op.Transpose(table)
+
+    assert error_of(model_of(head, (N, 2), DataType.INT64), precision, target) < 0.012
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0), (2, 3)])
+def test_a_lookup_takes_any_indices(shape, dtype):
+    table = weight(50, 120).astype(dtype)
+    model = model_of(lambda x: op.Gather(table, x), shape and (N, *shape[1:]), DataType.INT32)
+    onnxsmith.optimize(model, precision="int8", target="onnxruntime")
+    ids = np.random.default_rng(0).integers(-50, 50, shape, np.int32)
+    np.testing.assert_allclose(
+        ops.Session(model).run({"x": ids})[0], table[ids], atol=0.005, strict=True
+    )

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Graph, LazyTensor, Model, Node, Origin, Value
+from onnxsmith.ir.tensors import Array
 from onnxsmith.ops import GraphBuilder, op
 from onnxsmith.ops.conversion import replace_node
 from onnxsmith.optimizer.constants import used_constants
@@ -20,6 +21,7 @@ from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES, runtime, ty
 
 _SMALLEST = 1024
 _HEAD_ASPECT, _OUTLYING_GAIN, _STEPS_TO_NORM = 8, 8, 6
+_MOST_MOVED = 16  # a larger gain would leave the weights beside its own too few of the 8 bits
 _INTEGER_ARITHMETIC = 4  # MatMulNBits then rounds its input to 8 bits, which is what makes it fast
 
 
@@ -32,26 +34,33 @@ class _Use(NamedTuple):
     by_columns: bool  # whether each result is made from a column of the weight, and not a row
 
 
+class _Plan(NamedTuple):
+    weight: Value
+    uses: list[_Use]
+    matrix: Quantized
+    divisors: Array | None  # of its columns, which each reader must make up for
+
+
 def to_integers(model: Model, bits: int, for_runtime: bool) -> int:
     """Returns the number of weights that changed."""
     plans = list(_plans(model, bits))
     if bits == 4:
-        balance({uses[0].node: matrix for _, uses, matrix in plans if _may_balance(uses, matrix)})
-    for weight, uses, quantized in plans:
+        balance({plan.uses[0].node: plan.matrix for plan in plans if _may_balance(plan)})
+    for plan in plans:
         # No standard operator looks up a row of 4-bit integers, and ONNX Runtime fails to load a
         # DequantizeLinear of a weight in a subgraph. Such weights are kept as bytes.
         is_matrix = not for_runtime and all(
-            use.kind == "product" and use.node.graph is model.graph for use in uses
+            use.kind == "product" and use.node.graph is model.graph for use in plan.uses
         )
-        stored = _Stored(weight, quantized, for_runtime, is_matrix)
-        for use in uses:
+        stored = _Stored(plan, for_runtime, is_matrix)
+        for use in plan.uses:
             with GraphBuilder(Graph(), model.opset_imports, origin=_origin(use.node)) as builder:
                 result = getattr(stored, use.kind)(use)
             replace_node(use.node, builder.graph, [result])
     return len(plans)
 
 
-def _plans(model: Model, bits: int) -> Iterator[tuple[Value, list[_Use], Quantized]]:
+def _plans(model: Model, bits: int) -> Iterator[_Plan]:
     for weight in used_constants(model.graph):
         tensor = held(weight)
         if tensor is None or len(tensor.shape) < 2 or tensor.size < _SMALLEST:
@@ -64,14 +73,20 @@ def _plans(model: Model, bits: int) -> Iterator[tuple[Value, list[_Use], Quantiz
             continue
         # Only products run faster with fewer bits, so the others keep more.
         products = [use for use in uses if use.kind == "product"]
-        keeps_more = not products or any(_is_fragile_head(use, rows) for use in products)
-        yield weight, uses, Quantized(rows, 8 if keeps_more else bits, uses[0].view.dtype)
+        found = (_outlying_gains(use, rows) for use in products)
+        divisors = next((1 / gains for gains in found if gains is not None), None)
+        keeps_more = not products or divisors is not None
+        matrix = Quantized(rows, 8 if keeps_more else bits, uses[0].view.dtype)
+        if divisors is not None:
+            matrix.divide_columns(divisors)
+        yield _Plan(weight, uses, matrix, divisors)
 
 
-def _may_balance(uses: list[_Use], matrix: Quantized) -> bool:
+def _may_balance(plan: _Plan) -> bool:
     """An output head may not: its largest columns are those that meet the largest inputs."""
-    is_plain = uses[0].kind == "product" and not uses[0].node.attributes.get("transA")
-    return len(uses) == 1 and is_plain and not _is_head(matrix.rows)
+    use, *others = plan.uses
+    is_plain = use.kind == "product" and not use.node.attributes.get("transA")
+    return is_plain and not others and not _is_head(plan.matrix.rows)
 
 
 def _is_head(rows: ir.Tensor) -> bool:
@@ -106,10 +121,11 @@ def _uses(weight: Value) -> list[_Use]:
     return uses
 
 
-def _is_fragile_head(use: _Use, rows: ir.Tensor) -> bool:
-    """Whether this is an output head after a norm with a few huge gains, as GPT-2's is.
+def _outlying_gains(use: _Use, rows: ir.Tensor) -> Array | None:
+    """For an output head after a norm with a few huge gains, as GPT-2's is: how huge each is.
 
-    Those multiply the rounding errors of their columns, which then swamp the logits.
+    Left in the input, they would multiply the rounding errors of their columns, and set the step
+    to which the runtime rounds the inputs beside them. Either swamps the logits.
     """
     node, width = use.node if _is_head(rows) else None, rows.shape[1]
     for _ in range(_STEPS_TO_NORM):
@@ -119,8 +135,10 @@ def _is_fragile_head(use: _Use, rows: ir.Tensor) -> bool:
         vectors = [x for x in map(held, node.inputs) if x and x.shape == (width,)]
         if vectors and node.op_type != "Add":
             gains = np.abs(vectors[0].numpy().astype(np.float32))
-            return bool(gains.max() > _OUTLYING_GAIN * np.median(gains))
-    return False
+            usual = np.median(gains)
+            is_outlying = 0 < _OUTLYING_GAIN * usual < gains.max() < np.inf
+            return np.clip(gains / usual, 1, _MOST_MOVED) if is_outlying else None
+    return None
 
 
 def _rows(weight: ir.Tensor, by_columns: bool) -> ir.Tensor:
@@ -135,9 +153,8 @@ def _rows(weight: ir.Tensor, by_columns: bool) -> ir.Tensor:
 class _Stored:
     """The constants that stand for one weight, and what each kind of reader does with them."""
 
-    def __init__(
-        self, weight: Value, quantized: Quantized, for_runtime: bool, is_matrix: bool
-    ) -> None:
+    def __init__(self, plan: _Plan, for_runtime: bool, is_matrix: bool) -> None:
+        weight, _, quantized, self.divisors = plan
         self.quantized, self.for_runtime, self.is_matrix = quantized, for_runtime, is_matrix
         tensors = quantized.by_columns() if self.is_matrix else quantized.by_rows()
         names = f"int{quantized.bits}", "scales"
@@ -148,14 +165,21 @@ class _Stored:
 
     def product(self, use: _Use) -> Value:
         x, bias, get = use.node.inputs[0], use.node.input(2), use.node.attributes.get
-        result = self._times(op.Transpose(x) if get("transA") else x, use)
+        result = self._times(self._made_up(op.Transpose(x) if get("transA") else x), use)
         result = result if get("alpha", 1) == 1 else result * get("alpha")
         if bias is None or not get("beta", 1):
             return result
         return result + (bias if get("beta", 1) == 1 else bias * get("beta"))
 
     def lookup(self, use: _Use) -> Value:
-        indices: Any = use.node.inputs[1]
+        return self._made_up(self._rows_at(use.node.inputs[1]))
+
+    def _made_up(self, x: Any) -> Value:
+        return (
+            x if self.divisors is None else x * self.divisors.astype(self.quantized.dtype.numpy())
+        )
+
+    def _rows_at(self, indices: Any) -> Value:
         if not self.for_runtime or indices.shape is None:
             return self._restored(op.Gather(self.codes, indices), op.Gather(self.scales, indices))
         # The runtime's operator gives zeros for an index that is out of range. Gather refuses it.
