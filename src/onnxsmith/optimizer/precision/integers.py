@@ -175,9 +175,8 @@ class _Stored:
         return self._made_up(self._rows_at(use.node.inputs[1]))
 
     def _made_up(self, x: Any) -> Value:
-        return (
-            x if self.divisors is None else x * self.divisors.astype(self.quantized.dtype.numpy())
-        )
+        dtype = self.quantized.dtype.numpy()
+        return x if self.divisors is None else x * self.divisors.astype(dtype)
 
     def _rows_at(self, indices: Any) -> Value:
         if not self.for_runtime or indices.shape is None:
