@@ -1,6 +1,8 @@
 import http.server
 import json
 import shutil
+import subprocess
+import sys
 import threading
 
 import huggingface_hub
@@ -43,6 +45,36 @@ def test_the_command(tmp_path):
     assert written == {name: data for name, data in original.items() if name.endswith(".json")}
     result = CliRunner().invoke(app, ["export", "a.py:make", "a.onnx", "--last-logits"])
     assert result.exit_code == 2 and "only for Hugging Face" in result.output
+
+
+def python(*words):
+    return subprocess.run([sys.executable, *words], capture_output=True, text=True)
+
+
+def test_the_process_ends_with_its_output_and_its_status(tmp_path):
+    saved(tmp_path / "in", "BertModel", **BERT)
+    done = python("-m", "onnxsmith", "export", tmp_path / "in", tmp_path / "out")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.splitlines()[-1].startswith("exported for feature-extraction")
+    assert sorted(contents(tmp_path / "out")) == ["config.json", "model.onnx"]
+    done = python("-m", "onnxsmith", "export", tmp_path / "out/config.json", tmp_path / "other")
+    assert done.returncode == 1 and "is not a folder" in done.stderr
+
+
+def test_a_missing_model_is_refused_before_torch_is_imported(tmp_path):
+    program = """
+import sys, onnxsmith.hub
+try:
+    onnxsmith.hub.export_pretrained(sys.argv[1], sys.argv[1])
+except onnxsmith.diagnostics.HubError as error:
+    print(error.code, *{"torch", "transformers"} & sys.modules.keys())"""
+    assert python("-c", program, tmp_path).stdout == "model-not-found\n"
+
+
+def test_the_index_of_models_is_the_one_that_transformers_makes():
+    shown = "import transformers.models as m; print(sorted(m._class_to_module.items()))"
+    ours = "from onnxsmith.hub.startup import import_model_index; import_model_index(); "
+    assert python("-c", ours + shown).stdout == python("-c", shown).stdout != ""
 
 
 def test_the_library_is_silent_and_deterministic(tmp_path, capfd):

@@ -82,6 +82,19 @@ def test_speech(tmp_path):
     np.testing.assert_array_equal(generate(tmp_path / "out", inputs), greedy(model, inputs))
 
 
+def test_speech_whose_encoder_shortens_the_mask(tmp_path):
+    counts = "num_attention_heads", "num_hidden_layers"
+    sides = {f"{side}_{count}": 2 for side in ("encoder", "decoder") for count in counts}
+    settings = TOKENS | sides | {"hidden_size": 32, "intermediate_size": 24}
+    model = saved(tmp_path / "in", "MoonshineForConditionalGeneration", **settings)
+    extractor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
+    extractor.save_pretrained(tmp_path / "in")
+    assert export_pretrained(tmp_path / "in", tmp_path / "out").decoding
+    waves = [np.sin(np.arange(length) / 7) for length in (3000, 9000)]
+    inputs = extractor(waves, sampling_rate=16000, padding=True, return_tensors="pt")
+    np.testing.assert_array_equal(generate(tmp_path / "out", inputs), greedy(model, inputs))
+
+
 def weights(program):
     return program.model.graph.initializers
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from hub_kit import LLAMA, TEXT, assert_same, padded_batch, run, saved
 
 from onnxsmith import ir
@@ -27,6 +28,24 @@ def test_streamed_weights_give_the_same_model(tmp_path, name):
     assert export_pretrained(tmp_path, tmp_path / "out", stream=True).decoding
     wanted = model.generate(**inputs, do_sample=False, max_new_tokens=8)[:, 7:]
     np.testing.assert_array_equal(generate(tmp_path / "out", inputs, 8), wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", MODELS)
+def test_weights_widened_beforehand_are_those_that_transformers_loads(tmp_path, name, dtype):
+    saved(tmp_path, name, dtype, "4KB", **MODELS[name])
+    with shards.opened(tmp_path, stream=None) as weights:
+        ours = loading.load(tmp_path, None, False, weights, widen=False).model
+    theirs = getattr(transformers, name).from_pretrained(tmp_path, dtype=torch.float32)
+    got, wanted = (dict([*x.named_parameters(), *x.named_buffers()]) for x in (ours, theirs))
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+def test_a_checkpoint_with_an_adapter_is_not_streamed_without_it(tmp_path):
+    saved(tmp_path, "BertModel", **TEXT)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(HubError, match="only plain safetensors"):
+        export_pretrained(tmp_path, tmp_path / "out", stream=True)
 
 
 def test_large_checkpoints_are_streamed_and_keep_their_type(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import pytest
 from rule_kit import assert_declines, assert_rewrites
 
+import onnxsmith
 from onnxsmith.optimizer.fusions import STANDARD
 
 NUMBERS = {
@@ -193,6 +194,12 @@ def test_rotary(body, angles):
 @pytest.mark.parametrize("angles", ["n, s, 1, 2", "s, 1, 2"])
 def test_rotary_with_the_heads_after_the_sequence(angles):
     assert_rotates(rotary(TABLES + SLICES + ROTATE, angles, "n, s, 3, 4"))
+
+
+def test_rotary_computes_half_a_table_once():
+    tables = "t = Concat<axis=-1>(f, f)  whole = Cos(t)  cos = Mul(half, whole)  sin = Sin(t) "
+    result = assert_rewrites(STANDARD, rotary(tables + SPLIT + ROTATE, "n, 1, s, 2"), None)
+    assert not {"Concat", "Slice"} & {node.op_type for node in onnxsmith.optimize(result).graph}
 
 
 def test_rotary_with_rows_of_a_stored_table():

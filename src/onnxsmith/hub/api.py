@@ -64,16 +64,14 @@ def export_pretrained(
         folders.check_destination(destination)
         with diagnostics.stage("fetch"):
             source = fetch(model, revision, trust_remote_code)
-        with (
-            folders.delivering(source, destination, trust_remote_code) as folder,
-            shards.opened(source, stream) as weights,
-        ):
+        with shards.opened(source, stream) as weights:
             with diagnostics.stage("import"), collector_paused():
                 from onnxsmith.hub.startup import import_model_index
 
                 import_model_index()
                 from onnxsmith.hub import exporting, loading
-            with loading.quietly():
+            delivery = folders.delivering(source, destination, trust_remote_code)
+            with loading.quietly(), delivery as folder:
                 with diagnostics.stage("load"):
                     checkpoint = loading.load(
                         source, task, trust_remote_code, weights, bool(precision)

@@ -20,7 +20,15 @@ from onnxsmith.hub.examples import (
     parameters_of,
     random_tokens,
 )
-from onnxsmith.hub.generation import DECODER, ENCODER, MODEL, PAST_PREFIX, PRESENT_PREFIX, positions
+from onnxsmith.hub.generation import (
+    DECODER,
+    ENCODER,
+    ENCODER_MASK,
+    MODEL,
+    PAST_PREFIX,
+    PRESENT_PREFIX,
+    positions,
+)
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import (
     PAST,
@@ -98,8 +106,13 @@ def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     def start(inputs: Tensors) -> Tensors:
         rows = next(iter(inputs.values())).shape[0]
         first = torch.zeros(rows, 1, dtype=torch.long)
-        result, own, crossed = run({}, **inputs, decoder_input_ids=first)
+        encoded: list[Any] = []
+        with model.get_encoder().register_forward_hook(lambda _, __, out: encoded.append(out)):
+            result, own, crossed = run({}, **inputs, decoder_input_ids=first)
         hidden = {"logits": result.logits, "last_hidden_state": result.encoder_last_hidden_state}
+        # An encoder that shortens its input may return the mask to go with that.
+        if encoded and (mask := getattr(encoded[-1], "attention_mask", None)) is not None:
+            hidden[ENCODER_MASK] = mask.long()
         return hidden | _present(own | crossed)
 
     def encode(inputs: Tensors) -> Tensors:
@@ -108,11 +121,12 @@ def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
 
     def step(inputs: Tensors) -> Tensors:
         plain, past = _split(inputs)
-        mask = plain.get("encoder_attention_mask")
+        encoded = BaseModelOutput(plain["encoder_hidden_states"])
+        encoded.attention_mask = mask = plain.get(ENCODER_MASK)
         result, own, _ = run(
             past,
             decoder_input_ids=plain["input_ids"],
-            encoder_outputs=BaseModelOutput(plain["encoder_hidden_states"]),
+            encoder_outputs=encoded,
             **({} if mask is None else {"attention_mask": mask}),
         )
         return {"logits": result.logits[:, -1:] if last_logits else result.logits} | _present(own)
@@ -121,9 +135,13 @@ def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     hidden, example = states.pop("last_hidden_state"), Example()
     varies = any(len(axes) > 1 for axes in source.axes.values())
     example.add("input_ids", random_tokens(model, _ROWS, _NEW), {0: BATCH, 1: SEQUENCE})
-    if (mask := source.inputs.get("attention_mask")) is not None:
+    mask = source.inputs.get("attention_mask")
+    if (shortened := states.pop(ENCODER_MASK, None)) is not None:
+        mask = torch.ones(shortened.shape, dtype=torch.long)
+        mask[-1, 1:][-2:] = 0
+    if mask is not None:
         label = _ENCODED if mask.shape[1] == hidden.shape[1] else "encoder_input_length"
-        example.add("encoder_attention_mask", mask, {0: BATCH} | ({1: label} if varies else {}))
+        example.add(ENCODER_MASK, mask, {0: BATCH} | ({1: label} if varies else {}))
     axes = {0: BATCH} | ({1: _ENCODED} if varies else {})
     example.add("encoder_hidden_states", _filled(hidden), axes)
     _add_past(example, states, {2: _ENCODED} if varies else {})

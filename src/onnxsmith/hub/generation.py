@@ -17,6 +17,7 @@ from onnxsmith.ir.tensors import Array
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model.onnx"
 PAST_PREFIX, PRESENT_PREFIX = "past_key_values.", "present."
+ENCODER_MASK = "encoder_attention_mask"
 _optimized_session = partial(ops.Session, optimize=True)
 
 
@@ -41,7 +42,7 @@ class Decoding:
             self._keep(encoder, encoder.run(_feeds(encoder, inputs)))
             self._fixed["encoder_hidden_states"] = self._fixed["last_hidden_state"]
             if "attention_mask" in inputs:
-                self._fixed["encoder_attention_mask"] = inputs["attention_mask"]
+                self._fixed.setdefault(ENCODER_MASK, inputs["attention_mask"])
         self._session = session = load(folder / (DECODER if has_encoder else MODEL))
         rows = len(next(iter(inputs.values())))
         self._ids = self._mask = np.zeros((rows, 0), np.int64)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import safe_open
@@ -47,11 +48,14 @@ class Weights:
 def opened(folder: Path, stream: bool | None) -> Iterator[Weights]:
     """16-bit weights become float32 in the background, while torch and transformers load."""
     with reading(folder):
-        stored = _mapped(weight_files(folder)) if _is_plain(folder) else {}
+        settings = read_json(folder / "config.json")
+        stored = _mapped(weight_files(folder)) if _is_plain(folder, settings) else {}
     if stream and not stored:
         raise HubError("model-unsupported", "only plain safetensors checkpoints can be streamed")
     if stream is None:
         stream = sum(array.size for array in stored.values()) > STREAMED_ABOVE
+    if not stream and "auto_map" in settings:  # its own code may want to see the folder
+        stored = {}
     pool = ThreadPoolExecutor(1)
     try:
         yield Weights(stored, stream, pool)
@@ -59,9 +63,8 @@ def opened(folder: Path, stream: bool | None) -> Iterator[Weights]:
         pool.shutdown(cancel_futures=True)
 
 
-def _is_plain(folder: Path) -> bool:
+def _is_plain(folder: Path, settings: dict[str, Any]) -> bool:
     """Whether the files of the customary names are the weights, and all of them."""
-    settings = read_json(folder / "config.json")
     is_special = settings.get("transformers_weights") or settings.get("quantization_config")
     return not is_special and not (folder / "adapter_config.json").is_file()
 
