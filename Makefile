@@ -26,7 +26,7 @@ test-torches: test
 benchmarks: $(VENV)/installed
 	$(BIN)/python -m pip install -q -e ".[peers]"
 	$(BIN)/python benchmarks/export.py --chart docs/export-time.svg
-	for name in optimize ir rewrite language hub decoding large_checkpoint; do \
+	for name in optimize ir rewrite language hub hub_models decoding large_checkpoint; do \
 	  $(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

@@ -2,7 +2,8 @@
 
 Run: python benchmarks/decoding.py [--peers FOLDER]
 
-The peers' files take minutes to make. They are kept in FOLDER, and used again if they are there.
+It needs 12 GB of memory. The peers' files take minutes to make. They are kept in FOLDER, and
+used again if they are there.
 """
 
 import argparse
@@ -112,7 +113,7 @@ class Graph:
 
 
 def milliseconds(graphs, context):
-    """Each name's median over its sessions, which take turns in random order for a fixed time.
+    """By name, the median of each session. They take turns in random order for a fixed time.
 
     The machine's speed wanders by more than the graphs differ, so each turn counts relative to its
     round.
@@ -126,7 +127,16 @@ def milliseconds(graphs, context):
     usual = np.median(rounds, 1, keepdims=True)
     sessions = np.median(rounds / usual, 0) * np.median(usual)
     names = np.array([name for name, _ in graphs])
-    return {name: np.median(sessions[names == name]) for name in dict(graphs)}
+    return {name: sessions[names == name] for name in dict(graphs)}
+
+
+def speed_ratio(times, precision):
+    """With the range that holds 95% of the ratios when the sessions are drawn again."""
+    both = [times[f"{tool} {precision}"] for tool in ("builder", "onnxsmith")]
+    random = np.random.default_rng(0)
+    theirs, ours = (np.median(random.choice(x, (1000, len(x))), 1) for x in both)
+    low, high = np.percentile(theirs / ours, [2.5, 97.5])
+    return f"{np.median(both[0]) / np.median(both[1]):.3f}x ({low:.3f} to {high:.3f})"
 
 
 def drift(graph, ids, expected):
@@ -177,11 +187,12 @@ def main(peers, scratch):
     print(f"ms a token at two contexts, and drift from PyTorch on {text.numel()} tokens of text")
     print(f"{'':18}{CONTEXTS[0]:8}{CONTEXTS[1]:8}{'KL':>9}{'top-1':>8}")
     for name, found in drifts.items():
-        print(f"{name:18}{short[name]:8.2f}{long[name]:8.2f}{found.kl:9.4f}{found.top1:8.1%}")
+        a, b = np.median(short[name]), np.median(long[name])
+        print(f"{name:18}{a:8.2f}{b:8.2f}{found.kl:9.4f}{found.top1:8.1%}")
     for precision in PRECISIONS:
-        a, b = (ms[f"builder {precision}"] / ms[f"onnxsmith {precision}"] for ms in (short, long))
-        print(f"{precision}: {a:.3f}x and {b:.3f}x the builder's speed")
-    gain = short["transformers fp32"] / short["onnxsmith int4"]
+        a, b = (speed_ratio(times, precision) for times in (short, long))
+        print(f"{precision}: {a} and {b} the builder's speed")
+    gain = np.median(short["transformers fp32"]) / np.median(short["onnxsmith int4"])
     print(f"int4: {gain:.2f}x the speed of transformers' graph, at a context of {CONTEXTS[0]}")
     same = genai_tokens(scratch / "fp32", prompt.numpy()) == tokens[0, prompt.numel() :].tolist()
     print(f"GenAI generates PyTorch's tokens from our folder: {same}")

@@ -24,13 +24,15 @@ READERS = {
 }
 
 
+@pytest.mark.parametrize("stored", [np.float32, np.float64])
 @pytest.mark.parametrize("external_data", [False, True])
 @pytest.mark.parametrize("case", READERS)
-def test_a_transposed_weight_serves_every_reader(tmp_path, case, external_data):
+def test_a_transposed_weight_serves_every_reader(tmp_path, case, external_data, stored):
     function, wanted = READERS[case]
     graph = ir.Graph([x := ir.Value("x", DataType.FLOAT, X.shape)], name="g")
     with ops.GraphBuilder(graph, {"": 20}):
-        for number, result in enumerate(function(x, op.Transpose(TABLE, perm=[1, 0]))):
+        table = TABLE if stored is np.float32 else op.Cast(TABLE.astype(stored), to=DataType.FLOAT)
+        for number, result in enumerate(function(x, op.Transpose(table, perm=[1, 0]))):
             graph.add_output(result, f"y{number}")
     file = tmp_path / "m.onnx"
     ir.save(ir.Model(graph, opset_imports={"": 20}), file, external_data=external_data)

@@ -54,6 +54,8 @@ class Session:
             # Weights then stay mapped from their file, and a run's memory is given back.
             options.add_session_config_entry("session.disable_prepacking", "1")
             options.enable_cpu_mem_arena = False
+            # In the file's order. The default one casts every weight before it uses any.
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         source = self._source(model)
         try:
             self._session = onnxruntime.InferenceSession(

@@ -55,11 +55,13 @@ def _read_in_place(model: ModelProto) -> None:
     For a head that is tied to its embedding, that copy takes as long as the rest of the model.
     """
     graph = model.graph
-    matrices = {
-        x.name
-        for x in graph.initializer
-        if x.external_data and len(x.dims) == 2 and x.data_type == TensorProto.FLOAT
+    mapped = {
+        x.name: x.data_type for x in graph.initializer if x.external_data and len(x.dims) == 2
     }
+    for node in graph.node:
+        if node.op_type == "Cast" and not node.domain and node.input[0] in mapped:
+            mapped[node.output[0]] = helper.get_node_attr_value(node, "to")
+    matrices = {name for name, dtype in mapped.items() if dtype == TensorProto.FLOAT}
     transposes = {
         node.output[0]: node
         for node in graph.node

@@ -82,11 +82,12 @@ def _check_feasible(program: Program) -> None:
         raise _Unverifiable("the weights are on the meta device")
     if any(item.example.is_meta for item in assembly.signature.inputs):
         raise _Unverifiable("the example is on the meta device")
-    # Torch and the runtime each hold the weights. Past this, the system would kill the process.
-    needed = 2 * sum(ref.weight.nbytes for ref in assembly.weights if ref.weight is not None)
-    if needed > (memory := _memory_bytes()):
+    # Torch and the runtime each hold the weights. Past this, the system would kill the process,
+    # or, if they are streamed, read them from the disk again for each run.
+    size = sum(ref.weight.nbytes for ref in assembly.weights if ref.weight is not None)
+    if 2 * size > (memory := _memory_bytes()):
         raise _Unverifiable(
-            f"it needs {needed / 1e9:.1f} GB of memory, and there are {memory / 1e9:.1f}"
+            f"its weights take {size / 1e9:.1f} GB, over half of {memory / 1e9:.1f} GB of memory"
         )
 
 
