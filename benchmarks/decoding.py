@@ -27,9 +27,9 @@ from onnxsmith.hub.reduction import TEXT
 from onnxsmith.verifier.drift import Meter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PRECISIONS = ("fp32", "int8", "int4")
+PRECISIONS = {"fp32": 8, "int8": 16, "int4": 16}  # and how often each graph is loaded
 CONTEXTS = (16, 1024)
-SECONDS, LOADS, STEPS, NEW_TOKENS = 25, 8, 3, 32
+SECONDS, STEPS, NEW_TOKENS = 40, 3, 32
 PROMPT = "The three largest rivers of Europe are"
 MORE_TEXT = """
 A bakery's day starts long before its doors open. The ovens need an hour to heat, and the dough that
@@ -167,7 +167,7 @@ def main(peers, scratch):
     if not (peers / "transformers" / "model.onnx").exists():
         export_with_transformers(model, peers / "transformers")
     drifts, short, long = {}, {}, {}
-    for precision in PRECISIONS:
+    for precision, loads in PRECISIONS.items():
         if not ((theirs := peers / f"genai-{precision}") / "genai_config.json").exists():
             build_with_genai(source, theirs, precision)
         reduced = None if precision == "fp32" else precision
@@ -176,7 +176,7 @@ def main(peers, scratch):
         # Where its weights land in memory changes a session's speed, so each is loaded often.
         folders = [(f"builder {precision}", theirs), (f"onnxsmith {precision}", ours)]
         graphs = [
-            (name, Graph(folder)) for name, folder in (folders + folders[::-1]) * (LOADS // 2)
+            (name, Graph(folder)) for name, folder in (folders + folders[::-1]) * (loads // 2)
         ]
         if precision == "int4":
             graphs.append(("transformers fp32", Graph(peers / "transformers", shared=False)))
