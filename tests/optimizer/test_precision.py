@@ -101,6 +101,16 @@ def test_a_head_after_outlying_gains_keeps_eight_bits(peak, bits):
     assert model.graph.nodes()[-1].attributes["bits"] == bits
 
 
+def test_a_wide_layer_is_not_taken_for_a_head():
+    gains = np.array([15] + [1] * 63, np.float32)
+
+    def layer(x):
+        return op.Relu(op.LayerNormalization(x, gains) @ weight(64, 600)) @ weight(600, 64)
+
+    model = onnxsmith.optimize(model_of(layer, (N, 64)), precision="int4", target="onnxruntime")
+    assert [node.attributes["bits"] for node in model.graph if node.domain] == [4, 4]
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_fitted_scales_beat_those_of_the_peaks(bits):
     blocks = weight(500, 32) ** 3

@@ -86,11 +86,21 @@ def _may_balance(plan: _Plan) -> bool:
     """An output head may not: its largest columns are those that meet the largest inputs."""
     use, *others = plan.uses
     is_plain = use.kind == "product" and not use.node.attributes.get("transA")
-    return is_plain and not others and not _is_head(plan.matrix.rows)
+    return is_plain and not others and not _is_head(use.node, plan.matrix.rows)
 
 
-def _is_head(rows: ir.Tensor) -> bool:
-    return rows.shape[0] >= _HEAD_ASPECT * rows.shape[1]
+def _is_head(product: Node, rows: ir.Tensor) -> bool:
+    """It is wide, and no other product follows it, as one does the wide half of a gated layer."""
+    if rows.shape[0] < _HEAD_ASPECT * rows.shape[1]:
+        return False
+    later, seen = [product], {product}
+    for node in later:
+        for reader in (x for result in node.outputs for x in result.consumers() if x not in seen):
+            if reader.op_type in ("MatMul", "Gemm"):
+                return False
+            seen.add(reader)
+            later.append(reader)
+    return True
 
 
 def _origin(node: Node) -> Origin:
@@ -127,7 +137,7 @@ def _outlying_gains(use: _Use, rows: ir.Tensor) -> Array | None:
     Left in the input, they would multiply the rounding errors of their columns, and set the step
     to which the runtime rounds the inputs beside them. Either swamps the logits.
     """
-    node, width = use.node if _is_head(rows) else None, rows.shape[1]
+    node, width = use.node if _is_head(use.node, rows) else None, rows.shape[1]
     for _ in range(_STEPS_TO_NORM):
         source = node.input(0) if node else None
         if source is None or (node := source.producer()) is None:
