@@ -35,7 +35,10 @@ _NOISE = re.compile(
 
 
 class Session:
-    """A model loaded in ONNX Runtime. Unless `optimize`, its nodes run just as they are written."""
+    """A model loaded in ONNX Runtime. Unless `optimize`, its nodes run just as they are written.
+
+    With `in_order`, they also run in the file's order, and not in one that the runtime picks.
+    """
 
     def __init__(
         self,
@@ -43,6 +46,7 @@ class Session:
         *,
         optimize: bool = False,
         threads: int = 0,
+        in_order: bool = False,
     ) -> None:
         import onnxruntime
 
@@ -54,7 +58,7 @@ class Session:
             # Weights then stay mapped from their file, and a run's memory is given back.
             options.add_session_config_entry("session.disable_prepacking", "1")
             options.enable_cpu_mem_arena = False
-            # In the file's order. The default one casts every weight before it uses any.
+        if in_order:
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         source = self._source(model)
         try:

@@ -40,28 +40,35 @@ def mapped_session(path: Path) -> ops.Session:
         return [data[start:end]]
 
     model = ModelProto.FromString(b"".join(wire.edit_tensors(data, refer)))
-    _read_in_place(model)
+    matrices, cast = _matrices(model.graph)
+    _read_in_place(model, matrices | cast)
     outline = path.with_name(f"{secrets.token_hex(8)}.onnx")
     try:
         outline.write_bytes(model.SerializeToString())
-        return ops.Session(outline)
+        # In its own order, the runtime casts every weight before it uses any.
+        return ops.Session(outline, in_order=bool(cast))
     finally:
         outline.unlink(missing_ok=True)
 
 
-def _read_in_place(model: ModelProto) -> None:
+def _matrices(graph: GraphProto) -> tuple[set[str], set[str]]:
+    """The names of the float32 matrices that are mapped, and of those cast from a mapped one."""
+    mapped = {x.name: x for x in graph.initializer if x.external_data and len(x.dims) == 2}
+    cast = {
+        node.output[0]
+        for node in graph.node
+        if node.op_type == "Cast" and not node.domain and node.input[0] in mapped
+        if helper.get_node_attr_value(node, "to") == TensorProto.FLOAT
+    }
+    return {name for name, x in mapped.items() if x.data_type == TensorProto.FLOAT}, cast
+
+
+def _read_in_place(model: ModelProto, matrices: set[str]) -> None:
     """Let a product read a mapped matrix as transposed, where a node would copy it in each run.
 
     For a head that is tied to its embedding, that copy takes as long as the rest of the model.
     """
     graph = model.graph
-    mapped = {
-        x.name: x.data_type for x in graph.initializer if x.external_data and len(x.dims) == 2
-    }
-    for node in graph.node:
-        if node.op_type == "Cast" and not node.domain and node.input[0] in mapped:
-            mapped[node.output[0]] = helper.get_node_attr_value(node, "to")
-    matrices = {name for name, dtype in mapped.items() if dtype == TensorProto.FLOAT}
     transposes = {
         node.output[0]: node
         for node in graph.node
