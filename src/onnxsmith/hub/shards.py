@@ -49,7 +49,8 @@ def opened(folder: Path, stream: bool | None) -> Iterator[Weights]:
     """16-bit weights become float32 in the background, while torch and transformers load."""
     with reading(folder):
         settings = read_json(folder / "config.json")
-        stored = _mapped(weight_files(folder)) if _is_plain(folder, settings) else {}
+        is_ours = stream is not False and _is_plain(folder, settings)
+        stored = _mapped(weight_files(folder)) if is_ours else {}
     if stream and not stored:
         raise HubError("model-unsupported", "only plain safetensors checkpoints can be streamed")
     if stream is None:
