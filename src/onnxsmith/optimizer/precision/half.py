@@ -14,6 +14,7 @@ from onnxsmith import ir
 from onnxsmith.ir import DataType, Graph, Model, Node, Value
 from onnxsmith.optimizer.rules.deferred import elementwise
 from onnxsmith.optimizer.rules.shared import VIEWS, held
+from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
 
 _FULL, _HALF = DataType.FLOAT, DataType.FLOAT16
 _LAYERS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN"})
@@ -66,7 +67,7 @@ class _Conversion:
     def suits(self, node: Node, floats: list[Value], halves: dict[Value, Value]) -> bool:
         if not floats or any(x is not None and x.dtype is None for x in node.inputs):
             return False
-        if node.domain not in ("", "com.microsoft") or node.outputs[0].dtype != _FULL:
+        if node.domain not in ("", DOMAIN) or node.outputs[0].dtype != _FULL:
             return False
         constants = [x for x in floats if x.const_value is not None]
         computed = [x for x in floats if x.const_value is None]

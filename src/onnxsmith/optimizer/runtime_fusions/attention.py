@@ -133,7 +133,7 @@ def _bias(match: Match, mask: Any, q: Any, keys: Any) -> tuple[Value, Value | No
 
 
 def _int32(match: Match, size: Any) -> Value:
-    return once(match, ("int32", size), lambda: match.builder.literal(size, DataType.INT32))
+    return once(match, size, lambda: match.builder.literal(size, DataType.INT32))
 
 
 def _per_row(match: Match, size: Any, batch: Any) -> Value:
