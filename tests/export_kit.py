@@ -5,7 +5,7 @@ import torch
 
 import onnxsmith
 from onnxsmith import ops
-from onnxsmith.exporter import trees
+from onnxsmith.exporter.inputs import containers
 from onnxsmith.exporter.tensors import from_numpy, to_numpy
 
 
@@ -19,7 +19,7 @@ def module(forward, **members):
 
 
 def tensors_in(tree):
-    return [leaf for _, leaf in trees.leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for _, leaf in containers.leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def check_export(model, example, *others, rtol=1e-4, atol=1e-5, **options):
@@ -31,7 +31,7 @@ def check_export(model, example, *others, rtol=1e-4, atol=1e-5, **options):
     for args in (example, *others):
         inputs = tensors_in((args, options.get("kwargs", {})))
         got = session.run(program.feeds(inputs))
-        copies = trees.rebuilt(args, lambda _, x: x.clone() if torch.is_tensor(x) else x)
+        copies = containers.rebuilt(args, lambda _, x: x.clone() if torch.is_tensor(x) else x)
         with torch.no_grad():
             wanted = tensors_in(model(*copies, **options.get("kwargs", {})))
         assert len(got) == len(wanted) + len(program.assembly.trace.updates)

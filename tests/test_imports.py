@@ -40,7 +40,7 @@ def test_each_name_that_editors_see_is_there(stub):
         ("import onnxsmith", "numpy onnxsmith.diagnostics"),
         ("import onnxsmith.cli", "numpy rich jinja2"),
         ("from onnxsmith import *; script, FLOAT, opset18, optimize", "torch"),
-        (SCRIPT, "onnxruntime onnxsmith.ir.saving onnxsmith.ops.adapters"),
+        (SCRIPT, "onnxruntime onnxsmith.ir.io.saving onnxsmith.ops.adapters"),
     ],
     ids=["package", "command", "star", "script"],
 )

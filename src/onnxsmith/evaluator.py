@@ -1,6 +1,6 @@
 """Choosing what computes operators in eager mode."""
 
-from onnxsmith.ops.evaluators import (
+from onnxsmith.ops.runtime.evaluators import (
     Evaluator,
     OnnxReferenceRuntimeEvaluator,
     ORTEvaluator,

@@ -1,5 +1,5 @@
 """The tensor of eager mode, under the names that onnxscript uses."""
 
-from onnxsmith.ops.eager import EagerTensor as Tensor
+from onnxsmith.ops.runtime.eager import EagerTensor as Tensor
 
 __all__ = ["Tensor"]

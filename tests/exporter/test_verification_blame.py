@@ -12,8 +12,8 @@ from torch import nn
 
 import onnxsmith
 from onnxsmith import VerificationError, ir, ops
-from onnxsmith.exporter.lowering import registry
-from onnxsmith.exporter.lowering.registry import Lowering, aten
+from onnxsmith.exporter.operators import registry
+from onnxsmith.exporter.operators.registry import Lowering, aten
 from onnxsmith.ops import op
 from onnxsmith.optimizer import fusions
 

@@ -80,7 +80,7 @@ def test_large_external_tensors_are_aligned(tmp_path):
 
 
 def test_a_model_that_one_file_cannot_hold_gets_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxsmith.ir.layout.MAX_PROTO_BYTES", 5000)
+    monkeypatch.setattr("onnxsmith.ir.io.layout.MAX_PROTO_BYTES", 5000)
     ir.save(model_of(), tmp_path / "m.onnx")
     assert (names(tmp_path), result(tmp_path / "m.onnx")) == (["m.onnx", "m.onnx.data"], 4)
     with pytest.raises(ModelFileError, match="2 GB"):

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import OnnxsmithError
-from onnxsmith.ir import wire
+from onnxsmith.ir.io import wire
 
 MUTATIONS = int(os.environ.get("ONNXSMITH_MUTATIONS", 400))
 TEXT = """<ir_version: 10, opset_import: ["": 20, "l": 1], metadata_props: ["a": "b"]>

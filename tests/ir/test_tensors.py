@@ -5,7 +5,7 @@ from onnx import helper, numpy_helper
 from onnxsmith import ir
 from onnxsmith.diagnostics import GraphError
 from onnxsmith.ir import DataType
-from onnxsmith.ir.packing import pack
+from onnxsmith.ir.io.packing import pack
 from onnxsmith.ir.tensors import blocks_of
 
 NUMERIC = [dtype for dtype in DataType if dtype.bitwidth]

@@ -7,7 +7,7 @@ from graph_kit import build, floats, run
 
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import OnnxsmithError
-from onnxsmith.ops import op, runtime
+from onnxsmith.ops import op
 
 FLOATS = np.float32([-np.inf, -3e9, -2.5, -0.0, 0.0, 1e-40, 0.5, 1.5, 300, np.inf, np.nan])
 INTS = np.int64([-(2**62), -7, -2, -1, 1, 3, 255, 2**53 + 1])
@@ -114,7 +114,7 @@ def test_sessions_take_every_form_of_a_model(tmp_path, monkeypatch, capfd):
     x, weights = floats(2, 64), floats(64, 64)
     model = build(lambda x: x @ weights, x)
     ir.save(model, path := tmp_path / "model.onnx")
-    monkeypatch.setattr(runtime, "_IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr("onnxsmith.ops.runtime.session._IN_MEMORY_BYTES", 100)
     for source in (model, ir.to_proto(model), path.read_bytes(), path, str(path)):
         np.testing.assert_allclose(ops.Session(source).run({"x0": x})[0], x @ weights, atol=1e-5)
     assert capfd.readouterr() == ("", "")

@@ -8,7 +8,8 @@ from graph_kit import build, floats, op_types, run
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import BuildError
-from onnxsmith.ops import kernels, op
+from onnxsmith.ops import op
+from onnxsmith.ops.legalization import kernels
 
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.int64]
 

@@ -13,18 +13,18 @@ from onnxsmith import diagnostics, ir
 from onnxsmith._collector import collector_paused
 from onnxsmith.exporter import options
 from onnxsmith.exporter.assembly import Assembly
-from onnxsmith.exporter.axes import Axes
 from onnxsmith.exporter.capture import capture
 from onnxsmith.exporter.functions import chosen_modules
-from onnxsmith.exporter.models import declared_by, source_of
-from onnxsmith.exporter.program import Program
-from onnxsmith.exporter.signature import Signature
-from onnxsmith.exporter.spellings import (
+from onnxsmith.exporter.inputs.axes import Axes
+from onnxsmith.exporter.inputs.dynamic_shapes import (
     Declared,
     read_dynamic_axes,
     read_dynamic_shapes,
     varying_axes,
 )
+from onnxsmith.exporter.inputs.models import declared_by, source_of
+from onnxsmith.exporter.inputs.signature import Signature
+from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.optimizer.deployment import check_deployment, least_opset
 

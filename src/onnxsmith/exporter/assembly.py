@@ -9,13 +9,13 @@ from typing import Any
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith._version import __version__
-from onnxsmith.exporter.axes import Axes
 from onnxsmith.exporter.capture import Trace
-from onnxsmith.exporter.capture.record import Ref
 from onnxsmith.exporter.functions import outline_modules
-from onnxsmith.exporter.signature import Signature, bad_call, unique_names
-from onnxsmith.exporter.spellings import Declared, unknown_name
+from onnxsmith.exporter.inputs.axes import Axes
+from onnxsmith.exporter.inputs.dynamic_shapes import Declared, unknown_name
+from onnxsmith.exporter.inputs.signature import Signature, bad_call, unique_names
 from onnxsmith.exporter.tensors import TorchTensor
+from onnxsmith.exporter.trace.record import Ref
 from onnxsmith.exporter.translation import Translation, edge_type
 from onnxsmith.ir import Graph, Model, SymbolicDim, Value
 from onnxsmith.optimizer import optimize

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from onnxsmith import ir
-from onnxsmith.exporter.signature import bad_call
+from onnxsmith.exporter.inputs.signature import bad_call
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import Function, Graph, Model, Node, Origin, Value
 

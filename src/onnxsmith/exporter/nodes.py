@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxsmith.exporter.capture.record import Control
 from onnxsmith.exporter.capture.symbolic import active_tracer
-from onnxsmith.exporter.lowering.registry import decomposes
-from onnxsmith.exporter.signature import bad_call
+from onnxsmith.exporter.inputs.signature import bad_call
+from onnxsmith.exporter.operators.registry import decomposes
 from onnxsmith.exporter.tensors import TORCH_TYPES, evaluate_node
+from onnxsmith.exporter.trace.record import Control
 from onnxsmith.ops import NEWEST_RUNNABLE, Opset
 
 

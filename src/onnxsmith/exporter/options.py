@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxsmith.exporter.signature import bad_call
+from onnxsmith.exporter.inputs.signature import bad_call
 from onnxsmith.exporter.torch_internals import OpOverload, OpOverloadPacket, operator_of
 
 LOWEST_OPSET, DEFAULT_OPSET, HIGHEST_OPSET = 13, 20, 28

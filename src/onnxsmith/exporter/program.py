@@ -11,14 +11,14 @@ import numpy as np
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import Diagnostic, ExportError, Verification
 from onnxsmith.exporter.assembly import Assembly
-from onnxsmith.exporter.capture import scalars
-from onnxsmith.exporter.signature import bad_call
+from onnxsmith.exporter.inputs.signature import bad_call
 from onnxsmith.exporter.tensors import TorchTensor, from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import dims
 from onnxsmith.ir.tensors import Array
 from onnxsmith.optimizer import optimize
 from onnxsmith.optimizer.precision import reduce_precision
+from onnxsmith.sizes import scalars
 
 if TYPE_CHECKING:
     import onnx

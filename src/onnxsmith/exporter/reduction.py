@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxsmith import ir
+from onnxsmith.exporter.inputs.signature import call_of
 from onnxsmith.exporter.program import Program
-from onnxsmith.exporter.signature import call_of
 from onnxsmith.verifier import measure_drift
 
 Check = Callable[[Path | None], None]

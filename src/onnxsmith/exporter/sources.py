@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxsmith.diagnostics import shorten
-from onnxsmith.exporter.signature import bad_call
+from onnxsmith.exporter.inputs.signature import bad_call
 from onnxsmith.exporter.torch_internals import torch
 
 

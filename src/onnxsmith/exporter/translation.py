@@ -8,19 +8,20 @@ from typing import Any
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import OnnxsmithError
-from onnxsmith.exporter.capture import Trace, scalars
-from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref
-from onnxsmith.exporter.capture.refusals import refuse_unsupported
-from onnxsmith.exporter.capture.scalars import Condition, Formula
-from onnxsmith.exporter.capture.schedule import Schedule
-from onnxsmith.exporter.lowering.common import cast
-from onnxsmith.exporter.lowering.complex_value import Complex
-from onnxsmith.exporter.lowering.invocation import Number, invoke
-from onnxsmith.exporter.lowering.registry import Request, Unsupported
+from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.nesting import flatten, walk
+from onnxsmith.exporter.operators.invocation import Number, invoke
+from onnxsmith.exporter.operators.registry import Request, Unsupported
+from onnxsmith.exporter.operators.support.common import cast
+from onnxsmith.exporter.operators.support.complex_value import Complex
 from onnxsmith.exporter.tensors import data_type
+from onnxsmith.exporter.trace.record import Call, Control, Meta, Ref
+from onnxsmith.exporter.trace.refusals import refuse_unsupported
+from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import DataType, Dim, Graph, SymbolicDim, Value
 from onnxsmith.ops import GraphBuilder, current_builder, op
+from onnxsmith.sizes import scalars
+from onnxsmith.sizes.scalars import Condition, Formula
 
 
 def edge_type(meta: Meta) -> ir.TensorType:

@@ -12,13 +12,13 @@ from onnxsmith import diagnostics
 from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import ExportError, HubError, Level
 from onnxsmith.exporter import Program, export
-from onnxsmith.exporter.axes import Axes
 from onnxsmith.exporter.capture import capture
-from onnxsmith.exporter.capture.record import Ref
-from onnxsmith.exporter.capture.schedule import Schedule
+from onnxsmith.exporter.inputs.axes import Axes
+from onnxsmith.exporter.inputs.signature import Signature
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.options import DEFAULT_OPSET
-from onnxsmith.exporter.signature import Signature
+from onnxsmith.exporter.trace.record import Ref
+from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.hub.examples import (
     BATCH,
     Example,

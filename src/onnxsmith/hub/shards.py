@@ -15,7 +15,7 @@ from safetensors import safe_open
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.fetching import read_json, reading, weight_files
 from onnxsmith.ir import DataType
-from onnxsmith.ir.mapped import MappedFile
+from onnxsmith.ir.io.mapped import MappedFile
 from onnxsmith.ir.tensors import Array
 
 # Checkpoints with more weights than this are streamed, unless the caller decides.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from onnxsmith import ir
-from onnxsmith.exporter import trees
+from onnxsmith.exporter.inputs import containers
 from onnxsmith.exporter.tensors import TORCH_TYPES, data_type, from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import make_wrapper, no_torch_function, schema_of
 from onnxsmith.ir import DataType
@@ -52,7 +52,7 @@ class Streamed(torch.Tensor):
         name, call = operator.overloadpacket.__name__, (args, kwargs or {})
         if name in _SAME:
             return cls(args[0].stored, args[0].widen)
-        tensors = [leaf for _, leaf in trees.leaves(call) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaf for _, leaf in containers.leaves(call) if isinstance(leaf, torch.Tensor)]
         if name in _REARRANGING and all(isinstance(tensor, cls) for tensor in tensors):
             return _rearranged(operator, call, tensors)
         if schema_of(operator).writes and isinstance(args[0], cls):
@@ -69,7 +69,7 @@ def _in_memory(tensor: torch.Tensor) -> torch.Tensor:
 def _called(operator: Any, call: Any, tensors: Sequence[torch.Tensor]) -> Any:
     """The operator's result, with `tensors` in place of those of the call."""
     rest = iter(tensors)
-    args, kwargs = trees.rebuilt(
+    args, kwargs = containers.rebuilt(
         call, lambda _, x: next(rest) if isinstance(x, torch.Tensor) else x
     )
     return operator(*args, **kwargs)
@@ -79,12 +79,12 @@ def _rearranged(operator: Any, call: Any, weights: Sequence[Streamed]) -> Any:
     sources = [weight.stored for weight in weights]
     blanks = [torch.empty(x.shape, dtype=TORCH_TYPES[x.dtype], device="meta") for x in sources]
 
-    def deferred(path: trees.Path, blank: torch.Tensor) -> Streamed:
+    def deferred(path: containers.Path, blank: torch.Tensor) -> Streamed:
         def compute(*arrays: Any) -> Any:
             result = _called(operator, call, [from_numpy(x).contiguous() for x in arrays])
-            return to_numpy(dict(trees.leaves(result))[path])
+            return to_numpy(dict(containers.leaves(result))[path])
 
         dtype = data_type(blank.dtype)
         return Streamed(ir.LazyTensor(compute, sources, dtype, blank.shape), weights[0].widen)
 
-    return trees.rebuilt(_called(operator, call, blanks), deferred)
+    return containers.rebuilt(_called(operator, call, blanks), deferred)

@@ -10,9 +10,9 @@ from typing import Any, Concatenate, ParamSpec
 
 import onnx
 
-from onnxsmith.ir.deserialize import from_proto
 from onnxsmith.ir.graph import Model
-from onnxsmith.ir.serialize import to_proto
+from onnxsmith.ir.io.deserialize import from_proto
+from onnxsmith.ir.io.serialize import to_proto
 
 _Options = ParamSpec("_Options")
 

@@ -6,9 +6,9 @@ from collections import Counter
 from typing import Any
 
 from onnxsmith.ir.graph import Model
+from onnxsmith.ir.io.stored import SparseTensor
 from onnxsmith.ir.node import Value
 from onnxsmith.ir.passes import takes_model
-from onnxsmith.ir.stored import SparseTensor
 from onnxsmith.ir.tensors import Tensor
 
 

@@ -26,7 +26,7 @@ from onnxsmith.language.variables import (
     same,
 )
 from onnxsmith.ops import op
-from onnxsmith.ops.eager import EagerTensor
+from onnxsmith.ops.runtime.eager import EagerTensor
 
 # On scalars these are cheap and cannot fail, so `and` and `or` need not skip them.
 _HARMLESS = {

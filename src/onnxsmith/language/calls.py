@@ -27,10 +27,10 @@ from onnxsmith.language.tracer import (
     current_tracer,
 )
 from onnxsmith.ops import GraphBuilder, Op, op
-from onnxsmith.ops.eager import Eager, EagerTensor, from_arrays, to_arrays
-from onnxsmith.ops.evaluators import ArrayList
 from onnxsmith.ops.inference.control import map_sizes
 from onnxsmith.ops.literals import literal_tensor
+from onnxsmith.ops.runtime.eager import Eager, EagerTensor, from_arrays, to_arrays
+from onnxsmith.ops.runtime.evaluators import ArrayList
 
 if TYPE_CHECKING:
     from onnxsmith.language.function import OnnxFunction

@@ -13,7 +13,7 @@ import onnx
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import ModelFileError, ScriptError
 from onnxsmith.ir import AttributeType, DataType, Graph, Node, RefAttr, Value
-from onnxsmith.ir.saving import writing
+from onnxsmith.ir.io.saving import writing
 from onnxsmith.language import spelling, types
 from onnxsmith.language.builder import DEFAULT_OPSET
 from onnxsmith.language.spelling import plain

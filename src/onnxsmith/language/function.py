@@ -19,7 +19,7 @@ from onnxsmith.language.errors import is_ours
 from onnxsmith.language.signatures import Signature
 from onnxsmith.language.tracer import Build, Tracer
 from onnxsmith.ops import GraphBuilder, Opset, OpSignature
-from onnxsmith.ops.eager import Eager
+from onnxsmith.ops.runtime.eager import Eager
 
 _LOCAL = Opset("this", 1)
 

@@ -22,7 +22,7 @@ from onnxsmith.language.loops import Range, for_each, repeat
 from onnxsmith.language.source import staged
 from onnxsmith.language.tracer import NUMBERS, Tensor, Tracer, sample_of
 from onnxsmith.ops import Op, op
-from onnxsmith.ops.eager import EagerTensor
+from onnxsmith.ops.runtime.eager import EagerTensor
 
 __all__ = ["both", "branch", "chain", "choose", "either", "for_each", "negate", "repeat"]
 

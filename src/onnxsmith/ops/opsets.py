@@ -135,7 +135,7 @@ op = Opset("", NEWEST_OPSET)
 
 @cache
 def _eager() -> Any:
-    return import_module("onnxsmith.ops.eager")  # which imports this module
+    return import_module("onnxsmith.ops.runtime.eager")  # which imports this module
 
 
 def _attribute(value: Any, kind: AttributeType) -> Any:

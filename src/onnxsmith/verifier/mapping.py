@@ -11,8 +11,8 @@ from typing import Any
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from onnxsmith import ops
-from onnxsmith.ir import wire
-from onnxsmith.ir.mapped import MappedFile
+from onnxsmith.ir.io import wire
+from onnxsmith.ir.io.mapped import MappedFile
 from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
 
 _MAPPED_FROM = 1 << 20

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from onnxsmith import ir
-from onnxsmith.ir.saving import writing
+from onnxsmith.ir.io.saving import writing
 from onnxsmith.verifier.archives import write_arrays
 from onnxsmith.verifier.trials import Feeds
 

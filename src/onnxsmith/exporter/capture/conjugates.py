@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxsmith.exporter.lowering.registry import aten, decomposes
+from onnxsmith.exporter.operators.registry import aten, decomposes
 
 
 @decomposes(aten.resolve_conj, aten.resolve_neg)

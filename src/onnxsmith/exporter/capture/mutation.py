@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from onnxsmith.exporter.lowering.registry import aten
 from onnxsmith.exporter.nesting import flatten
+from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import schema_of, torch
 
 if TYPE_CHECKING:

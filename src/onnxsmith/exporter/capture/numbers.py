@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from onnxsmith.exporter.capture.record import Control, Ref
 from onnxsmith.exporter.capture.symbolic import from_torch, is_exact, to_torch
 from onnxsmith.exporter.torch_internals import schema_of, torch, untraced
+from onnxsmith.exporter.trace.record import Control, Ref
 
 if TYPE_CHECKING:
     from onnxsmith.exporter.capture.tracer import Tracer
@@ -39,7 +39,7 @@ _EXACT = {torch.int64, torch.int32, torch.float32, torch.float64, torch.bool}
 def as_number(tracer: Tracer, item: Any, depth: int = 0) -> Any:
     """The SymInt, SymFloat or SymBool that a ref's one element equals, or None if it needs data."""
     if type(item) is not Ref:
-        return None if tracer.knowledge.from_data(item) else to_torch(item)
+        return None if tracer.shape_env.from_data(item) else to_torch(item)
     call, dtype = item.call, item.meta.dtype
     if any(size != 1 for size in item.meta.dims) or dtype not in _EXACT or depth > _DEEPEST:
         return None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from onnxsmith.exporter.capture.repairs import repairs
-from onnxsmith.exporter.lowering.recurrent import KINDS
-from onnxsmith.exporter.lowering.registry import aten, decomposes
+from onnxsmith.exporter.capture.overrides import repairs
+from onnxsmith.exporter.operators.nn.recurrent import KINDS
+from onnxsmith.exporter.operators.registry import aten, decomposes
 from onnxsmith.exporter.torch_internals import pad_packed_sequence, torch
 
 

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxsmith.exporter.capture import higher_order
+from onnxsmith.exporter.capture.control import higher_order
 from onnxsmith.exporter.capture.symbolic import current_tracer
-from onnxsmith.exporter.lowering.registry import aten, decomposes
+from onnxsmith.exporter.operators.registry import aten, decomposes
 from onnxsmith.exporter.torch_internals import torch, untraced
 
 Layer = Callable[[Any], Any]

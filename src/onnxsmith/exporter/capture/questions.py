@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.numbers import as_number
-from onnxsmith.exporter.capture.scalars import Formula
 from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, current_tracer, to_torch
-from onnxsmith.exporter.capture.traced import Traced
-from onnxsmith.exporter.lowering.registry import aten, decomposes
+from onnxsmith.exporter.capture.tensors import Traced
+from onnxsmith.exporter.operators.registry import aten, decomposes
 from onnxsmith.exporter.torch_internals import insist, torch, untraced
+from onnxsmith.sizes import scalars
+from onnxsmith.sizes.scalars import Formula
 
 
 @decomposes(aten.item, aten._local_scalar_dense)

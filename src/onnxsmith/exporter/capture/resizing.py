@@ -6,11 +6,11 @@ import functools
 import inspect
 from typing import Any
 
-from onnxsmith.exporter.capture.repairs import Repairs, repairs
+from onnxsmith.exporter.capture.overrides import Overrides, repairs
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC
-from onnxsmith.exporter.lowering.convolution import per_axis
-from onnxsmith.exporter.lowering.registry import aten
-from onnxsmith.exporter.lowering.resampling import OPERATORS, scaled_sizes
+from onnxsmith.exporter.operators.nn.convolution import per_axis
+from onnxsmith.exporter.operators.nn.resampling import OPERATORS, scaled_sizes
+from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import torch, untraced
 
 functional = torch.nn.functional
@@ -75,7 +75,7 @@ def _maximum_with_indices(
 
 @repairs(functional.lp_pool1d, functional.lp_pool2d, functional.lp_pool3d)
 def _with_inner_repairs(tracer: Any, function: Any, *args: Any, **options: Any) -> Any:
-    with Repairs(tracer):
+    with Overrides(tracer):
         return torch.overrides.redispatch_function(function, (), args, options)
 
 

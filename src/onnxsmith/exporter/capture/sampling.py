@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith.exporter.capture import scalars
-from onnxsmith.exporter.capture.record import Record
-from onnxsmith.exporter.capture.scalars import Condition, Formula
+from onnxsmith.exporter.trace.record import Record
 from onnxsmith.ir import SymbolicDim
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.ir.tensors import Array
+from onnxsmith.sizes import scalars
+from onnxsmith.sizes.scalars import Condition, Formula
 
 _RANDOM_CASES = 12_000
 _KEPT_CASES = 1_500

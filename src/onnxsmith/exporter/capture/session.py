@@ -10,22 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxsmith.diagnostics import ExportError, Level, Location, OnnxsmithError, report, shorten
-from onnxsmith.exporter.axes import Axes
-from onnxsmith.exporter.capture.branching import Abort, Restart
-from onnxsmith.exporter.capture.higher_order import as_tensor
-from onnxsmith.exporter.capture.knowledge import Check, Knowledge
-from onnxsmith.exporter.capture.record import Call, Record, Ref
-from onnxsmith.exporter.capture.refusals import refuse_unsupported
-from onnxsmith.exporter.capture.repairs import attention
+from onnxsmith.exporter.capture.control.branching import Abort, Restart
+from onnxsmith.exporter.capture.control.higher_order import as_tensor
+from onnxsmith.exporter.capture.overrides import attention
 from onnxsmith.exporter.capture.sampling import free_symbols
-from onnxsmith.exporter.capture.scalars import Condition
-from onnxsmith.exporter.capture.schedule import Schedule
+from onnxsmith.exporter.capture.shape_env import Check, ShapeEnv
 from onnxsmith.exporter.capture.shims import Shims
 from onnxsmith.exporter.capture.symbolic import active_tracer
 from onnxsmith.exporter.capture.tracer import Tracer, is_users
 from onnxsmith.exporter.capture.updates import lasting_updates
 from onnxsmith.exporter.capture.vision import loopless_batched_nms
-from onnxsmith.exporter.signature import Signature, named_results
+from onnxsmith.exporter.inputs.axes import Axes
+from onnxsmith.exporter.inputs.signature import Signature, named_results
 from onnxsmith.exporter.torch_internals import (
     exporting,
     patched,
@@ -33,7 +29,11 @@ from onnxsmith.exporter.torch_internals import (
     saved_buffers,
     torch,
 )
+from onnxsmith.exporter.trace.record import Call, Record, Ref
+from onnxsmith.exporter.trace.refusals import refuse_unsupported
+from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import Origin
+from onnxsmith.sizes.scalars import Condition
 
 # The patches are process-wide. Eager runs of a model take this lock too, to stay clear of them.
 LOCK = threading.RLock()
@@ -68,33 +68,33 @@ def capture(
     """Trace the model, again whenever that shows `axes` to need a change."""
     with LOCK:
         while True:
-            knowledge = Knowledge(Record(), axes.example, axes.unnamed)
+            shape_env = ShapeEnv(Record(), axes.example, axes.unnamed)
             with Shims() as shims:
-                tracer = Tracer(knowledge, shims, _weight_names(model), opset_version, custom)
+                tracer = Tracer(shape_env, shims, _weight_names(model), opset_version, custom)
                 try:
                     trace = _trace(tracer, model, signature, axes)
                 except ExportError:
-                    if not knowledge.pins and not knowledge.equalities:  # which may be to blame
+                    if not shape_env.pins and not shape_env.equalities:  # which may be to blame
                         raise
             frozen = {
                 symbol: (axes.example[symbol], origin)
-                for scalar, origin in knowledge.pins
-                for symbol in free_symbols(knowledge.record, scalar)
+                for scalar, origin in shape_env.pins
+                for symbol in free_symbols(shape_env.record, scalar)
             }
-            if knowledge.equalities:
-                axes.learn(knowledge.equalities, "the model accepts nothing else")
+            if shape_env.equalities:
+                axes.learn(shape_env.equalities, "the model accepts nothing else")
             elif automatic := {s: pin for s, pin in frozen.items() if s in axes.automatic}:
                 axes.learn(automatic, "Python needs it as a plain number")
             elif frozen:
-                raise _frozen(*knowledge.pins[0], knowledge)
+                raise _frozen(*shape_env.pins[0], shape_env)
             else:
                 refuse_unsupported(Schedule(trace.record).everything(trace.results))
-                _report_assumptions(knowledge)
+                _report_assumptions(shape_env)
                 return trace
 
 
 def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trace:
-    record, memory, knowledge = tracer.record, tracer.memory, tracer.knowledge
+    record, memory, shape_env = tracer.record, tracer.memory, tracer.shape_env
     inputs = [
         Ref(record.meta(item.example.dtype, sizes), name=item.name)
         for item, sizes in zip(signature.inputs, axes.dims)
@@ -143,8 +143,8 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
         weights=[tensor.ref for tensor in memory.weights.values()],
         weights_read=tracer.constants.weights_read,
         written=written,
-        checks=[c for c in knowledge.checks.values() if not knowledge.from_data(c.condition)],
-        branches=knowledge.branches,
+        checks=[c for c in shape_env.checks.values() if not shape_env.from_data(c.condition)],
+        branches=shape_env.branches,
     )
 
 
@@ -191,8 +191,8 @@ def _explained(error: BaseException, calls: list[Call]) -> BaseException:
     )
 
 
-def _frozen(scalar: Any, origin: Origin, knowledge: Knowledge) -> ExportError:
-    value = knowledge.hint(scalar)
+def _frozen(scalar: Any, origin: Origin, shape_env: ShapeEnv) -> ExportError:
+    value = shape_env.hint(scalar)
     return ExportError(
         "frozen-size",
         f"the dynamic size {scalar} is needed as a plain number, which would freeze it at {value}",
@@ -203,9 +203,9 @@ def _frozen(scalar: Any, origin: Origin, knowledge: Knowledge) -> ExportError:
     )
 
 
-def _report_assumptions(knowledge: Knowledge) -> None:
-    for (left, right), origin in knowledge.broadcasts.items():
-        if all(getattr(dim, "atom", None) in knowledge.example for dim in (left, right)):
+def _report_assumptions(shape_env: ShapeEnv) -> None:
+    for (left, right), origin in shape_env.broadcasts.items():
+        if all(getattr(dim, "atom", None) in shape_env.example for dim in (left, right)):
             message = f"the axes {left} and {right} must be equal, unless one of them is 1"
             report(
                 "axes-equal",
@@ -214,8 +214,8 @@ def _report_assumptions(knowledge: Knowledge) -> None:
                 location=origin.location,
                 fix="give them one name",
             )
-    for check in knowledge.checks.values():
-        if not knowledge.from_data(check.condition):
+    for check in shape_env.checks.values():
+        if not shape_env.from_data(check.condition):
             report(
                 "input-check",
                 f"inputs must have {check.condition} ({check.reason})",

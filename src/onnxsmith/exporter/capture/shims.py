@@ -18,11 +18,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith.exporter.capture import scalars
 from onnxsmith.exporter.capture.reach import functions_reached
 from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, SYMBOLIC, formula, from_torch, to_torch
-from onnxsmith.exporter.capture.traced import Traced
+from onnxsmith.exporter.capture.tensors import Traced
 from onnxsmith.exporter.torch_internals import patched, torch
+from onnxsmith.sizes import scalars
 
 _NOT_THE_ASKER = (
     "onnxsmith.exporter.capture",

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxsmith.exporter.capture.record import Ref
-from onnxsmith.exporter.capture.repairs import repairs
+from onnxsmith.exporter.capture.overrides import repairs
 from onnxsmith.exporter.capture.symbolic import current_tracer, from_torch, to_torch
-from onnxsmith.exporter.capture.traced import Traced, owner
-from onnxsmith.exporter.lowering.registry import aten, decomposes
-from onnxsmith.exporter.lowering.slicing import reach
+from onnxsmith.exporter.capture.tensors import Traced, owner
 from onnxsmith.exporter.nesting import flatten, walk
+from onnxsmith.exporter.operators.aten.slicing import reach
+from onnxsmith.exporter.operators.registry import aten, decomposes
 from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.trace.record import Ref
 from onnxsmith.ir import Dim, dims
 
 

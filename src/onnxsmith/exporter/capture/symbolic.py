@@ -14,10 +14,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from onnxsmith.diagnostics import ExportError
-from onnxsmith.exporter.capture import scalars
-from onnxsmith.exporter.capture.scalars import Condition, Formula, conjunction, negation
 from onnxsmith.exporter.torch_internals import SymNode, torch
 from onnxsmith.ir import Dim, SymbolicDim, dims
+from onnxsmith.sizes import scalars
+from onnxsmith.sizes.scalars import Condition, Formula, conjunction, negation
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 PLAIN_TWINS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
@@ -236,7 +236,7 @@ def _divisor(value: Any) -> Any:
     """Sizes stay simple where a branch leaves a divisor few values, as when a window shrinks."""
     if not isinstance(value, SymbolicDim) or not (tracer := active_tracer.get()):
         return value
-    return tracer.split(value) if tracer.knowledge.path and not tracer.decomposing else value
+    return tracer.split(value) if tracer.shape_env.path and not tracer.decomposing else value
 
 
 def _mod(a: Any, b: Any) -> Any:

@@ -13,23 +13,20 @@ from typing import Any
 
 import onnxsmith
 from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError
-from onnxsmith.exporter.capture import higher_order, scalars
-from onnxsmith.exporter.capture.branching import Abort, Branches, Restart
-from onnxsmith.exporter.capture.equivalence import in_one_spelling
-from onnxsmith.exporter.capture.knowledge import Knowledge
+from onnxsmith.exporter.capture.control import higher_order
+from onnxsmith.exporter.capture.control.branching import Abort, Branches, Restart
+from onnxsmith.exporter.capture.control.equivalence import in_one_spelling
 from onnxsmith.exporter.capture.mutation import for_each, mutate, pure_form
-from onnxsmith.exporter.capture.oracle import Oracle, Prediction, needs_opset
-from onnxsmith.exporter.capture.record import Call, Control, Meta, Ref, draws, key_of
-from onnxsmith.exporter.capture.repairs import Repairs
-from onnxsmith.exporter.capture.replay import Replay
-from onnxsmith.exporter.capture.scalars import Condition, Formula
+from onnxsmith.exporter.capture.overrides import Overrides
+from onnxsmith.exporter.capture.shape_env import ShapeEnv
+from onnxsmith.exporter.capture.shape_prediction import Prediction, ShapePredictor, needs_opset
 from onnxsmith.exporter.capture.shims import Shims
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC, to_torch
-from onnxsmith.exporter.capture.traced import Memory, Step, Traced
-from onnxsmith.exporter.lowering import registry
-from onnxsmith.exporter.lowering.invocation import has_lowering
-from onnxsmith.exporter.lowering.registry import Unsupported
+from onnxsmith.exporter.capture.tensors import Memory, Step, Traced
 from onnxsmith.exporter.nesting import flatten, walk
+from onnxsmith.exporter.operators import registry
+from onnxsmith.exporter.operators.invocation import has_lowering
+from onnxsmith.exporter.operators.registry import Unsupported
 from onnxsmith.exporter.torch_internals import (
     DispatchMode,
     HigherOrderOperator,
@@ -38,8 +35,12 @@ from onnxsmith.exporter.torch_internals import (
     torch,
     untraced,
 )
+from onnxsmith.exporter.trace.interpreter import Interpreter
+from onnxsmith.exporter.trace.record import Call, Control, Meta, Ref, draws, key_of
 from onnxsmith.ir import Origin, SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol
+from onnxsmith.sizes import scalars
+from onnxsmith.sizes.scalars import Condition, Formula
 
 _LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, onnxsmith))
 _LIBRARIES += (contextmanager.__code__.co_filename, "<eval_with_key>")
@@ -54,20 +55,20 @@ def is_users(file: str) -> bool:
 class Tracer(DispatchMode):
     def __init__(
         self,
-        knowledge: Knowledge,
+        shape_env: ShapeEnv,
         shims: Shims,
         names: dict[int, str],
         opset_version: int,
         custom: dict[Any, Callable[..., Any]],
     ) -> None:
         super().__init__()
-        self.knowledge, self.record, self.shims = knowledge, knowledge.record, shims
+        self.shape_env, self.record, self.shims = shape_env, shape_env.record, shims
         self.log: list[Call] = []  # the calls of this run, in order, repeated ones too
         self.memory = Memory(self.record, self.apply, self.log, names)
         self.branches = Branches(self)
-        self.constants = Replay(self.record)  # computes what only weights decide
+        self.constants = Interpreter(self.record)  # computes what only weights decide
         self.draws = 0  # counts the calls that are never the same twice
-        self._oracle = Oracle(knowledge, opset_version, custom)
+        self._predictor = ShapePredictor(shape_env, opset_version, custom)
         self.opset_version, self._custom = opset_version, custom
         self._predictions: dict[Any, Prediction] = {}
         self._routes: dict[Any, tuple[Any, bool]] = {}
@@ -79,13 +80,13 @@ class Tracer(DispatchMode):
 
     def start_over(self) -> None:
         """Forget the last run, but not what it learnt."""
-        self.log[:], self.knowledge.pins, self.draws = [], [], 0
-        self.knowledge.hints.update(self.knowledge.example)
+        self.log[:], self.shape_env.pins, self.draws = [], [], 0
+        self.shape_env.hints.update(self.shape_env.example)
         self.failure = None
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        with self, Repairs(self):
+        with self, Overrides(self):
             yield
 
     def __torch_dispatch__(
@@ -125,7 +126,7 @@ class Tracer(DispatchMode):
         )
         prediction = self._predict(operator, *recorded) if lowered and not schema.writes else None
         if prediction and prediction.unknown and not any(x is not None for x in prediction.aliases):
-            recorded = in_one_spelling(self.memory, self.knowledge, recorded[0]), recorded[1]
+            recorded = in_one_spelling(self.memory, self.shape_env, recorded[0]), recorded[1]
             prediction = self._predict(operator, *recorded)
         if prediction is None or prediction.refusal:
             calls = len(self.log)
@@ -185,12 +186,12 @@ class Tracer(DispatchMode):
 
     def pin(self, scalar: Any) -> Any:
         """Python needs a plain number. If the size can vary, the export will fail at its end."""
-        knowledge = self.knowledge
-        if isinstance(fixed := knowledge.solutions(about=scalar).fingerprint(scalar), int | float):
+        shape_env = self.shape_env
+        if isinstance(fixed := shape_env.solutions(about=scalar).fingerprint(scalar), int | float):
             return fixed
         if self.shims.repair(sys._getframe(1), for_number=True):
             raise Restart
-        if knowledge.from_data(scalar):
+        if shape_env.from_data(scalar):
             raise self.error(
                 "frozen-size",
                 "a number that depends on tensor data is needed as a plain Python number",
@@ -198,24 +199,24 @@ class Tracer(DispatchMode):
             )
         if isinstance(number := self.split(scalar), int):
             return number
-        self.knowledge.pins.append((scalar, self.origin()))
-        return knowledge.hint(scalar)
+        self.shape_env.pins.append((scalar, self.origin()))
+        return shape_env.hint(scalar)
 
     def split(self, scalar: Any) -> Any:
         """A dim that has only a few values on this path is made plain, with a branch for each."""
-        knowledge = self.knowledge
-        if not isinstance(scalar, SymbolicDim) or knowledge.from_data(scalar) or knowledge.pins:
+        shape_env = self.shape_env
+        if not isinstance(scalar, SymbolicDim) or shape_env.from_data(scalar) or shape_env.pins:
             return scalar
-        if len(values := set(knowledge.solutions(about=scalar).values(scalar).tolist())) > _FEW:
+        if len(values := set(shape_env.solutions(about=scalar).values(scalar).tolist())) > _FEW:
             return scalar
         others: Any = scalars.conjunction(
             *(scalars.negation(scalars.is_zero(scalar - v)) for v in values)
         )
-        if others is not False and knowledge.solutions(others).count:
+        if others is not False and shape_env.solutions(others).count:
             return scalar
         for value in sorted(values, reverse=True):
             if to_torch(scalars.is_zero(scalar - value)):
-                self._split[scalar] = list(knowledge.path), value
+                self._split[scalar] = list(shape_env.path), value
                 return value
         return scalar
 
@@ -224,7 +225,7 @@ class Tracer(DispatchMode):
         if not self._split or scalar not in self._split:
             return scalar
         path, value = self._split[scalar]
-        return value if self.knowledge.path[: len(path)] == path else scalar
+        return value if self.shape_env.path[: len(path)] == path else scalar
 
     def answer(self, condition: Condition, default: bool) -> bool:
         """Torch asks about a special case, and can do without it or else will `expect` more."""
@@ -235,17 +236,17 @@ class Tracer(DispatchMode):
 
     def expect(self, condition: Condition) -> bool:
         """Torch, or the model through `torch._check`, insists on a condition."""
-        knowledge = self.knowledge
+        shape_env = self.shape_env
         skipped, self._skipped = self._skipped, []
         symbols = set(scalars.leaves(condition))
         doubts = {c for c in skipped if c.kind == "==" and symbols.issuperset(scalars.leaves(c))}
-        if doubts and knowledge.solutions(scalars.negation(condition)).count:  # type: ignore[arg-type]
+        if doubts and shape_env.solutions(scalars.negation(condition)).count:  # type: ignore[arg-type]
             self._unskippable |= doubts  # as in broadcasting: equal sizes, unless one is 1
             raise Restart
-        certain = knowledge.on_example() and not knowledge.from_data(condition)
-        if not knowledge.hint(condition) and (certain or not knowledge.solutions(condition).count):
+        certain = shape_env.on_example() and not shape_env.from_data(condition)
+        if not shape_env.hint(condition) and (certain or not shape_env.solutions(condition).count):
             return False
-        knowledge.require(condition, "PyTorch checks this", self.origin())
+        shape_env.require(condition, "PyTorch checks this", self.origin())
         return True
 
     def origin(self, operator: Any = None) -> Origin:
@@ -266,7 +267,7 @@ class Tracer(DispatchMode):
         key = operator, _metas(key_of((args, *kwargs.items())))
         if key not in self._predictions:
             with untraced():
-                self._predictions[key] = self._oracle.predict(operator, args, kwargs)
+                self._predictions[key] = self._predictor.predict(operator, args, kwargs)
         return self._predictions[key]
 
     def _call(
@@ -295,9 +296,9 @@ class Tracer(DispatchMode):
             call.refusal = prediction.refusal
         # Once a size has been made a plain number, it only seems to have to equal that number.
         for left, right, or_one in prediction.equalities:
-            self.knowledge.equate(left, right, call.origin, or_one=or_one)
+            self.shape_env.equate(left, right, call.origin, or_one=or_one)
         for gap, reason in prediction.requirements:
-            self.knowledge.require(scalars.is_nonnegative(gap), reason, call.origin)
+            self.shape_env.require(scalars.is_nonnegative(gap), reason, call.origin)
         self.log.append(call)
         return call
 
@@ -306,7 +307,7 @@ class Tracer(DispatchMode):
         if not prediction.unknown:
             return prediction.metas, []
         new = {old: Symbol() for old in prediction.unknown}
-        self.knowledge.hints.update({new[old]: self.knowledge.hints[old] for old in new})
+        self.shape_env.hints.update({new[old]: self.shape_env.hints[old] for old in new})
         values = {old: symbol.dim for old, symbol in new.items()}
         metas = [
             meta
@@ -334,8 +335,8 @@ class Tracer(DispatchMode):
 
         if isinstance(call.refusal, OnnxsmithError) and call.refusal.code == "size-not-static":
             size = call.refusal.node
-            if not self.knowledge.from_data(size):
-                self.knowledge.pins.append((size, call.origin))
+            if not self.shape_env.from_data(size):
+                self.shape_env.pins.append((size, call.origin))
         results = walk(result, prediction.layout, list)
         return tuple(results) if schema_of(call.operator).returns > 1 else results
 
@@ -351,7 +352,7 @@ class Tracer(DispatchMode):
         """The result of one of torch's decompositions, or NotImplemented and what went wrong."""
         failure = ""
         for function in decompositions_of(operator) if operator not in self.decomposing else ():
-            pins, calls = len(self.knowledge.pins), len(self.log)
+            pins, calls = len(self.shape_env.pins), len(self.log)
             try:
                 result = self._decomposed(operator, function, args, kwargs)
             except Exception as error:
@@ -360,7 +361,7 @@ class Tracer(DispatchMode):
                 circular = any(c.refusal and c.operator is operator for c in self.log[calls:])
                 if result is not NotImplemented and not circular:
                     return result, ""
-            del self.knowledge.pins[pins:]
+            del self.shape_env.pins[pins:]
         return NotImplemented, failure
 
 

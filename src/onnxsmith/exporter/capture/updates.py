@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxsmith.exporter.capture.record import Record, Ref
-from onnxsmith.exporter.capture.schedule import Schedule
-from onnxsmith.exporter.lowering.registry import aten
+from onnxsmith.exporter.operators.registry import aten
+from onnxsmith.exporter.trace.record import Record, Ref
+from onnxsmith.exporter.trace.schedule import Schedule
 
 
 def lasting_updates(

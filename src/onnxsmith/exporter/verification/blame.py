@@ -14,10 +14,10 @@ from typing import Any
 from onnxsmith import ir, ops, verifier
 from onnxsmith.diagnostics import Difference, Trial, Verification
 from onnxsmith.exporter.assembly import Assembly
-from onnxsmith.exporter.capture.record import Control, Ref
-from onnxsmith.exporter.lowering import registry
-from onnxsmith.exporter.lowering.spectra import FREE_SIGNS
+from onnxsmith.exporter.operators import registry
+from onnxsmith.exporter.operators.linalg.spectra import FREE_SIGNS
 from onnxsmith.exporter.tensors import to_numpy
+from onnxsmith.exporter.trace.record import Control, Ref
 from onnxsmith.exporter.verification.derivation import Case, replay_of
 from onnxsmith.exporter.verification.divergence import Witness
 from onnxsmith.exporter.verification.eager import Eager, isolated

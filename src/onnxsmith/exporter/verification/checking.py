@@ -12,17 +12,17 @@ import numpy as np
 
 from onnxsmith import diagnostics, ops
 from onnxsmith.diagnostics import Level, OnnxsmithError, Trial, Verification, VerificationError
-from onnxsmith.exporter.capture.schedule import Schedule
+from onnxsmith.exporter.inputs.signature import bad_call, call_of
 from onnxsmith.exporter.program import Program
-from onnxsmith.exporter.signature import bad_call, call_of
 from onnxsmith.exporter.tensors import DATA_TYPES
 from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.exporter.verification.blame import Blame, Finding
 from onnxsmith.exporter.verification.derivation import Case, Derivation, label_of
 from onnxsmith.exporter.verification.eager import Eager
 from onnxsmith.exporter.verification.sensitivity import Undefined, variants
 from onnxsmith.ir import DataType
-from onnxsmith.ops.kernels import NEWEST_RUNNABLE
+from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE
 from onnxsmith.verifier import reason
 from onnxsmith.verifier.mapping import mapped_session
 from onnxsmith.verifier.randomness import random_outputs

@@ -10,16 +10,16 @@ import numpy as np
 
 from onnxsmith import diagnostics
 from onnxsmith.exporter.capture import Trace
-from onnxsmith.exporter.capture.record import Call, Control
-from onnxsmith.exporter.capture.replay import Replay
-from onnxsmith.exporter.capture.scalars import Condition, negation
-from onnxsmith.exporter.capture.schedule import Schedule
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.trace.interpreter import Interpreter
+from onnxsmith.exporter.trace.record import Call, Control
+from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.exporter.verification.eager import isolated
 from onnxsmith.exporter.verification.sizes import Sizer, Sizes
 from onnxsmith.exporter.verification.values import Source
 from onnxsmith.ir import Origin
+from onnxsmith.sizes.scalars import Condition, negation
 
 # The multiply-adds that optional inputs may take in all: about a fifth of a second.
 BUDGET = 5 * 10**9
@@ -137,12 +137,12 @@ class Derivation:
     def _cover_branches(self) -> None:
         most = len(self._accepted) + MOST_BRANCH_RUNS
         paths = self._paths()
-        on_data = [path for path in paths if any(map(self._sizer.knowledge.from_data, path))]
+        on_data = [path for path in paths if any(map(self._sizer.shape_env.from_data, path))]
         taken: dict[int, set[Path]] = {}  # by case, each of which is kept in a list
         changed: dict[Any, list[Case]] = {}
 
         def takes(path: Path, case: Case) -> bool:
-            if not any(map(self._sizer.knowledge.from_data, path)):
+            if not any(map(self._sizer.shape_env.from_data, path)):
                 return self._sizer.holds(path, case.sizes)
             if id(case) not in taken:
                 taken[id(case)] = self._taken(on_data, case)
@@ -151,7 +151,7 @@ class Derivation:
         for path, origin in paths.items():
             if any(takes(path, case) for case in self._accepted):
                 continue
-            on_sizes = [c for c in path if not self._sizer.knowledge.from_data(c)]
+            on_sizes = [c for c in path if not self._sizer.shape_env.from_data(c)]
             if (sizes := self._sizer.nearest({}, on_sizes)) is None:
                 continue  # no valid input leads there
             if len(self._accepted) < most and not self._is_too_dear(sizes):
@@ -223,9 +223,9 @@ def _sides(condition: Condition) -> tuple[Condition, Any]:
     return condition, negation(condition)
 
 
-def replay_of(trace: Trace, case: Case) -> Replay:
+def replay_of(trace: Trace, case: Case) -> Interpreter:
     inputs = [tensor.detach().cpu() for tensor in case.tensors]
-    return Replay(trace.record, dict(zip(trace.inputs, inputs)), case.sizes)
+    return Interpreter(trace.record, dict(zip(trace.inputs, inputs)), case.sizes)
 
 
 def label_of(sizes: Sizes, remark: str = "") -> str:

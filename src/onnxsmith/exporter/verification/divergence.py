@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.diagnostics import Location
-from onnxsmith.exporter.capture.record import Control, Ref
 from onnxsmith.exporter.capture.tracer import is_users
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.tensors import DATA_TYPES, to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
+from onnxsmith.exporter.trace.record import Control, Ref
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.tolerance import Tolerance, difference
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.exporter.assembly import Assembly
-from onnxsmith.exporter.capture.higher_order import as_tensor
+from onnxsmith.exporter.capture.control.higher_order import as_tensor
+from onnxsmith.exporter.capture.control.snapshot import Snapshot
 from onnxsmith.exporter.capture.session import LOCK
-from onnxsmith.exporter.capture.snapshot import Snapshot
-from onnxsmith.exporter.signature import named_results
+from onnxsmith.exporter.inputs.signature import named_results
 from onnxsmith.exporter.tensors import to_numpy
 from onnxsmith.exporter.torch_internals import running_plainly, saved_buffers, torch
 from onnxsmith.ir.tensors import Array

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from onnxsmith.exporter.lowering.registry import aten
 from onnxsmith.exporter.nesting import flatten
+from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.tensors import from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
 from onnxsmith.ir.tensors import Array

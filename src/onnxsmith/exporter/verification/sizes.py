@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from onnxsmith.exporter.assembly import Assembly
-from onnxsmith.exporter.capture.knowledge import Hints, Knowledge
-from onnxsmith.exporter.capture.record import Call, Control, Ref
 from onnxsmith.exporter.capture.sampling import Solutions
-from onnxsmith.exporter.capture.scalars import Condition
+from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.torch_internals import schema_of
+from onnxsmith.exporter.trace.record import Call, Control, Ref
 from onnxsmith.ir import Dim, dims
 from onnxsmith.ir.dims import Symbol
+from onnxsmith.sizes.scalars import Condition
 
 Sizes: TypeAlias = dict[Symbol, int]
 
@@ -27,7 +27,7 @@ class Sizer:
     def __init__(self, assembly: Assembly, calls: Sequence[Call]) -> None:
         self._axes, self._trace = assembly.axes, assembly.trace
         self.example = self._axes.example
-        self.knowledge = Knowledge(self._trace.record, self.example, set())
+        self.shape_env = ShapeEnv(self._trace.record, self.example, set())
         self._checks = [check.condition for check in self._trace.checks]
         self._calls = calls
         self._costs: Counter[Dim] | None = None
@@ -38,7 +38,7 @@ class Sizer:
         ]
 
     def holds(self, conditions: Sequence[Condition], sizes: Sizes) -> bool:
-        return all(self.knowledge.hint(condition, Hints(sizes)) for condition in conditions)
+        return all(self.shape_env.hint(condition, Hints(sizes)) for condition in conditions)
 
     def nearest(self, wish: Sizes, conditions: Sequence[Condition] = ()) -> Sizes | None:
         """The sizes most like `wish` that keep to the bounds, the input checks and `conditions`."""
@@ -73,7 +73,7 @@ class Sizer:
                 cost = dims.product(shape) * (dims.product(summed) + _PER_ELEMENT)
                 self._costs[cost + dims.product(weights) * _PER_ELEMENT + _PER_CALL] += times
         hints = Hints(sizes)
-        return sum(self.knowledge.hint(cost, hints) * times for cost, times in self._costs.items())
+        return sum(self.shape_env.hint(cost, hints) * times for cost, times in self._costs.items())
 
 
 def _outline(call: Call) -> tuple[tuple[Dim, ...], ...]:

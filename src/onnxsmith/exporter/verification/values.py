@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from onnxsmith.exporter.signature import Input
+from onnxsmith.exporter.inputs.signature import Input
 from onnxsmith.exporter.tensors import from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import Value

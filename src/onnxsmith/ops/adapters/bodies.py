@@ -13,7 +13,7 @@ from onnxsmith.ir import Function, Graph, RefAttr, Value
 from onnxsmith.ops.adapters.call import Call, Inexpressible
 from onnxsmith.ops.inference.fallback import node_proto, type_bytes
 from onnxsmith.ops.inference.rules import constant_attribute
-from onnxsmith.ops.kernels import kernels
+from onnxsmith.ops.legalization.kernels import kernels
 from onnxsmith.ops.opsets import Opset
 from onnxsmith.ops.schemas import OpSignature, signature
 

@@ -1,0 +1,304 @@
+"""Following both sides of each Python branch on a size or a value.
+
+The module that holds a branch is run once for each way through it, and the results are joined as
+it returns, so branches in different modules do not multiply. Where they cannot be joined, the
+trace starts again with the module's parent in that role, and so on up to the model itself.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from onnxsmith.diagnostics import ExportError, shorten
+from onnxsmith.exporter.capture.control.joining import Side, Unjoinable, join
+from onnxsmith.exporter.capture.control.snapshot import Snapshot, refill
+from onnxsmith.exporter.capture.shape_env import Hints
+from onnxsmith.exporter.capture.tensors import Traced, owner
+from onnxsmith.exporter.torch_internals import call_module, has_hooks, python_source
+from onnxsmith.sizes.scalars import Condition, negation
+
+if TYPE_CHECKING:
+    from onnxsmith.exporter.capture.tracer import Tracer
+
+MOST_DECISIONS = 40  # in one run of one module
+MOST_PATHS = 128  # through one module
+# The parts of torch whose own `raise` judges the arguments, and not our tensors.
+_CHECKING = {"nn", "functional", "distributions", "_higher_order_ops"}
+
+
+class Restart(BaseException):
+    """The trace has learnt how to do better. It is no Exception, so the model cannot catch it."""
+
+
+class Abort(BaseException):
+    """Carries an error of ours past the model's own `except` clauses."""
+
+
+class _Watch(BaseException):
+    """The sides change different containers, so each must run again and describe them all."""
+
+
+@dataclass
+class _Scope:
+    module_class: type | None  # None for the model itself and for bodies of control flow
+    depth: int
+    born: int
+    decisions: list[Any] = field(default_factory=list)
+    forced: list[Any] = field(default_factory=list)  # sides that this run is to take when asked
+    paths: int = 0
+
+
+class Branches:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._shape_env = tracer, tracer.shape_env
+        self.paths_of: dict[int, str] = {}
+        self._modules: list[Any] = []
+        self._scopes: list[_Scope] = []
+        self._branching: set[type] = set()
+        self._unjoinable: set[type] = set()
+        self._renumbered: set[type] = set()  # whose sides' Python numbers became symbolic ones
+
+    def module_path(self) -> str | None:
+        paths = (self.paths_of.get(id(module)) for module in reversed(self._modules))
+        return next((path for path in paths if path is not None), None) or None
+
+    def call_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = python_source(module)
+        self._tracer.shims.prepare(type(module))
+        self._modules.append(module)
+        try:
+            if type(module) not in self._branching:
+                return call_module(module, *args, **kwargs)
+            if has_hooks(module):  # a hook may change what no snapshot sees
+                self._give_up(type(module))
+            run = functools.partial(call_module, module, *args, **kwargs)
+            return self.explore(run, (module, args, kwargs), type(module))
+        finally:
+            self._modules.pop()
+
+    def decide(self, condition: Condition) -> bool:
+        shape_env, scope = self._shape_env, self._scopes[-1]
+        # Not before it is asked for, so that what comes earlier is the same on both sides.
+        for side in (condition, negation(condition)):
+            if side in scope.forced:
+                scope.forced.remove(side)
+                shape_env.follow(side)  # type: ignore[arg-type]
+        if (settled := shape_env.settled(condition, self._tracer.origin)) is not None:
+            return settled
+        if self._tracer.shims.repair(sys._getframe(1), for_number=False):
+            raise Restart
+        for module in reversed(self._modules[scope.depth :]):
+            if type(module) not in self._unjoinable and self.paths_of.get(id(module)) != "":
+                self._branching.add(type(module))
+                raise Restart
+        if len(scope.decisions) == MOST_DECISIONS:
+            raise self._tracer.error(
+                "too-many-branches",
+                "a Python loop runs for as long as a size or a tensor's value says",
+                fix="write it with torch.while_loop(cond_fn, body_fn, carried_inputs)",
+            )
+        taken = bool(shape_env.hint(condition))
+        shape_env.branches.setdefault(condition, self._tracer.origin())
+        shape_env.follow(side := condition if taken else negation(condition))  # type: ignore[arg-type]
+        scope.decisions.append((side, self._tracer.origin()))
+        return taken
+
+    def about_to_reshape(self, tensor: Traced) -> None:
+        """A change of shape in place cannot be undone, so the tensor must be the scope's own."""
+        for scope in self._scopes:
+            if scope.module_class and tensor.born < scope.born:
+                self._give_up(scope.module_class)
+
+    def retreat(self) -> bool:
+        """After a failure, keep plain the numbers that joins made symbolic, if there are any."""
+        classes, self._renumbered = self._renumbered, set()
+        self._branching -= classes
+        self._unjoinable |= classes
+        return bool(classes)
+
+    def explore(
+        self, run: Callable[[], Any], state: Iterable[Any] = (), module_class: type | None = None
+    ) -> Any:
+        """Call `run` once for each way through it, and return one result that stands for all.
+
+        `state` is put back between the runs. Changes to it are kept only for a module.
+        """
+        tracer, shape_env = self._tracer, self._shape_env
+        scope = _Scope(module_class, len(self._modules), tracer.memory.now())
+        snapshot, hints, draws = Snapshot(state), shape_env.hints, tracer.draws
+        outer_path, most_draws = shape_env.path, draws
+        if module_class and not snapshot.is_whole:
+            self._give_up(module_class)
+
+        def follow(forced: list[Any]) -> Side | Exception:
+            nonlocal most_draws
+            shape_env.path, shape_env.hints, tracer.draws = list(outer_path), Hints(hints), draws
+            scope.forced = [side for side, _ in forced]
+            scope.decisions = decisions = list(forced)
+            outcome = self._run_once(run, scope, snapshot)
+            most_draws = max(most_draws, tracer.draws)
+            hints.update({s: n for s, n in shape_env.hints.items() if s not in hints})
+            # With a size frozen, this trace will not be kept, and its branches may have no end.
+            for position in reversed(
+                range(len(forced), 0 if self._shape_env.pins else len(decisions))
+            ):
+                side, origin = decisions[position]
+                scope.paths += 1
+                if scope.paths == MOST_PATHS:
+                    raise Abort(_too_many_paths(origin))
+                other = follow([*decisions[:position], (negation(side), origin)])
+                shape_env.path = [*outer_path, *(earlier for earlier, _ in decisions[:position])]
+                outcome = self._joined(side, origin, outcome, other, scope)
+            return outcome
+
+        self._scopes.append(scope)
+        try:
+            while True:
+                try:
+                    outcome = follow([])
+                    break
+                except _Watch as watch:
+                    snapshot.watched |= watch.args[0]
+                    scope.paths = 0
+        finally:
+            self._scopes.pop()
+            shape_env.path, shape_env.hints, tracer.draws = outer_path, hints, most_draws
+        if isinstance(outcome, Exception):
+            raise outcome
+        if outcome.renumbered:
+            self._renumbered.update(filter(None, [module_class]))
+            roots = [outcome.result, *(contents for _, contents in outcome.changes)]
+            outcome.result = snapshot.renumber(roots, outcome.numbers)[0]
+        self._resume(outcome, scope)
+        return outcome.result
+
+    def _run_once(
+        self, run: Callable[[], Any], scope: _Scope, snapshot: Snapshot
+    ) -> Side | Exception:
+        tracer, memory = self._tracer, self._tracer.memory
+        calls, writes, pins = len(tracer.log), len(memory.journal), len(self._shape_env.pins)
+        changes = None
+        try:
+            result = run()
+            if tracer.failure:
+                raise Abort(_caught(tracer.failure))
+            changes = snapshot.undo()
+            changes = changes if scope.module_class else []
+            structure, found, numbers = snapshot.describe(
+                [result, *([id(c).to_bytes(8), new] for c, new in changes)]
+            )
+            tensors = [memory.stand_in(tensor) for tensor in found]
+            refs = [memory.read(tensor) for tensor in tensors]
+        except Exception as error:
+            if not scope.decisions or self._shape_env.on_example() or not _rejects_input(error):
+                changes = None if scope.decisions or not scope.module_class else []
+                raise
+            memory.undo(writes, scope.born)
+            del self._shape_env.pins[pins:]
+            tracer.failure = None
+            return error
+        finally:
+            if changes is None:
+                snapshot.undo()
+        written = memory.undo(writes, scope.born)
+        return Side(result, changes, structure, tensors, refs, numbers, written, tracer.log[calls:])
+
+    def _joined(
+        self,
+        side: Condition,
+        origin: Any,
+        this: Side | Exception,
+        other: Side | Exception,
+        scope: _Scope,
+    ) -> Side | Exception:
+        if isinstance(this, Side) and isinstance(other, Side):
+            mine, theirs = ({id(held) for held, _ in each.changes} for each in (this, other))
+            if mine != theirs:
+                raise _Watch(mine | theirs)
+            try:
+                return join(
+                    self._tracer, side, origin, this, other, scope.born, not scope.module_class
+                )
+            except Unjoinable as problem:
+                if scope.module_class:
+                    self._give_up(scope.module_class)
+                message = f"the two sides of a branch on {side} return {problem}"
+                fix = "return the same structure and types on both sides, or make the axis static"
+                raise Abort(
+                    ExportError(
+                        "branch-mismatch",
+                        message,
+                        location=origin.location,
+                        module_path=origin.module_path,
+                        fix=fix,
+                    )
+                ) from None
+        if isinstance(this, Exception) and isinstance(other, Exception):
+            return this
+        good, error, holds = (
+            (this, other, side) if isinstance(this, Side) else (other, this, negation(side))
+        )
+        self._shape_env.require(
+            holds, shorten(f"{type(error).__name__}: {error}", 200), origin, raised=True
+        )
+        return good
+
+    def _resume(self, side: Side, scope: _Scope) -> None:
+        """Leave Python's objects and the tensors as the joined side has them."""
+        memory = self._tracer.memory
+        for container, contents in side.changes:
+            refill(container, contents)
+        for tensor, ref in side.written.values():
+            memory.write(tensor, ref)
+        for tensor, ref in zip(side.tensors, side.refs):
+            if tensor.born > scope.born and memory.read(tensor) is not ref:
+                memory.become(tensor, memory.wrap(ref))
+        for tensor in side.ambiguous if scope.module_class else ():
+            owner(tensor).on_write = functools.partial(self._give_up, scope.module_class)
+
+    def _give_up(self, module_class: Any) -> None:
+        self._branching.discard(module_class)
+        self._unjoinable.add(module_class)
+        raise Restart
+
+
+def _rejects_input(error: Exception) -> bool:
+    """Whether eager PyTorch would raise this too, so that tracing is not to blame."""
+    if hasattr(error, "rejected"):
+        return error.rejected
+    if isinstance(error, IndexError | ZeroDivisionError):
+        return True
+    frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
+    package = frame.f_globals.get("__name__", "").split(".")
+    if package[0] == "onnxsmith" or (
+        package[0] == "torch" and not _CHECKING.issuperset(package[1:2])
+    ):
+        return False
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return instruction in ("RAISE_VARARGS", "UNPACK_SEQUENCE")
+
+
+def _caught(origin: Any) -> ExportError:
+    return ExportError(
+        "forward-failed",
+        "this fails at some sizes of a dynamic axis, and the model catches the error",
+        location=origin.location,
+        module_path=origin.module_path,
+        fix="test the size with `if` in place of `try`",
+    )
+
+
+def _too_many_paths(origin: Any) -> ExportError:
+    return ExportError(
+        "too-many-branches",
+        f"there are more than {MOST_PATHS} ways through the branches of one function",
+        location=origin.location,
+        module_path=origin.module_path,
+        fix="use torch.where or torch.cond, or move each branch into a submodule",
+    )

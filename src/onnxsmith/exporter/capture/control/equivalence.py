@@ -1,0 +1,158 @@
+"""Whether two traces compute the same thing for the sizes that meet a condition."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from onnxsmith.exporter.capture.control.rearranging import reassembled
+from onnxsmith.exporter.capture.sampling import Solutions
+from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
+from onnxsmith.exporter.capture.stand_ins import accepts
+from onnxsmith.exporter.capture.tensors import Memory
+from onnxsmith.exporter.nesting import flatten, walk
+from onnxsmith.exporter.operators.registry import aten
+from onnxsmith.exporter.torch_internals import schema_of
+from onnxsmith.exporter.trace.record import Call, Control, Record, Ref, key_of
+from onnxsmith.ir import SymbolicDim, dims
+from onnxsmith.ir.dims import Symbol
+from onnxsmith.sizes.scalars import Condition, Formula
+
+# These keep the order of the elements, so only their last sizes matter.
+_RESHAPES = {
+    *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.squeeze),
+    *(aten.unsqueeze, aten.alias, aten.detach, aten.contiguous, aten.clone, aten.to, aten._to_copy),
+}
+# These change nothing if they change no size.
+_RESIZES = {aten.slice, aten.narrow, aten.expand, aten.expand_as, aten.repeat, aten.broadcast_to}
+_NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
+_MOVES = {aten.pad, aten.constant_pad_nd, aten.roll}
+
+
+def in_one_spelling(memory: Memory, shape_env: ShapeEnv, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments, with one form for sizes that are always equal, as n - n//2 and (n + 1)//2."""
+    cases = Solutions(shape_env.record, [], shape_env.hints)
+    spellings: dict[Any, Any] = {}
+
+    def spelling(size: Any) -> Any:
+        if isinstance(size, int) or shape_env.from_data(size):
+            return size
+        return spellings.setdefault(cases.fingerprint(size), size)
+
+    def respelt(item: Any) -> Any:
+        if type(item) is not Ref or (sizes := walk(spelling, item.meta.dims)) == item.meta.dims:
+            return item
+        return memory.with_meta(item, shape_env.record.meta(item.meta.dtype, sizes))
+
+    return walk(respelt, args)
+
+
+def _takes_indices(call: Call) -> bool:
+    formals = schema_of(call.operator).arguments
+    return any(each.name in ("index", "indices") and "Tensor" in each.type for each in formals)
+
+
+class Forms:
+    """Gives each tensor a form, which it shares with those that equal it in all of `cases`."""
+
+    def __init__(self, record: Record, cases: Solutions, calls: Iterable[Call]) -> None:
+        self._record, self._cases = record, cases
+        self._symbols: dict[Any, Symbol] = {}  # the first that came from data of each form
+        self._forms: dict[Ref, Any] = {}
+        self._computed: set[Ref] = set()  # whose form tells its sizes too
+        self._numbers: dict[Any, int] = {}
+        for call in sorted(set(calls), key=lambda call: call.serial):
+            for ref in filter(None, call.outputs):
+                self._forms[ref] = self._simplified(call, ref) or self._general(call, ref)
+
+    def of(self, item: Any) -> Any:
+        if type(item) is Ref:
+            sizes = self._sizes(item)
+            return (
+                ("empty", item.meta.dtype, sizes)
+                if 0 in sizes
+                else (self._forms.get(item, item), sizes)
+            )
+        return (
+            self._cases.fingerprint(self._renamed(item))
+            if isinstance(item, SymbolicDim | Formula | Condition)
+            else item
+        )
+
+    def runs_on_empty(self, shape_env: ShapeEnv, calls: Iterable[Call]) -> bool:
+        """Whether the calls take the empty tensors that they get here, as indexing does not."""
+
+        def is_risky(call: Call) -> bool:
+            given = [x for x in flatten(call.args) if type(x) is Ref]
+            indices = [x for x in given if not x.meta.dtype.is_floating_point]
+            filled = (0 not in self._sizes(x) for x in (*indices, *call.outputs) if x)
+            return any(0 in self._sizes(x) for x in given) and any(filled)
+
+        risky = [c for c in set(calls) if not isinstance(c.operator, Control) and is_risky(c)]
+        if any(_takes_indices(call) for call in risky):  # torch overlooks some that are too large
+            return False
+        case = next(self._cases.nearest(shape_env.hints), {}) if risky else {}
+        return all(accepts(shape_env, call, Hints(shape_env.hints | case)) for call in risky)
+
+    def _renamed(self, scalar: Any) -> Any:
+        """The scalar, with one symbol for the numbers that the sides take from equal tensors."""
+        if isinstance(scalar, Condition):
+            return Condition(scalar.kind, tuple(map(self._renamed, scalar.args)))
+        if not isinstance(scalar, SymbolicDim):
+            return scalar
+        names = {}
+        for symbol in scalar.symbols:
+            source = self._record.definitions.get(symbol)
+            if isinstance(source, Formula) and source.name == "item":
+                key: Any = self.of(source.args[0])
+            elif type(source) is Ref and source in self._computed:
+                key = self._forms[source], source.meta.dims.index(symbol.dim)
+            else:
+                continue
+            names[symbol] = self._symbols.setdefault(key, symbol).dim
+        return dims.substitute(scalar, names) if names else scalar
+
+    def _sizes(self, ref: Ref) -> tuple[Any, ...]:
+        return tuple(map(self.of, ref.meta.dims))
+
+    def _general(self, call: Call, ref: Ref) -> Any:
+        if call.is_random or call.operator is Control.PARAMETERS:
+            return ref
+        args = call.args
+        if call.operator is aten.scaled_dot_product_attention.default:
+            args += (None, 0.0, False)[len(args) - 3 :]
+            if self.of(dims.maximum(args[1].meta.dims[-2], 1)) == 1:
+                args = (*args[:5], False)  # with one key, causality hides nothing
+        key = call.operator, ref.index, key_of(walk(self.of, (args, *sorted(call.kwargs.items()))))
+        self._computed.add(ref)
+        return "call", self._numbers.setdefault(key, len(self._numbers))
+
+    def _simplified(self, call: Call, ref: Ref) -> Any:
+        """The form of the argument whose elements the call merely passes on, if there is one."""
+        if call.operator is Control.IF:
+            taken = self.of(call.args[0])
+            source = call.args[1 if taken else 2][ref.index] if isinstance(taken, bool) else None
+        elif isinstance(call.operator, Control):
+            source = None
+        else:
+            source = self._passed_on(call.operator.overloadpacket, call, ref)
+        if type(source) is not Ref or source.meta.dtype != ref.meta.dtype:
+            return None
+        return self._forms.get(source, source)
+
+    def _passed_on(self, family: Any, call: Call, ref: Ref) -> Any:
+        first, *rest = call.args or (None,)
+        if family in _RESHAPES:
+            return first
+        if family in (aten.cat, aten.concat):
+            filled = [part for part in first if 0 not in self._sizes(part)]
+            return (
+                filled[0] if len(filled) == 1 else reassembled(ref, self._forms, self.of, _RESHAPES)
+            )
+        if family in _RESIZES:
+            return first if self._sizes(first) == self._sizes(ref) else None
+        if family in _MOVES:
+            return first if not any(map(self.of, rest[0])) else None
+        if family in _NEUTRAL and len(rest) == 1 and not call.kwargs and type(rest[0]) is not Ref:
+            return first if self.of(rest[0]) == _NEUTRAL[family] else None
+        return None

@@ -1,0 +1,124 @@
+"""Running one call in torch on stand-ins, to learn its results' types, layouts and aliases."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
+from onnxsmith.exporter.nesting import flatten, walk
+from onnxsmith.exporter.operators.registry import aten
+from onnxsmith.exporter.torch_internals import is_alias, meta_kernels_loaded, schema_of, torch
+from onnxsmith.exporter.trace.record import Call, Ref, draws
+from onnxsmith.ir import SymbolicDim, dims
+
+# Up to these counts of elements, real kernels are quicker than meta ones, or than loading those.
+_SMALL, _MODERATE = 1 << 16, 1 << 22
+_LARGEST_REAL = 1 << 28
+_SIZED_BY_DATA = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_META = None  # in place of a number to fill the stand-ins with
+
+
+@dataclass
+class Rehearsal:
+    result: Any
+    aliases: list[int | None]  # for each result, the tensor argument that it is a view of
+    hints: Hints
+
+
+def sizes_in(args: Any) -> list[Any]:
+    """The numbers among arguments, and the sizes of their tensors."""
+    return [n for item in flatten(args) for n in (item.meta.dims if type(item) is Ref else (item,))]
+
+
+def rehearse(shape_env: ShapeEnv, operator: Any, args: Any, kwargs: dict[str, Any]) -> Rehearsal:
+    """Raises torch's own error if no plausible sizes do. It is `rejected` if that is conclusive."""
+    sizes, errors = sizes_in([args, kwargs]), []
+    metas = [x.meta for x in flatten([args, kwargs]) if type(x) is Ref]
+    has_halves = any(meta.dtype.itemsize == 2 for meta in metas)  # whose CPU kernels can be slow
+    limit = _SMALL if has_halves or meta_kernels_loaded() else _MODERATE
+    numbers = [x for x in flatten(args) if type(x) in (int, SymbolicDim)]
+    for hints in shape_env.attempts(sizes):
+        # Where no argument is as large as the result, the numbers among them give its size.
+        made = math.prod(n for x in numbers if 1 < (n := shape_env.hint(x, hints)) < 2**31)
+        counts = [shape_env.hint(dims.product(meta.dims), hints) for meta in metas] or [made]
+        *_, second, largest = sorted([0, *counts])
+        # One large weight beside small tensors is only looked up in, or read once.
+        is_cheap = largest <= limit or (limit == _MODERATE and 0 < second * largest <= 1 << 34)
+        fills: Any = (_META, 1, 0) if largest < _LARGEST_REAL else (_META,)
+        if is_cheap and made <= limit and not draws(operator, args, kwargs):
+            fills = (1, _META, 0)
+        for fill in fills:
+            try:
+                return _run(shape_env, operator, args, kwargs, hints, fill)
+            except Exception as error:
+                errors.append((hints is not shape_env.hints, fill is _META, error))
+    telling: Any = min(errors, key=lambda entry: entry[:2])[2]
+    telling.rejected = not any(map(shape_env.from_data, sizes))  # those were only guessed
+    telling.by_size = any(isinstance(size, SymbolicDim) for size in sizes)
+    raise telling
+
+
+def accepts(shape_env: ShapeEnv, call: Call, hints: Hints) -> bool:
+    """Whether torch runs the call at these sizes."""
+    try:
+        _run(shape_env, call.operator, call.args, call.kwargs, hints, 1)
+    except Exception:
+        return False
+    return True
+
+
+def sizes_ignore_data(
+    shape_env: ShapeEnv, operator: Any, args: Any, kwargs: dict[str, Any]
+) -> bool:
+    # Indexing has the tag only for masks, which the meta device refuses.
+    if operator is not aten.index.Tensor and any(tag in operator.tags for tag in _SIZED_BY_DATA):
+        return False
+    try:
+        _run(shape_env, operator, args, kwargs, shape_env.hints, _META)
+    except Exception:
+        return False
+    return True
+
+
+def _run(
+    shape_env: ShapeEnv, operator: Any, args: Any, kwargs: Any, hints: Hints, fill: int | None
+) -> Rehearsal:
+    device, tensors = torch.device("meta" if fill is _META else "cpu"), []
+
+    def stand_in(item: Any) -> Any:
+        if type(item) is not Ref:
+            return device if isinstance(item, torch.device) else shape_env.hint(item, hints)
+        meta = item.meta
+        sizes, strides = walk(stand_in, (meta.dims, meta.strides))
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
+        memory = torch.empty(span, dtype=meta.dtype, device=device)
+        is_float = meta.dtype.is_floating_point
+        # 1 is the safer float, and 0 the safer index. Untouched pages of a weight take no memory.
+        if fill is not _META and not (is_float and span > _MODERATE):
+            memory.fill_(fill if is_float or meta.dtype == torch.bool else 1 - fill)
+        tensors.append(memory.as_strided(sizes, strides))
+        return tensors[-1]
+
+    schema = schema_of(operator)
+    args, kwargs = walk(stand_in, (args, kwargs), list)
+    kwargs = {
+        name: value for name, value in kwargs.items() if name not in ("generator", "pin_memory")
+    }
+    if any(formal.name == "device" and formal.keyword_only for formal in schema.arguments):
+        kwargs["device"] = device
+    keeping_seed = torch.random.fork_rng([], enabled=schema.random)
+    with warnings.catch_warnings(action="ignore"), keeping_seed:
+        if operator is aten.view.default:  # our strides are approximate, so view might refuse
+            return Rehearsal(aten.reshape.default(*args), [0], hints)
+        result = operator(*args, **kwargs)
+
+    def source(output: Any) -> int | None:
+        shared = (
+            i for i, x in enumerate(tensors) if torch.is_tensor(output) and is_alias(x, output)
+        )
+        return next(shared, None)
+
+    return Rehearsal(result, [source(output) for output in flatten(result)], hints)

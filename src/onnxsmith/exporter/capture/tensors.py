@@ -1,0 +1,221 @@
+"""The tensors that the model sees while it is traced, and what views and writes do to them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from onnxsmith.exporter.capture.symbolic import current_tracer, to_torch
+from onnxsmith.exporter.nesting import walk
+from onnxsmith.exporter.operators.registry import aten
+from onnxsmith.exporter.torch_internals import (
+    adopt_sizes,
+    make_dataless,
+    no_torch_function,
+    torch,
+    untraced,
+    version_of,
+)
+from onnxsmith.exporter.trace.record import Call, Meta, Record, Ref
+from onnxsmith.ir import Origin, dims
+
+_SAME_ORDER = {
+    *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.view_as),
+    *(aten.squeeze, aten.unsqueeze, aten.alias, aten.detach, aten.contiguous, aten.to),
+    *(aten.type_as, aten.reshape_as, aten.ravel, aten.dropout),
+}
+
+
+class Step(NamedTuple):
+    """One call that takes a view: `position` is its result and `...` stands for its source."""
+
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    position: int
+
+
+class Traced(torch.Tensor):
+    """A tensor without data, whose present value is `ref`.
+
+    A view also has the `root` whose memory it shares and the `steps` that lead here from it. It is
+    taken again if it is read after the root has left the value that it has `seen`.
+    """
+
+    ref: Ref
+    born: int
+    root: Traced | None = None
+    steps: tuple[Step, ...] = ()
+    seen: Ref | None = None
+    # Set where the sides of a branch disagree on what shares this memory, and called on a write.
+    on_write: Callable[[], None] | None = None
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return current_tracer().dispatch(operator, args, kwargs or {})
+
+    def __repr__(self, **_: Any) -> str:
+        return f"traced({self.ref.meta})"
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone()
+
+
+def owner(tensor: Traced) -> Traced:
+    """The tensor whose memory this one shares. A root may since have become a view of its heir."""
+    while tensor.root is not None:
+        tensor = tensor.root
+    return tensor
+
+
+class Memory:
+    """Which value each traced tensor has now. `apply` records a call on refs."""
+
+    def __init__(
+        self, record: Record, apply: Callable[..., Call], log: list[Call], names: dict[int, str]
+    ) -> None:
+        self._record, self._apply, self._log, self._names = record, apply, log, names
+        self._clock = itertools.count(1)
+        self._geometry: dict[Meta, tuple[list[Any], list[Any]]] = {}
+        self._by_identity: dict[int, tuple[torch.Tensor, Traced]] = {}
+        self.weights: dict[Any, Traced] = {}
+        self._literals: dict[Any, Ref] = {}
+        self.journal: list[tuple[Traced, Ref]] = []  # each write, with the value that it replaced
+
+    def now(self) -> int:
+        return next(self._clock)
+
+    def wrap(self, ref: Ref) -> Traced:
+        meta = ref.meta
+        if meta not in self._geometry:
+            self._geometry[meta] = [*map(to_torch, meta.dims)], [*map(to_torch, meta.strides)]
+        tensor = make_dataless(Traced, *self._geometry[meta], meta.dtype)
+        tensor.ref, tensor.born = ref, next(self._clock)
+        return tensor
+
+    def view(self, ref: Ref, source: Traced, step: Step) -> Traced:
+        tensor = self.wrap(ref)
+        tensor.root, tensor.steps = owner(source), (*source.steps, step)
+        tensor.seen = tensor.root.ref
+        return tensor
+
+    def become(self, tensor: Traced, other: Traced) -> None:
+        adopt_sizes(tensor, other)
+        tensor.ref, tensor.root = other.ref, other.root
+        tensor.steps, tensor.seen = other.steps, other.seen
+
+    def stand_in(self, tensor: torch.Tensor) -> Traced:
+        """A real tensor gets one stand-in, so that writes never reach the model."""
+        if type(tensor) is Traced:
+            return tensor
+        if id(tensor) not in self._by_identity:
+            if tensor.layout != torch.strided:
+                message = f"the model uses a tensor of layout {tensor.layout}"
+                raise current_tracer().error("unsupported-type", message, "call .to_dense() on it")
+            with untraced():
+                address = not tensor.is_meta and tensor.data_ptr()  # a wrapper subclass has none
+                place = (address, version_of(tensor)) if address else id(tensor)
+                key = place, (meta := self._meta_of(tensor))
+            if key not in self.weights:
+                name = self._names.get(id(tensor))
+                self.weights[key] = self.wrap(Ref(meta, weight=tensor, name=name, constant=True))
+                self.weights[key].born = 0
+            self._by_identity[id(tensor)] = tensor, self.weights[key]
+        return self._by_identity[id(tensor)][1]
+
+    def literal(self, tensor: torch.Tensor) -> Traced:
+        """A tensor that forward made from Python data. Equal ones share a ref, but no memory."""
+        with untraced():
+            copy = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+            meta = self._meta_of(copy)
+            key = meta, copy.reshape(-1).view(torch.uint8).numpy().tobytes()
+        return self.wrap(self._literals.setdefault(key, Ref(meta, weight=copy, constant=True)))
+
+    def read(self, tensor: torch.Tensor) -> Ref:
+        traced = self.stand_in(tensor)
+        if traced.root is not None and traced.seen is not owner(traced).ref:
+            traced.seen = owner(traced).ref
+            traced.ref = self._views(traced)[-1]
+        return traced.ref
+
+    def write(self, tensor: torch.Tensor, value: Ref) -> None:
+        traced = self.stand_in(tensor)
+        root = owner(traced)
+        if root.on_write:
+            root.on_write()
+        for step, source in zip(traced.steps[::-1], self._views(traced)[-2::-1]):
+            value = self._written_back(step, source, value)
+        if value.meta is not root.ref.meta:  # the memory keeps its layout
+            value = self.with_meta(value, root.ref.meta)
+        self.journal.append((root, root.ref))
+        root.ref = value
+
+    def with_meta(self, ref: Ref, meta: Meta) -> Ref:
+        """The same elements, with other strides or another spelling of their sizes."""
+        call = self._record.calls.get(key := ("layout", ref, meta)) or self._record.add(
+            key, aten.alias.default, (ref,), {}, [meta], Origin(), constant=ref.constant
+        )
+        self._log.append(call)
+        return call.outputs[0] or ref
+
+    def undo(self, length: int, born_before: float) -> dict[int, tuple[Traced, Ref]]:
+        """Take back the later writes to older tensors. Returns each with the value that it had."""
+        written: dict[int, tuple[Traced, Ref]] = {}
+        for tensor, old in reversed(self.journal[length:]):
+            if tensor.born < born_before:
+                written.setdefault(id(tensor), (tensor, tensor.ref))
+                tensor.ref = old
+        del self.journal[length:]
+        return dict(reversed(written.items()))
+
+    def _meta_of(self, tensor: torch.Tensor) -> Meta:
+        return self._record.meta(tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+    def _views(self, tensor: Traced) -> list[Ref]:
+        refs = [owner(tensor).ref]
+        for step in tensor.steps:
+            refs.append(self._take(step, refs[-1]))
+        return refs
+
+    def _take(self, step: Step, source: Ref) -> Any:
+        args = walk(lambda item: source if item is ... else item, step.args)
+        return self._apply(step.operator, args, step.kwargs).outputs[step.position]
+
+    def _one(self, operator: Any, *args: Any) -> Any:
+        return self._apply(operator, args, {}).outputs[0]
+
+    def _written_back(self, step: Step, source: Ref, value: Ref) -> Ref:
+        """`source`, with `value` in the part that `step` views."""
+        family, sizes, args = step.operator.overloadpacket, source.meta.dims, step.args[1:]
+        if family is aten.view_as_complex:
+            return self._one(aten.view_as_real.default, value)
+        if family is aten.view_as_real:
+            parts = [self._one(aten.select.int, value, -1, index) for index in (0, 1)]
+            return self._one(aten.complex.default, *parts)
+        if family is aten.real and source.meta.dtype.is_complex:
+            return self._one(aten.complex.default, value, self._one(aten.imag.default, source))
+        if family is aten.imag:
+            return self._one(aten.complex.default, self._one(aten.real.default, source), value)
+        if value.meta.dtype != source.meta.dtype:
+            raise current_tracer().error(
+                "unsupported-write", "a write goes through a view of another dtype"
+            )
+        if family in _SAME_ORDER:
+            return self._one(aten.reshape.default, value, sizes)
+        if family in (aten.transpose, aten.t, aten.conj, aten._conj):
+            return self._one(step.operator, value, *args)
+        if family in (aten.slice, aten.select):
+            inverse = aten.slice_scatter if family is aten.slice else aten.select_scatter
+            return self._one(inverse.default, source, value, *args)
+        # Any other view: take the same view of the elements' numbers, and scatter to those.
+        numbers = self._one(aten.arange.default, dims.product(sizes))
+        places = self._take(step, self._one(aten.reshape.default, numbers, sizes))
+        flat = [self._one(aten.reshape.default, ref, (-1,)) for ref in (source, places, value)]
+        return self._one(
+            aten.reshape.default, self._one(aten.scatter.src, flat[0], 0, *flat[1:]), sizes
+        )

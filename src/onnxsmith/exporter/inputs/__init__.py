@@ -1,0 +1,1 @@
+"""What a model is called with: its signature, containers and dynamic shapes."""

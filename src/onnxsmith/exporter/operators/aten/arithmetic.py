@@ -1,0 +1,230 @@
+"""Elementwise arithmetic on two or three tensors."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from onnxsmith.exporter.operators.registry import aten, lowers, result_dtype
+from onnxsmith.exporter.operators.support.common import cast, dtype_of
+from onnxsmith.exporter.operators.support.numerics import (
+    HALVES,
+    finfo,
+    highest,
+    is_bool,
+    is_float,
+    is_number,
+    like,
+    trunc,
+    truth,
+    where,
+    widen,
+    widened,
+)
+from onnxsmith.ir import DataType, Value
+from onnxsmith.ops import loop, op
+
+
+def _scaled(x: Value, alpha: Any) -> Value:
+    return x if is_number(alpha, 1) else like(mul(x, alpha), x)
+
+
+def _with_factor(x: Value, factor: Any) -> tuple[Value, Value]:
+    """Both in one type. Torch does not round a number that scales a half-precision tensor."""
+    if x.dtype in HALVES:
+        if isinstance(factor, int | float):
+            fits = float(finfo(x).tiny) <= abs(factor) <= float(finfo(x).max)
+        else:
+            fits = isinstance(factor, Value) and (factor.dtype == x.dtype or factor.shape != ())
+        x = x if fits else widen(x)
+    return x, like(factor, x)
+
+
+@lowers(aten.add, promote="result")
+def add(x: Value, other: Any, alpha: Any = 1) -> Value:
+    other = _scaled(like(other, x), alpha)
+    return x | other if is_bool(x) else x + other
+
+
+@lowers(aten.sub, aten.subtract, promote="result")
+def sub(x: Value, other: Any, alpha: Any = 1) -> Value:
+    return x - _scaled(like(other, x), alpha)
+
+
+@lowers(aten.rsub, promote="result")
+def rsub(x: Value, other: Any, alpha: Any = 1) -> Value:
+    return sub(like(other, x), x, alpha)
+
+
+@lowers(aten.mul, aten.multiply, promote="result", keep=("other",))
+def mul(x: Value, other: Any) -> Value:
+    x, other = _with_factor(x, other)
+    return x & other if is_bool(x) else x * other
+
+
+@lowers(aten.div, aten.divide, aten.true_divide, promote="result", keep=("other",))
+def div(x: Value, other: Any, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return floor_divide(x, other)
+    x, other = _with_factor(x, other)
+    return trunc(x / other) if rounding_mode and is_float(x) else x / other
+
+
+@lowers(aten.floor_divide, promote="result", keep=("other",))
+def floor_divide(x: Value, other: Any) -> Value:
+    if not is_float(x):
+        fits = type(other) is int and 0 < other <= highest(result_dtype())
+        return x // (other if fits else like(other, x))  # a plain number takes fewer nodes
+    x, other = map(widen, _with_factor(x, other))
+    # x / other may round up to a whole number, so divide what is left after the remainder.
+    rest = op.Mod(x, other, fmod=1)
+    quotient = (x - rest) / other - like(op.Sign(rest) * other < 0, x)
+    whole, plain = op.Floor(quotient), x / other
+    whole = op.Where(op.Abs(quotient) > 0, whole + like(quotient - whole > 0.5, x), plain * 0)
+    return op.Where(op.Equal(other, 0), plain, whole)
+
+
+@lowers(aten.remainder, promote="result")
+def remainder(x: Any, other: Any) -> Value:
+    x, other = cast(x, result_dtype()), cast(other, result_dtype())
+    return x % other
+
+
+@lowers(aten.fmod, promote="result")
+def fmod(x: Value, other: Any) -> Value:
+    other = like(other, x)
+    # ONNX Runtime's fmod takes integers through float64.
+    return op.Mod(x, other, fmod=1) if is_float(x) else x - x / other * other
+
+
+@lowers(aten.pow, aten.float_power, promote="result")
+def power(base: Any, exponent: Any) -> Value:
+    base = cast(base, result_dtype())
+    if is_bool(base):
+        return base | ~truth(exponent)
+    if not is_float(base):
+        return _integer_power(base, exponent)
+    if is_number(exponent, 0.5):  # unlike Pow, NaN at -inf
+        return op.Sqrt(base)
+    if is_number(exponent, -0.5):
+        return op.Reciprocal(op.Sqrt(base))
+    if isinstance(exponent, float) and not exponent.is_integer():
+        base = widen(base)
+    return op.Pow(base, like(exponent, base))
+
+
+@lowers(aten.square, promote="result")
+def square(x: Value) -> Value:
+    return x * x
+
+
+def _integer_power(base: Value, exponent: Any) -> Value:
+    """By repeated squaring, which wraps round as torch does. Pow would go through float64."""
+    if isinstance(exponent, int):
+        factors = []
+        for place in range(exponent.bit_length()):
+            base = base * base if place else base
+            factors += [base] * (exponent >> place & 1)
+        return functools.reduce(op.Mul, factors) if factors else base * 0 + 1
+
+    def step(_: Value, result: Value, factor: Value, left: Value) -> list[Value]:
+        result = op.Where(op.Equal(left % 2, 1), result * factor, result)
+        return [_any_positive(left := left / 2), result, factor * factor, left]
+
+    exponent = cast(like(exponent, base), DataType.INT64)
+    base = cast(base, DataType.INT64)
+    # Under a negative exponent only the bases 1 and -1 give more than 0.
+    start = cast((exponent >= 0) | op.Equal(op.Abs(base), 1), DataType.INT64)
+    left = op.Where(exponent < 0, exponent % 2, exponent)
+    return loop(None, step, [start, base, left], condition=True)[0]
+
+
+def _any_positive(x: Value) -> Value:
+    return op.ReduceMax(x, keepdims=0) > 0
+
+
+@lowers(aten.gcd, promote="result")
+def gcd(a: Value, b: Value) -> Value:
+    def step(_: Value, a: Value, b: Value) -> list[Value]:
+        rest = a % op.Max(b, 1)
+        return [_any_positive(rest), op.Where(b > 0, b, a), rest]
+
+    a, b = (op.Abs(cast(x, DataType.INT64)) for x in (a, b))
+    return loop(None, step, [op.Max(a, b), op.Min(a, b)], condition=True)[0]
+
+
+@lowers(aten.lcm, promote="result")
+def lcm(a: Value, b: Value) -> Value:
+    return op.Abs(a / like(op.Max(gcd(a, b), 1), a) * b)
+
+
+@lowers(aten.addcmul, promote="result")
+@widened
+def addcmul(x: Value, a: Value, b: Value, *, value: Any) -> Value:
+    return x + _scaled(a, value) * b
+
+
+@lowers(aten.addcdiv, promote="result")
+@widened
+def addcdiv(x: Value, a: Value, b: Value, *, value: Any) -> Value:
+    return x + _scaled(a, value) / b
+
+
+@lowers(aten.lerp, promote="result")
+@widened
+def lerp(start: Value, end: Value, weight: Any) -> Value:
+    """From the nearer end, so that the weights 0 and 1 are exact."""
+    span = end - start
+    if isinstance(weight, int | float):
+        return start + span * weight if abs(weight) < 0.5 else end + span * (weight - 1)
+    weight = like(weight, start)
+    near_start = op.Abs(weight) < 0.5
+    return op.Where(near_start, start, end) + span * op.Where(near_start, weight, weight - 1)
+
+
+@lowers(aten.maximum, aten.max.other, promote="result")
+def maximum(a: Value, b: Value) -> Value:
+    return a | b if is_bool(a) else op.Max(a, b)
+
+
+@lowers(aten.minimum, aten.min.other, promote="result")
+def minimum(a: Value, b: Value) -> Value:
+    return a & b if is_bool(a) else op.Min(a, b)
+
+
+def _numbers_first(a: Value, b: Value) -> tuple[Value, Value]:
+    """Each with its NaNs replaced by the other."""
+    if not is_float(a):
+        return a, b
+    return op.Where(op.IsNaN(a), b, a), op.Where(op.IsNaN(b), a, b)
+
+
+@lowers(aten.fmax, promote="result")
+def fmax(a: Value, b: Value) -> Value:
+    return maximum(*_numbers_first(a, b))
+
+
+@lowers(aten.fmin, promote="result")
+def fmin(a: Value, b: Value) -> Value:
+    return minimum(*_numbers_first(a, b))
+
+
+@lowers(aten.clamp, aten.clip, aten.clamp_min, promote="result")
+def clamp(x: Value, low: Any, high: Any = None) -> Value:
+    # Clip ignores a bound that is NaN, and takes the largest finite number for a missing one.
+    if not is_bool(x) and all(isinstance(end, int | float) and end == end for end in (low, high)):
+        return op.Clip(x, like(low, x), like(high, x))
+    x = x if low is None else maximum(x, like(low, x))
+    return x if high is None else minimum(x, like(high, x))
+
+
+@lowers(aten.clamp_max, promote="result")
+def clamp_max(x: Value, high: Any) -> Value:
+    return clamp(x, None, high)
+
+
+@lowers(aten.heaviside)
+def heaviside(x: Value, at_zero: Value) -> Value:
+    if is_bool(x):
+        return x | at_zero
+    return where(op.Equal(x, 0), at_zero, x > 0, dtype_of(x))

@@ -1,0 +1,198 @@
+"""Sums, extremes, moments and norms over axes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers
+from onnxsmith.exporter.operators.support.axis_reductions import (
+    Axes,
+    accumulator,
+    average,
+    axes_of,
+    count_of,
+    count_true,
+    every,
+    extreme,
+    gathered,
+    log_sum_exp,
+    product,
+    reduce,
+    restored,
+    some,
+    total,
+)
+from onnxsmith.exporter.operators.support.common import cast, shape
+from onnxsmith.exporter.operators.support.numerics import (
+    INF,
+    is_bool,
+    is_float,
+    like,
+    truth,
+    where,
+    widened,
+)
+from onnxsmith.ir import DataType, Value
+from onnxsmith.ops import op
+
+
+@lowers(aten.sum, promote="result")
+def sum_(x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return some(x, dim, keepdim) if is_bool(x) else total(x, dim, keepdim)
+
+
+@lowers(aten.mean, promote="result")
+def mean(x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return average(x, dim, keepdim)
+
+
+@lowers(aten.prod, promote="result")
+def prod(x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return product(x, dim, keepdim)
+
+
+@lowers(aten.nansum)
+def nansum(x: Value, dim: Axes, keepdim: bool, *, dtype: DataType | None) -> Value:
+    if is_float(x):
+        return sum_(cast(where(op.IsNaN(x), 0, x), dtype), dim, keepdim)
+    return sum_(cast(x, dtype or DataType.INT64), dim, keepdim)
+
+
+@lowers(aten.nanmean, promote="result")
+@widened
+def nanmean(x: Value, dim: Axes, keepdim: bool, *, dtype: Any) -> Value:
+    return nansum(x, dim, keepdim, dtype=None) / total(like(~op.IsNaN(x), x), dim, keepdim)
+
+
+@lowers(aten.count_nonzero)
+def count_nonzero(x: Value, dim: Axes) -> Value:
+    return count_true(truth(x), dim)
+
+
+@lowers(aten.hash_tensor)
+def hash_tensor(x: Value, dim: Axes, *, keepdim: bool, mode: int) -> Value:
+    """The exclusive or of the elements' 64 bits: each bit is the parity of its count."""
+    bits = op.BitCast(cast(x, DataType.DOUBLE), to=DataType.INT64) if is_float(x) else x
+    places = [*(1 << place for place in range(63)), -(1 << 63)]
+    is_set = truth(op.Unsqueeze(cast(bits, DataType.INT64), [-1]) & places)
+    counts = (
+        count_true(is_set, axes_of(x, dim), keepdim) if shape(x) else cast(is_set, DataType.INT64)
+    )
+    return total(counts % 2 * places, -1)
+
+
+@lowers(aten.any)
+def any_(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return truth(x) if dim == [] else some(x, dim, keepdim)
+
+
+@lowers(aten.all)
+def all_(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return truth(x) if dim == [] else every(x, dim, keepdim)
+
+
+lowers(aten._is_any_true)(some)
+lowers(aten._is_all_true)(every)
+lowers(aten.logsumexp, aten.special_logsumexp, promote="result")(widened(log_sum_exp))
+
+
+@lowers(aten.amax, aten.max.default)
+def amax(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return extreme(x, dim, keepdim)
+
+
+@lowers(aten.amin, aten.min.default)
+def amin(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return extreme(x, dim, keepdim, largest=False)
+
+
+@lowers(aten.aminmax, aten._aminmax)
+def aminmax(x: Value, dim: Axes = None, keepdim: bool = False) -> tuple[Value, Value]:
+    return amin(x, dim, keepdim), amax(x, dim, keepdim)
+
+
+def _position(operator: Any, x: Value, dim: int | None, keepdim: bool) -> Value:
+    """Where the first extreme element is. As in torch, a NaN beats every number."""
+    flat, axis = gathered(cast(x, DataType.UINT8) if is_bool(x) else x, dim)
+    position = operator(flat, axis=axis, keepdims=0)
+    if is_float(x):
+        nans = cast(op.IsNaN(flat), DataType.UINT8)
+        has_nan = truth(op.ReduceMax(nans, [axis], keepdims=0))
+        position = op.Where(has_nan, op.ArgMax(nans, axis=axis, keepdims=0), position)
+    return restored(position, x, dim, keepdim)
+
+
+@lowers(aten.argmax)
+def argmax(x: Value, dim: int | None, keepdim: bool) -> Value:
+    return _position(op.ArgMax, x, dim, keepdim)
+
+
+@lowers(aten.argmin)
+def argmin(x: Value, dim: int | None, keepdim: bool) -> Value:
+    return _position(op.ArgMin, x, dim, keepdim)
+
+
+@lowers(aten.max.dim)
+def max_with_index(x: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    return amax(x, dim, keepdim), argmax(x, dim, keepdim)
+
+
+@lowers(aten.min.dim)
+def min_with_index(x: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    return amin(x, dim, keepdim), argmin(x, dim, keepdim)
+
+
+@widened
+def _variance(x: Value, dim: Axes, correction: Any, keepdim: bool) -> Value:
+    deviation = x - average(x, dim, True)
+    correction = 1 if correction is None else correction
+    if isinstance(correction, int | float) and correction == 0:
+        return average(deviation * deviation, dim, keepdim)
+    freedom = op.Max(like(count_of(x, dim), x) - like(correction, x), 0)
+    return total(deviation * deviation, dim, keepdim) / freedom
+
+
+def _moments(operator: Any, *, root: bool, with_mean: bool) -> None:
+    def moments(x: Value, dim: Axes, correction: Any, keepdim: bool) -> Any:
+        variance = _variance(x, dim, correction, keepdim)
+        spread = op.Sqrt(variance) if root else variance
+        return (spread, average(x, dim, keepdim)) if with_mean else spread
+
+    # The older overloads take `unbiased`, which is a correction of 1 or 0.
+    lowers(operator.correction, operator.dim)(
+        lambda x, dim, unbiased=None, keepdim=False, correction=None: moments(
+            x, dim, correction if unbiased is None else int(unbiased), keepdim
+        )
+    )
+    lowers(operator.default)(lambda x, unbiased: moments(x, None, int(unbiased), False))
+
+
+_moments(aten.var, root=False, with_mean=False)
+_moments(aten.std, root=True, with_mean=False)
+_moments(aten.var_mean, root=False, with_mean=True)
+_moments(aten.std_mean, root=True, with_mean=True)
+
+
+@lowers(aten.linalg_vector_norm, aten.norm, promote="result", keep=("ord", "p"))
+@widened
+def vector_norm(
+    x: Value, order: Any = None, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    order = 2 if order is None else order
+    if not isinstance(order, int | float):
+        raise Unsupported("the order of the norm is not a constant")
+    if order == 2 and shape(x):
+        return like(reduce(op.ReduceL2, accumulator(x, dim), dim, keepdim), x)
+    if order == 0:
+        return total(like(truth(x), x), dim, keepdim)
+    size = op.Abs(x)
+    if order == 1:
+        return total(size, dim, keepdim)
+    if abs(order) == INF:
+        return op.Max(extreme(size, dim, keepdim, largest=order > 0), 0)
+    return total(size ** float(order), dim, keepdim) ** (1 / order)
+
+
+@lowers(aten.dist, promote="result", keep=("p",))
+def dist(a: Value, b: Value, order: Any) -> Value:
+    return vector_norm(a - b, order)

@@ -1,0 +1,158 @@
+"""Calling a lowering: its arguments, type promotion, and the types of its results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxsmith.diagnostics import recorded
+from onnxsmith.exporter.nesting import flatten
+from onnxsmith.exporter.operators import registry
+from onnxsmith.exporter.operators.registry import Lowering, Request, Unsupported
+from onnxsmith.exporter.operators.support.common import cast, dtype_of, rank
+from onnxsmith.exporter.operators.support.complex_value import PART_TYPES, Complex
+from onnxsmith.exporter.tensors import TORCH_TYPES, data_type
+from onnxsmith.exporter.torch_internals import Argument, schema_of, torch
+from onnxsmith.ir import DataType, SymbolicDim, Value
+from onnxsmith.ops import op
+
+PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
+
+
+@dataclass(frozen=True)
+class Number:
+    """A Python float or bool that the graph computes. It promotes as a number, not as a tensor."""
+
+    value: Value
+
+
+@recorded
+def invoke(
+    request: Request,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    custom: dict[Any, Callable[..., Any]],
+) -> list[Value | Complex | Unsupported | None]:
+    """Build the nodes for one call, under the active builder."""
+    token = registry.request.set(request)
+    try:
+        if translation := custom and registry.find(custom, request.operator):
+            kept = {name: value for name, value in kwargs.items() if name not in PLACEMENT}
+            results = translation(*map(_packed, args), **{k: _packed(v) for k, v in kept.items()})
+        else:
+            results = _invoke_own(request, args, kwargs)
+    finally:
+        registry.request.reset(token)
+    results = flatten(results)
+    if len(results) != len(request.dtypes):
+        raise Unsupported(f"its lowering gives {len(results)} results, not {len(request.dtypes)}")
+    return [_result(*pair) for pair in zip(results, request.dtypes)]
+
+
+def has_lowering(operator: Any, custom: dict[Any, Callable[..., Any]]) -> bool:
+    tables: list[dict[Any, Any]] = [custom, registry.LOWERINGS, registry.COMPLEX_LOWERINGS]
+    return any(registry.find(table, operator) for table in tables)
+
+
+def _invoke_own(request: Request, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    is_complex = any(dtype in PART_TYPES for dtype in request.dtypes) or any(
+        isinstance(item, Complex | complex) for item in flatten([args, *kwargs.values()])
+    )
+    table = registry.COMPLEX_LOWERINGS if is_complex else registry.LOWERINGS
+    if (lowering := registry.find(table, request.operator)) is None:
+        raise Unsupported("it has no lowering" + " for complex tensors" * is_complex)
+    formals = schema_of(request.operator).arguments
+    given = [*args, *(kwargs.get(formal.name, formal.default) for formal in formals[len(args) :])]
+    if lowering.promote:
+        given = _promoted(lowering, formals, given, request.dtypes[0])
+    pairs = [(f, _plain(value, f)) for f, value in zip(formals, given) if f.name not in PLACEMENT]
+    return lowering.function(
+        *(value for formal, value in pairs if not formal.keyword_only),
+        **{formal.name: value for formal, value in pairs if formal.keyword_only},
+    )
+
+
+def _promoted(
+    lowering: Lowering, formals: Sequence[Argument], given: list[Any], dtype: DataType | None
+) -> list[Any]:
+    takes_part = [
+        ("Tensor" in formal.type or "number" in formal.type) and formal.name not in lowering.keep
+        for formal in formals
+    ]
+    if lowering.promote == "common":
+        dtype = _common_type(flatten([value for value, part in zip(given, takes_part) if part]))
+
+    def promote(value: Any, is_tensor: bool) -> Any:
+        if isinstance(value, list | tuple):
+            return [promote(item, is_tensor) for item in value]
+        if value is None or not (is_tensor or isinstance(value, Number)):
+            return value
+        return _converted(value.value if isinstance(value, Number) else value, dtype)
+
+    return [
+        promote(value, "Tensor" in formal.type) if part else value
+        for value, formal, part in zip(given, formals, takes_part)
+    ]
+
+
+def _common_type(operands: list[Any]) -> DataType:
+    """Torch's promotion: tensors with axes outrank scalar tensors, which outrank numbers."""
+
+    def stand_in(operand: Any) -> Any:
+        if isinstance(operand, Number):
+            return operand.value.dtype == DataType.BOOL or 0.0
+        if isinstance(operand, Complex):
+            return torch.empty_like(real := stand_in(operand.real), dtype=real.dtype.to_complex())
+        if isinstance(operand, Value):
+            return torch.empty(
+                [0] * rank(operand), dtype=TORCH_TYPES[dtype_of(operand)], device="cpu"
+            )
+        return 0 if isinstance(operand, SymbolicDim) else operand
+
+    def join(a: Any, b: Any) -> Any:
+        axes = max(getattr(a, "ndim", 0), getattr(b, "ndim", 0))
+        return torch.empty([0] * axes, dtype=torch.result_type(a, b), device="cpu")
+
+    stand_ins = [stand_in(operand) for operand in operands if operand is not None]
+    stand_ins.sort(key=lambda item: -getattr(item, "ndim", -1))
+    return data_type(functools.reduce(join, stand_ins).dtype)
+
+
+def _converted(value: Any, dtype: DataType | None) -> Any:
+    if dtype not in PART_TYPES:
+        return value if isinstance(value, Complex) else cast(value, dtype)
+    part = PART_TYPES[dtype]
+    if isinstance(value, Complex | complex):
+        return Complex(cast(value.real, part), cast(value.imag, part))
+    real = cast(value, part)
+    return Complex(real, op.Expand(cast(0, part), op.Shape(real)))
+
+
+def _plain(value: Any, formal: Argument | None = None) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, torch.dtype):
+        return data_type(value)
+    if formal is not None and formal.name == "dtype" and type(value) is int:
+        return data_type({4: torch.int64, 6: torch.float32}[value])  # a default, as torch's enum
+    return value.value if isinstance(value, Number) else value
+
+
+def _packed(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_packed(item) for item in value]
+    return value.pack() if isinstance(value, Complex) else _plain(value)
+
+
+def _result(result: Any, dtype: DataType | None) -> Value | Complex | Unsupported | None:
+    if result is None or dtype is None:
+        return None
+    if isinstance(result, Unsupported):
+        return result
+    if dtype in PART_TYPES and isinstance(result, Value):
+        result = Complex.unpack(result)
+    if isinstance(result, Value) and result.dtype is None:
+        result.dtype = dtype  # an operator without a schema
+    return _converted(result, dtype)

@@ -1,0 +1,107 @@
+"""The LDL factorization of symmetric matrices, with the pivots and storage of LAPACK's sytrf."""
+
+from __future__ import annotations
+
+import math
+
+from onnxsmith.exporter.operators.aten.products import transposed
+from onnxsmith.exporter.operators.linalg.elimination import factor, solved, swap_count
+from onnxsmith.exporter.operators.linalg.matrices import (
+    as_row,
+    batch_of,
+    column,
+    exchange,
+    first_failure,
+    largest,
+    main_diagonal,
+    mirrored,
+    nonzero_or_one,
+    numbering,
+    precise,
+    row,
+    rows_at,
+    sweep,
+)
+from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.support.common import cast, full, rank, shape
+from onnxsmith.exporter.operators.support.numerics import where
+from onnxsmith.ir import DataType, Value
+from onnxsmith.ops import op
+
+_GROWTH = (1 + math.sqrt(17)) / 8  # Bunch and Kaufman's threshold
+
+
+def _reordered(a: Value, order: Value) -> Value:
+    """Symmetric matrices with their rows and their columns in a new order."""
+    return rows_at(transposed(rows_at(a, order)), order)
+
+
+def _pivot(a: Value, k: Value, rows: Value) -> tuple[Value, Value]:
+    """The row to swap in at step k, and whether it makes a block of two with row k."""
+    sizes = op.Abs(column(a, k))
+    own, below = row(sizes, k), where(rows > k, sizes, 0)
+    best, peak = op.ArgMax(below, axis=rank(a) - 2), largest(below, -2)
+    rival = op.Abs(transposed(rows_at(a, best)))
+    rival_peak = largest(where((rows >= k) & ~op.Equal(rows, best), rival, 0), -2)
+    moves = (own < peak * _GROWTH) & (own * rival_peak < peak * peak * _GROWTH)
+    return op.Where(moves, best, k), moves & (rows_at(rival, best) < rival_peak * _GROWTH)
+
+
+@lowers(aten.linalg_ldl_factor_ex)
+def ldl_factor(a: Value, *, hermitian: bool, check_errors: bool = False) -> list[Value]:
+    rows, columns = numbering(a)
+    size = shape(a)[-1]
+
+    def step(k: Value, rest: Value, packed: Value, pivots: Value, is_done: Value) -> list[Value]:
+        """`is_done` marks the matrices where the last step's block covered this column too."""
+        chosen, is_pair = _pivot(rest, k, rows)
+        chosen, is_pair = op.Where(is_done, k, chosen), is_pair & ~is_done
+        last = k + cast(is_pair, DataType.INT64)
+        rest = _reordered(rest, exchange(rows, last, chosen))
+        # The block is [[p, q], [q, r]]. A single pivot gets q = 0 and r = 1.
+        left, right = column(rest, k), where(is_pair, transposed(rows_at(rest, last)), 0)
+        p, q, r = row(left, k), row(right, k), where(is_pair, rows_at(right, last), 1)
+        scale = nonzero_or_one(p * r - q * q)
+        first, second = (left * r - right * q) / scale, (right * p - left * q) / scale
+        block = (columns >= k) & (columns <= last) & ~is_done
+        stored = op.Where(rows > last, op.Where(op.Equal(columns, k), first, second), rest)
+        return [
+            op.Where(is_done, rest, rest - first * transposed(left) - second * transposed(right)),
+            op.Where(block & (rows >= columns), stored, packed),
+            op.Where(block, op.Where(is_pair, -(chosen + 1), chosen + 1), pivots),
+            is_pair,
+        ]
+
+    _, packed, pivots, _ = sweep(
+        size,
+        step,
+        mirrored(precise(a)),
+        full(shape(a), 0, DataType.DOUBLE),
+        full([*batch_of(a), 1, size], 0, DataType.INT64),
+        full([*batch_of(a), 1, 1], False, DataType.BOOL),
+    )
+    pivots = op.Squeeze(pivots, [rank(a) - 2])
+    return [packed, pivots, first_failure(op.Equal(main_diagonal(packed), 0) & (pivots > 0))]
+
+
+lowers(aten.linalg_ldl_factor)(lambda a, hermitian: ldl_factor(a, hermitian=hermitian)[:2])
+
+
+@lowers(aten.linalg_ldl_solve)
+def ldl_solve(packed: Value, pivots: Value, b: Value, *, hermitian: bool) -> Value:
+    """Multiply the factors out again, and solve with the matrix."""
+    rows, columns = numbering(packed)
+    packed, pivots = precise(packed), as_row(cast(pivots, DataType.INT64))
+    in_pair = cast(pivots < 0, DataType.INT64)
+    opens_pair = in_pair * (op.CumSum(in_pair, rank(pivots) - 1) % 2)
+    block_ends = columns + opens_pair
+    swapped = op.Where(in_pair > opens_pair, columns, op.Abs(pivots) - 1)
+    multipliers = where(rows > block_ends, packed, 0)
+
+    def step(k: Value, a: Value) -> list[Value]:
+        a = a + column(multipliers, k) * row(a, k)
+        a = a + column(a, k) * transposed(column(multipliers, k))
+        return [_reordered(a, exchange(rows, column(block_ends, k), column(swapped, k)))]
+
+    blocks = mirrored(where(rows > block_ends, 0, packed))
+    return solved(factor(sweep(swap_count(pivots, b), step, blocks, backward=True)[0]), b)

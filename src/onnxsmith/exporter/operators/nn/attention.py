@@ -1,0 +1,163 @@
+"""Scaled dot-product attention. A query that may attend to no key gives zeros."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from onnxsmith.exporter.operators.aten.products import transposed
+from onnxsmith.exporter.operators.nn.dropout import dropout
+from onnxsmith.exporter.operators.registry import aten, lowers, request, require_at_least
+from onnxsmith.exporter.operators.support.axes import replaced
+from onnxsmith.exporter.operators.support.axis_reductions import log_sum_exp
+from onnxsmith.exporter.operators.support.common import cast, expand, full, rank, reshape, shape
+from onnxsmith.exporter.operators.support.numerics import (
+    INF,
+    finfo,
+    is_bool,
+    is_number,
+    like,
+    where,
+    widen,
+)
+from onnxsmith.ir import DataType, Dim, Value, dims
+from onnxsmith.ops import current_builder, op
+from onnxsmith.optimizer.fusions.common import FUSED_TYPES
+from onnxsmith.optimizer.fusions.masks import above_lowest, is_exact
+
+
+@lowers(aten.scaled_dot_product_attention)
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    dropout_p: Any = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if is_number(dropout_p, 0) and _fits_operator(q, k, v, mask, scale):
+        if mask is not None:
+            mask = bias_of(q, k, mask, is_causal) if is_causal or not is_bool(mask) else mask
+            mask = mask if is_bool(mask) else _with_live_rows(mask)
+            mask = expand(mask, [*shape(mask)[:-2], shape(q)[2], shape(k)[2]])
+        for size in (*shape(q), shape(k)[2]):
+            require_at_least(size, 1, "ONNX Runtime's Attention takes no empty tensor")
+        causal = 1 if is_causal and mask is None else None
+        return op.Attention(q, k, v, mask, is_causal=causal, scale=scale)
+    if enable_gqa:
+        k, v = (repeated_heads(x, shape(q)[-3]) for x in (k, v))
+    weights, live = _weights(q, k, mask, is_causal, scale)
+    result = dropout(weights, dropout_p) @ v
+    return result if live is None else result * live
+
+
+def _with_live_rows(bias: Value) -> Value:
+    """ONNX Runtime gives zeros for a row of the lowest finite number, where torch attends."""
+    if bias.dtype != DataType.FLOAT16 or is_exact(bias):
+        return above_lowest(bias)
+    # Torch adds in float32, where the scores survive. Softmax ignores a shift of the whole row.
+    peak = op.ReduceMax(bias, [-1]) if rank(bias) else bias
+    return bias - op.Max(peak, float(finfo(bias).min))
+
+
+def _fits_operator(q: Value, k: Value, v: Value, mask: Value | None, scale: Any) -> bool:
+    """Attention broadcasts only the mask, reads a scale of 0 as none, and takes its root."""
+    if current_builder().opset_version < 23 or q.dtype not in FUSED_TYPES:
+        return False
+    if not rank(q) == rank(k) == rank(v) == 4 or any(0 in shape(x) for x in (q, k, v)):
+        return False
+    (batch, heads, *_), (k_batch, groups, *_) = shape(q), shape(k)
+    return (
+        (batch, groups) == (k_batch, shape(v)[1])
+        and shape(v)[0] == batch
+        and dims.divide_exactly(heads, groups) is not None
+        and (mask is None or mask.dtype in (DataType.BOOL, q.dtype))
+        and (scale is None or (isinstance(scale, float) and scale > 0))
+    )
+
+
+def repeated_heads(x: Value, heads: Dim) -> Value:
+    """Keys or values with each head repeated for the query heads that share it."""
+    if (groups := shape(x)[-3]) in (heads, 1):
+        return x
+    copies = op.Expand(op.Unsqueeze(x, [rank(x) - 2]), [heads // groups, 1, 1])
+    return reshape(copies, replaced(shape(x), rank(x) - 3, heads))
+
+
+def bias_of(q: Value, k: Value, mask: Value | None, is_causal: bool) -> Value:
+    """What is added to the scores. It reads only sizes of `q` and `k`, so layers share it."""
+    if mask is not None:
+        mask = where(mask, 0, -INF, q.dtype) if is_bool(mask) else like(mask, q)
+        if not is_causal:
+            return mask
+    future = op.Trilu(full([shape(q)[-2], shape(k)[-2]], -INF, q.dtype), 1)
+    return future if mask is None else mask + future
+
+
+def scores_of(q: Value, k: Value, scale: Any) -> Value:
+    if scale is None and isinstance(width := shape(q)[-1], int):
+        scale = 1 / math.sqrt(width or 1)
+    elif scale is None:
+        scale = op.Reciprocal(op.Sqrt(cast(dims.maximum(width, 1), DataType.DOUBLE)))
+    # Scaling the queries keeps half-precision products in range.
+    return (q if is_number(scale, 1) else q * like(scale, q)) @ transposed(k)
+
+
+def _weights(
+    q: Value, k: Value, mask: Value | None, is_causal: bool, scale: Any
+) -> tuple[Value, Value | None]:
+    """The attention weights, and a factor that is 0 for the queries whose weights are void."""
+    scores, live = scores_of(q, k, scale), None
+    if mask is not None:
+        bias = bias_of(q, k, mask, is_causal)
+        dead = op.Equal(op.ReduceMax(bias, [-1]) if rank(bias) else bias, -INF)
+        scores, live = scores + where(dead, 0, bias), where(dead, 0, 1, q.dtype)
+    elif is_causal:
+        scores = scores + bias_of(q, k, None, True)
+    return op.Softmax(scores, axis=-1), live
+
+
+@lowers(aten._scaled_dot_product_attention_math)
+def attention_with_weights(
+    q: Value, k: Value, v: Value, mask: Value | None, *settings: Any, scale: Any, enable_gqa: bool
+) -> Sequence[Value]:
+    dropout_p, is_causal, kept = settings
+    if enable_gqa:
+        k, v = (repeated_heads(x, shape(q)[-3]) for x in (k, v))
+    weights, live = _weights(q, k, mask, is_causal, scale)
+    weights = weights if live is None else weights * live
+    if kept is None:
+        weights = dropout(weights, dropout_p)
+    elif dropout_p:
+        return (weights := weights * like(kept, weights)) @ v / (1 - dropout_p), weights
+    return weights @ v, weights
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu)
+def flash_attention_for_cpu(
+    q: Value, k: Value, v: Value, dropout_p: Any, is_causal: bool, *, attn_mask: Any, scale: Any
+) -> Sequence[Value]:
+    result = attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True)
+    q, k = widen(q), widen(repeated_heads(k, shape(q)[-3]))
+    scores = scores_of(q, k, scale)
+    if attn_mask is not None or is_causal:
+        scores = scores + bias_of(q, k, attn_mask, is_causal)
+    totals = log_sum_exp(scores, -1)
+    return result, where(op.Equal(totals, -INF), 0, totals)
+
+
+@lowers(aten._scaled_dot_product_flash_attention.default)
+def flash_attention(q: Value, k: Value, v: Value, *settings: Any, scale: Any) -> Sequence[Any]:
+    result = attention(q, k, v, None, *settings[:2], scale=scale, enable_gqa=True)
+    return result, *[None] * 8  # the rest serves the backward pass
+
+
+@lowers(aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention)
+def efficient_attention(q: Value, k: Value, v: Value, *settings: Any, scale: Any) -> Sequence[Any]:
+    mask, _, dropout_p, is_causal = settings[:4]
+    result = attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=True)
+    return result, *[None] * (len(request.get().dtypes) - 1)

@@ -1,0 +1,140 @@
+"""Convolutions, and the patches that they slide over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onnxsmith.exporter.operators.aten.padding import pad_constant
+from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.support.axes import permuted, positions, unsqueezed
+from onnxsmith.exporter.operators.support.common import rank, reshape, shape
+from onnxsmith.ir import Dim, Value, dims
+from onnxsmith.ops import op
+
+Sizes = Sequence[Dim]
+
+
+def per_axis(given: Dim | Sizes, count: int) -> list[Dim]:
+    """Torch lets one number stand for every spatial axis."""
+    listed = list(given) if isinstance(given, Sequence) else [given]
+    return listed * count if len(listed) == 1 else listed
+
+
+def is_static(*lists: Sizes) -> bool:
+    return all(isinstance(size, int) for sizes in lists for size in sizes)
+
+
+def attribute(sizes: Sizes, default: int | None = None) -> list[int] | None:
+    """Sizes for an attribute, which is left out if all have the default."""
+    return None if all(size == default for size in sizes) else list(map(dims.static, sizes))
+
+
+def batched(x: Value, count: int, build: Callable[[Value], Value]) -> Value:
+    """Build on a batch of `count` spatial axes, where torch also takes a single sample."""
+    return build(x) if rank(x) == count + 2 else op.Squeeze(build(op.Unsqueeze(x, [0])), [0])
+
+
+def padded(x: Value, before: Sizes, after: Sizes) -> Value:
+    """`x` with zeros around its last axes. A negative amount crops."""
+    return pad_constant(x, [n for pair in zip(before[::-1], after[::-1]) for n in pair], 0)
+
+
+@lowers(aten.conv1d, aten.conv2d, aten.conv3d, aten._convolution_mode, promote="result")
+def conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: Dim,
+) -> Value:
+    kernel = shape(weight)[2:]
+    stride, dilation = per_axis(stride, len(kernel)), per_axis(dilation, len(kernel))
+    if padding == "same":
+        reach = [(size - 1) * step for size, step in zip(kernel, dilation)]
+        before, after = [n // 2 for n in reach], [n - n // 2 for n in reach]
+    else:
+        before = after = per_axis(0 if isinstance(padding, str) else padding, len(kernel))
+    if not is_static(before, after):
+        x, before, after = padded(x, before, after), [], []
+    settings = _settings(kernel, stride, before + after, dilation, groups)
+    return batched(x, len(kernel), lambda x: op.Conv(x, weight, bias, **settings))
+
+
+def _settings(
+    kernel: Sizes, stride: Sizes, pads: Sizes, dilation: Sizes, groups: Dim
+) -> dict[str, Any]:
+    return {
+        "kernel_shape": list(kernel) if is_static(kernel) else None,
+        "strides": attribute(stride),
+        "pads": attribute(pads),
+        "dilations": attribute(dilation),
+        "group": dims.static(groups),
+    }
+
+
+@lowers(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d, promote="result")
+def conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes,
+    extra: Sizes,
+    groups: Dim,
+    dilation: Sizes,
+) -> Value:
+    count = rank(weight) - 2
+    stride, padding, extra, dilation = (
+        per_axis(sizes, count) for sizes in (stride, padding, extra, dilation)
+    )
+    if is_static(padding, extra) and all(n < step for n, step in zip(extra, stride)):
+        settings = _settings(shape(weight)[2:], stride, padding * 2, dilation, groups)
+        settings["output_padding"] = attribute(extra, 0)
+        return batched(x, count, lambda x: op.ConvTranspose(x, weight, bias, **settings))
+    whole = conv_transpose(x, weight, None, stride, [0], [0], groups, dilation)
+    result = padded(whole, [-n for n in padding], [e - n for e, n in zip(extra, padding)])
+    return result if bias is None else result + unsqueezed(bias, range(1, count + 1))
+
+
+@lowers(aten.convolution, aten._convolution, promote="result")
+def convolution(x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
+    stride, padding, dilation, transposed, extra, groups = settings[:6]
+    if transposed:
+        return conv_transpose(x, weight, bias, stride, padding, extra, groups, dilation)
+    return conv(x, weight, bias, stride, padding, dilation, groups)
+
+
+@lowers(aten.conv_tbc)
+def conv_time_first(x: Value, weight: Value, bias: Value, pad: Dim) -> Value:
+    result = conv(permuted(x, [1, 2, 0]), permuted(weight, [2, 1, 0]), bias, [1], [pad], [1], 1)
+    return permuted(result, [2, 0, 1])
+
+
+@lowers(aten.im2col)
+def im2col(x: Value, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Value:
+    *batch, channels, _, _ = shape(x)
+    kernel, dilation, padding, stride = (
+        per_axis(n, 2) for n in (kernel, dilation, padding, stride)
+    )
+    x, counts = padded(x, padding, padding), []
+    for axis, size, gap, step in zip((len(batch) + 1, len(batch) + 3), kernel, dilation, stride):
+        counts.append(count := (shape(x)[axis] - (size - 1) * gap - 1) // step + 1)
+        x = op.Gather(x, positions(size, 1) * gap + positions(count) * step, axis=axis)
+    *front, down, rows, across, columns = range(rank(x))
+    patches = permuted(x, [*front, down, across, rows, columns])
+    return reshape(patches, [*batch, channels * dims.product(kernel), dims.product(counts)])
+
+
+@lowers(aten.col2im)
+def col2im(
+    x: Value, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+) -> Value:
+    settings: dict[str, Any] = {
+        "dilations": attribute(per_axis(dilation, 2)),
+        "pads": attribute(per_axis(padding, 2) * 2),
+        "strides": attribute(per_axis(stride, 2)),
+    }
+    return batched(x, 1, lambda x: op.Col2Im(x, per_axis(size, 2), per_axis(kernel, 2), **settings))

@@ -1,0 +1,67 @@
+"""torchvision's operators on boxes and regions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxsmith.exporter.operators.registry import Unsupported, lowers
+from onnxsmith.exporter.operators.support.axes import joined, sized, unsqueezed, window
+from onnxsmith.exporter.operators.support.common import cast, shape
+from onnxsmith.ir import DataType, Dim, Value, dims
+from onnxsmith.ops import op
+
+
+@lowers("torchvision::nms")
+def nms(boxes: Value, scores: Value, threshold: Any) -> Value:
+    if isinstance(threshold, float) and threshold < 0:
+        raise Unsupported("its threshold is negative")
+    # A box that is inside out overlaps nothing, where ONNX would turn it the right way.
+    starts, ends = window(boxes, 1, 0, 2), window(boxes, 1, 2, 2)
+    boxes = joined([starts, op.Max(starts, ends)], 1)
+    kept = op.NonMaxSuppression(
+        unsqueezed(cast(boxes, DataType.FLOAT), [0]),
+        unsqueezed(cast(scores, DataType.FLOAT), [0, 1]),
+        [shape(scores)[0]],
+        op.Min(unsqueezed(cast(threshold, DataType.FLOAT), [0]), 1),
+    )
+    return op.Gather(kept, 2, axis=1)
+
+
+@lowers("torchvision::roi_align")
+def roi_align(
+    x: Value, regions: Value, scale: float, height: Dim, width: Dim, samples: int, aligned: bool
+) -> Value:
+    return op.RoiAlign(
+        x,
+        window(regions, 1, 1, 4),
+        cast(op.Gather(regions, 0, axis=1), DataType.INT64),
+        coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
+        output_height=dims.static(height),
+        output_width=dims.static(width),
+        sampling_ratio=max(samples, 0),
+        spatial_scale=scale,
+    )
+
+
+@lowers("torchvision::roi_pool")
+def roi_pool(x: Value, regions: Value, scale: float, height: Dim, width: Dim) -> tuple[Value, None]:
+    sizes = [dims.static(height), dims.static(width)]
+    pooled = op.MaxRoiPool(x, regions, pooled_shape=sizes, spatial_scale=scale)
+    return sized(pooled, [shape(regions)[0], shape(x)[1], *sizes]), None
+
+
+@lowers("torchvision::deform_conv2d")
+def deform_conv2d(
+    x: Value, weight: Value, offset: Value, mask: Value, bias: Value, *settings: Any
+) -> Value:
+    *geometry, groups, offset_groups, use_mask = settings
+    geometry = list(map(dims.static, geometry))
+    convolved = op.DeformConv(
+        *(x, weight, offset, bias, mask if use_mask else None),
+        strides=geometry[:2],
+        pads=geometry[2:4] * 2,
+        dilations=geometry[4:],
+        group=dims.static(groups),
+        offset_group=dims.static(offset_groups),
+    )
+    return sized(convolved, [shape(x)[0], shape(weight)[0], *shape(offset)[2:]])

@@ -1,0 +1,42 @@
+"""Dropout. While it drops nothing, it returns the very tensor that it was given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnxsmith.exporter.operators.registry import aten, decomposes, lowers
+from onnxsmith.exporter.operators.support.common import cast, full, shape
+from onnxsmith.exporter.operators.support.numerics import is_number
+from onnxsmith.ir import DataType, Value
+from onnxsmith.ops import op
+
+
+@decomposes(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+@decomposes(aten.dropout_, aten.feature_dropout_, aten.alpha_dropout_, aten.feature_alpha_dropout_)
+def idle_dropout(x: Any, p: float, train: bool) -> Any:
+    return NotImplemented if train and p else x
+
+
+@lowers(aten.native_dropout)
+def dropout_with_mask(x: Value, p: Any, train: bool | None) -> Sequence[Value]:
+    if train is False:
+        return x, full(shape(x), True, DataType.BOOL)
+    if is_number(p, 1):  # ONNX takes only a ratio below 1
+        return x * 0, full(shape(x), False, DataType.BOOL)
+    return op.Dropout(x, cast(p, DataType.FLOAT), True, _outputs=2)
+
+
+@lowers(aten.dropout)
+def dropout(x: Value, p: Any, train: bool = True) -> Value:
+    return dropout_with_mask(x, p, train)[0] if train and not is_number(p, 0) else x
+
+
+@lowers(aten.alpha_dropout)
+def alpha_dropout(x: Value, p: float, train: bool) -> Value:
+    """Dropped elements take SELU's lowest value; then mean and variance are restored."""
+    if p == 1:
+        return x * 0
+    lowest = -1.7580993408473766
+    kept = op.Where(dropout_with_mask(x, p, train)[1], x, lowest)
+    return (kept - lowest * p) * ((1 - p) * (1 + p * lowest**2)) ** -0.5

@@ -1,0 +1,218 @@
+"""Interpolation and grid sampling. Where Resize would differ from torch, taps are gathered."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxsmith.exporter.operators.registry import Unsupported, aten, decomposes, lowers
+from onnxsmith.exporter.operators.support.axes import positions, replaced, sized, unsqueezed
+from onnxsmith.exporter.operators.support.common import cast, dtype_of, rank, shape
+from onnxsmith.exporter.operators.support.numerics import is_float, like, where, widen
+from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.ir import DataType, Dim, Value, dims
+from onnxsmith.ops import op
+
+INT64, FLOAT, DOUBLE = DataType.INT64, DataType.FLOAT, DataType.DOUBLE
+_REACH = {"linear": 1, "cubic": 2, "lanczos": 3}
+
+# For the mode, the antialias flag and the number of spatial axes of `interpolate`.
+OPERATORS = {
+    **{("nearest", False, n): f"upsample_nearest{n}d" for n in (1, 2, 3)},
+    **{("nearest-exact", False, n): f"_upsample_nearest_exact{n}d" for n in (1, 2, 3)},
+    ("linear", False, 1): "upsample_linear1d",
+    ("bilinear", False, 2): "upsample_bilinear2d",
+    ("trilinear", False, 3): "upsample_trilinear3d",
+    ("bicubic", False, 2): "upsample_bicubic2d",
+    ("bilinear", True, 2): "_upsample_bilinear2d_aa",
+    ("bicubic", True, 2): "_upsample_bicubic2d_aa",
+    ("lanczos", True, 2): "_upsample_lanczos2d_aa",
+}
+
+
+class _Axis(NamedTuple):
+    position: int
+    size: Dim
+    length: Dim  # of the result
+    factor: Any  # a float or a value if the caller gave one, which then spaces the samples
+
+    @property
+    def exact_factor(self) -> float | None:
+        """The number by which the size is multiplied, if that is known and leaves no remainder."""
+        if self.factor is None:
+            whole = dims.divide_exactly(self.length, self.size)
+            return float(whole) if isinstance(whole, int) else None
+        if isinstance(self.factor, Value):
+            return None
+        top, bottom = float(self.factor).as_integer_ratio()
+        return float(self.factor) if self.size * top == self.length * bottom else None
+
+    def step(self, dtype: DataType | None, corners: bool = False) -> Value:
+        """The distance between samples, rounded as torch rounds it."""
+        if corners:
+            span = (self.size - 1) * dims.minimum(self.length - 1, 1)
+            return cast(span, dtype) / cast(dims.maximum(self.length - 1, 1), dtype)
+        if self.factor is None:
+            return cast(self.size, dtype) / cast(self.length, dtype)
+        return cast(1 / self.factor, dtype)
+
+    def kept(self, times: int = 1) -> Value:
+        return op.Equal(cast(self.length - self.size * times, INT64), 0)
+
+
+def _axes(x: Value, lengths: Sequence[Dim], factors: Sequence[Any]) -> list[_Axis]:
+    return list(map(_Axis, range(2, rank(x)), shape(x)[2:], lengths, factors))
+
+
+def _resized(x: Value, axes: Sequence[_Axis], factors: Sequence[Any], **attributes: Any) -> Value:
+    lengths = [axis.length for axis in axes]
+    if None in factors:
+        result = op.Resize(x, None, None, lengths, axes=list(range(2, rank(x))), **attributes)
+    else:
+        result = op.Resize(x, None, [1.0, 1.0, *factors], **attributes)
+    return sized(result, [*shape(x)[:2], *lengths])
+
+
+def nearest(offset: float, x: Value, lengths: Sequence[Dim], *given: Any) -> Value:
+    axes = _axes(x, lengths, given)
+    factors = [axis.exact_factor for axis in axes]
+    # Torch multiplies by a float32 reciprocal. If that is too small, samples slip by one.
+    if all(f and f.is_integer() and float(np.float32(1 / f)) * f >= 1 for f in factors):
+        rounding = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return _resized(x, axes, factors, mode="nearest", **rounding)
+    for axis in reversed(axes):
+        if axis.exact_factor == 1:
+            continue
+        targets = positions(axis.length)
+        spots = cast(targets, FLOAT) + offset if offset else cast(targets, FLOAT)
+        places = op.Min(cast(spots * axis.step(FLOAT), INT64), axis.size - 1)
+        if axis.factor is not None and not offset and len(axes) == 2:
+            # For small images, torch ignores a factor that leaves a size as it is, or doubles it.
+            small = cast(sum(lengths), INT64) <= 128
+            for times in (1, 2):
+                places = op.Where(small & axis.kept(times), targets / times, places)
+        x = op.Gather(x, places, axis=axis.position)
+    return x
+
+
+def _resize_factor(axis: _Axis) -> float | None:
+    """The factor with which Resize finds torch's size and samples, if there is one."""
+    if (exact := axis.exact_factor) is not None or not isinstance(axis.factor, float):
+        return exact
+    if isinstance(axis.size, int):
+        agrees = int(np.float32(axis.size) * np.float32(axis.factor)) == axis.length != axis.size
+    else:
+        agrees = (axis.factor * 256).is_integer() and not 1 < axis.factor < 2
+    return axis.factor if agrees else None
+
+
+def smooth(
+    kernel: str, antialias: bool, x: Value, lengths: Sequence[Dim], corners: bool, *given: Any
+) -> Value:
+    if not is_float(x):
+        raise Unsupported("it blends integers")
+    axes = _axes(x, lengths, [None] * len(lengths) if corners else given)
+    factors = [_resize_factor(axis) for axis in axes]
+    by_sizes = all(axis.factor is None or axis.exact_factor for axis in axes)
+    if not antialias and x.dtype != DOUBLE and (by_sizes or None not in factors):
+        spacing = "align_corners" if corners else "half_pixel"
+        return _resized(x, axes, factors, mode=kernel, coordinate_transformation_mode=spacing)
+    x = widen(x)
+    for axis in reversed(axes):
+        if axis.exact_factor != 1:
+            taps = _smoothing_taps if antialias else _taps
+            places, weights = taps(kernel, axis, axis.step(x.dtype, corners), corners)
+            weights = unsqueezed(weights, range(2, rank(x) - axis.position + 1))
+            blended = op.Gather(x, places, axis=axis.position) * weights
+            result = op.ReduceSum(blended, [axis.position + 1], keepdims=0)
+            x = sized(result, replaced(shape(x), axis.position, axis.length))
+    return x
+
+
+def _weight(kernel: str, distance: Value, sharpness: float) -> Value:
+    distance = op.Abs(distance)
+    if kernel == "linear":
+        return op.Relu(1 - distance)
+    if kernel == "cubic":
+        near = ((sharpness + 2) * distance - (sharpness + 3)) * distance * distance + 1
+        far = (((distance - 5) * distance + 8) * distance - 4) * sharpness
+        inside = op.Where(distance < 1, near, far)
+    else:
+        angle = op.Max(distance, 1e-10) * math.pi
+        inside = op.Sin(angle) / angle * (op.Sin(angle / 3) / (angle / 3))
+    return where(distance < _REACH[kernel], inside, 0)
+
+
+def _taps(kernel: str, axis: _Axis, step: Value, corners: bool) -> tuple[Value, Value]:
+    """For each sample, a row of the places that it blends and a row of their weights."""
+    targets = like(positions(axis.length, 1), step)
+    spots = targets * step if corners else (targets + 0.5) * step - 0.5
+    if kernel == "linear":
+        spots = op.Where(axis.kept(), targets, op.Relu(spots))
+    around = op.Floor(spots) + [float(n + 1) for n in range(-_REACH[kernel], _REACH[kernel])]
+    return op.Clip(cast(around, INT64), 0, axis.size - 1), _weight(kernel, around - spots, -0.75)
+
+
+def _smoothing_taps(kernel: str, axis: _Axis, step: Value, corners: bool) -> tuple[Value, Value]:
+    """As `_taps`, with a kernel that widens with the step and ends at the border."""
+    step = where(axis.kept(), 1, step)
+    stretch = op.Max(step, 1)
+    reach = stretch * _REACH[kernel]
+    centers = (like(positions(axis.length, 1), step) + 0.5) * step
+    first = op.Max(cast(centers - reach + 0.5, INT64), 0)
+    last = op.Min(cast(centers + reach + 0.5, INT64), axis.size) - 1
+    around = first + op.Range(0, cast(op.Ceil(reach), INT64) * 2 + 1, 1)
+    weights = _weight(kernel, (like(around, step) - centers + 0.5) / stretch, -0.5)
+    weights = where(around <= last, weights, 0)
+    totals = op.ReduceSum(weights, [1])
+    return op.Min(around, last), weights / where(op.Equal(totals, 0), 1, totals)
+
+
+def scaled_sizes(x: Any, factors: Sequence[Any]) -> list[Any]:
+    return [torch.sym_int(size * factor) for size, factor in zip(x.shape[2:], factors)]
+
+
+def _with_sizes(operator: Any, x: Any, sizes: Any, *settings: Any) -> Any:
+    *corners, factors = settings
+    return operator(x, sizes or scaled_sizes(x, factors), *corners, *factors or ())
+
+
+for (_mode, _antialias, _), _name in OPERATORS.items():
+    if (_operator := getattr(aten, _name, None)) is None:
+        continue
+    decomposes(_operator.vec)(functools.partial(_with_sizes, _operator.default))
+    if _kernel := next((kernel for kernel in _REACH if _mode.endswith(kernel)), None):
+        lowers(_operator.default)(functools.partial(smooth, _kernel, _antialias))
+    else:
+        lowers(_operator.default)(functools.partial(nearest, 0.5 * (_mode != "nearest")))
+
+
+@lowers(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d, promote="result")
+def grid_sample(x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
+    if (mode, padding) == (1, 2):  # ONNX Runtime rounds before it reflects, so ties would differ
+        turns = op.Floor((grid - 1) / 4)
+        grid, padding = op.Where(op.Abs(grid) <= 1, grid, op.Abs(grid - 3 - turns * 4) - 1), 1
+    return op.GridSample(
+        x,
+        grid,
+        mode=("linear", "nearest", "cubic")[mode],
+        padding_mode=("zeros", "border", "reflection")[padding],
+        align_corners=int(corners),
+    )
+
+
+@lowers(aten.affine_grid_generator)
+def affine_grid(theta: Value, sizes: Sequence[Dim], corners: bool) -> Value:
+    """AffineGrid is recent, and puts the one point of an axis of size 1 at its end."""
+    theta, space = widen(theta), sizes[2:]
+    columns = unsqueezed(theta, range(1, len(space) + 1))
+    grid = op.Gather(columns, len(space), axis=-1)
+    for column, size in enumerate(reversed(space)):
+        offsets = cast(positions(size, column + 1) * 2 - (size - 1), dtype_of(theta))
+        spots = offsets / like(dims.maximum(size - 1, 1) if corners else size, offsets)
+        grid = grid + spots * op.Gather(columns, column, axis=-1)
+    return grid

@@ -1,0 +1,147 @@
+"""The gamma function's family. Formulas are cited by their numbers in NIST's DLMF."""
+
+from __future__ import annotations
+
+import math
+
+from onnxsmith.exporter.operators.registry import aten, decomposes, lowers
+from onnxsmith.exporter.operators.special.approximation import in_double
+from onnxsmith.exporter.operators.special.gaussian import erfc
+from onnxsmith.exporter.operators.special.trigonometry import sin_pi
+from onnxsmith.exporter.operators.support.axis_reductions import some
+from onnxsmith.exporter.operators.support.common import cast, expand, shape
+from onnxsmith.exporter.operators.support.numerics import INF, NAN, like, polynomial, where
+from onnxsmith.ir import DataType, Value
+from onnxsmith.ops import loop, op
+
+# The Bernoulli numbers by their index.
+_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
+_FAR = 10  # from here on, series in those numbers are as exact as float64
+_LARGE_SHAPE = 1e5  # beyond this, the incomplete gamma's iterations would be too many
+
+
+def _is_pole(x: Value) -> Value:
+    return (x <= 0) & op.Equal(op.Floor(x), x)
+
+
+def _positive_lgamma(x: Value) -> Value:
+    """Stirling's series (5.11.1), after stepping a small argument up."""
+    near = x < _FAR
+    z = op.Where(near, x + _FAR, x)
+    series = polynomial(1 / (z * z), [b / (n * (n - 1)) for n, b in _BERNOULLI.items()]) / z
+    stirling = (z - 0.5) * (op.Log(z) - 1) + series + (math.log(2 * math.pi) - 1) / 2
+    steps = pair = x * (x + (_FAR - 1))
+    for k in range(1, _FAR // 2):
+        steps = steps * (pair + k * (_FAR - 1 - k))  # (x + k) * (x + 9 - k)
+    result = stirling - where(near, op.Log(steps), 0)
+    return where(op.Equal(x, 1) | op.Equal(x, 2), 0, result)
+
+
+@in_double(aten.lgamma, aten.special_gammaln)
+def lgamma(x: Value) -> Value:
+    direct = _positive_lgamma(op.Abs(x))
+    reflected = math.log(math.pi) - op.Log(op.Abs(sin_pi(x))) - op.Log(-x) - direct
+    return where(_is_pole(x), INF, op.Where(x < 0, reflected, direct))
+
+
+@lowers(aten.mvlgamma, aten.special_multigammaln, promote="result")
+def mvlgamma(x: Value, p: int) -> Value:
+    terms = lgamma(op.Unsqueeze(cast(x, DataType.DOUBLE), [-1]) - [k / 2 for k in range(p)])
+    return op.ReduceSum(terms, [-1], keepdims=0) + p * (p - 1) / 4 * math.log(math.pi)
+
+
+@in_double(aten.digamma, aten.special_digamma, aten.special_psi)
+def digamma(x: Value) -> Value:
+    """The asymptotic series (5.11.2) after stepping up, and reflection (5.5.4)."""
+    positive = op.Where(x < 0, 1 - x, x)
+    z = positive + _FAR
+    series = polynomial(1 / (z * z), [0, *(b / n for n, b in _BERNOULLI.items())])
+    steps = op.Sum(1 / positive, *(1 / (positive + k) for k in range(1, _FAR)))
+    direct = op.Log(z) - 0.5 / z - series - steps
+    turn = (x - op.Round(x)) * math.pi
+    reflected = where(_is_pole(x), NAN, direct - math.pi * op.Cos(turn) / op.Sin(turn))
+    return op.Where(x < 0, reflected, direct)
+
+
+@in_double(aten.special_zeta)
+def zeta(s: Value, q: Value) -> Value:
+    """Hurwitz's zeta: terms one by one until q is large, then Euler and Maclaurin's sum."""
+    undefined = (s < 1) | ((q <= 0) & ~_is_pole(q) & ~op.Equal(op.Floor(s), s))
+    infinite = op.Equal(s, 1) | _is_pole(q)
+    start = where(undefined | infinite, 1, q)
+
+    def step(index: Value, total: Value, a: Value) -> list[Value]:
+        return [(index < _FAR) | some(a < _FAR), total + op.Pow(a, -s), a + 1]
+
+    zeros = expand(like(0, q), shape(start))
+    total, a = loop(None, step, [zeros, start], condition=True)
+    rising, tail = s / a, a / (s - 1) + 0.5
+    for n, bernoulli in _BERNOULLI.items():
+        tail = tail + rising * (bernoulli / math.factorial(n))
+        rising = rising * (s + (n - 1)) * (s + n) / (a * a)
+    power = op.Pow(a, -s)
+    total = total + where(op.Equal(power, 0) & (op.Abs(total) > 0), 0, power * tail)
+    return where(undefined, NAN, where(infinite, INF, total))
+
+
+@lowers(aten.polygamma, aten.special_polygamma, promote="result")
+def polygamma(n: int, x: Value) -> Value:
+    x = cast(x, DataType.DOUBLE)
+    if n == 0:
+        return digamma(x)
+    if n == 1:
+        direct = where(op.IsInf(x), 0, zeta(like(2, x), op.Where(x < 0, 1 - x, x)))
+        return op.Where(x < 0, (math.pi / sin_pi(x)) ** 2 - direct, direct)
+    factorial = float(math.factorial(n)) if n <= 170 else INF
+    return zeta(like(n + 1, x), x) * (factorial if n % 2 else -factorial)
+
+
+# Its arguments come in another order than polygamma's, so the tracer cannot pair the two.
+decomposes(aten.polygamma_)(lambda x, n: x.copy_(x.polygamma(n)))
+
+
+def _iterated_tail(a: Value, x: Value) -> tuple[Value, Value]:
+    """Whether the lower tail is the one found, by its series (8.7.1), and the tail.
+
+    The upper one comes from Legendre's continued fraction, by Lentz's method.
+    """
+    is_lower = x < a + 1
+
+    def step(index: Value, total: Value, term: Value, c: Value, d: Value) -> list[Value]:
+        k = like(index + 1, x)
+        term = term * x / (a + k)
+        numerator, denominator = k * (a - k), x - a + (2 * k + 1)
+        c, d = denominator + numerator / c, 1 / (denominator + numerator * d)
+        updated = op.Where(is_lower, total + term, total * c * d)
+        return [some(op.Abs(updated - total) > total * 1e-15), updated, term, c, d]
+
+    ones = expand(like(1, x), shape(is_lower))
+    first = 1 / (x - a + 1)
+    starts = [op.Where(is_lower, ones / a, first), ones / a, ones * INF, first]
+    total = loop(10_000, step, starts, condition=True)[0]
+    return is_lower, total * op.Exp(a * op.Log(x) - x - _positive_lgamma(a))
+
+
+def _uniform_tail(a: Value, x: Value, sign: int) -> Value:
+    """Temme's expansion for large a (8.12.3), to its first correction."""
+    excess = (x - a) / a
+    eta = op.Sign(excess) * op.Sqrt(op.Relu(2 * (excess - op.Log1p(excess))))
+    factor = polynomial(op.Clip(eta, -1, 1), [-1 / 3, 1 / 12, -2 / 135, 1 / 864])
+    correction = op.Exp(a * eta * eta / -2) / op.Sqrt(a * (2 * math.pi)) * factor
+    return erfc(eta * op.Sqrt(a / 2) * sign) / 2 + correction * sign
+
+
+def _incomplete(a: Value, x: Value, *, upper: bool) -> Value:
+    large = a > _LARGE_SHAPE
+    is_lower, tail = _iterated_tail(where(large, 1, a), x)
+    result = op.Where(~is_lower if upper else is_lower, tail, 1 - tail)
+    result = op.Where(large, _uniform_tail(a, x, 1 if upper else -1), result)
+    all_below, all_above = op.Equal(a, 0) | op.IsInf(x), op.Equal(x, 0) | op.IsInf(a)
+    result = where(all_below | all_above, all_above if upper else all_below, result, result.dtype)
+    return where(
+        (a < 0) | (x < 0) | (op.IsInf(a) & op.IsInf(x)) | (op.Equal(a, 0) & ~(x > 0)), NAN, result
+    )
+
+
+in_double(aten.igamma, aten.special_gammainc)(lambda a, x: _incomplete(a, x, upper=False))
+in_double(aten.igammac, aten.special_gammaincc)(lambda a, x: _incomplete(a, x, upper=True))

@@ -1,0 +1,84 @@
+"""The circular and hyperbolic functions for which ONNX Runtime has only float32 kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.special.approximation import Fit, in_double
+from onnxsmith.exporter.operators.support.numerics import sign_bit, where, widened, with_sign
+from onnxsmith.ir import DataType, Value
+from onnxsmith.ops import op
+
+Unary = Callable[[Value], Value]
+
+_ATAN = Fit(lambda square: square.sqrt().atan() / square.sqrt(), 0, 1)
+_HUGE = 1e9  # beyond this, x * x + 1 is x * x
+
+
+def _either(single: Unary, double: Unary, *operators: Any) -> Unary:
+    @lowers(*operators, promote="result")
+    def function(x: Value) -> Value:
+        return double(x) if x.dtype == DataType.DOUBLE else single(x)
+
+    return function
+
+
+def _atan(x: Value) -> Value:
+    size = op.Abs(x)
+    ratio = op.Min(size, 1 / size)
+    angle = ratio * _ATAN(ratio * ratio)
+    return with_sign(op.Where(size > 1, math.pi / 2 - angle, angle), x)
+
+
+def _acos(x: Value) -> Value:
+    return 2 * _atan(op.Sqrt(1 - x) / op.Sqrt(1 + x))
+
+
+def _asinh(x: Value) -> Value:
+    size = op.Abs(x)
+    moderate = op.Log1p(size + x * x / (op.Sqrt(x * x + 1) + 1))
+    return with_sign(op.Where(size > _HUGE, op.Log(size) + math.log(2), moderate), x)
+
+
+def _acosh(x: Value) -> Value:
+    moderate = op.Log1p(x - 1 + op.Sqrt(x - 1) * op.Sqrt(x + 1))
+    return op.Where(x > _HUGE, op.Log(x) + math.log(2), moderate)
+
+
+def _cosh(x: Value) -> Value:
+    root = op.Exp(op.Abs(x) / 2)  # exp(x) overflows a little before cosh(x) does
+    return root / 2 * root + 0.5 / root / root
+
+
+atan = _either(op.Atan, _atan, aten.atan, aten.arctan)
+asin = _either(op.Asin, lambda x: _atan(x / op.Sqrt((1 - x) * (1 + x))), aten.asin, aten.arcsin)
+acos = _either(op.Acos, _acos, aten.acos, aten.arccos)
+tan = _either(op.Tan, lambda x: op.Sin(x) / op.Cos(x), aten.tan)
+cosh = _either(op.Cosh, _cosh, aten.cosh)
+sinh = _either(op.Sinh, lambda x: _cosh(x) * op.Tanh(x), aten.sinh)
+asinh = _either(op.Asinh, _asinh, aten.asinh, aten.arcsinh)
+acosh = _either(op.Acosh, _acosh, aten.acosh, aten.arccosh)
+atanh = _either(op.Atanh, lambda x: (op.Log1p(x) - op.Log1p(-x)) / 2, aten.atanh, aten.arctanh)
+
+
+@lowers(aten.atan2, aten.arctan2, promote="result")
+@widened
+def atan2(y: Value, x: Value) -> Value:
+    rise, run = op.Abs(y), op.Abs(x)
+    slope = where(op.Equal(rise, run), op.Sign(rise), rise / run)  # 0/0 is 0 here, and inf/inf 1
+    angle = atan(slope)
+    return with_sign(op.Where(sign_bit(x), math.pi - angle, angle), y)
+
+
+def sin_pi(x: Value) -> Value:
+    """sin(pi * x), exactly 0 at whole numbers."""
+    whole = op.Round(x)
+    return op.Sin((x - whole) * math.pi) * (1 - 2 * op.Abs(op.Mod(whole, 2, fmod=1)))
+
+
+@in_double(aten.sinc, aten.special_sinc)
+def sinc(x: Value) -> Value:
+    return where(op.Equal(x, 0), 1, sin_pi(x) / (x * math.pi))

@@ -1,0 +1,1 @@
+"""What lowerings of every family are built from."""

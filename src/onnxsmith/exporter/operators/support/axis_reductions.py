@@ -1,0 +1,145 @@
+"""Reducing over axes as torch does, whatever ONNX Runtime makes of NaN, int64 and empty tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from onnxsmith.exporter.operators.support.common import (
+    axis_of,
+    cast,
+    dtype_of,
+    rank,
+    reshape,
+    shape,
+)
+from onnxsmith.exporter.operators.support.numerics import (
+    NAN,
+    is_bool,
+    is_float,
+    like,
+    truth,
+    where,
+    widen,
+)
+from onnxsmith.ir import DataType, Dim, Value, dims
+from onnxsmith.ops import op
+
+Axes: TypeAlias = int | Sequence[int] | None  # as in torch, None or an empty list means all
+
+# ONNX Runtime adds up in order, so the error of a float32 sum grows with its length.
+_SHORT_SUM = 1 << 14
+_UNROLLED_FACTORS = 8
+
+
+def axes_of(x: Value, dim: Axes) -> list[int]:
+    chosen = [dim] if isinstance(dim, int) else dim
+    if not chosen or rank(x) == 0:
+        return list(range(rank(x)))
+    return sorted(axis_of(x, axis) for axis in chosen)
+
+
+def count_of(x: Value, dim: Axes) -> Dim:
+    """How many elements go into each result."""
+    return dims.product(shape(x)[axis] for axis in axes_of(x, dim))
+
+
+def reduce(operator: Any, x: Value, dim: Axes, keepdim: bool) -> Value:
+    axes = axes_of(x, dim)
+    if not axes:
+        return x
+    return operator(x, None if len(axes) == rank(x) else axes, keepdims=int(keepdim))
+
+
+def gathered(x: Value, dim: Axes) -> tuple[Value, int]:
+    """`x` with the chosen axes merged into one, and that axis."""
+    axes = axes_of(x, dim)
+    if len(axes) == 1:
+        return x, axes[0]
+    others = [axis for axis in range(rank(x)) if axis not in axes]
+    moved = x if others + axes == sorted(others + axes) else op.Transpose(x, perm=others + axes)
+    return reshape(moved, [*(shape(x)[axis] for axis in others), count_of(x, dim)]), len(others)
+
+
+def restored(result: Value, x: Value, dim: Axes, keepdim: bool) -> Value:
+    """The `result` of reducing `x`, with the reduced axes put back if they are to be kept."""
+    axes = axes_of(x, dim)
+    return op.Unsqueeze(result, axes) if keepdim and axes else result
+
+
+def accumulator(x: Value, dim: Axes) -> Value:
+    """`x` in float64 if it is float32 and its sums may be long."""
+    is_short = dims.less_equal(count_of(x, dim), _SHORT_SUM)
+    return x if is_short or x.dtype != DataType.FLOAT else cast(x, DataType.DOUBLE)
+
+
+def _is_small(x: Value) -> bool:
+    """Whether int64 values are known to be sizes, or to have come from a narrower type."""
+    node = x.producer()
+    source = node.inputs[0] if node and node.op_type == "Cast" else None
+    return x.symbolic is not None or (source is not None and dtype_of(source).bitwidth < 64)
+
+
+def total(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    if is_float(x):
+        return like(reduce(op.ReduceSum, accumulator(x, dim), dim, keepdim), x)
+    wide = cast(x, DataType.INT64)
+    if _is_small(wide):
+        return like(reduce(op.ReduceSum, wide, dim, keepdim), x)
+    high = wide / 2**32  # ONNX Runtime sums integers in float64, so each half goes on its own
+    parts = [reduce(op.ReduceSum, part, dim, keepdim) for part in (high, wide - high * 2**32)]
+    return like(parts[0] * 2**32 + parts[1], x)
+
+
+def count_true(mask: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return total(cast(mask, DataType.INT64), dim, keepdim)
+
+
+def average(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    count = count_of(x, dim)
+    if dims.less_equal(1, count):
+        return like(reduce(op.ReduceMean, accumulator(x, dim), dim, keepdim), x)
+    wide = accumulator(widen(x), dim)
+    return like(total(wide, dim, keepdim) / like(count, wide), x)  # the mean of nothing is NaN
+
+
+def product(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    if is_bool(x):
+        return every(x, dim, keepdim)
+    if is_float(x) or x.symbolic is not None:
+        return reduce(op.ReduceProd, x, dim, keepdim)
+    # ONNX Runtime's ReduceProd takes integers through float64, and does not wrap round.
+    factors, axis = gathered(cast(x, DataType.INT64), dim)
+    sizes = list(shape(factors))
+    if isinstance(count := sizes[axis], int) and 0 < count <= _UNROLLED_FACTORS:
+        result = functools.reduce(op.Mul, (op.Gather(factors, i, axis=axis) for i in range(count)))
+    else:
+        sizes[axis] = 1
+        padded = op.Concat(op.Expand(like(1, factors), sizes), factors, axis=axis)
+        result = op.Gather(op.CumProd(padded, axis), -1, axis=axis)
+    return like(restored(result, x, dim, keepdim), x)
+
+
+def some(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return truth(reduce(op.ReduceMax, cast(truth(x), DataType.UINT8), dim, keepdim))
+
+
+def every(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return truth(reduce(op.ReduceMin, cast(truth(x), DataType.UINT8), dim, keepdim))
+
+
+def extreme(x: Value, dim: Axes = None, keepdim: bool = False, *, largest: bool = True) -> Value:
+    """The largest or smallest element, which is NaN if any is."""
+    if is_bool(x):
+        return (some if largest else every)(x, dim, keepdim)
+    result = reduce(op.ReduceMax if largest else op.ReduceMin, x, dim, keepdim)
+    return where(some(op.IsNaN(x), dim, keepdim), NAN, result) if is_float(x) else result
+
+
+def log_sum_exp(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    peak = reduce(op.ReduceMax, x, dim, True)
+    peak = where(op.IsInf(peak), 0, peak)
+    result = op.Log(total(op.Exp(x - peak), dim, True)) + peak
+    axes = axes_of(x, dim)
+    return op.Squeeze(result, axes) if axes and not keepdim else result

@@ -1,0 +1,1 @@
+"""The record of what a model computes, with its schedule and its interpreter."""

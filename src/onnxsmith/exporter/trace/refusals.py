@@ -1,0 +1,48 @@
+"""Reporting all the operators that have no ONNX form, at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from onnxsmith.diagnostics import Diagnostic, Level, OnnxsmithError, UnsupportedOperatorError
+from onnxsmith.exporter.torch_internals import schema_of
+from onnxsmith.exporter.trace.record import Call
+
+
+def refuse_unsupported(calls: Iterable[Call]) -> None:
+    groups: dict[Any, list[Call]] = {}
+    for call in calls:
+        if call.refusal:
+            groups.setdefault(call.origin.op or call.operator, []).append(call)
+    if groups:
+        first, *more = (_diagnostic(*group) for group in groups.items())
+        raise UnsupportedOperatorError(
+            *(first.code, first.message),
+            location=first.location,
+            module_path=first.module_path,
+            fix=first.fix,
+            node=next(iter(groups.values()))[0],
+            more=more,
+        ) from None
+
+
+def _diagnostic(operator: Any, calls: list[Call]) -> Diagnostic:
+    call, code, refusal = calls[0], "unsupported-operator", calls[0].refusal
+    arguments = (a.name for a in schema_of(operator).arguments if not a.keyword_only)
+    names = ", ".join(["x" if name == "self" else name for name in arguments])
+    fix: str | None = (
+        f"custom_translation_table={{torch.ops.{operator}: lambda {names}: op.Identity(...)}}"
+    )
+    reason = str(refusal)
+    if isinstance(refusal, OnnxsmithError):
+        reason = refusal.diagnostics[0].message
+        if refusal.code == "opset-too-low":
+            code, fix = refusal.code, refusal.diagnostics[0].fix
+    if call.operator is not operator:
+        reason = f"it needs {call.operator}, and {reason}"
+    uses = f"{len(calls)} call{'s' * (len(calls) > 1)}"
+    message = f"{operator} ({uses}) cannot be exported: {reason}"
+    return Diagnostic(
+        code, Level.ERROR, message, call.origin.location, call.origin.module_path, fix
+    )

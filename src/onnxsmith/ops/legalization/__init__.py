@@ -1,0 +1,1 @@
+"""Casting around the element types that an operator or its kernel lacks."""

@@ -1,0 +1,1 @@
+"""Running operators and models, in ONNX Runtime or NumPy."""

@@ -1,0 +1,1 @@
+"""Conditions and formulas on sizes, and the solver that decides them."""
