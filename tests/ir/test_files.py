@@ -163,7 +163,7 @@ def test_a_full_disk_at_any_step_leaves_a_whole_model(tmp_path, monkeypatch, fai
         return lambda *arguments: (full if next(steps) == failing else function)(*arguments)
 
     monkeypatch.setattr(os, "replace", sometimes(os.replace))
-    monkeypatch.setattr(ir.saving, "write_pieces", sometimes(ir.saving.write_pieces))
+    monkeypatch.setattr(ir.io.saving, "write_pieces", sometimes(ir.io.saving.write_pieces))
     if not links:
         monkeypatch.setattr(os, "link", full)
     try:
