@@ -20,6 +20,7 @@ from onnxsmith.exporter.translation import Translation, edge_type
 from onnxsmith.ir import Graph, Model, SymbolicDim, Value
 from onnxsmith.optimizer import optimize
 from onnxsmith.optimizer.precision import reduce_precision
+from onnxsmith.optimizer.workarounds import avoid_miscompiles
 
 CHECKS_KEY = "onnxsmith.input_checks"
 
@@ -102,6 +103,7 @@ class Assembly:
     def finish(self, model: Model) -> None:
         """Make a translated model, optimized or not, valid and ready to run."""
         ops.legalize(model, must_load=True)
+        avoid_miscompiles(model)
         model.ir_version = ops.ir_version_for(model.opset_imports)
         self._label_outputs(model.graph)
         if self.trace.checks:
