@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from importlib.resources import files
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,8 +17,8 @@ def lazy_names(package: str) -> tuple[Callable[[str], Any], Callable[[], list[st
     Its names are listed once, in the `__init__.pyi` that editors and type checkers read.
     """
     names = vars(sys.modules[package])
-    with open(f"{names['__path__'][0]}/__init__.pyi", encoding="utf-8") as stub:
-        imports = re.findall(r"from (\S+) import (\w+) as", stub.read())
+    stub = files(package).joinpath("__init__.pyi").read_text(encoding="utf-8")
+    imports = re.findall(r"from (\S+) import (\w+) as", stub)
     homes = {name: home for home, name in imports}
 
     def find(name: str) -> Any:

@@ -45,9 +45,13 @@ def test_logging_receives_diagnostics_and_is_left_as_it_was(caplog, capsys):
 
 @pytest.mark.parametrize(
     ("setting", "shown"),
-    [("", ""), ("warning", "warning[b]: 2\n"), ("1", "note[a]: 1\nwarning[b]: 2\n")],
+    [
+        ("", "<string>:2: OnnxsmithWarning: [b]: 2\n"),
+        ("warning", "warning[b]: 2\n"),
+        ("1", "note[a]: 1\nwarning[b]: 2\n"),
+    ],
 )
-def test_terminal_output_is_opt_in_and_the_import_is_light(setting, shown):
+def test_each_diagnostic_is_shown_once_and_the_import_is_light(setting, shown):
     code = (
         "import sys; from onnxsmith.diagnostics import *\n"
         "report('a', '1'); report('b', '2', level=Level.WARNING)\n"
@@ -140,3 +144,20 @@ def test_errors_pickle(name):
     error.program = lambda: 0
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), str(copy), copy.diagnostics) == (type(error), str(error), error.diagnostics)
+
+
+def test_a_warning_reaches_python_at_the_users_line():
+    with pytest.warns(diagnostics.OnnxsmithWarning, match=r"^\[a\]: look") as caught:
+        diagnostics.report("a", lambda: "look", level=Level.WARNING)
+    assert [(x.filename, x.message.code) for x in caught] == [(__file__, "a")]
+    assert pickle.loads(pickle.dumps(caught[0].message)).diagnostic.message == "look"
+
+
+@pytest.mark.filterwarnings("error")
+def test_notes_and_warnings_that_are_printed_or_muted_do_not_reach_python(capsys):
+    diagnostics.report("a", "a note")
+    with diagnostics.muted():
+        diagnostics.report("a", "muted", level=Level.WARNING)
+    with diagnostics.Context(verbose=True):
+        diagnostics.report("a", "printed", level=Level.WARNING)
+    assert capsys.readouterr().err == "warning[a]: printed\n"

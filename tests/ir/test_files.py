@@ -1,13 +1,17 @@
 import errno
+import functools
 import io
 import json
 import os
 import pickle
+import random
 import shutil
 import subprocess
 import sys
+import time
 import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -18,7 +22,7 @@ from typer.testing import CliRunner
 
 from onnxsmith import ir
 from onnxsmith.cli import app
-from onnxsmith.diagnostics import ModelFileError
+from onnxsmith.diagnostics import ModelFileError, OnnxsmithWarning
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, links or resource limits")
 
@@ -119,7 +123,7 @@ KILLER = """
 import os, sys
 from onnxsmith.ir import load, save
 model, folder = load(sys.argv[1]), sys.argv[2]
-for step in range(1, 25):
+for step in range(1, 41):
     if os.fork():
         os.wait()
         continue
@@ -137,7 +141,7 @@ for step in range(1, 25):
 @pytest.mark.parametrize("shard", [5000, 50_000])
 def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(tmp_path, shard):
     ir.save(model_of("Mul", 5), tmp_path / "new.onnx")
-    paths = [tmp_path / str(step) / "m.onnx" for step in range(1, 25)]
+    paths = [tmp_path / str(step) / "m.onnx" for step in range(1, 41)]
     for path in paths:
         path.parent.mkdir()
         ir.save(model_of(), path, max_shard_bytes=shard)
@@ -148,6 +152,9 @@ def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(tmp_path, shard):
     results = [result(path) for path in paths]
     assert (set(results), results) == ({4, 50}, sorted(results))
     assert names(paths[-1].parent) == before
+    for path in paths:  # the next save clears what the killed one left
+        ir.save(model_of(), path, max_shard_bytes=shard)
+        assert names(path.parent) == before
 
 
 @pytest.mark.parametrize("failing", range(7))
@@ -172,6 +179,89 @@ def test_a_full_disk_at_any_step_leaves_a_whole_model(tmp_path, monkeypatch, fai
         assert "No space left" in str(error)
     assert result(path) == (4 if failing < 5 else 50)
     assert failing >= 5 or names(tmp_path) == ["m.onnx", "m.onnx.data"]
+
+
+@posix
+@pytest.mark.parametrize("move", [os.rename, os.link, shutil.copy])
+@pytest.mark.parametrize("old_name", ["old.onnx", "old.bak"])
+def test_a_moved_input_keeps_its_weights(tmp_path, move, old_name):
+    path, old = tmp_path / "m.onnx", tmp_path / old_name
+    ir.save(model_of(), path, external_data=True)
+    move(path, old)
+    ir.load(old)
+    for _ in range(2):
+        with pytest.warns(OnnxsmithWarning, match=r"go to m\.onnx\.1\.data"):
+            ir.save(model_of("Mul", 5), path, external_data=True)
+    for destination, data in [(path, "m.onnx.data"), (tmp_path / "m.onnx.data", None)]:
+        with pytest.raises(ModelFileError, match="holds the weights of"):
+            ir.save(model_of("Mul", 5), destination, external_data=data)
+    assert (result(old), result(path)) == (4, 50)
+    assert names(tmp_path) == ["m.onnx", "m.onnx.1.data", "m.onnx.data", old_name]
+
+
+@posix
+def test_links_to_models_and_to_their_data(tmp_path):
+    path, old = tmp_path / "m.onnx", tmp_path / "old.onnx"
+    ir.save(model_of(), path, external_data=True)
+    (tmp_path / "latest.onnx").symlink_to(path)  # follows the save, so it holds nothing back
+    ir.save(model_of(), path, external_data=True)
+    assert names(tmp_path) == ["latest.onnx", "m.onnx", "m.onnx.data"]
+    path.rename(old)
+    path.symlink_to(old)
+    (tmp_path / "here").symlink_to(tmp_path)
+    with pytest.warns(OnnxsmithWarning):
+        ir.save(model_of("Mul", 5), tmp_path / "here" / "m.onnx", external_data=True)
+    assert (result(old), result(path)) == (4, 50)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_command_spares_a_moved_input_and_warns_once(tmp_path):
+    path, old = tmp_path / "m.onnx", tmp_path / "old.onnx"
+    ir.save(model_of(), path, external_data=True)
+    path.rename(old)
+    weights = (tmp_path / "m.onnx.data").read_bytes()
+    run = CliRunner().invoke(app, ["optimize", str(old), str(path), "--external-data"])
+    assert (run.exit_code, run.output.count("data-in-use")) == (0, 1)
+    assert (tmp_path / "m.onnx.data").read_bytes() == weights
+    assert result(old) == result(path) == 4
+
+
+def test_two_writers_never_mix_graph_and_weights(tmp_path, monkeypatch):
+    delays, replace = random.Random(0), os.replace
+
+    def slow_replace(source, target):
+        replace(source, target)
+        time.sleep(delays.random() / 200)
+
+    monkeypatch.setattr(os, "replace", slow_replace)
+    models = [model_of(), model_of("Mul", 5)]
+    with ThreadPoolExecutor(2) as pool:
+        for turn in range(40):
+            save = functools.partial(ir.save, external_data=True)
+            path = tmp_path / f"{turn // 2}.onnx"  # a new file, then one that exists
+            list(pool.map(save, models, [path, path]))
+            assert result(path) in (4, 50)
+    assert len(names(tmp_path)) == 40
+
+
+@posix
+def test_each_file_keeps_its_own_permissions(tmp_path):
+    modes = {tmp_path / "m.onnx": 0o644, tmp_path / "m.onnx.data": 0o600}
+    ir.save(model_of(), tmp_path / "m.onnx", external_data=True)
+    for path, mode in modes.items():
+        path.chmod(mode)
+    ir.save(model_of(), tmp_path / "m.onnx", external_data=True)
+    assert {path: path.stat().st_mode & 0o777 for path in modes} == modes
+
+
+def test_a_save_clears_neither_a_live_writers_files_nor_lookalikes(tmp_path):
+    others = [".onnxsmith-mine.tmp", "onnxsmith-notes.data"]
+    (tmp_path / others[0]).mkdir()
+    (tmp_path / others[1]).touch()
+    with ir.staged(model_of("Mul", 5), path := tmp_path / "m.onnx", external_data=True):
+        ir.save(model_of(), path, external_data=True)
+    assert result(path) == 50
+    assert names(tmp_path) == sorted([*others, "m.onnx", "m.onnx.data"])
 
 
 def test_a_failure_in_the_writing_thread_is_raised():

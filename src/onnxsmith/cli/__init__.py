@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import io
 import sys
+import warnings
 from importlib import import_module
 from typing import Annotated
 
@@ -13,9 +14,11 @@ import typer
 from onnxsmith import __version__
 from onnxsmith._stack import with_room
 from onnxsmith.cli.shared import quick_exit
-from onnxsmith.diagnostics import OnnxsmithError
+from onnxsmith.diagnostics import OnnxsmithError, OnnxsmithWarning
 
 COMMANDS = ("export", "optimize", "compare", "inspect", "decompile", "explain")
+# These run graphs that may come from anywhere.
+_ISOLATED_COMMANDS = ("optimize", "compare")
 
 app = typer.Typer(
     help="PyTorch to ONNX, fast and never silently wrong.",
@@ -30,11 +33,18 @@ for name in COMMANDS:
 
 @app.callback(invoke_without_command=True)
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     if version:
         print(f"onnxsmith {__version__}")
         raise typer.Exit
+    # A command prints its warnings itself, when it ends.
+    context.with_resource(warnings.catch_warnings(action="ignore", category=OnnxsmithWarning))
+    if context.invoked_subcommand in _ISOLATED_COMMANDS:
+        from onnxsmith.ops.runtime.isolation import isolated
+
+        context.with_resource(isolated())
 
 
 def main() -> None:
@@ -45,4 +55,8 @@ def main() -> None:
         with_room(app)
     except OnnxsmithError as error:
         print(error, file=sys.stderr)
+        sys.exit(1)
+    except MemoryError as error:
+        message = f"memory ran out: {error}" if str(error) else "memory ran out"
+        print(OnnxsmithError("limit-exceeded", message), file=sys.stderr)
         sys.exit(1)

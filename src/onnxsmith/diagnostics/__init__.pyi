@@ -17,6 +17,7 @@ from onnxsmith.diagnostics.errors import GraphError as GraphError
 from onnxsmith.diagnostics.errors import HubError as HubError
 from onnxsmith.diagnostics.errors import ModelFileError as ModelFileError
 from onnxsmith.diagnostics.errors import OnnxsmithError as OnnxsmithError
+from onnxsmith.diagnostics.errors import OnnxsmithWarning as OnnxsmithWarning
 from onnxsmith.diagnostics.errors import RewriteError as RewriteError
 from onnxsmith.diagnostics.errors import ScriptError as ScriptError
 from onnxsmith.diagnostics.errors import UnsupportedOperatorError as UnsupportedOperatorError

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
+from importlib.resources import files
 from typing import NamedTuple
 
 from onnxsmith.diagnostics.errors import OnnxsmithError
@@ -21,7 +21,8 @@ def entries() -> dict[str, Entry]:
 
     found = {
         code: Entry(entry["title"], entry["explanation"].strip())
-        for table in Path(__file__).with_name("codes").glob("*.toml")
+        for table in files("onnxsmith.diagnostics").joinpath("codes").iterdir()
+        if table.name.endswith(".toml")
         for code, entry in tomllib.loads(table.read_text(encoding="utf-8")).items()
     }
     return dict(sorted(found.items()))

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import time
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from typing import ParamSpec, Self, TypeVar
 
 from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location
-from onnxsmith.diagnostics.errors import OnnxsmithError
+from onnxsmith.diagnostics.errors import OnnxsmithError, OnnxsmithWarning
 from onnxsmith.diagnostics.formatting import format_value
 from onnxsmith.diagnostics.outcome import Verification
 
@@ -24,11 +25,13 @@ R = TypeVar("R")
 
 _open: ContextVar[tuple[Context, ...]] = ContextVar("diagnostics", default=())
 _muted: ContextVar[bool] = ContextVar("muted", default=False)
+# The packages whose frames can lie between the user's line and a report.
+_NOT_THE_USERS = frozenset({"onnxsmith", "torch", "contextlib", "functools"})
 
 logger = logging.getLogger("onnxsmith")
-logger.addHandler(logging.NullHandler())  # or Python would print warnings by itself
-if _asked := os.environ.get("ONNXSMITH_LOG"):
-    logger.setLevel(Level.__members__.get(_asked.upper(), Level.NOTE))
+logger.addHandler(logging.NullHandler())  # or `logging` would print each warning again
+if _log_setting := os.environ.get("ONNXSMITH_LOG"):
+    logger.setLevel(Level.__members__.get(_log_setting.upper(), Level.NOTE))
     logger.addHandler(logging.StreamHandler())
     logger.propagate = False
 
@@ -85,7 +88,7 @@ def enabled(level: int) -> bool:
     for context in _open.get():
         if level >= context.verbosity:
             return True
-    return logger.isEnabledFor(level) and not _muted.get()
+    return (level == Level.WARNING or logger.isEnabledFor(level)) and not _muted.get()
 
 
 @contextmanager
@@ -119,10 +122,25 @@ def report(
     listeners = [context for context in _open.get() if level >= context.verbosity]
     for context in listeners:
         context.diagnostics.append(diagnostic)
-    if any(context.verbose for context in listeners):
+    is_printed = any(context.verbose for context in listeners)
+    if is_printed:
         print(diagnostic, file=sys.stderr)
-    if not _muted.get():
-        logger.log(level, "%s", diagnostic)
+    if _muted.get():
+        return
+    logger.log(level, "%s", diagnostic)
+    if _log_setting and logger.isEnabledFor(level):
+        is_printed = True
+    if level == Level.WARNING and not is_printed:
+        _warn_at_users_line(diagnostic)
+
+
+def _warn_at_users_line(diagnostic: Diagnostic) -> None:
+    frame = sys._getframe()
+    stack_level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+        frame = frame.f_back
+        stack_level += 1
+    warnings.warn(OnnxsmithWarning(diagnostic), stacklevel=stack_level)
 
 
 def count(group: str, name: str, times: int = 1) -> None:

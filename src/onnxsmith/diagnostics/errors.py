@@ -39,6 +39,18 @@ class OnnxsmithError(Exception):
         return type(self), self.args, {**vars(self), "node": None, "program": None}
 
 
+class OnnxsmithWarning(UserWarning):
+    """The category under which a diagnostic of warning level reaches Python's `warnings`."""
+
+    def __init__(self, diagnostic: Diagnostic) -> None:
+        super().__init__(diagnostic)
+        self.code = diagnostic.code
+        self.diagnostic = diagnostic
+
+    def __str__(self) -> str:
+        return str(self.diagnostic).removeprefix("warning")  # Python names the category itself
+
+
 class ModelFileError(OnnxsmithError):
     """A file cannot be read or written as an ONNX model."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
+from importlib.resources import files
 from typing import NamedTuple
 
 import jinja2
@@ -34,7 +34,7 @@ def render(context: Context, title: str) -> str:
         if (tally := counts.pop(f"operators {when}", None))
     }
     template = jinja2.Template(
-        Path(__file__).with_name("page.html").read_text(encoding="utf-8"),
+        files("onnxsmith.diagnostics").joinpath("page.html").read_text(encoding="utf-8"),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,

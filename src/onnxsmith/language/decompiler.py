@@ -13,6 +13,7 @@ import onnx
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import ModelFileError, ScriptError
 from onnxsmith.ir import AttributeType, DataType, Graph, Node, RefAttr, Value
+from onnxsmith.ir.io.data_users import require_not_loaded_data
 from onnxsmith.ir.io.saving import writing
 from onnxsmith.language import spelling, types
 from onnxsmith.language.builder import DEFAULT_OPSET
@@ -61,6 +62,7 @@ def decompile(
     store = path.with_suffix(".weights.onnx")
     if home in (path.resolve(), store.resolve()):
         raise ScriptError("cannot-decompile", f"the script would overwrite the model {home}")
+    require_not_loaded_data(path)
     text = _Module(model, weights, f"Path(__file__).with_name({plain(store.name)})").source()
     if weights:
         constants = [ir.constant(held, name=name) for held, name in weights.items()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import secrets
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,48 @@ from onnxsmith.ir.io.mapped import DataFolder, MappedFile, Region, unreadable
 from onnxsmith.ir.io.stored import StoredTensor
 from onnxsmith.ir.io.text import parse_proto, text_format_of
 
+# The data files of each model with external data that this process has loaded. An optimized copy
+# may refer to none of them, and saving it must still spare them.
+LOADED_DATA_FILES: dict[Path, set[Path]] = {}
+_ATTEMPTS = 10
+
 
 def load(path: str | PathLike[str]) -> Model:
     """Read a model. Its weights are mapped, and none is read until it is asked for."""
     path = Path(path)
+    for _ in range(_ATTEMPTS):
+        reader = _open(path)
+        model = _read(reader, path)
+        if not reader.folder.is_needed():
+            return model
+        # A save replaces the model before its data. So if the model stayed, the data is its own.
+        if not reader.file.is_replaced():
+            LOADED_DATA_FILES[reader.file.path] = reader.folder.found()
+            return model
+    raise ModelFileError("file-access", f"cannot read {path}: another program keeps replacing it")
+
+
+def data_files(path: Path) -> set[Path]:
+    """The real paths of the external data of `path`, which may be any file or none."""
     try:
-        reader = _FileReader(MappedFile(path))
+        reader = _open(path)
+    except ModelFileError:
+        return set()
+    with suppress(ModelFileError, DecodeError):
+        if text_format_of(path) or b"location" in reader.without_payloads():
+            _read(reader, path)
+    return reader.folder.found()
+
+
+def _open(path: Path) -> _FileReader:
+    try:
+        return _FileReader(MappedFile(path))
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _read(reader: _FileReader, path: Path) -> Model:
+    try:
         form = text_format_of(path)
         proto = reader.text(form) if form else reader.skeleton()
         # A file that is cut between two fields still parses, and the opsets come last.
@@ -53,16 +90,21 @@ class _FileReader(Reader):
     """Leaves the large payloads in the file, by making them external data of its own."""
 
     def __init__(self, file: MappedFile) -> None:
-        super().__init__(DataFolder(file.path.parent, file.path))
-        self._file, self.data = file, file.view()
+        self.folder = DataFolder(file.path.parent, file.path)
+        super().__init__(self.folder)
+        self.file = file
+        self.data = file.view()
         self._key = secrets.token_hex(8)  # no file can name it
         self._regions: list[Region] = []
 
     def text(self, form: str) -> onnx.ModelProto:
         return parse_proto(str(self.data, "utf-8-sig"), form)
 
+    def without_payloads(self) -> bytes:
+        return b"".join(wire.edit_tensors(self.data, self._cut))
+
     def skeleton(self) -> onnx.ModelProto:
-        data = b"".join(wire.edit_tensors(self.data, self._cut))
+        data = self.without_payloads()
         proto = onnx.ModelProto.FromString(data)
         try:
             _strict_model_class().FromString(data)
@@ -81,7 +123,7 @@ class _FileReader(Reader):
             if typed_alike and alone and rest.data_location != TensorProto.EXTERNAL:
                 rest.data_location = TensorProto.EXTERNAL
                 rest.external_data.add(key=self._key, value=str(len(self._regions)))
-                self._regions.append(Region(self._file, field.start, field.end - field.start))
+                self._regions.append(Region(self.file, field.start, field.end - field.start))
                 return [memoryview(rest.SerializeToString())]
         return [data[start:end]]
 

@@ -38,6 +38,13 @@ class MappedFile:
             self._require_unchanged(status)
         return self._held
 
+    def is_replaced(self) -> bool:
+        """Whether the path has come to name another file."""
+        try:
+            return not os.path.samestat(os.stat(self.path), self._status)
+        except OSError:
+            return False
+
     def _map(self) -> memoryview:
         try:
             with self.path.open("rb") as file:
@@ -86,6 +93,14 @@ class DataFolder:
             hold = len(self._files) < _MAPPINGS_HELD
             self._files[location] = MappedFile(path, hold=hold) if os.path.isfile(path) else None
         return self._files[location]
+
+    def is_needed(self) -> bool:
+        """Whether any file was asked for."""
+        return bool(self._files)
+
+    def found(self) -> set[Path]:
+        """The real paths of the files found so far."""
+        return {file.path for file in self._files.values() if file is not None}
 
     def _checked(self, location: str) -> Path:
         spelled = PureWindowsPath(location)  # takes both kinds of slash, on any system

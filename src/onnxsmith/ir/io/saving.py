@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import errno
 import os
-import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
 import onnx
 
-from onnxsmith.diagnostics import ModelFileError
+from onnxsmith.diagnostics import Level, ModelFileError, report
 from onnxsmith.ir.graph import Model
+from onnxsmith.ir.io.data_users import data_in_use, other_user, require_not_loaded_data
 from onnxsmith.ir.io.layout import Layout
+from onnxsmith.ir.io.staging import clear_abandoned_folders, commit, staging_folder
 from onnxsmith.ir.io.streaming import Piece, write_pieces
 from onnxsmith.ir.io.text import format_model, text_format_of
 from onnxsmith.ir.passes import as_model
@@ -67,29 +68,42 @@ def _saving(
     max_shard_bytes: int | None,
     runnable: bool,
 ) -> Iterator[Path]:
-    model, path, form = as_model(source), path.absolute(), text_format_of(path)
+    model = as_model(source)
+    path = path.absolute()
+    form = text_format_of(path)
     stream = os.path.exists(path) and not os.path.isfile(path)  # such as a pipe or /dev/null
     if os.path.isdir(path):
         raise ModelFileError("file-access", f"cannot write {path}: it is a folder")
     if (form or stream) and (external_data or max_shard_bytes):
         raise ModelFileError("bad-external-data", f"{path} cannot have external data")
+    require_not_loaded_data(path)
     layout = Layout(model)
     pieces = None if external_data or max_shard_bytes else layout.model_file([])
     names: list[str] = []
     if pieces is None and external_data is not False and not (form or stream):
         layout.move_out(max_shard_bytes)
-        names = _shard_names(path, external_data, len(layout.shards))
+        names = _free_data_names(path, external_data, len(layout.shards))
         pieces = layout.model_file(names)
     if pieces is None:
         raise _too_large("save it as an .onnx file with external data")
-    with writing(path):
-        folder = Path(tempfile.mkdtemp(".tmp", ".onnxsmith-", None if stream else path.parent))
-    try:
-        made = folder / path.name
-        trial = made.with_suffix(".onnx") if form else made
+
+    def write_model(data_names: list[str], file: Path) -> None:
+        if (renamed := layout.model_file(data_names)) is None:
+            raise _too_large(None)
+        _write_file(renamed, file, like=path)
+
+    with ExitStack() as stack:
         with writing(path):
+            if stream:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            else:
+                clear_abandoned_folders(path.parent)
+                folder = stack.enter_context(staging_folder(path.parent))
+            made = folder / path.name
+            trial = made.with_suffix(".onnx") if form else made
             for name, shard in zip(names, layout.shards):
-                _write_file(shard, folder / name, like=path)
+                old = path.with_name(name)
+                _write_file(shard, folder / name, like=old if os.path.isfile(old) else path)
             if runnable or not form:
                 _write_file(pieces, trial, like=path)
             if form:
@@ -100,48 +114,24 @@ def _saving(
                 with made.open("rb") as file, path.open("wb") as target:
                     shutil.copyfileobj(file, target)
             else:
-                _commit(made, path, names, layout.model_file)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+                commit(made, path, names, write_model)
 
 
-def _commit(
-    made: Path, path: Path, names: list[str], model_file: Callable[[list[str]], list[Piece] | None]
-) -> None:
-    """Move a model and its data files into place.
-
-    Data that is in use cannot be replaced, as the old graph would then read the new weights. So a
-    bridge goes first: the new model, with its data under names that nothing uses. That frees the
-    customary names, and the real model follows.
-    """
-    if not (names and os.path.lexists(path)):
-        for name in names:
-            os.replace(made.with_name(name), path.with_name(name))
-        os.replace(made, path)
-        return
-    token = secrets.token_hex(4)
-    spares = [f"onnxsmith-{token}-{index}.data" for index in range(len(names))]
-    bridge = made.with_name(f"{token}.onnx")
-    if (pieces := model_file(spares)) is None:
-        raise _too_large(None)
-    _write_file(pieces, bridge, like=path)
-    try:
-        for name, spare in zip(names, spares):
-            os.replace(made.with_name(name), path.with_name(spare))
-        os.replace(bridge, path)
-        for name in names:
-            path.with_name(name).unlink(missing_ok=True)
-        for name, spare in zip(names, spares):
-            try:
-                os.link(path.with_name(spare), path.with_name(name))
-            except OSError:  # a file system without hard links
-                shutil.copy(path.with_name(spare), made.with_name(name))
-                os.replace(made.with_name(name), path.with_name(name))
-        os.replace(made, path)
-    finally:
-        if bridge.exists() or not made.exists():  # the bridge is not the model at `path`
-            for spare in spares:
-                path.with_name(spare).unlink(missing_ok=True)
+def _free_data_names(path: Path, external_data: bool | str | None, count: int) -> list[str]:
+    """The names for `count` data files. The customary ones give way if another model uses them."""
+    wanted = names = _shard_names(path, external_data, count)
+    first_user = user = other_user(map(path.with_name, names), path)
+    if user and isinstance(external_data, str):
+        raise data_in_use(names[0], user)
+    number = 0
+    while user:
+        number += 1
+        names = _shard_names(path, f"{path.name}.{number}.data", count)
+        user = other_user(map(path.with_name, names), path)
+    if first_user:
+        message = f"the weights go to {names[0]}, since {wanted[0]} holds those of {first_user}"
+        report("data-in-use", message, level=Level.WARNING)
+    return names
 
 
 def _shard_names(path: Path, external_data: bool | str | None, count: int) -> list[str]:
@@ -153,6 +143,7 @@ def _shard_names(path: Path, external_data: bool | str | None, count: int) -> li
 
 
 def _write_file(pieces: list[Piece], path: Path, like: Path) -> None:
+    """Write a file with the permissions and the group of `like`, if there is such a file."""
     with path.open("wb") as file:
         if hasattr(os, "posix_fallocate"):
             # A full disk shows at once, and writing into reserved space is faster.
@@ -163,6 +154,9 @@ def _write_file(pieces: list[Piece], path: Path, like: Path) -> None:
                     raise
         write_pieces(pieces, file)
     if os.path.isfile(like):
+        if hasattr(os, "chown"):
+            with suppress(OSError):  # only a member may give a file to a group
+                os.chown(path, -1, like.stat().st_gid)
         with suppress(OSError):  # some file systems have no permissions
             shutil.copymode(like, path)
 
