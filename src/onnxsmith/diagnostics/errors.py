@@ -20,12 +20,12 @@ class OnnxsmithError(Exception):
         location: Location | None = None,
         module_path: str | None = None,
         fix: str | None = None,
-        node: Any = None,
+        node: object = None,
         more: Sequence[Diagnostic] = (),
     ) -> None:
         super().__init__(code, message)
         self.code = code
-        self.node = node
+        self.node: Any = node  # an `ir.Node`, from a package above this one
         self.diagnostics = [
             Diagnostic(code, Level.ERROR, message, location, module_path, fix),
             *more,
@@ -34,7 +34,7 @@ class OnnxsmithError(Exception):
     def __str__(self) -> str:
         return "\n".join(map(str, self.diagnostics))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A node or a program holds a whole model, so it stays in the process that made it."""
         return type(self), self.args, {**vars(self), "node": None, "program": None}
 

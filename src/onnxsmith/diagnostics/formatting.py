@@ -5,31 +5,41 @@ from __future__ import annotations
 import itertools
 import re
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-Formatter = Callable[[Any], str]
+_Shown = TypeVar("_Shown")
+
+
+class _Shaped(Protocol):
+    dtype: object
+    shape: Iterable[object]
+
+
+class _Module(Protocol):
+    def extra_repr(self) -> str: ...
+
 
 MAX_ITEMS = 10
 MAX_DEPTH = 4
 MAX_LENGTH = 200
 
-_formatters: dict[type | str, Formatter] = {}
+_formatters: dict[type | str, Callable[[Any], str]] = {}
 _depth: ContextVar[int] = ContextVar("format_depth", default=0)
 
 
-def formats(*kinds: type | str) -> Callable[[Formatter], Formatter]:
+def formats(*kinds: type | str) -> Callable[[Callable[[_Shown], str]], Callable[[_Shown], str]]:
     """Register how to show these types and their subclasses. A dotted name needs no import."""
 
-    def register(formatter: Formatter) -> Formatter:
+    def register(formatter: Callable[[_Shown], str]) -> Callable[[_Shown], str]:
         _formatters.update(dict.fromkeys(kinds, formatter))
         return formatter
 
     return register
 
 
-def format_value(value: Any) -> str:
+def format_value(value: object) -> str:
     """`value` on one short line: `f32[2, seq]`, `Linear(...)`, `[0, 1, ... 90 more]`."""
     if (depth := _depth.get()) > MAX_DEPTH:
         return "..."
@@ -64,30 +74,32 @@ def _join(items: Iterable[str], total: int) -> str:
 
 
 @formats(object)
-def _anything(value: object) -> str:
+def _by_repr(value: object) -> str:
     is_bare = type(value).__repr__ is object.__repr__  # which shows an address
     return type(value).__name__ if is_bare else shorten(repr(value))
 
 
 @formats(str, bytes)
 def _text(text: str | bytes) -> str:
-    return repr(text[:MAX_LENGTH]) + "..." * (len(text) > MAX_LENGTH)
+    return repr(text) if len(text) <= MAX_LENGTH else f"{text[:MAX_LENGTH]!r}..."
 
 
 @formats(list, tuple, set, frozenset)
-def _collection(items: Any) -> str:
-    left, right = "[]" if isinstance(items, list) else "()" if isinstance(items, tuple) else "{}"
-    return left + _join(map(format_value, items), len(items)) + right
+def _collection(items: Collection[object]) -> str:
+    shown = _join(map(format_value, items), len(items))
+    if isinstance(items, list):
+        return f"[{shown}]"
+    return f"({shown})" if isinstance(items, tuple) else f"{{{shown}}}"
 
 
 @formats(dict, types.MappingProxyType, "collections.abc.Mapping")
-def _mapping(items: Mapping[Any, Any]) -> str:
+def _mapping(items: Mapping[object, object]) -> str:
     pairs = (f"{format_value(key)}: {format_value(item)}" for key, item in items.items())
     return "{" + _join(pairs, len(items)) + "}"
 
 
 @formats(types.FunctionType, types.MethodType, types.BuiltinFunctionType, type)
-def _function(function: Any) -> str:
+def _function(function: types.FunctionType | type) -> str:
     return str(function.__qualname__)
 
 
@@ -97,20 +109,20 @@ def _exception(error: BaseException) -> str:
 
 
 @formats("numpy.ndarray", "torch.Tensor")
-def _tensor(tensor: Any) -> str:
+def _tensor(tensor: _Shaped) -> str:
     return format_tensor_type(tensor.dtype, tensor.shape)
 
 
 @formats("torch.nn.parameter.Parameter")
-def _parameter(parameter: Any) -> str:
+def _parameter(parameter: _Shaped) -> str:
     return f"Parameter({_tensor(parameter)})"
 
 
 @formats("torch.nn.modules.module.Module")
-def _module(module: Any) -> str:
+def _module(module: _Module) -> str:
     return f"{type(module).__name__}({shorten(module.extra_repr())})"
 
 
 @formats("torch.SymInt", "torch.SymFloat", "torch.SymBool", "torch._ops.OpOverload")
-def _symbolic(value: Any) -> str:
+def _symbolic(value: object) -> str:
     return shorten(str(value))

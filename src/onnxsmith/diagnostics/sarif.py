@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from onnxsmith._version import __version__
@@ -45,7 +44,7 @@ def _message(text: str) -> dict[str, str]:
     return {"text": text.replace("{", "{{").replace("}", "}}").replace("](", "] (")}
 
 
-def _rule(code: str) -> dict[str, Any]:
+def _rule(code: str) -> dict[str, object]:
     if (entry := entries().get(code)) is None:
         return {"id": code}
     title, explanation = map(_message, entry)
@@ -57,8 +56,8 @@ def _rule(code: str) -> dict[str, Any]:
     }
 
 
-def _result(diagnostic: Diagnostic, rule_index: int) -> dict[str, Any]:
-    place: dict[str, Any] = {}
+def _result(diagnostic: Diagnostic, rule_index: int) -> dict[str, object]:
+    place: dict[str, object] = {}
     if diagnostic.location:
         place["physicalLocation"] = _physical(diagnostic.location)
     if diagnostic.module_path:
@@ -75,10 +74,10 @@ def _result(diagnostic: Diagnostic, rule_index: int) -> dict[str, Any]:
     }
 
 
-def _physical(location: Location) -> dict[str, Any]:
+def _physical(location: Location) -> dict[str, object]:
     path = Path(location.short_path())
     relative = {"uri": quote(path.as_posix(), errors="surrogateescape"), "uriBaseId": ROOT}
-    region: dict[str, Any] = {"startLine": max(location.line, 1)}
+    region: dict[str, object] = {"startLine": max(location.line, 1)}
     if source := location.source():
         start, end = location.span() or (0, len(source))
         region |= {"startColumn": start + 1, "endColumn": end + 1}

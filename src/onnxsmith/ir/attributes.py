@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any
 
 
 class AttributeType(enum.IntEnum):
@@ -37,7 +36,7 @@ class RefAttr:
     type: AttributeType
 
 
-class EmptyList(list[Any]):
+class EmptyList(list[object]):
     """An empty list that knows its type. A plain empty list is taken for INTS."""
 
     def __init__(self, type: AttributeType) -> None:

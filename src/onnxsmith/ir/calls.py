@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from onnxsmith.diagnostics import GraphError
 from onnxsmith.ir.attributes import AttributeType, RefAttr
@@ -38,7 +38,7 @@ def check_expansion(graphs: Iterable[Graph], ordered: list[Function]) -> None:
     """Refuse runaway growth. `ordered` lists the functions to inline, callees first."""
     sizes: dict[tuple[str, str, str], tuple[Function, Size]] = {}
 
-    def of_attribute(value: Any) -> Size:
+    def of_attribute(value: object) -> Size:
         if isinstance(value, RefAttr) and value.type in _GRAPH_TYPES:
             return Counter({value.name: 1})
         return sum(map(of_graph, _graphs_in(value)), Counter())
@@ -87,9 +87,9 @@ _GRAPH_TYPES = (AttributeType.GRAPH, AttributeType.GRAPHS)
 _BEYOND_ANY_MODEL = 1 << 62
 
 
-def _graphs_in(value: Any) -> list[Graph]:
+def _graphs_in(value: object) -> list[Graph]:
     items = value if isinstance(value, list) else [value]
-    return items if items and isinstance(items[0], Graph) else []
+    return [item for item in items if isinstance(item, Graph)]
 
 
 def _called(graphs: Iterable[Graph], functions: Functions) -> list[Function]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import GraphError
@@ -18,10 +18,11 @@ _Cloned = TypeVar("_Cloned", Model, Function, Graph)
 def clone(source: _Cloned) -> _Cloned:
     """A copy that can be edited alone. A subgraph's copy reads the same outer values."""
     with collector_paused():
-        made: Any = Cloner().graph(source) if isinstance(source, Graph) else copy.copy(source)
         if isinstance(source, Graph):
-            return made
-        made.graph, made.opset_imports = clone(source.graph), dict(source.opset_imports)
+            return cast(_Cloned, Cloner().graph(source))
+        made = copy.copy(source)
+        made.graph = clone(source.graph)
+        made.opset_imports = dict(source.opset_imports)
         made._notes = _notes_of(source)
         if isinstance(made, Model):
             made.functions = {key: clone(function) for key, function in made.functions.items()}
@@ -40,22 +41,26 @@ class Cloner:
     def __init__(
         self,
         values: Mapping[Value, Value | None] | None = None,
-        bindings: Mapping[str, Any] | None = None,
+        bindings: Mapping[str, object] | None = None,
     ) -> None:
         self.values: dict[Value, Value | None] = dict(values or {})
         self.bindings = bindings
 
     def value(self, value: Value | None) -> Any:
-        if value is None or value in self.values:
-            return value if value is None else self.values[value]
+        if value is None:
+            return None
+        if value in self.values:
+            return self.values[value]
         constant = value.const_value is not None and value._producer is None
         return self.define(value) if constant else value
 
     def define(self, value: Value) -> Value:
         """A new value like `value`, which stands for it from now on."""
         made = self.values[value] = Value(value.name, value.dtype, value.shape, value.const_value)
-        made._container, made.default = value._container, value.default
-        made.symbolic, made._notes = value.symbolic, value._notes and _notes_of(value)
+        made._container = value._container
+        made.default = value.default
+        made.symbolic = value.symbolic
+        made._notes = value._notes and _notes_of(value)
         return made
 
     def node(self, node: Node) -> Node:
@@ -86,8 +91,8 @@ class Cloner:
         made._notes = _notes_of(graph)
         return made
 
-    def attributes(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
-        made = {}
+    def attributes(self, attributes: Mapping[str, object]) -> dict[str, object]:
+        made: dict[str, object] = {}
         for name, value in attributes.items():
             if type(value) is not RefAttr or self.bindings is None:
                 made[name] = self._attribute(value)
@@ -95,7 +100,7 @@ class Cloner:
                 made[name] = _ArgumentCloner()._attribute(bound)
         return made
 
-    def _attribute(self, value: Any) -> Any:
+    def _attribute(self, value: object) -> object:
         if isinstance(value, Graph):
             return self.graph(value)
         if isinstance(value, list) and value:
@@ -115,7 +120,7 @@ class _ArgumentCloner(Cloner):
         return super().graph(graph)
 
 
-def _notes_of(source: Annotated) -> dict[str, Any] | None:
+def _notes_of(source: Annotated) -> dict[str, object] | None:
     if not source._notes:
         return None
     return {key: dict(x) if isinstance(x, dict) else x for key, x in source._notes.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 
 class DataType(enum.IntEnum):
@@ -43,7 +44,7 @@ class DataType(enum.IntEnum):
     FLOAT6E3M2 = 28
 
     @classmethod
-    def from_numpy(cls, dtype: Any) -> DataType:
+    def from_numpy(cls, dtype: DTypeLike) -> DataType:
         dtype = np.dtype(dtype)
         return cls.STRING if dtype.kind in "OSUT" else _FROM_NUMPY[dtype.newbyteorder("=")]
 
@@ -73,7 +74,7 @@ class DataType(enum.IntEnum):
     __str__ = __repr__
 
 
-_ROWS: dict[str, tuple[Any, int, str]] = {
+_ROWS: dict[str, tuple[type, int, str]] = {
     "UNDEFINED": (np.void, 0, "?"),
     "STRING": (object, 0, "str"),
     "BOOL": (np.bool_, 8, "bool"),
@@ -102,7 +103,7 @@ _ROWS: dict[str, tuple[Any, int, str]] = {
     },
 }
 _FACTS = {DataType[name]: (np.dtype(row[0]), *row[1:]) for name, row in _ROWS.items()}
-_FROM_NUMPY = {facts[0]: dtype for dtype, facts in _FACTS.items()}
+_FROM_NUMPY: dict[object, DataType] = {facts[0]: dtype for dtype, facts in _FACTS.items()}
 _FLOATS = frozenset(dtype for dtype in DataType if "FLOAT" in dtype.name) | {DataType.DOUBLE}
 _INTEGERS = frozenset(dtype for dtype in DataType if "INT" in dtype.name)
 _SIGNED = frozenset(dtype for dtype in _FLOATS | _INTEGERS if not dtype.name.startswith("U"))

@@ -58,7 +58,8 @@ def extract(
     graph.outputs = [cloner.value(value) for value in ends]
 
     part = copy.copy(model)
-    part.graph, part.functions = Graph(), _functions_of(graph, model)
+    part.graph = Graph()
+    part.functions = _functions_of(graph, model)
     part = clone(part)
     part.graph = graph
     return part

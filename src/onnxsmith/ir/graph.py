@@ -10,17 +10,26 @@ from onnxsmith.ir.node import Annotated, Body, Node, Value
 
 
 class _Container:
+    """Printing and copying, for graphs, functions and models."""
+
     __slots__ = ()
 
-    def __str__(self: Any) -> str:
+    def __str__(self) -> str:
         from onnxsmith.ir.printing import describe
 
+        assert isinstance(self, Graph | Function | Model)
         return describe(self)
 
-    def __deepcopy__(self: Any, memo: Any) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> _Container:
         from onnxsmith.ir.cloning import clone
 
-        return clone(self)  # the default would recurse along the nodes
+        # The default would recurse along the nodes.
+        if isinstance(self, Graph):
+            return clone(self)
+        if isinstance(self, Function):
+            return clone(self)
+        assert isinstance(self, Model)
+        return clone(self)
 
 
 class Graph(Body, _Container):
@@ -31,7 +40,15 @@ class Graph(Body, _Container):
     is merely used needs no entry. `owner` is the node that holds this graph as an attribute.
     """
 
-    __slots__ = ("_length", "_outputs", "_places", "_ring", "initializers", "inputs", "name")
+    __slots__ = (
+        "_length",
+        "_output_positions",
+        "_outputs",
+        "_ring",
+        "initializers",
+        "inputs",
+        "name",
+    )
 
     def __init__(
         self,
@@ -42,13 +59,16 @@ class Graph(Body, _Container):
         initializers: Iterable[Value] = (),
         name: str | None = None,
     ) -> None:
-        self.name, self.owner, self._notes = name, None, None
-        self.inputs, self.initializers = list(inputs), list(initializers)
+        self.name = name
+        self.owner = None
+        self._notes = None
+        self.inputs = list(inputs)
+        self.initializers = list(initializers)
         self._ring = Node("", "", num_outputs=0)  # stands before the first node and after the last
         self._ring._next = self._ring._previous = self._ring
         self._length = 0
         # Where each output stands, so that adding or replacing one need not visit the others.
-        self._places: dict[Value, list[int]] = {}
+        self._output_positions: dict[Value, list[int]] = {}
         self._outputs: list[Value] | tuple[Value, ...] = ()  # a list while it is being edited
         self.extend(nodes)
         self.outputs = tuple(outputs)
@@ -60,15 +80,15 @@ class Graph(Body, _Container):
 
     @outputs.setter
     def outputs(self, values: Sequence[Value]) -> None:
-        for value in list(self._places):
+        for value in list(self._output_positions):
             self._release_output(value)
         self._outputs = []
         for place, value in enumerate(values):
             self._put_output(place, value)
 
     def add_output(self, value: Value, name: str | None = None) -> Value:
-        """Add an output. It goes through an Identity unless a node here makes it for no other."""
-        output = self._claim(value, name)
+        """Add an output. An input, a constant, an outer value or an output gets an Identity."""
+        output = self._as_new_output(value, name)
         self._put_output(len(self._outputs), output)
         return output
 
@@ -85,7 +105,9 @@ class Graph(Body, _Container):
         return (node for node in reversed(self.nodes()) if node.graph is self)
 
     def nodes(self) -> list[Node]:
-        found, node, ring = [], self._ring._next, self._ring
+        found = []
+        ring = self._ring
+        node = ring._next
         while node is not ring:
             found.append(node)
             node = node._next
@@ -105,7 +127,8 @@ class Graph(Body, _Container):
 
     def captured(self) -> list[Value]:
         """The values of enclosing graphs that this graph reads, constants included."""
-        graphs, nodes = list(self.all_graphs()), list(self.all_nodes())
+        graphs = list(self.all_graphs())
+        nodes = list(self.all_nodes())
         local = {value for graph in graphs for value in (*graph.inputs, *graph.initializers)}
         local.update(value for node in nodes for value in node.outputs)
         read = [value for node in nodes for value in node.inputs]
@@ -191,34 +214,36 @@ class Graph(Body, _Container):
         if node.graph is not self:
             raise GraphError("invalid-edit", f"the node {node} is not in this graph", node=node)
 
-    def _claim(self, value: Value, name: str | None) -> Value:
+    def _as_new_output(self, value: Value, name: str | None) -> Value:
+        """`value` under `name`, or an Identity of it if it cannot be an output by itself."""
         producer = value.producer()
         if producer is None or producer.graph is not self or value.is_graph_output():
             self.append(copy := Node("", "Identity", [value]))
-            copy.outputs[0].type, copy.outputs[0].symbolic = value.type, value.symbolic
+            copy.outputs[0].type = value.type
+            copy.outputs[0].symbolic = value.symbolic
             value = copy.outputs[0]
         value.name = name or value.name
         return value
 
     def _replace_output(self, old: Value, new: Value) -> None:
-        heir = self._claim(new, old.name)
+        replacement = self._as_new_output(new, old.name)
         if old._notes:
-            heir._notes = old._notes
-        if heir.type is None or (heir.shape is None and old.shape is not None):
-            heir.type = old.type
+            replacement._notes = old._notes
+        if replacement.type is None or (replacement.shape is None and old.shape is not None):
+            replacement.type = old.type
         for place in self._release_output(old):
-            self._put_output(place, heir)
+            self._put_output(place, replacement)
 
     def _put_output(self, place: int, value: Value) -> None:
         if not isinstance(self._outputs, list):
             self._outputs = list(self._outputs)
         self._outputs[place : place + 1] = [value]
-        self._places.setdefault(value, []).append(place)
+        self._output_positions.setdefault(value, []).append(place)
         value._output_of += (self,)
 
     def _release_output(self, value: Value) -> list[int]:
         value._output_of = tuple(graph for graph in value._output_of if graph is not self)
-        return self._places.pop(value)
+        return self._output_positions.pop(value)
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {self._length} nodes)"
@@ -237,8 +262,13 @@ class Function(Annotated, _Container):
         attributes: dict[str, Any] | None = None,
         overload: str = "",
     ) -> None:
-        self.domain, self.name, self.overload, self.graph = domain, name, overload, graph
-        self.opset_imports, self.attributes, self._notes = opset_imports, attributes or {}, None
+        self.domain = domain
+        self.name = name
+        self.overload = overload
+        self.graph = graph
+        self.opset_imports = opset_imports
+        self.attributes = attributes or {}
+        self._notes = None
 
     def identifier(self) -> tuple[str, str, str]:
         return self.domain, self.name, self.overload
@@ -262,10 +292,15 @@ class Model(Annotated, _Container):
         domain: str = "",
         model_version: int = 0,
     ) -> None:
-        self.graph, self.opset_imports, self.ir_version = graph, opset_imports, ir_version
+        self.graph = graph
+        self.opset_imports = opset_imports
+        self.ir_version = ir_version
         self.functions = {function.identifier(): function for function in functions}
-        self.producer_name, self.producer_version = producer_name, producer_version
-        self.domain, self.model_version, self._notes = domain, model_version, None
+        self.producer_name = producer_name
+        self.producer_version = producer_version
+        self.domain = domain
+        self.model_version = model_version
+        self._notes = None
 
     def __repr__(self) -> str:
         return f"Model({self.graph!r}, opsets {self.opset_imports})"

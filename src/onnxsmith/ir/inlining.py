@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import GraphError
@@ -38,8 +38,11 @@ class InlinePass(Pass):
     """
 
     def __init__(self, *, keep: Keep = None, convert: Convert = None) -> None:
-        names = {keep} if isinstance(keep, str) else () if callable(keep) else keep or ()
-        self.keep = keep if callable(keep) else lambda function: function.name in names
+        if callable(keep):
+            self.keep = keep
+        else:
+            names = {keep} if isinstance(keep, str) else keep or ()
+            self.keep = lambda function: function.name in names
         self.convert = convert
 
     def call(self, model: Model) -> PassResult:
@@ -47,7 +50,7 @@ class InlinePass(Pass):
         others = {key: function for key, function in model.functions.items() if key not in kept}
         if not others:
             return PassResult(model, False)
-        counts: Counter[Any] = Counter()
+        counts: Counter[tuple[str, str, str]] = Counter()
         with collector_paused():
             hosts: list[Model | Function] = [model, *kept.values()]
             inliners = [_Inliner(host, others, model, self.convert) for host in hosts]
@@ -64,7 +67,7 @@ class InlinePass(Pass):
 def instantiate(
     function: Function,
     inputs: Sequence[Value | None],
-    attributes: Mapping[str, Any] | None = None,
+    attributes: Mapping[str, object] | None = None,
     outputs: Sequence[Value] = (),
     constants: dict[Value, Value | None] | None = None,
 ) -> tuple[list[Node], list[Value | None]]:
@@ -80,21 +83,21 @@ def instantiate(
     cloner.values.update(zip(body.inputs, [*inputs, *[None] * len(body.inputs)]))
     for formal, actual in zip(body.outputs, outputs):
         if actual.name != "" or actual.use_count():
-            cloner.heirs.setdefault(formal, actual)
+            cloner.call_outputs.setdefault(formal, actual)
     return cloner.nodes(body.nodes()), [cloner.value(value) for value in body.outputs]
 
 
 class _CallCloner(Cloner):
     def __init__(
-        self, bindings: Mapping[str, Any], constants: dict[Value, Value | None] | None
+        self, bindings: Mapping[str, object], constants: dict[Value, Value | None] | None
     ) -> None:
         super().__init__(constants, bindings)
-        self.heirs: dict[Value, Value] = {}
+        self.call_outputs: dict[Value, Value] = {}
         self._constants = {} if constants is None else constants
 
     def define(self, value: Value) -> Value:
-        if value._producer is not None and value in self.heirs:
-            made = self.values[value] = self.heirs[value]
+        if value._producer is not None and value in self.call_outputs:
+            made = self.values[value] = self.call_outputs[value]
             if value.doc_string and not made.doc_string:
                 made.doc_string = value.doc_string
             return made
@@ -123,11 +126,12 @@ class _Inliner:
             for domain, version in function.opset_imports.items():
                 self._opsets[domain] = max(version, self._opsets.get(domain, 0))
         self._opsets = host.opset_imports | (self._opsets | host.opset_imports)
-        self._bodies = {f.identifier(): self._respelled(f, model, convert) for f in used}
+        self._bodies = {f.identifier(): self._in_host_opsets(f, model, convert) for f in used}
         self._constants: dict[Function, dict[Value, Value | None]] = {}
-        self._values, self._nodes = Numbering(), Numbering()
+        self._values = Numbering()
+        self._nodes = Numbering()
 
-    def _respelled(self, function: Function, model: Model, convert: Convert) -> Function:
+    def _in_host_opsets(self, function: Function, model: Model, convert: Convert) -> Function:
         domains = {
             node.domain
             for graph in calls.graphs_of(function)
@@ -148,7 +152,7 @@ class _Inliner:
                 return converted
         return function
 
-    def run(self, counts: Counter[Any]) -> None:
+    def run(self, counts: Counter[tuple[str, str, str]]) -> None:
         if not self._bodies:
             return
         self.host.opset_imports.update(self._opsets)
@@ -160,7 +164,7 @@ class _Inliner:
         for graph in self.graphs:
             self._expand(graph, counts, 0)
 
-    def _expand(self, graph: Graph, counts: Counter[Any], depth: int) -> None:
+    def _expand(self, graph: Graph, counts: Counter[tuple[str, str, str]], depth: int) -> None:
         check_nesting(depth)
         waiting = graph.nodes()[::-1]
         while waiting:
@@ -180,7 +184,8 @@ class _Inliner:
         """
         if isinstance(self.host, Model):
             return False
-        own, defaults = self.host.attributes, self._bodies[call.op_identifier()].attributes
+        own = self.host.attributes
+        defaults = self._bodies[call.op_identifier()].attributes
         return any(
             isinstance(value, RefAttr)
             and own.get(value.name) is None
@@ -190,7 +195,8 @@ class _Inliner:
 
     def _replace(self, graph: Graph, call: Node) -> list[Node]:
         # The call's own output values move to the body's nodes, so their readers need no edit.
-        function, outputs = self._bodies[call.op_identifier()], call.outputs
+        function = self._bodies[call.op_identifier()]
+        outputs = call.outputs
         constants = self._constants.setdefault(function, {})
         nodes, results = instantiate(function, call.inputs, call.attributes, outputs, constants)
         for output, result in zip(outputs, results):

@@ -22,12 +22,12 @@ class Origin(NamedTuple):
 
     location: Location | None = None
     module_path: str | None = None
-    op: Any = None  # the aten operator
+    op: object = None  # the aten operator
     rule: str | None = None
 
 
 class Annotated:
-    """What most entities can carry, and few do. It takes no memory until it is used."""
+    """A doc string and metadata. Few entities have any, so the dict is made on first use."""
 
     __slots__ = ("_notes",)
     _notes: dict[str, Any] | None
@@ -62,8 +62,16 @@ class Value(Operand, Annotated):
     """
 
     __slots__ = (
-        *("_container", "_output_of", "_producer", "_uses"),
-        *("const_value", "default", "dtype", "name", "shape", "symbolic"),
+        "_container",
+        "_output_of",
+        "_producer",
+        "_uses",
+        "const_value",
+        "default",
+        "dtype",
+        "name",
+        "shape",
+        "symbolic",
     )
 
     def __init__(
@@ -73,7 +81,10 @@ class Value(Operand, Annotated):
         shape: Shape | None = None,
         const_value: Tensor | None = None,
     ) -> None:
-        self.name, self.dtype, self.shape, self.const_value = name, dtype, shape, const_value
+        self.name = name
+        self.dtype = dtype
+        self.shape = shape
+        self.const_value = const_value
         self.default: Tensor | None = None
         self.symbolic: tuple[Dim, ...] | None = None
         self._container: Type | None = None
@@ -92,9 +103,13 @@ class Value(Operand, Annotated):
     @type.setter
     def type(self, new: Type | None) -> None:
         if isinstance(new, TensorType):
-            self.dtype, self.shape, self._container = new.dtype, new.shape, None
+            self.dtype = new.dtype
+            self.shape = new.shape
+            self._container = None
         else:
-            self.dtype, self.shape, self._container = None, None, new
+            self.dtype = None
+            self.shape = None
+            self._container = new
 
     @property
     def rank(self) -> int | None:
@@ -138,7 +153,7 @@ class Value(Operand, Annotated):
         return f"%{self.name or f'<{id(self):x}>'}: {self.type or '?'}"
 
 
-def constant(data: Any, dtype: DataType | None = None, name: str | None = None) -> Value:
+def constant(data: object, dtype: DataType | None = None, name: str | None = None) -> Value:
     """A constant value from a tensor, an array or Python values."""
     held = tensor(data, dtype)
     return Value(name, held.dtype, held.shape, held)
@@ -152,8 +167,18 @@ class Node(Annotated):
     """
 
     __slots__ = (
-        *("_next", "_previous", "attributes", "domain", "graph", "inputs"),
-        *("name", "op_type", "origin", "outputs", "overload", "subgraphs"),
+        "_next",
+        "_previous",
+        "attributes",
+        "domain",
+        "graph",
+        "inputs",
+        "name",
+        "op_type",
+        "origin",
+        "outputs",
+        "overload",
+        "subgraphs",
     )
     _next: Node
     _previous: Node
@@ -171,8 +196,12 @@ class Node(Annotated):
         name: str | None = None,
         origin: Origin | None = None,
     ) -> None:
-        self.domain, self.op_type, self.overload = domain, op_type, overload
-        self.name, self.origin, self._notes = name, origin, None
+        self.domain = domain
+        self.op_type = op_type
+        self.overload = overload
+        self.name = name
+        self.origin = origin
+        self._notes = None
         self.graph: Graph | None = None
         self.inputs: tuple[Value | None, ...] = tuple(inputs)
         for position, value in enumerate(self.inputs):
@@ -213,7 +242,7 @@ class Node(Annotated):
             if value is not None:
                 value._uses[self, position] = None
 
-    def set_attribute(self, name: str, value: Any) -> None:
+    def set_attribute(self, name: str, value: object) -> None:
         self.attributes[name] = value
         self._adopt_subgraphs()
 
@@ -235,7 +264,7 @@ class Node(Annotated):
         return False
 
     def _adopt_subgraphs(self) -> None:
-        found: list[Any] = []
+        found: list[Graph] = []
         for value in self.attributes.values():
             items = value if type(value) is list else (value,)
             if items and isinstance(items[0], Body):

@@ -29,15 +29,17 @@ def as_model(model: Model | onnx.ModelProto) -> Model:
 
 
 def takes_model(
-    function: Callable[Concatenate[Model, _Options], Any],
-) -> Callable[Concatenate[Any, _Options], Any]:
+    function: Callable[Concatenate[Model, _Options], object],
+) -> Callable[Concatenate[Model | onnx.ModelProto, _Options], Any]:
     """Let a function that changes an `ir.Model` in place take a `ModelProto` too.
 
     The proto is left alone, and where the function returns a model, the caller gets a new proto.
     """
 
     @functools.wraps(function)
-    def wrapper(model: Any, *args: _Options.args, **options: _Options.kwargs) -> Any:
+    def wrapper(
+        model: Model | onnx.ModelProto, *args: _Options.args, **options: _Options.kwargs
+    ) -> object:
         if isinstance(model, Model):
             return function(model, *args, **options)
         result = function(as_model(model), *args, **options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from onnxsmith.ir.attributes import RefAttr
 from onnxsmith.ir.graph import Function, Graph, Model
@@ -38,7 +37,7 @@ class _Printer:
         yield f"    return {', '.join(map(self._used, graph.outputs))}"
         yield "}"
 
-    def attributes(self, attributes: dict[str, Any]) -> str:
+    def attributes(self, attributes: dict[str, object]) -> str:
         shown = [k if value is None else f"{k}={_shown(value)}" for k, value in attributes.items()]
         return f"<{', '.join(shown)}>" if shown else ""
 
@@ -77,7 +76,7 @@ def _operator(domain: str, name: str, overload: str) -> str:
     return ".".join(filter(None, (domain, name))) + (f":{overload}" if overload else "")
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, RefAttr):
         return f"@{value.name}"
     if isinstance(value, Tensor):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from onnxsmith.ir.graph import Model
 from onnxsmith.ir.io.stored import SparseTensor
@@ -13,7 +12,7 @@ from onnxsmith.ir.tensors import Tensor
 
 
 @takes_model
-def summarize(model: Model) -> dict[str, Any]:
+def summarize(model: Model) -> dict[str, object]:
     """Inputs, outputs, operators and weights, as plain data. Subgraphs and functions count too."""
     operators: Counter[str] = Counter()
     tensors: dict[Tensor | None, None] = {}
@@ -40,8 +39,10 @@ def summarize(model: Model) -> dict[str, Any]:
         "producer": f"{model.producer_name} {model.producer_version}".strip(),
         "opsets": {domain or "ai.onnx": version for domain, version in model.opset_imports.items()},
         "metadata": dict(model.metadata_props),
-        "inputs": [_described(v) | {"optional": v.default is not None} for v in model.graph.inputs],
-        "outputs": [_described(value) for value in model.graph.outputs],
+        "inputs": [
+            _describe_value(v) | {"optional": v.default is not None} for v in model.graph.inputs
+        ],
+        "outputs": [_describe_value(value) for value in model.graph.outputs],
         "nodes": operators.total(),
         "functions": len(model.functions),
         "operators": dict(sorted(operators.items(), key=lambda item: (-item[1], item[0]))),
@@ -50,7 +51,7 @@ def summarize(model: Model) -> dict[str, Any]:
     }
 
 
-def _described(value: Value) -> dict[str, Any]:
+def _describe_value(value: Value) -> dict[str, object]:
     shape = value.shape and [d if d is None or isinstance(d, int) else str(d) for d in value.shape]
     return {
         "name": value.name,

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from onnxsmith.diagnostics import ModelFileError
 from onnxsmith.ir.dtypes import DataType
 from onnxsmith.ir.types import TensorType
 
-Array = np.ndarray[Any, np.dtype[Any]]
+Array = NDArray[Any]
 CHUNK_BYTES = 4 << 20
 _CACHED_BYTES = 1 << 20
 _TILE_ROWS, _TILE_COLUMNS = 128, 384
@@ -48,7 +49,7 @@ class Tensor(ABC):
         """The elements in row-major order, as contiguous arrays of about `CHUNK_BYTES`."""
         return blocks_of(self.numpy())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __repr__(self) -> str:
@@ -59,7 +60,8 @@ class ArrayTensor(Tensor):
     """A NumPy array of any layout: in memory, mapped, or a view of torch storage."""
 
     def __init__(self, array: Array) -> None:
-        self.dtype, self.shape = DataType.from_numpy(array.dtype), array.shape
+        self.dtype = DataType.from_numpy(array.dtype)
+        self.shape = array.shape
         self._array = array.astype(self.dtype.numpy(), copy=False)
 
     def numpy(self) -> Array:
@@ -82,8 +84,11 @@ class LazyTensor(Tensor):
         *,
         rowwise: bool = False,
     ) -> None:
-        self.function, self.sources, self.rowwise = function, tuple(sources), rowwise
-        self.dtype, self.shape = dtype, tuple(shape)
+        self.function = function
+        self.sources = tuple(sources)
+        self.rowwise = rowwise
+        self.dtype = dtype
+        self.shape = tuple(shape)
         self.available = all(source.available for source in sources)
 
     def require_available(self) -> None:
@@ -107,7 +112,7 @@ class LazyTensor(Tensor):
         return np.asarray(self.function(*arrays), self.dtype.numpy())
 
 
-def tensor(data: Any, dtype: DataType | None = None) -> Tensor:
+def tensor(data: object, dtype: DataType | None = None) -> Tensor:
     """A tensor from an array or Python values. Python floats become float32, as in ONNX."""
     if isinstance(data, Tensor):
         if dtype in (None, data.dtype):

@@ -15,6 +15,7 @@ from onnxsmith.ir import Graph, Origin, Value
 from onnxsmith.language import types
 from onnxsmith.language.calls import prune
 from onnxsmith.language.errors import locate
+from onnxsmith.language.runtime import rewritten
 from onnxsmith.language.tracer import Build, Tensor, Tracer
 from onnxsmith.ops import GraphBuilder, Op, Opset, op
 from onnxsmith.ops.inference import facts
@@ -33,7 +34,9 @@ class ModelBuilder(Tracer):
         if version not in range(1, ops.NEWEST_OPSET + 1):
             message = f"the opset must be from 1 to {ops.NEWEST_OPSET}, not {version!r}"
             raise ScriptError("bad-signature", message)
-        super().__init__(GraphBuilder(Graph(name=name), {"": version}), Build(functions={}))
+        super().__init__(
+            GraphBuilder(Graph(name=name), {"": version}), Build(rewritten, functions={})
+        )
         self._is_subgraph = False
 
     def __exit__(self, *exception: object) -> None:
@@ -50,42 +53,46 @@ class ModelBuilder(Tracer):
         return not self._is_subgraph or super().is_open
 
     def call(
-        self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
+        self,
+        operator: Op,
+        inputs: Sequence[object],
+        attributes: Mapping[str, object],
+        outputs: int | None,
     ) -> Sequence[Tensor]:
         if operator.takes_graphs:
             return super().call(operator, inputs, attributes, outputs)
-        with self._checking_sizes(equal_too=operator.name in ("Gemm", "MatMul")):
+        with self._checking_sizes(must_be_equal=operator.name in ("Gemm", "MatMul")):
             return super().call(operator, inputs, attributes, outputs)
 
-    def operator(self, name: str, *operands: Any) -> Tensor:
-        with self._checking_sizes(equal_too=name == "matmul"):
+    def operator(self, name: str, *operands: object) -> Tensor:
+        with self._checking_sizes(must_be_equal=name == "matmul"):
             return super().operator(name, *operands)
 
-    def input(self, name: str, type: Any = None, *, default: Any = None) -> Tensor:
+    def input(self, name: str, type: object = None, *, default: object = None) -> Tensor:
         """Add an input of a type such as `FLOAT["n", 3]`. One with a `default` may be left out."""
         self._require_free(name)
         self.graph.inputs.append(value := Value(name))
         assign(value, types.ir_type(type))
         if default is not None:
-            value.default = self.settled(default, value.dtype).const_value
+            value.default = self.as_result(default, value.dtype).const_value
             assert value.default is not None
             value.type = value.type or ir.TensorType(value.default.dtype, value.default.shape)
         self.builder.sizes.learn(value)
         return Tensor(self, value)
 
-    def initializer(self, name: str, data: Any) -> Tensor:
+    def initializer(self, name: str, data: object) -> Tensor:
         """Add a named constant. Inside a scope, the name gets the scope's prefix."""
         path = self.builder.origin and self.builder.origin.module_path
-        self.graph.initializers.append(
-            value := ir.constant(data, name=f"{path}.{name}" if path else name)
-        )
+        value = ir.constant(data, name=f"{path}.{name}" if path else name)
+        self.graph.initializers.append(value)
         return Tensor(self, value)
 
-    def output(self, tensor: Any, name: str | None = None, type: Any = None) -> None:
+    def output(self, tensor: object, name: str | None = None, type: object = None) -> None:
         """Add an output. Its type is inferred unless it is given."""
         if name is not None:
             self._require_free(name)
-        value, declared = self.settled(tensor), types.ir_type(type)
+        value = self.as_result(tensor)
+        declared = types.ir_type(type)
         if isinstance(declared, ir.OptionalType) and not isinstance(
             value.type, ir.OptionalType | None
         ):
@@ -115,7 +122,8 @@ class ModelBuilder(Tracer):
     def subgraph(self, name: str = "body") -> ModelBuilder:
         """A builder whose `graph` serves as a graph attribute, and may read this one's tensors."""
         made = ModelBuilder()
-        made.builder, made.build = self.builder.subgraph(name=name), self.build
+        made.builder = self.builder.subgraph(name=name)
+        made.build = self.build
         made._is_subgraph = True
         return made
 
@@ -154,14 +162,14 @@ class ModelBuilder(Tracer):
         return ir.to_proto(self.to_model(**options))
 
     @contextmanager
-    def _checking_sizes(self, equal_too: bool) -> Iterator[None]:
+    def _checking_sizes(self, must_be_equal: bool) -> Iterator[None]:
         """Refuse static sizes that do not broadcast. A subgraph may have them, and never run."""
         with facts.listening() as heard:
             yield
         if self._is_subgraph or self.builder.opset_version < 7:  # which broadcasts otherwise
             return
         for left, right, broadcast in heard:
-            if type(left) is type(right) is int and (broadcast or equal_too):
+            if type(left) is type(right) is int and (broadcast or must_be_equal):
                 message = f"the operands' shapes do not fit: a size of {left} meets one of {right}"
                 raise ScriptError("type-mismatch", message)
 

@@ -6,18 +6,17 @@ import re
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 from onnxsmith import ir, ops
-from onnxsmith.diagnostics import ModelFileError, ScriptError
+from onnxsmith.diagnostics import GraphError, ModelFileError, ScriptError
 from onnxsmith.ir import AttributeType, DataType, Graph, Node, RefAttr, Value
 from onnxsmith.ir.io.data_users import require_not_loaded_data
 from onnxsmith.ir.io.saving import writing
-from onnxsmith.language import spelling, types
+from onnxsmith.language import python_syntax, types
 from onnxsmith.language.builder import DEFAULT_OPSET
-from onnxsmith.language.spelling import plain
+from onnxsmith.language.python_syntax import plain
 from onnxsmith.language.weights import large_tensors
 from onnxsmith.ops.literals import literal_type
 
@@ -46,22 +45,23 @@ def decompile(
     With `path`, the source is written there and large weights go to `<stem>.weights.onnx` beside
     it. Without, they are read from the model's own file, or spelled out if it has none.
     """
-    home = Path(model).resolve() if isinstance(model, str | PathLike) else None
+    model_file = Path(model).resolve() if isinstance(model, str | PathLike) else None
     if isinstance(model, ir.Model):
         model = ir.clone(model)
     else:
-        model = ir.load(home) if home else ir.from_proto(model)
+        model = ir.load(model_file) if model_file else ir.from_proto(model)
+    _check_attributes(model)
     weights = large_tensors(model)
     if path is None:
-        if home is None and sum(held.size for held in weights) > MAX_SOURCE_ELEMENTS:
+        if model_file is None and sum(held.size for held in weights) > MAX_SOURCE_ELEMENTS:
             message = "the model's weights are too large to be spelled out in source"
             raise ScriptError("cannot-decompile", message, fix="pass a path to write the script to")
-        return _Module(model, weights if home else {}, plain(str(home))).source()
+        return _Module(model, weights if model_file else {}, plain(str(model_file))).source()
     if (path := Path(path)).is_dir():
         raise ModelFileError("file-access", f"cannot write {path}: it is a folder")
     store = path.with_suffix(".weights.onnx")
-    if home in (path.resolve(), store.resolve()):
-        raise ScriptError("cannot-decompile", f"the script would overwrite the model {home}")
+    if model_file in (path.resolve(), store.resolve()):
+        raise ScriptError("cannot-decompile", f"the script would overwrite the model {model_file}")
     require_not_loaded_data(path)
     text = _Module(model, weights, f"Path(__file__).with_name({plain(store.name)})").source()
     if weights:
@@ -75,22 +75,51 @@ def decompile(
     return text
 
 
+def _check_attributes(model: ir.Model) -> None:
+    """Refuse an attribute of another type than its operator's schema gives."""
+    owners: list[ir.Model | ir.Function] = [model, *model.functions.values()]
+    for owner in owners:
+        imports = model.opset_imports | owner.opset_imports
+        for node in owner.graph.all_nodes():
+            known = ops.signature(node.domain, node.op_type, imports.get(node.domain, 1))
+            for name, value in node.attributes.items():
+                if known and name in known.attributes:
+                    _check_attribute(node, name, value, known.attributes[name].type)
+
+
+def _check_attribute(node: Node, name: str, value: object, expected: AttributeType) -> None:
+    found = AttributeType.UNDEFINED if value is None else ir.attribute_type(value)
+    if found not in (expected, AttributeType.UNDEFINED):
+        message = f"{node.op_type} takes {expected.name} for {name!r}, and has {found.name}"
+        raise GraphError("invalid-model", message, node=node)
+
+
 class _Module:
+    """Writes one model as the source of a Python module."""
+
     def __init__(self, model: ir.Model, weights: dict[ir.Tensor, str], weights_file: str) -> None:
-        self.model, self.weights, self.weights_file = model, weights, weights_file
-        self.identifiers = spelling.Identifiers()
+        self.model = model
+        self.weights = weights
+        self.weights_file = weights_file
+        self.identifiers = python_syntax.Identifiers()
         self.opsets: dict[tuple[str, int], str] = {}
         self.constants: list[str] = []
         self.defined: set[Value] = set()
         self.names: dict[Value, str] = {}
         self.held: dict[Value, ir.Tensor] = {}  # the outputs of Constant nodes
-        self.functions: dict[Any, tuple[str, dict[str, str]]] = {}
+        self.functions: dict[tuple[str, str, str], tuple[str, dict[str, str]]] = {}
         self.definitions: list[str] = []
         # Of the function being written:
         self.imports: dict[str, int] = model.opset_imports
         self.references: dict[str, str] = {}
 
     def source(self) -> str:
+        try:
+            return self._source()
+        except RecursionError:
+            raise python_syntax.unsupported("functions that call each other so deeply") from None
+
+    def _source(self) -> str:
         model = self.model
         if not all(_attribute_types(each) is not None for each in model.functions.values()):
             ir.inline(model)
@@ -121,10 +150,10 @@ class _Module:
         defaults = [value.default is not None for value in graph.inputs]
         if defaults != sorted(defaults):
             parameters.insert(defaults.index(True), "*")
-        outputs = [spelling.annotation(kind) or "object" for kind in kinds]
+        outputs = [python_syntax.annotation(kind) or "object" for kind in kinds]
         returns = outputs[0] if len(outputs) == 1 else f"tuple[{', '.join(outputs)}]"
         lines = [
-            spelling.call("def main", parameters, tail=f" -> {returns}:"),
+            python_syntax.call("def main", parameters, tail=f" -> {returns}:"),
             *self._body(graph, 4),
         ]
         options = [f"default_opset={standard}"]
@@ -134,11 +163,11 @@ class _Module:
         for field in ("domain", "model_version", "doc_string", "metadata_props"):
             if value := getattr(model, field):
                 options.append(f"{field}={plain(value)}")
-        return "\n".join([spelling.call("@script", options), *lines])
+        return "\n".join([python_syntax.call("@script", options), *lines])
 
     def _parameter(self, value: Value) -> str:
         text = self._name(value)
-        if annotation := spelling.annotation(value.type):
+        if annotation := python_syntax.annotation(value.type):
             text += f": {annotation}"
         return text if value.default is None else f"{text} = {self._tensor(value.default)}"
 
@@ -146,28 +175,27 @@ class _Module:
         """Write the function once, and give its name and those of its attributes."""
         if function.identifier() in self.functions:
             return self.functions[function.identifier()]
-        name, kinds = self.identifiers.fresh(function.name, "function"), _attribute_types(function)
+        name = self.identifiers.fresh(function.name, "function")
+        kinds = _attribute_types(function)
         references = {each: self.identifiers.fresh(each) for each in kinds or ()}
         self.functions[function.identifier()] = name, references
         outer = self.imports, self.references
-        self.imports, self.references = (
-            self.model.opset_imports | function.opset_imports,
-            references,
-        )
+        self.imports = self.model.opset_imports | function.opset_imports
+        self.references = references
         parameters = [f"{self._name(value)}=None" for value in function.graph.inputs]
         for each, kind in (kinds or {}).items():
             default = function.attributes.get(each)
             text = "None" if default is None else plain(default, single=True)
             parameters.append(f"{references[each]}: {_ANNOTATIONS[kind]} = {text}")
         opset = self._opset(function.domain, self.imports.get(function.domain, 1))
-        lines = [f"@script({opset})", spelling.call(f"def {name}", parameters, tail=":")]
+        lines = [f"@script({opset})", python_syntax.call(f"def {name}", parameters, tail=":")]
         self.definitions.append("\n".join([*lines, *self._body(function.graph, 4)]))
         self.imports, self.references = outer
         return name, references
 
     def _body(self, graph: Graph, indent: int) -> list[str]:
         if not graph.outputs:
-            raise spelling.unsupported("a graph without outputs")
+            raise python_syntax.unsupported("a graph without outputs")
         lines = [line for node in graph for line in self._node(node, indent)]
         lines = [line for line, before in zip(lines, ["", *lines]) if line or before]
         return [*lines, " " * indent + f"return {', '.join(map(self._value, graph.outputs))}"]
@@ -200,14 +228,17 @@ class _Module:
             if len(targets) == 1 and node.op_type == "Split":
                 inputs.append("_outputs=1")
         if "_outputs" in attributes or "**" in attributes or not targets:
-            raise spelling.unsupported(f"the node {node.op_type!r}")
+            raise python_syntax.unsupported(f"the node {node.op_type!r}")
         keywords = [
-            f"{name}={text}" if spelling.is_plain_name(name) else f"**{{{plain(name)}: {text}}}"
+            f"{name}={text}"
+            if python_syntax.is_plain_name(name)
+            else f"**{{{plain(name)}: {text}}}"
             for name, text in attributes.items()
         ]
         return [
             *lines,
-            margin + spelling.call(f"{', '.join(targets)} = {head}", inputs + keywords, indent),
+            margin
+            + python_syntax.call(f"{', '.join(targets)} = {head}", inputs + keywords, indent),
         ]
 
     def _is_symbol(self, node: Node) -> bool:
@@ -222,10 +253,10 @@ class _Module:
         if node.domain not in self.imports or (
             not has_schema and node.domain in ("", "ai.onnx.ml")
         ):
-            raise spelling.unsupported(f"the unknown operator {node.op_type!r}")
+            raise python_syntax.unsupported(f"the unknown operator {node.op_type!r}")
         opset = self._opset(node.domain, self.imports[node.domain])
         shadowed = node.op_type in ("domain", "version", "functions", "add_function")
-        if spelling.is_plain_name(node.op_type) and not shadowed:
+        if python_syntax.is_plain_name(node.op_type) and not shadowed:
             return f"{opset}.{node.op_type}"
         return f"Op({opset}, {plain(node.op_type)})"
 
@@ -250,34 +281,34 @@ class _Module:
             if not wrong:
                 break
             del literals[wrong[0]]
-        return [
-            spelling.elements(literals[i])
-            if i in literals
-            else "None"
-            if x is None
-            else self._value(x)
-            for i, x in enumerate(node.inputs)
-        ]
+        texts = []
+        for position, value in enumerate(node.inputs):
+            if position in literals:
+                texts.append(python_syntax.elements(literals[position]))
+            else:
+                texts.append("None" if value is None else self._value(value))
+        return texts
 
-    def _attribute(self, name: str, value: Any, lines: list[str], indent: int) -> str:
+    def _attribute(self, name: str, value: object, lines: list[str], indent: int) -> str:
         if isinstance(value, RefAttr):
             return self.references.get(value.name, "None")
         if isinstance(value, Graph):
             label = self.identifiers.fresh(name, "body")
             parameters = [self._parameter(each) for each in value.inputs]
-            head = spelling.call(f"def {label}", parameters, indent, ":")
+            head = python_syntax.call(f"def {label}", parameters, indent, ":")
             margin = " " * indent
             lines += ["", f"{margin}@graph()", margin + head, *self._body(value, indent + 4), ""]
             return label
         if isinstance(value, ir.Tensor):
-            return self._tensor(value) + ".const_value" * (value in self.weights)
+            text = self._tensor(value)
+            return f"{text}.const_value" if value in self.weights else text
         if isinstance(value, ir.Type):
-            return spelling.type_object(value)
+            return python_syntax.type_object(value)
         if isinstance(value, ir.EmptyList) and not value:
             return f"ir.EmptyList(ir.AttributeType.{value.type.name})"
         if isinstance(value, list):
             if value and isinstance(value[0], Graph | ir.Tensor):
-                raise spelling.unsupported(f"the list of graphs or tensors in {name!r}")
+                raise python_syntax.unsupported(f"the list of graphs or tensors in {name!r}")
             return f"[{', '.join(self._attribute(name, x, lines, indent) for x in value)}]"
         if name == "to" and type(value) is int and value in _DTYPES:
             return f"{DataType(value).name}.dtype"
@@ -296,7 +327,7 @@ class _Module:
         return (
             f"weights[{plain(self.weights[held])}]"
             if held in self.weights
-            else spelling.array(held)
+            else python_syntax.array(held)
         )
 
     def _name(self, value: Value) -> str:
@@ -338,8 +369,5 @@ def _imports(body: str) -> str:
 
     standard = "import sys\n" + line("pathlib", ["Path"]) + line("typing", ["Optional", "Sequence"])
     ours = line("onnxsmith", [*sorted(types.TENSOR_TYPES), "Op", "Opset", "graph", "ir", "script"])
-    return (
-        f"{standard}\n"
-        + "import numpy as np\n\n" * ("np" in words)
-        + f"import onnxsmith\n{ours}".rstrip()
-    )
+    numpy = "import numpy as np\n\n" if "np" in words else ""
+    return f"{standard}\n{numpy}import onnxsmith\n{ours}".rstrip()

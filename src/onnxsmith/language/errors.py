@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType, TracebackType
-from typing import Any
 
 from onnxsmith.diagnostics import BuildError, GraphError, Location, OnnxsmithError, ScriptError
 from onnxsmith.ops import Opset
@@ -26,7 +25,7 @@ def is_ours(code: CodeType) -> bool:
     return code.co_filename.startswith(_PACKAGE)
 
 
-def is_library(names: Mapping[str, Any]) -> bool:
+def is_library(names: Mapping[str, object]) -> bool:
     """Whether these are the globals of a module that is surely not the user's."""
     return str(names.get("__name__")).partition(".")[0] in _LIBRARIES
 
@@ -47,8 +46,8 @@ def locate(error: OnnxsmithError, otherwise: Location | None = None) -> None:
 
 
 @contextmanager
-def located(lost: Mapping[str, str]) -> Iterator[None]:
-    """Turn mistakes into `ScriptError`s. `lost` says why control flow left a variable unset."""
+def located(unset_reasons: Mapping[str, str]) -> Iterator[None]:
+    """Turn mistakes into `ScriptError`s. `unset_reasons` explains variables that are unset."""
     try:
         yield
     except (BuildError, GraphError) as error:
@@ -64,9 +63,11 @@ def located(lost: Mapping[str, str]) -> Iterator[None]:
         if type(error).__module__ != "builtins" or _is_deliberate(error):
             raise
         name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
-        if name and name[1] in lost:
+        if name and name[1] in unset_reasons:
             fix = "give it a value of one type on every path, or before the statement"
-            raise _at(error, "variable-undefined", f"{name[1]} {lost[name[1]]}", fix) from None
+            raise _at(
+                error, "variable-undefined", f"{name[1]} {unset_reasons[name[1]]}", fix
+            ) from None
         if isinstance(error, AttributeError) and isinstance(error.obj, Opset):
             raise _at(error, "bad-operator-call", str(error), None) from None
         if _place(error) is None:

@@ -40,9 +40,10 @@ def placed(node: _Node, at: ast.AST) -> _Node:
 
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, variables: frozenset[str], naming: bool) -> None:
-        self.variables, self.naming = variables, naming
+        self.variables = variables
+        self.naming = naming
 
-    def visit(self, node: Any) -> Any:
+    def visit(self, node: ast.AST) -> Any:
         # A nested function is rewritten when it is called. A match pattern is no expression.
         foreign = isinstance(node, (*liveness.DEFINITIONS, ast.pattern))
         return node if foreign and not hasattr(node, "is_block") else super().visit(node)
@@ -66,16 +67,17 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         self.generic_visit(node)
-        if _binds(node.values[1:]):
+        if _has_walrus(node.values[1:]):
             return node
-        name, result = "both" if isinstance(node.op, ast.And) else "either", node.values[-1]
+        name = "both" if isinstance(node.op, ast.And) else "either"
+        result = node.values[-1]
         for value in reversed(node.values[:-1]):
             result = _call(name, node, value, _delayed(result))
         return result
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)
-        if _binds([node.body, node.orelse]):
+        if _has_walrus([node.body, node.orelse]):
             return node
         return _call("choose", node, node.test, _delayed(node.body), _delayed(node.orelse))
 
@@ -89,13 +91,14 @@ class _Rewriter(ast.NodeTransformer):
         ):
             same = _call("identical", node, node.left, other)
             return same if type(first) is ast.Is else _call("negate", node, same)
-        if len(node.ops) == 1 or _binds(node.comparators):
+        if len(node.ops) == 1 or _has_walrus(node.comparators):
             return node
         links: list[ast.expr] = []
         for operator, operand in zip(node.ops, node.comparators):
-            test: Any = _expression("lambda a, b: a < b", node)
-            test.body.ops = [operator]
-            links += test, _delayed(operand)
+            a = ast.Name("a", ast.Load())
+            b = ast.Name("b", ast.Load())
+            comparison = placed(ast.Compare(a, [operator], [b]), node)
+            links += [_lambda("a, b", comparison), _delayed(operand)]
         return _call("chain", node, node.left, *links)
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
@@ -134,15 +137,19 @@ class _Rewriter(ast.NodeTransformer):
         base = liveness.indexed_name(target)
         return base is not None and base.id in self.variables
 
-    def _item_assignment(self, node: Any, target: Any, operator: str | None) -> ast.stmt:
+    def _item_assignment(
+        self, node: ast.Assign | ast.AugAssign, target: ast.expr, operator: str | None
+    ) -> ast.stmt:
         """`x[i][j] = v` becomes `x = assign(v, x, [key[i], key[j]], None)`."""
         keys: list[ast.expr] = []
         while not isinstance(target, ast.Name):
             if isinstance(target, ast.Call):  # already wrapped in `indexable`
                 target = target.args[0]
                 continue
-            key: Any = _expression(f"{RUNTIME}.key[0]", target)
-            key.slice, target = self.visit(target.slice), target.value
+            key = _expression(f"{RUNTIME}.key[0]", target)
+            assert isinstance(key, ast.Subscript) and isinstance(target, ast.Subscript)
+            key.slice = self.visit(target.slice)
+            target = target.value
             keys.insert(0, key)
         arguments = (
             self.visit(node.value),
@@ -162,18 +169,24 @@ def _call(name: str, at: ast.AST, *arguments: ast.expr) -> ast.expr:
     # On one line: Python reports a method call at the line where its name ends.
     start = ast.copy_location(ast.Pass(), at)
     if start.end_lineno != start.lineno:
-        start.end_lineno, start.end_col_offset = start.lineno, start.col_offset
+        start.end_lineno = start.lineno
+        start.end_col_offset = start.col_offset
     function = placed(ast.Attribute(ast.Name(RUNTIME, ast.Load()), name, ast.Load()), start)
     return ast.copy_location(ast.Call(function, list(arguments), []), at)
 
 
 def _delayed(body: ast.expr) -> ast.expr:
-    made: Any = _expression("lambda: 0", body)
+    return _lambda("", body)
+
+
+def _lambda(parameters: str, body: ast.expr) -> ast.expr:
+    made = _expression(f"lambda {parameters}: 0", body)
+    assert isinstance(made, ast.Lambda)
     made.body = body
     return made
 
 
-def _binds(nodes: list[ast.expr]) -> bool:
+def _has_walrus(nodes: list[ast.expr]) -> bool:
     """Whether there is a `:=`, which would bind nothing from inside a lambda."""
     return any(isinstance(each, ast.NamedExpr) for node in nodes for each in ast.walk(node))
 

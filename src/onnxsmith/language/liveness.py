@@ -83,25 +83,28 @@ def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
 class Exits(NamedTuple):
     """What is read later if a statement ends normally, by `continue` and by `break`."""
 
-    onward: Names
+    live_after: Names
     on_continue: Names = frozenset()
     on_break: Names = frozenset()
 
 
 class Liveness:
+    """Backward liveness analysis of one function: the live variables at each statement's exits."""
+
     def __init__(self, function: ast.FunctionDef) -> None:
         deferred = [x for x in own_nodes(function.body) if isinstance(x, _DEFERRED)]
         # A nested function can read these at any time, and the caller those that are nonlocal.
-        self.always = nonlocals(ast.walk(function)).union(*map(read, deferred))
+        self.always_live = nonlocals(ast.walk(function)).union(*map(read, deferred))
         self.exits: dict[ast.AST, Exits] = {}
-        self.heads: dict[ast.AST, Names] = {}  # what a loop's next turn, or its end, reads
+        # What a loop's next iteration, or its end, reads.
+        self.live_at_head: dict[ast.AST, Names] = {}
         self._block(function.body, Exits(frozenset()))
 
     def _block(self, statements: list[ast.stmt], exits: Exits) -> Names:
         for statement in reversed(statements):
             self.exits[statement] = exits
-            exits = exits._replace(onward=self._statement(statement, exits))
-        return exits.onward
+            exits = exits._replace(live_after=self._statement(statement, exits))
+        return exits.live_after
 
     def _statement(self, node: ast.stmt, exits: Exits) -> Names:
         if isinstance(node, ast.Break | ast.Continue):
@@ -114,9 +117,9 @@ class Liveness:
             return self._loop(node, exits)
         if inner := blocks(node):  # an exception can leave these at any point
             around = Exits(*(names | read(node) for names in exits))
-            return around.onward.union(*(self._block(block, around) for block in inner))
+            return around.live_after.union(*(self._block(block, around) for block in inner))
         targets = node.targets if isinstance(node, ast.Assign) else []
-        return exits.onward - bound(targets) | read(node)
+        return exits.live_after - bound(targets) | read(node)
 
     def _loop(self, node: ast.For | ast.While, exits: Exits) -> Names:
         is_for = isinstance(node, ast.For)
@@ -125,9 +128,9 @@ class Liveness:
         head = self._block(node.orelse, exits) | (frozenset() if is_for else control)
         if never_ends(node):
             head = frozenset()
-        for _ in range(2):  # the second pass records exits that know of the next turn
-            head |= self._block(node.body, Exits(head, head, exits.onward)) - target
-        self.heads[node] = head
+        for _ in range(2):  # the second pass records exits that know of the next iteration
+            head |= self._block(node.body, Exits(head, head, exits.live_after)) - target
+        self.live_at_head[node] = head
         return head | control
 
 

@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
+import onnx
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import ScriptError
 from onnxsmith.language import types
 from onnxsmith.language.builder import DEFAULT_OPSET, ModelBuilder
 from onnxsmith.language.calls import run_inline
+from onnxsmith.language.definition import ScriptDefinition
 from onnxsmith.language.errors import locate
-from onnxsmith.language.source import mentioned
+from onnxsmith.language.references import mentioned
 from onnxsmith.ops import Op, Opset
 
-if TYPE_CHECKING:
-    from onnxsmith.language.function import OnnxFunction
+_Item = TypeVar("_Item")
 
 
 def build_model(
-    function: OnnxFunction,
+    function: ScriptDefinition,
     *,
-    io_types: Any = None,
-    input_types: Sequence[Any] | None = None,
-    output_types: Sequence[Any] | None = None,
+    io_types: object = None,
+    input_types: Sequence[object] | None = None,
+    output_types: Sequence[object] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
-    value_infos: Mapping[str, Any] | None = None,
+    value_infos: Mapping[str, object] | None = None,
     opset_version: int | None = None,
-    opset_imports: Sequence[Any] = (),
+    opset_imports: Sequence[onnx.OperatorSetIdProto] = (),
     **fields: Any,
 ) -> ir.Model:
     signature = function.signature
@@ -48,8 +49,10 @@ def build_model(
         with ModelBuilder(version, function.name) as builder:
             builder.builder.opset_imports.update(imports | {"": version})
             given = {}
-            declared = _each(input_types, [io_types or x.annotation for x in inputs], "input_types")
-            names = _each(input_names, [x.name for x in inputs], "input_names")
+            declared = _given_or(
+                input_types, [io_types or x.annotation for x in inputs], "input_types"
+            )
+            names = _given_or(input_names, [x.name for x in inputs], "input_names")
             for parameter, kind, name in zip(inputs, declared, names):
                 default = parameter.default
                 is_tensor = isinstance(default, np.ndarray | np.generic | ir.Value)
@@ -58,9 +61,9 @@ def build_model(
                 )
             result = run_inline(function, builder, function.bind_by_name(given))
             tensors, own_names = function.named_outputs(result, taken=names)
-            annotated = _each(signature.outputs, [None] * len(tensors), "the return annotation")
-            declared = _each(output_types, [io_types or x for x in annotated], "output_types")
-            for each in zip(tensors, _each(output_names, own_names, "output_names"), declared):
+            annotated = _given_or(signature.outputs, [None] * len(tensors), "the return annotation")
+            declared = _given_or(output_types, [io_types or x for x in annotated], "output_types")
+            for each in zip(tensors, _given_or(output_names, own_names, "output_names"), declared):
                 builder.output(*each)
         builder.graph.doc_string = function.__doc__ or ""
         values = {value.name: value for node in builder.graph for value in node.outputs}
@@ -73,27 +76,27 @@ def build_model(
         raise
 
 
-def _listed(kinds: Any) -> Sequence[Any]:
+def _listed(kinds: object) -> Sequence[object]:
     if not isinstance(kinds, Sequence | None):
         message = f"input_types and output_types take a list of types, not {kinds!r:.60}"
         raise ScriptError("bad-signature", message, fix="use io_types to give all one type")
     return kinds or ()
 
 
-def _each(given: Sequence[Any] | None, otherwise: list[Any], what: str) -> list[Any]:
+def _given_or(given: Sequence[_Item] | None, otherwise: Sequence[_Item], what: str) -> list[_Item]:
     if given is not None and len(given) != len(otherwise):
         message = f"{what} has {len(given)} entries, and {len(otherwise)} are needed"
         raise ScriptError("bad-signature", message)
-    return otherwise if given is None else list(given)
+    return list(otherwise if given is None else given)
 
 
-def opset_of(function: OnnxFunction) -> int:
+def opset_of(function: ScriptDefinition) -> int:
     """The newest standard opset that the function, or one that it calls, mentions."""
     if function.default_opset is not None:
         return function.default_opset.version
     versions = [0]
     for found in mentioned(function):
-        opset = found.default_opset if isinstance(found, type(function)) else found
+        opset = found.default_opset if isinstance(found, ScriptDefinition) else found
         opset = opset.opset if isinstance(opset, Op) else opset
         if isinstance(opset, Opset) and not opset.domain:
             versions.append(opset.version)

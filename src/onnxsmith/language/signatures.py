@@ -6,7 +6,6 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from onnxsmith import ir
 from onnxsmith.ir import AttributeType, DataType
@@ -19,8 +18,8 @@ _KINDS = {str: "STRING", float: "FLOAT", int: "INT", bool: "INT"}
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    annotation: Any
-    default: Any
+    annotation: object
+    default: object
     variadic: bool
     attribute: AttributeType | None
     type: ir.Type | None
@@ -43,27 +42,35 @@ class Parameter:
 class Signature:
     """`names` resolves annotations that are strings."""
 
-    def __init__(self, function: Callable[..., Any], names: Mapping[str, Any]) -> None:
+    def __init__(self, function: Callable[..., object], names: Mapping[str, object]) -> None:
         self.python = inspect.signature(function)
         known = getattr(inspect.unwrap(function), "__globals__", {})
 
-        def resolved(annotation: Any) -> Any:
+        def resolved(annotation: object) -> object:
             return eval(annotation, known, names) if isinstance(annotation, str) else annotation
 
         self.parameters: dict[str, Parameter] = {}
         for name, each in self.python.parameters.items():
             annotation = resolved(each.annotation)
             variadic = each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-            kinds = _attribute_type(annotation), types.ir_type(annotation)
-            self.parameters[name] = Parameter(name, annotation, each.default, variadic, *kinds)
+            self.parameters[name] = Parameter(
+                name,
+                annotation,
+                each.default,
+                variadic,
+                _attribute_type(annotation),
+                types.ir_type(annotation),
+            )
         self.inputs = [x for x in self.parameters.values() if x.attribute is None]
         self.attributes = [x for x in self.parameters.values() if x.attribute is not None]
         returned = resolved(self.python.return_annotation)
-        self.outputs: list[Any] | None = [returned]
+        self.outputs: list[object] | None = [returned]
         if returned is inspect.Signature.empty or ... in typing.get_args(returned):
             self.outputs = None
-        elif isinstance(returned, tuple) or typing.get_origin(returned) is tuple:
-            self.outputs = list(typing.get_args(returned) or returned)
+        elif isinstance(returned, tuple):
+            self.outputs = list(returned)
+        elif typing.get_origin(returned) is tuple:
+            self.outputs = list(typing.get_args(returned))
         self.returns_sequence = self.outputs == [returned] and isinstance(
             types.ir_type(returned), ir.SequenceType
         )
@@ -76,7 +83,7 @@ class Signature:
         inputs = tuple(_formal(x.name, x.annotation, x.required, x.variadic) for x in self.inputs)
         outputs = tuple(
             _formal(f"output{position}", annotation, True, self.outputs is None)
-            for position, annotation in enumerate(self.outputs or [Any])
+            for position, annotation in enumerate(self.outputs or [object])
         )
         attributes = {
             x.name: schemas.AttributeParameter(x.name, x.attribute, x.required)
@@ -86,17 +93,17 @@ class Signature:
         return OpSignature(opset.domain, name, opset.version, inputs, attributes, outputs)
 
 
-def _attribute_type(annotation: Any) -> AttributeType | None:
+def _attribute_type(annotation: object) -> AttributeType | None:
     choices = [x for x in types.alternatives(annotation) if x is not type(None)]
     items = [types.item_annotation(choice) for choice in choices]
     plain = [each for x, item in zip(choices, items) for each in types.alternatives(item or x)]
     if not plain or not all(type(each) is type and each in _KINDS for each in plain):
         return None
     widest = next(kind for each, kind in _KINDS.items() if each in plain)
-    return AttributeType[widest + "S" * any(items)]
+    return AttributeType[f"{widest}S" if any(items) else widest]
 
 
-def _formal(name: str, annotation: Any, required: bool, variadic: bool) -> schemas.Parameter:
+def _formal(name: str, annotation: object, required: bool, variadic: bool) -> schemas.Parameter:
     choices = [x for x in types.alternatives(annotation) if x is not type(None)]
     dtypes = {x.dtype for x in choices if types.is_tensor_type(x)}
     if not dtypes and not any(map(types.item_annotation, choices)):

@@ -1,15 +1,20 @@
-"""Rewrites `if`, `for` and `while` into calls that choose between Python's and ONNX's control flow.
+"""Rewrites `if`, `for` and `while` into calls that a runtime carries out or records.
 
-Each block becomes a nested function that shares the script's variables. Jumps become flags: in
-loop n, `_running_n` is false for the rest of a turn after any jump, and `_looping_n` after a
+Each block becomes a nested function that shares the function's variables. Jumps become flags: in
+loop n, `_running_n` is false for the rest of an iteration after any jump, and `_looping_n` after a
 `break` or `return`. The function itself is level 0.
+
+The runtime has `branch(test, then, otherwise, scope)`, `for_each(items, body, scope)`,
+`repeat(test, body, scope)` and `result(unreturned, value)`. A scope is a tuple: the names that the
+statement assigns; those that are live after it, after a `continue` and after a `break`; and the
+names of its two flags.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from onnxsmith.language import liveness
 from onnxsmith.language.expressions import RUNTIME, placed
@@ -32,7 +37,8 @@ def rewrite_statements(function: ast.FunctionDef) -> None:
 
 class _Rewriter:
     def __init__(self, function: ast.FunctionDef) -> None:
-        self.function, self.live = function, Liveness(function)
+        self.function = function
+        self.live = Liveness(function)
         self.variables = liveness.variables(function)
         self.outer = liveness.nonlocals(liveness.own_nodes(function.body))
         # Calling a nested function may set these.
@@ -76,11 +82,12 @@ class _Rewriter:
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         level = self.levels[-1]
         if isinstance(node, ast.Return):
-            (assignment,) = _parse(f"{RESULT} = None", node)
-            assignment.value = node.value or assignment.value
+            target = placed(ast.Name(RESULT, ast.Store()), node)
+            value = node.value or placed(ast.Constant(None), node)
+            assignment = ast.copy_location(ast.Assign([target], value), node)
             return [assignment, *_set([flag for x in self.levels for flag in x], False, node)]
         if isinstance(node, ast.Break | ast.Continue):
-            return _set(level if isinstance(node, ast.Break) else level[:1], False, node)
+            return _set(level if isinstance(node, ast.Break) else [level.running], False, node)
         if isinstance(node, ast.If):
             arms = self._block(node.body), self._block(node.orelse)
             return self._branch(node.test, *arms, self.live.exits[node])
@@ -99,7 +106,8 @@ class _Rewriter:
 
     def _guarded(self, statements: list[ast.stmt], flag: str | None = None) -> list[ast.stmt]:
         """Statements that run only if no jump is under way."""
-        first, exits = _header(statements[0]), self.live.exits[statements[-1]]
+        first = _header(statements[0])
+        exits = self.live.exits[statements[-1]]
         body = self._block(statements)
         if flag is None:
             flag = self.levels[-1].running
@@ -116,8 +124,7 @@ class _Rewriter:
         if level.running in flags:
             names |= set(level)
         scope = self._scope(names, Exits(*(each | flags for each in exits)), level)
-        (call,) = _parse(f"{RUNTIME}.branch(None, _then_, _else_, {scope})", test)
-        call.value.args[0] = test
+        call = _runtime_call("branch", test, f"_then_, _else_, {scope}")
         return [
             _define("_then_", names, then, test),
             _define("_else_", names, otherwise, test),
@@ -125,7 +132,9 @@ class _Rewriter:
         ]
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
-        jumps, depth, header = _jumps(node.body), len(self.levels), _header(node)
+        jumps = _jumps(node.body)
+        depth = len(self.levels)
+        header = _header(node)
         looping = f"_looping_{depth}"
         level = _Level(f"_running_{depth}" if ast.Continue in jumps else looping, looping)
         self.flags.update(level)
@@ -136,20 +145,19 @@ class _Rewriter:
         body = [*_set(flags, True, header), *body]
         made = _set([looping], True, header)
         if isinstance(node, ast.For):
-            (first,) = _parse("_ = _item_", header)
-            first.targets = [node.target]
+            item = placed(ast.Name("_item_", ast.Load()), header)
+            first = ast.copy_location(ast.Assign([node.target], item), header)
             body, control = [first, *body], node.iter
         else:
             control = node.test
         names = self._assigned([*body, *([control] if isinstance(node, ast.While) else [])])
         names |= {looping}
         exits = self.live.exits[node]
-        onward = self.live.heads[node] | exits.onward | flags - set(level)
-        scope = self._scope(names, Exits(onward | ({looping} if node.orelse else set())), level)
+        live_after = self.live.live_at_head[node] | exits.live_after | flags - set(level)
+        scope = self._scope(names, Exits(live_after | ({looping} if node.orelse else set())), level)
         made.append(_define("_body_", names, body, control, "_item_=None"))
         if isinstance(node, ast.For):
-            (call,) = _parse(f"{RUNTIME}.for_each(None, _body_, {scope})", control)
-            call.value.args[0] = control
+            call = _runtime_call("for_each", control, f"_body_, {scope}")
         else:
             made.append(
                 _define("_test_", names, [ast.copy_location(ast.Return(control), control)], control)
@@ -160,23 +168,25 @@ class _Rewriter:
             return made + _set([flag for x in self.levels for flag in x], False, header)
         return made + (self._guarded(node.orelse, looping) if node.orelse else [])
 
-    def _assigned(self, nodes: list[Any]) -> frozenset[str]:
+    def _assigned(self, nodes: Sequence[ast.AST]) -> frozenset[str]:
         """What the rewritten statements set, in the functions that they define for blocks too."""
         inner = [x for x in liveness.own_nodes(nodes) if isinstance(x, _Block)]
         names = liveness.bound(nodes) | liveness.item_assigned(nodes) | self.shared
         return names.union(*(x.names for x in inner)) & (self.variables | self.flags | {RESULT})
 
-    def _flags_in(self, nodes: list[Any]) -> frozenset[str]:
+    def _flags_in(self, nodes: Sequence[ast.AST]) -> frozenset[str]:
         """The flags of the open levels that the statements set."""
         return self._assigned(nodes) & {flag for level in self.levels for flag in level}
 
     def _scope(self, names: frozenset[str], exits: Exits, level: _Level) -> str:
-        needed = (tuple(sorted(names & (each | self.live.always | {RESULT}))) for each in exits)
+        needed = (
+            tuple(sorted(names & (each | self.live.always_live | {RESULT}))) for each in exits
+        )
         return repr((tuple(sorted(names)), *needed, *level))
 
 
 class _Block(ast.FunctionDef):
-    """A function made for a block. Its statements still belong to the script's scope."""
+    """A function made for a block. Its statements still belong to the function's scope."""
 
     names: frozenset[str]
     is_block = True
@@ -187,16 +197,26 @@ def _define(
 ) -> ast.stmt:
     first = f"nonlocal {', '.join(sorted(names))}" if names else "pass"
     (plain,) = _parse(f"def {name}({parameters}): {first}", at)
+    assert isinstance(plain, ast.FunctionDef)
     made = _Block(**{field: getattr(plain, field) for field in plain._fields})
-    made.body, made.names = [*plain.body, *body], names
+    made.body = [*plain.body, *body]
+    made.names = names
     return ast.copy_location(made, plain)
+
+
+def _runtime_call(name: str, first: ast.expr, rest: str) -> ast.stmt:
+    """The statement `RUNTIME.name(first, rest)`, at the place of `first`."""
+    (statement,) = _parse(f"{RUNTIME}.{name}(None, {rest})", first)
+    assert isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
+    statement.value.args[0] = first
+    return statement
 
 
 def _set(flags: Iterable[str], value: bool, at: ast.AST) -> list[ast.stmt]:
     return _parse("\n".join(f"{flag} = {value}" for flag in sorted(set(flags))), at)
 
 
-def _parse(text: str, at: ast.AST) -> list[Any]:
+def _parse(text: str, at: ast.AST) -> list[ast.stmt]:
     return [placed(statement, at) for statement in ast.parse(text).body]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -14,9 +14,9 @@ from onnxsmith import ir
 from onnxsmith.diagnostics import BuildError, ScriptError
 from onnxsmith.ir import AttributeType, DataType, Origin, RefAttr, SymbolicDim, Value
 from onnxsmith.ir.backend import Comparable, active_backend
+from onnxsmith.ir.tensors import Array
 from onnxsmith.language import trees
 from onnxsmith.language.errors import located, user_line
-from onnxsmith.language.source import staged
 from onnxsmith.ops import Backend, GraphBuilder, Op, current_builder, op
 from onnxsmith.ops.literals import literal_type
 
@@ -32,11 +32,15 @@ _TAKING_OPTIONALS = {"OptionalHasElement", "OptionalGetElement", "Identity", "Lo
 class Build:
     """What the tracers of one model or function share."""
 
+    # Rewrites a function's control flow. It is passed in because that code builds on this module.
+    rewrite: Callable[[Callable[..., object]], Callable[..., object]]
     # The body of each script called so far, or None if it has to be inlined. None inlines all.
-    functions: dict[Any, ir.Function | None] | None = None
-    lost: dict[str, str] = field(default_factory=dict)
-    arrays: dict[int, tuple[Any, Value]] = field(default_factory=dict)
-    guessed: bool = False  # whether an unknown type or rank was taken to be the usual one
+    functions: dict[Hashable, ir.Function | None] | None = None
+    # Why control flow left a variable unset, for the error if it is read.
+    unset_reasons: dict[str, str] = field(default_factory=dict)
+    # The constant for each large array, by its id. The array is kept so that the id stays its own.
+    arrays: dict[int, tuple[Array, Value]] = field(default_factory=dict)
+    assumed_type: bool = False  # whether an unknown type or rank was taken to be the usual one
 
 
 class Tensor(Comparable):
@@ -47,14 +51,17 @@ class Tensor(Comparable):
     A `mixed` one is a tensor on some paths, and on others a Python int, as eager mode shows it.
     """
 
-    __slots__ = ("_is_part", "_value", "mixed", "reference", "tracer", "weak")
+    __slots__ = ("_is_indexed", "_value", "mixed", "reference", "tracer", "weak")
 
     def __init__(
         self, tracer: Tracer, value: Value, weak: bool = False, mixed: bool = False
     ) -> None:
-        self.tracer, self._value, self.weak, self.mixed = tracer, value, weak, mixed
+        self.tracer = tracer
+        self._value = value
+        self.weak = weak
+        self.mixed = mixed
         self.reference: RefAttr | None = None
-        self._is_part = False
+        self._is_indexed = False
 
     @property
     def value(self) -> Value:
@@ -87,13 +94,13 @@ class Tensor(Comparable):
         return tuple(x if type(x) is int else sizes[axis] for axis, x in enumerate(known))
 
     @property
-    def rank(self) -> Any:
+    def rank(self) -> int | Tensor:
         known = self._value.rank
         return self.shape.length() if known is None else known
 
     ndim = rank
 
-    def length(self) -> Any:
+    def length(self) -> int | Tensor:
         """`len(self)`, as an int or as a tensor."""
         if not isinstance(self._value.type, ir.SequenceType):
             return self.shape[0]
@@ -107,9 +114,9 @@ class Tensor(Comparable):
     def __iter__(self) -> Iterator[Tensor]:  # type: ignore[override]
         return (self[row] for row in range(len(self)))
 
-    def __setitem__(self, key: Any, update: Any) -> None:
+    def __setitem__(self, key: object, update: object) -> None:
         """For traced functions. In a script, the statement binds the variable anew."""
-        if self._is_part or self.tracer is not active_backend.get():
+        if self._is_indexed or self.tracer is not active_backend.get():
             raise ScriptError("side-effect", "this item assignment needs a @script function")
         self._value = self.tracer.operator("setitem", self, key, update).value
 
@@ -118,7 +125,7 @@ class Tensor(Comparable):
         fix = "test it with `if`, `while`, `and`, `or` or `not` in a @script, or use op.Where"
         raise ScriptError("value-as-condition", message, fix=fix)
 
-    def __index__(self, *unused: Any, **ignored: Any) -> NoReturn:
+    def __index__(self, *unused: object, **ignored: object) -> NoReturn:
         message = "a Python value is needed here, and this is known only when the model runs"
         raise ScriptError("not-a-constant", message)
 
@@ -128,15 +135,16 @@ class Tensor(Comparable):
         return self.__index__() if self.weak else id(self)  # a number would be looked up by value
 
     def __repr__(self) -> str:
-        self.tracer.build.guessed |= self.reference is not None  # as in f"{attribute}"
+        self.tracer.build.assumed_type |= self.reference is not None  # as in f"{attribute}"
         return f"Tensor({self._value.type or '?'})"
 
 
 class Tracer(Backend):
     """Passes calls on to `builder`, with values in place of `Tensor`s."""
 
-    def __init__(self, builder: GraphBuilder, build: Build | None = None) -> None:
-        self.builder, self.build = builder, build or Build()
+    def __init__(self, builder: GraphBuilder, build: Build) -> None:
+        self.builder = builder
+        self.build = build
 
     @property
     def is_open(self) -> bool:
@@ -146,15 +154,16 @@ class Tracer(Backend):
         return Tracer(self.builder.subgraph(inputs, name), self.build)
 
     def call(
-        self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
+        self,
+        operator: Op,
+        inputs: Sequence[object],
+        attributes: Mapping[str, object],
+        outputs: int | None,
     ) -> Sequence[Tensor]:
         known = operator.op_signature
         attributes = {name: self._attribute(operator, name, x) for name, x in attributes.items()}
-        if (
-            outputs
-            and attributes.get("num_outputs", outputs) != outputs
-            and not operator.opset.domain
-        ):
+        is_standard = not operator.opset.domain
+        if is_standard and outputs and attributes.get("num_outputs", outputs) != outputs:
             message = f"Split makes {attributes['num_outputs']} outputs here, not {outputs}"
             raise BuildError("bad-operator-call", message)
         if operator.name == "Div" and (mixed := _mixed_among(inputs)) is not None:
@@ -165,15 +174,16 @@ class Tracer(Backend):
             literals = [sample_of(x) if i in weak else x for i, x in enumerate(values)]
             for position in weak:
                 values[position] = cast(values[position], literal_type(known, literals, position))
-            for position, value in enumerate(values if known and known.inputs else ()):
-                if operator.name not in _TAKING_OPTIONALS:
-                    values[position] = _present(value)
-                if isinstance(value, list | tuple) and not known.input(position).dtypes:  # type: ignore[union-attr]
-                    values[position] = op.SequenceConstruct(*value)
+            if known and known.inputs:
+                for position, value in enumerate(values):
+                    if operator.name not in _TAKING_OPTIONALS:
+                        values[position] = _present(value)
+                    if isinstance(value, list | tuple) and not known.input(position).dtypes:
+                        values[position] = op.SequenceConstruct(*value)
             results = self.builder.call(operator, values, attributes, outputs)
         return [Tensor(self, value) for value in results]
 
-    def operator(self, name: str, *operands: Any) -> Tensor:
+    def operator(self, name: str, *operands: object) -> Tensor:
         operands = as_literals(operands)
         is_weak = [type(x) in NUMBERS or (type(x) is Tensor and x.weak) for x in operands]
         mixed = _mixed_among(operands)
@@ -185,7 +195,7 @@ class Tracer(Backend):
                 self._require_one_meaning("~", mixed, DataType.BOOL.__eq__)
             decisive = trees.leaves(values[1]) if name.endswith("item") else []
             decisive += values if name in _TYPE_DEPENDENT else []
-            self.build.guessed |= any(type(x) is Value and x.type is None for x in decisive)
+            self.build.assumed_type |= any(type(x) is Value and x.type is None for x in decisive)
             if name.endswith("item"):
                 is_weak = is_weak[:1]
             elif any(is_weak):
@@ -196,20 +206,20 @@ class Tracer(Backend):
                     for x, weak in zip(values, is_weak)
                 ]
             result = Tensor(self, self.builder.operator(name, *values), all(is_weak))
-        result._is_part = name == "getitem"
+        result._is_indexed = name == "getitem"
         result.mixed = mixed is not None and name != "truediv"
         return result
 
-    def wrap(self, tree: Any) -> Any:
+    def wrap(self, tree: object) -> Any:
         """Make `Tensor`s of the values and symbolic sizes in `tree`."""
         return trees.map_leaves(
             lambda x: self.tensor(x) if isinstance(x, Value | SymbolicDim) else x, tree
         )
 
-    def unwrap(self, tree: Any) -> Any:
+    def unwrap(self, tree: object) -> Any:
         return tree.value if type(tree) is Tensor else trees.map_leaves(self._unwrapped, tree)
 
-    def tensor(self, data: Any, dtype: DataType | None = None) -> Tensor:
+    def tensor(self, data: object, dtype: DataType | None = None) -> Tensor:
         """`data` as a tensor. Unless `dtype` is given, a number becomes a weak one."""
         if type(data) is Tensor:
             return data
@@ -217,7 +227,7 @@ class Tracer(Backend):
         exact = DataType.DOUBLE if weak and type(data) is float else dtype
         return Tensor(self, self.builder.literal(self.unwrap(data), exact), weak)
 
-    def settled(self, data: Any, dtype: DataType | None = None) -> Value:
+    def as_result(self, data: object, dtype: DataType | None = None) -> Value:
         """`data` as a result. Numbers take `dtype`, or their natural type."""
         if type(data) is not Tensor:
             return self.builder.literal(self.unwrap(data), dtype)
@@ -236,7 +246,7 @@ class Tracer(Backend):
     ) -> None:
         """Refuse an operator that Python's ints and this tensor's type define differently."""
         if (dtype := mixed._value.dtype) is None:
-            self.build.guessed = True
+            self.build.assumed_type = True
         elif differs_for(dtype):
             raise ScriptError(
                 "type-mismatch",
@@ -245,11 +255,11 @@ class Tracer(Backend):
                 fix="make it a tensor on every path, as with op.CastLike, or a number with int()",
             )
 
-    def _type_of(self, data: Any) -> DataType | Value:
+    def _type_of(self, data: object) -> DataType | Value:
         value = self.builder.literal(data)
         return value.dtype or value
 
-    def _unwrapped(self, data: Any) -> Any:
+    def _unwrapped(self, data: object) -> object:
         if isinstance(data, Comparable):
             data = data._stand_in()
         if isinstance(data, onnx.TensorProto):
@@ -260,7 +270,7 @@ class Tracer(Backend):
             return np.array(data)
         return self.build.arrays.setdefault(id(data), (data, ir.constant(data)))[1]
 
-    def _attribute(self, operator: Op, name: str, value: Any) -> Any:
+    def _attribute(self, operator: Op, name: str, value: object) -> object:
         if callable(value):
             return body(value, self.build)
         known = operator.op_signature
@@ -281,23 +291,22 @@ def current_tracer() -> Tracer:
     return backend
 
 
-def body(function: Callable[..., Any], build: Build) -> Callable[..., Any]:
+def body(function: Callable[..., object], build: Build) -> Callable[..., list[Value]]:
     """A script or a plain function, as the builder of a graph attribute."""
 
     @functools.wraps(function)
     def run(*inputs: Value) -> list[Value]:
-        with Tracer(current_builder(), build) as tracer, located(build.lost):
-            runnable = function.staged() if hasattr(function, "staged") else staged(function)
-            results = runnable(*tracer.wrap(inputs))
+        with Tracer(current_builder(), build) as tracer, located(build.unset_reasons):
+            results = build.rewrite(function)(*tracer.wrap(inputs))
             if results is None:
                 raise ScriptError("missing-return", f"{function.__name__} returns nothing")
-            return [tracer.settled(x) for x in trees.leaves(results)]
+            return [tracer.as_result(x) for x in trees.leaves(results)]
 
     run.input_types = getattr(function, "input_types", None)  # type: ignore[attr-defined]
     return run
 
 
-def attribute_data(data: Any, kind: AttributeType | None = None) -> Any:
+def attribute_data(data: object, kind: AttributeType | None = None) -> object:
     """A tensor's contents as an attribute, which has to be known while the graph is built."""
     if not isinstance(data, Comparable):
         return data
@@ -308,7 +317,7 @@ def attribute_data(data: Any, kind: AttributeType | None = None) -> Any:
     return ir.tensor(held) if kind == AttributeType.TENSOR else np.asarray(held).tolist()
 
 
-def as_literals(operands: Sequence[Any]) -> tuple[Any, ...]:
+def as_literals(operands: Sequence[object]) -> tuple[object, ...]:
     """NumPy's functions turn a Python float into a float64, which should stay a mere number."""
     return tuple(float(x) if type(x) is np.float64 else x for x in operands)
 
@@ -334,28 +343,32 @@ def widest(*dtypes: DataType | None) -> DataType:
     return max(filter(None, dtypes), key=lambda dtype: (_breadth(dtype), dtype.bitwidth))
 
 
-def _present(data: Any) -> Any:
+def _present(data: object) -> object:
     """What an optional holds. Eagerly an optional is its tensor, so it can be used as one."""
     is_optional = type(data) is Value and isinstance(data.type, ir.OptionalType)
     return op.OptionalGetElement(data) if is_optional else data
 
 
 def _breadth(dtype: DataType | None) -> int:
-    return 0 if dtype == DataType.BOOL else 1 if dtype and dtype.is_integer() else 2
+    """The order of promotion: booleans, then integers, then floats."""
+    if dtype == DataType.BOOL:
+        return 0
+    return 1 if dtype and dtype.is_integer() else 2
 
 
-def sample_of(weak: Value) -> Any:
+def sample_of(weak: Value) -> bool | int | float | str:
+    """A Python value of the kind that a weak value stands for."""
     return "" if weak.dtype == DataType.STRING else (False, 0, 0.0)[_breadth(weak.dtype)]
 
 
-def can_be_int(data: Any) -> bool:
+def can_be_int(data: object) -> bool:
     """Whether eager mode has a Python int or bool here, on some path."""
     if type(data) is not Tensor:
         return type(data) in (bool, int)
     return data.mixed or (data.weak and _is_whole(data._value.dtype))
 
 
-def _mixed_among(operands: Sequence[Any]) -> Tensor | None:
+def _mixed_among(operands: Sequence[object]) -> Tensor | None:
     """A mixed operand, if eager mode may find no tensor among the operands to compute with."""
     mixed = (x for x in operands if type(x) is Tensor and x.mixed and not x.weak)
     return next(mixed, None) if all(map(can_be_int, operands)) else None
@@ -365,17 +378,17 @@ def _is_whole(dtype: DataType | None) -> bool:
     return _breadth(dtype) < 2
 
 
-def _gives_fractions(name: str, operands: Sequence[Any]) -> bool:
+def _gives_fractions(name: str, operands: Sequence[object]) -> bool:
     """Whether Python's operator can make a float of ints."""
     return name == "truediv" or (name == "pow" and not _is_natural(operands[1]))
 
 
-def _is_natural(number: Any) -> bool:
+def _is_natural(number: object) -> bool:
     known = number.symbolic or () if type(number) is Value else (number,)
     return bool(known) and all(isinstance(x, ir.Dim) and ir.dims.less_equal(0, x) for x in known)
 
 
-def _promoted(name: str, operands: Sequence[Any]) -> DataType:
+def _promoted(name: str, operands: Sequence[object]) -> DataType:
     """The type in which Python would compute with these numbers."""
     dtype = widest(*(x.dtype for x in operands if type(x) is Value))
     if _is_whole(dtype) and (_gives_fractions(name, operands) or float in map(type, operands)):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 
-def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(change: Callable[..., object], tree: Any) -> Any:
     if type(tree) in (tuple, list):
         return type(tree)([map_leaves(change, item) for item in tree])
     if type(tree) is dict:
@@ -18,17 +18,17 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     return change(tree)
 
 
-def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
+def leaves(tree: object) -> list[Any]:
+    found: list[object] = []
     map_leaves(found.append, tree)
     return found
 
 
-def structure(tree: Any) -> str:
+def structure(tree: object) -> str:
     """Equal for trees whose leaves correspond."""
     return repr(map_leaves(lambda leaf: ..., tree))
 
 
-def refill(tree: Any, new: Iterable[Any]) -> Any:
+def refill(tree: object, new: Iterable[object]) -> Any:
     items = iter(new)
     return map_leaves(lambda leaf: next(items), tree)

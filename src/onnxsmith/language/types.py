@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections.abc
 import types
 import typing
-from typing import Any, ClassVar
+from types import EllipsisType
+from typing import Any, ClassVar, TypeGuard
 
 import onnx
 
@@ -13,13 +14,17 @@ from onnxsmith import ir
 from onnxsmith.diagnostics import ScriptError
 from onnxsmith.ir import DataType, dims
 
+_Size = int | str | None
+
 
 class _Annotation(type):
     """The types are classes, so that `Optional`, `Sequence`, `|` and `TypeVar` take them."""
 
-    def __getitem__(cls, sizes: Any) -> type[TensorType]:
+    def __getitem__(cls, sizes: _Size | tuple[_Size, ...] | EllipsisType) -> type[TensorType]:
         assert issubclass(cls, TensorType)
-        shape = None if sizes is ... else sizes if isinstance(sizes, tuple) else (sizes,)
+        shape = None
+        if sizes is not ...:
+            shape = sizes if isinstance(sizes, tuple) else (sizes,)
         for size in shape or ():
             if not isinstance(size, str | int | None) or (isinstance(size, int) and size < 0):
                 message = f"a size is a number from 0 up, a name or None, and not {size!r}"
@@ -34,7 +39,7 @@ class _Annotation(type):
 
 class TensorType(metaclass=_Annotation):
     dtype: ClassVar[DataType]
-    shape: ClassVar[tuple[int | str | None, ...] | None]
+    shape: ClassVar[tuple[_Size, ...] | None]
     ir_type: ClassVar[ir.TensorType]
 
     @classmethod
@@ -46,9 +51,13 @@ class TensorType(metaclass=_Annotation):
         return f"tensor({cls.dtype.name.lower()})"
 
 
-def _make(name: str, dtype: DataType, shape: Any, base: type = TensorType) -> type[TensorType]:
+def _make(
+    name: str, dtype: DataType, shape: tuple[_Size, ...] | None, base: type = TensorType
+) -> type[TensorType]:
     if name not in _made:
-        sizes = shape and tuple(dims.symbol(x) if isinstance(x, str) else x for x in shape)
+        sizes = None
+        if shape is not None:
+            sizes = tuple(dims.symbol(x) if isinstance(x, str) else x for x in shape)
         fields = {"dtype": dtype, "shape": shape, "ir_type": ir.TensorType(dtype, sizes)}
         _made[name] = _Annotation(name, (base,), fields)
     return _made[name]
@@ -58,11 +67,11 @@ _made: dict[str, Any] = {}
 TENSOR_TYPES = {dtype.name: _make(dtype.name, dtype, ()) for dtype in DataType if dtype}
 
 
-def is_tensor_type(annotation: Any) -> bool:
+def is_tensor_type(annotation: object) -> TypeGuard[type[TensorType]]:
     return isinstance(annotation, _Annotation) and annotation is not TensorType
 
 
-def alternatives(annotation: Any) -> list[Any]:
+def alternatives(annotation: object) -> list[object]:
     """The members of a union, or what a type variable can stand for."""
     if isinstance(annotation, typing.TypeVar):
         choices = annotation.__constraints__ or (annotation.__bound__ or Any,)
@@ -73,14 +82,14 @@ def alternatives(annotation: Any) -> list[Any]:
     return [each for choice in choices for each in alternatives(choice)]
 
 
-def item_annotation(annotation: Any) -> Any:
+def item_annotation(annotation: object) -> object:
     """What a sequence holds, or None if the annotation is no sequence."""
     if typing.get_origin(annotation) not in (list, tuple, collections.abc.Sequence):
         return None
     return next(iter(typing.get_args(annotation)), Any)
 
 
-def ir_type(annotation: Any) -> ir.Type | None:
+def ir_type(annotation: object) -> ir.Type | None:
     """The one type that an annotation stands for, or None if it leaves a choice."""
     if isinstance(annotation, onnx.TypeProto):
         return ir.from_proto(annotation)
@@ -92,9 +101,10 @@ def ir_type(annotation: Any) -> ir.Type | None:
     present = [choice for choice in choices if choice is not type(None)]
     if len(present) != 1:
         return None
-    found: ir.Type | None = present[0].ir_type if is_tensor_type(present[0]) else None
-    if item := ir_type(item) if (item := item_annotation(present[0])) else None:
-        found = ir.SequenceType(item)
+    (only,) = present
+    found: ir.Type | None = only.ir_type if is_tensor_type(only) else None
+    if (item := item_annotation(only)) and (item_type := ir_type(item)):
+        found = ir.SequenceType(item_type)
     return ir.OptionalType(found) if found and len(choices) > 1 else found
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import ModuleType
-from typing import Any, NamedTuple
+from types import FunctionType, ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,25 +23,30 @@ from onnxsmith.ops.inference.control import map_sizes
 _MAX_PLACEHOLDER_SIZE = 64
 
 
+# A `Scope` as rewritten code spells it: a literal.
+ScopeFields = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], tuple[str, ...], str, str]
+
+
 class Scope(NamedTuple):
     """What a statement assigns, which of that is read later, and the flags for its jumps."""
 
     assigned: tuple[str, ...]
-    onward: tuple[str, ...]
+    live_after: tuple[str, ...]
     on_continue: tuple[str, ...]
     on_break: tuple[str, ...]
     running: str
     looping: str
 
-    def needed(self, values: Mapping[str, Any]) -> set[str]:
+    def needed(self, values: Mapping[str, object]) -> set[str]:
         """The variables that matter after a block that leaves them with these values."""
-        running, looping = values.get(self.running, True), values.get(self.looping)
-        needed = set() if running is False else set(self.onward)
+        running = values.get(self.running, True)
+        looping = values.get(self.looping)
+        needed = set() if running is False else set(self.live_after)
         if running is not True:
             returned = values.get(UNRETURNED) is False
             needed.update(self.on_continue if looping is not False else ())
             needed.update(self.on_break if looping is not True and not returned else ())
-            needed.update(set(self.onward) & {x for x in self.assigned if x.startswith(_FLAGS)})
+            needed.update(set(self.live_after) & {x for x in self.assigned if x.startswith(_FLAGS)})
         return needed
 
 
@@ -55,15 +60,15 @@ class Mismatch(Exception):
 class Variables:
     """The variables `names`, reached through the functions that were made for a statement."""
 
-    def __init__(self, names: tuple[str, ...], *blocks: Any) -> None:
-        self._blocks = blocks
-        self._reachable = {name: cell for x in blocks for name, cell in cells_of(x).items()}
+    def __init__(self, names: tuple[str, ...], *blocks: Callable[..., object]) -> None:
+        self._blocks = [block for block in blocks if isinstance(block, FunctionType)]
+        self._reachable = {name: cell for x in self._blocks for name, cell in cells_of(x).items()}
         self._cells = {name: self._reachable[name] for name in names}
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> dict[str, object]:
         return contents(self._cells)
 
-    def write(self, values: Mapping[str, Any]) -> None:
+    def write(self, values: Mapping[str, object]) -> None:
         """Set these variables, and unset the others."""
         for name, cell in self._cells.items():
             if name in values:
@@ -89,7 +94,7 @@ class Variables:
                 raise ScriptError("side-effect", message, fix=fix)
 
 
-def _state(value: Any, depth: int = 3) -> list[Any]:
+def _state(value: object, depth: int = 3) -> list[object]:
     """The objects that `value` holds, a few levels deep."""
     if isinstance(value, np.ndarray):
         return [value.tobytes()] if value.nbytes <= 1 << 16 else []
@@ -100,12 +105,12 @@ def _state(value: Any, depth: int = 3) -> list[Any]:
     return [*items, *(each for item in items for each in _state(item, depth - 1))]
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     plain = type(a) is type(b) and type(a) in (*NUMBERS, str, bytes)
     return a is b or (plain and repr(a) == repr(b))
 
 
-def describe(data: Any) -> str:
+def describe(data: object) -> str:
     if type(data) is Tensor:
         return str(data._value.type or "a tensor")
     if isinstance(data, list | tuple | dict):
@@ -133,13 +138,13 @@ def converted(tracer: Tracer, tensor: Tensor, like: DataType | Value | None) -> 
         return cast(tensor._value, like)
 
 
-def require_tensors(*leaves: Any) -> None:
+def require_tensors(*leaves: object) -> None:
     if not all(isinstance(leaf, TENSOR_LIKE) for leaf in leaves):
         raise Mismatch
 
 
 def placeholder(tracer: Tracer, like: Tensor, inside: Callable[[Value], Value]) -> Tensor:
-    """Any value of the right type, for a path on which a variable is never read.
+    """object value of the right type, for a path on which a variable is never read.
 
     `inside` finds a visible value with the type of one whose type is unknown.
     """
@@ -156,7 +161,7 @@ def placeholder(tracer: Tracer, like: Tensor, inside: Callable[[Value], Value]) 
     return Tensor(tracer, value, like.weak, like.mixed)
 
 
-def outer_peer(value: Value, tracer: Tracer, starts: Mapping[Value, Value] = {}) -> Value:
+def outer_of_same_type(value: Value, tracer: Tracer, starts: Mapping[Value, Value] = {}) -> Value:
     """A value from outside the tracer's graph that, by the schemas, has the type of `value`."""
     graphs: list[Graph] = list(tracer.builder.graph.all_graphs())
     inner = {x for graph in graphs for x in graph.inputs}

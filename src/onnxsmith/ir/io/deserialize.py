@@ -5,32 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
+from google.protobuf.message import Message
 from onnx import AttributeProto, TensorProto
 
 from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import GraphError, ModelFileError
 from onnxsmith.ir.attributes import FIELDS, AttributeType, EmptyList, RefAttr
+from onnxsmith.ir.dtypes import DataType
 from onnxsmith.ir.graph import Function, Graph, Model
 from onnxsmith.ir.io.mapped import DataFolder, Region
 from onnxsmith.ir.io.stored import SparseTensor, StoredTensor, text_of
-from onnxsmith.ir.io.typeprotos import read_type, write_type
+from onnxsmith.ir.io.typeprotos import AnnotatedProto, read_type, write_type
 from onnxsmith.ir.limits import check_nesting
 from onnxsmith.ir.node import Annotated, Node, Value
 from onnxsmith.ir.tensors import Tensor
-from onnxsmith.ir.types import TensorType
+from onnxsmith.ir.types import Shape, TensorType, Type
 
 
-def from_proto(proto: Any, base_dir: str | PathLike[str] | None = None) -> Any:
+def from_proto(proto: Message, base_dir: str | PathLike[str] | None = None) -> Any:
     """The IR of a model, function, graph, tensor, attribute or type.
 
     Tensors refer to the proto's instead of copying them. External data is looked for in
     `base_dir`; without one, such tensors are carried along but cannot be read.
     """
     reader = Reader(None if base_dir is None else DataFolder(Path(base_dir)))
-    readers: dict[type, Callable[[Any], Any]] = {
+    readers: dict[type, Callable[..., object]] = {
         onnx.ModelProto: reader.model,
         onnx.FunctionProto: reader.function,
         onnx.GraphProto: reader.fragment,
@@ -43,6 +45,15 @@ def from_proto(proto: Any, base_dir: str | PathLike[str] | None = None) -> Any:
         kinds = ", ".join(kind.__name__ for kind in readers)
         raise TypeError(f"expected one of {kinds}, got {type(proto).__name__}")
     return readers[type(proto)](proto)
+
+
+class _KnownType(NamedTuple):
+    """A type that was read before. `respelling` has our bytes and the file's, if they differ."""
+
+    dtype: DataType | None
+    shape: Shape | None
+    container: Type | None
+    respelling: tuple[bytes, bytes] | None
 
 
 class _Scope(dict[str, Value | None]):
@@ -61,7 +72,7 @@ class Reader:
     def __init__(self, folder: DataFolder | None = None) -> None:
         self._folder = folder
         self._scope = _Scope({"": None})
-        self._types: dict[bytes, tuple[Any, ...]] = {}
+        self._types: dict[bytes, _KnownType] = {}
         self._depth = -1
         self._unsorted = False
 
@@ -116,7 +127,13 @@ class Reader:
         _annotate(graph, proto, "quantization_annotation")
         return graph
 
-    def _fill(self, graph: Graph, proto: Any, outputs: Iterable[str], infos: Iterable[Any]) -> None:
+    def _fill(
+        self,
+        graph: Graph,
+        proto: onnx.GraphProto | onnx.FunctionProto,
+        outputs: Iterable[str],
+        infos: Iterable[onnx.ValueInfoProto],
+    ) -> None:
         self._depth += 1
         check_nesting(self._depth)
         scope = self._scope
@@ -165,7 +182,7 @@ class Reader:
             _note_attribute_docs(node, given)
         return node
 
-    def attribute(self, proto: AttributeProto) -> Any:
+    def attribute(self, proto: AttributeProto) -> object:
         kind = proto.type or _implied_type(proto)
         if proto.ref_attr_name:
             return RefAttr(proto.ref_attr_name, AttributeType(kind))
@@ -181,7 +198,7 @@ class Reader:
             held[:] if element <= AttributeType.INT else [self._element(element, x) for x in held]
         )
 
-    def _element(self, kind: AttributeType, held: Any) -> Any:
+    def _element(self, kind: AttributeType, held: Any) -> object:
         if kind is AttributeType.STRING:
             return text_of(held)
         if kind is AttributeType.TENSOR:
@@ -209,7 +226,8 @@ class Reader:
         if not all(text.isascii() and text.isdigit() and len(text) < 20 for text in numbers):
             message = f"the tensor {name!r} has the offset and length {numbers}"
             raise ModelFileError("bad-external-data", message)
-        offset, length = int(numbers[0]), int(numbers[1]) or tensor.nbytes
+        offset = int(numbers[0])
+        length = int(numbers[1]) or tensor.nbytes
         if offset + length > file.size:
             raise ModelFileError(
                 "bad-external-data",
@@ -236,7 +254,8 @@ class Reader:
             ours = write_type(value.type).SerializeToString()
             # Denotations and odd spellings of sizes come back for as long as the type is the same.
             odd = None if ours == spelled else (ours, spelled)
-            known = self._types[spelled] = value.dtype, value.shape, value._container, odd
+            known = _KnownType(value.dtype, value.shape, value._container, odd)
+            self._types[spelled] = known
         value.dtype, value.shape, value._container, odd = known
         if odd:
             value.notes["type_spelling"] = odd
@@ -244,9 +263,9 @@ class Reader:
 
 def _by_name(values: list[Value]) -> dict[str, Value]:
     named = [value for value in values if value.name]
-    found: dict[Any, Value] = {value.name: value for value in named}
+    found = {value.name or "": value for value in named}
     if len(found) != len(named):
-        twice = next(value.name for value in named if found[value.name] is not value)
+        twice = next(value.name for value in named if found[value.name or ""] is not value)
         raise GraphError("invalid-model", f"the value {twice!r} is defined twice")
     return found
 
@@ -268,11 +287,11 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _opsets(proto: Any) -> dict[str, int]:
+def _opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in proto.opset_import}
 
 
-def _annotate(target: Annotated, proto: Any, *carried: str) -> None:
+def _annotate(target: Annotated, proto: AnnotatedProto, *carried: str) -> None:
     if proto.doc_string:
         target.doc_string = proto.doc_string
     if proto.metadata_props:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from google.protobuf.message import EncodeError
-from onnx import TensorProto
+from onnx import StringStringEntryProto, TensorProto
 
 from onnxsmith.ir.dtypes import DataType
 from onnxsmith.ir.graph import Model
@@ -37,7 +37,7 @@ class Layout(Writer):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self._payloads: list[_Payload] = []
-        self._locations: list[tuple[Any, int]] = []
+        self._locations: list[tuple[StringStringEntryProto, int]] = []
         self.shards: list[list[Piece]] = []
         self.proto = self.model(model)
 
@@ -89,7 +89,7 @@ class Layout(Writer):
         except EncodeError:
             return None
 
-        def splice(start: int, end: int, fields: list[wire.Field]) -> list[Any]:
+        def splice(start: int, end: int, fields: list[wire.Field]) -> list[Piece]:
             for field in fields:
                 if field.number == wire.RAW_DATA:
                     index = int.from_bytes(data[field.start : field.start + 8], "little")
@@ -99,5 +99,5 @@ class Layout(Writer):
             return [data[start:end]]
 
         embedded = len(self._payloads) > len(self._locations)
-        pieces = wire.edit_tensors(data, splice) if embedded else [data]
+        pieces: list[Piece] = wire.edit_tensors(data, splice) if embedded else [data]
         return pieces if sum(piece.nbytes for piece in pieces) <= MAX_PROTO_BYTES else None

@@ -7,7 +7,6 @@ import secrets
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import onnx
 from google.protobuf import descriptor_pb2, message_factory
@@ -112,7 +111,7 @@ class _FileReader(Reader):
             _escape_invalid_text(proto)
         return proto
 
-    def _cut(self, start: int, end: int, fields: list[wire.Field]) -> list[Any]:
+    def _cut(self, start: int, end: int, fields: list[wire.Field]) -> list[memoryview]:
         data = self.data
         if len(fields) == 1 and (field := fields[0]).number in _PAYLOADS:
             rest = TensorProto.FromString(
@@ -139,7 +138,7 @@ class _FileReader(Reader):
 
 
 @functools.cache
-def _strict_model_class() -> Any:
+def _strict_model_class() -> type[Message]:
     """`ModelProto` under proto3's rules, by which a string that is not UTF-8 fails to parse."""
     schema = descriptor_pb2.FileDescriptorProto.FromString(
         onnx.ModelProto.DESCRIPTOR.file.serialized_pb
@@ -148,7 +147,7 @@ def _strict_model_class() -> Any:
     return message_factory.GetMessages([schema])[onnx.ModelProto.DESCRIPTOR.full_name]
 
 
-def _escape_invalid_text(message: Any) -> None:
+def _escape_invalid_text(message: Message) -> None:
     """Protobuf hands such a string over as bytes, and would refuse to write it again."""
 
     def escaped(text: str | bytes) -> str:

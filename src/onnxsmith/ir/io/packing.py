@@ -31,7 +31,7 @@ def pack(blocks: Iterable[Array], dtype: DataType) -> Iterator[Array]:
         yield _pack_groups(last[None], bits)[: -(-left.size * bits // 8)]
 
 
-def unpack(data: Any, dtype: DataType, shape: tuple[int, ...]) -> Array:
+def unpack(data: bytes | memoryview | Array, dtype: DataType, shape: tuple[int, ...]) -> Array:
     """The array that a buffer stores: a view of it, unless the type is narrower than a byte."""
     bits = dtype.bitwidth
     if bits >= 8:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
+from types import UnionType
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,12 @@ from onnxsmith.ir.attributes import FIELDS, AttributeType, EmptyList, RefAttr
 from onnxsmith.ir.dtypes import DataType
 from onnxsmith.ir.graph import Function, Graph, Model
 from onnxsmith.ir.io.stored import SparseTensor, StoredTensor, bytes_of, stored_bytes
-from onnxsmith.ir.io.typeprotos import write_type
+from onnxsmith.ir.io.typeprotos import AnnotatedProto, write_type
 from onnxsmith.ir.limits import check_nesting
 from onnxsmith.ir.names import Names, Numbering
 from onnxsmith.ir.node import Annotated, Node, Value
 from onnxsmith.ir.tensors import Tensor, tensor
-from onnxsmith.ir.types import Type
+from onnxsmith.ir.types import Shape, Type
 
 # Before this IR version, every initializer had to be an input too.
 _CONSTANT_INITIALIZERS = 4
@@ -32,7 +33,7 @@ def to_proto(source: Model | Function | Graph | Tensor | Type) -> Any:
     return Writer().write(source)
 
 
-def attribute_type(value: Any) -> AttributeType:
+def attribute_type(value: object) -> AttributeType:
     if (kind := _PLAIN_TYPES.get(type(value))) is not None:
         return kind
     if isinstance(value, RefAttr | EmptyList) and (isinstance(value, RefAttr) or not value):
@@ -50,7 +51,7 @@ def attribute_type(value: Any) -> AttributeType:
 
 
 _PLAIN_TYPES = {int: AttributeType.INT, float: AttributeType.FLOAT, str: AttributeType.STRING}
-_OTHER_TYPES: list[tuple[Any, AttributeType]] = [
+_OTHER_TYPES: list[tuple[type | UnionType, AttributeType]] = [
     (SparseTensor, AttributeType.SPARSE_TENSOR),
     (Tensor | np.ndarray, AttributeType.TENSOR),
     (Graph, AttributeType.GRAPH),
@@ -76,9 +77,9 @@ class _Names(Names):
 class Writer:
     def __init__(self) -> None:
         self._names = _Names(self._adopt)
-        self._root: Any = None
+        self._root: onnx.GraphProto | None = None
         self._hoisted: dict[Tensor, str] = {}
-        self._types: dict[Any, onnx.TypeProto] = {}
+        self._types: dict[tuple[DataType | None, Shape | None, Type | None], onnx.TypeProto] = {}
         self._depth = -1
         self._has_constants = False
 
@@ -108,7 +109,9 @@ class Writer:
         self._graph(model.graph, proto.graph)
         for function in model.functions.values():
             self.function(function, proto.functions.add())
-        proto.ir_version = max(model.ir_version, _CONSTANT_INITIALIZERS * self._has_constants)
+        proto.ir_version = max(
+            model.ir_version, _CONSTANT_INITIALIZERS if self._has_constants else 0
+        )
         _write_opsets(model.opset_imports, proto)
         _annotate(model, proto)
         return proto
@@ -123,7 +126,8 @@ class Writer:
         return proto
 
     def function(self, function: Function, proto: onnx.FunctionProto) -> onnx.FunctionProto:
-        proto.name, proto.domain = function.name, function.domain
+        proto.name = function.name
+        proto.domain = function.domain
         if function.overload:
             proto.overload = function.overload
         _write_opsets(function.opset_imports, proto)
@@ -151,7 +155,9 @@ class Writer:
         return proto
 
     def _begin(self, root: onnx.GraphProto | None) -> None:
-        self._names, self._root, self._hoisted = _Names(self._adopt), root, {}
+        self._names = _Names(self._adopt)
+        self._root = root
+        self._hoisted = {}
 
     def _graph(self, graph: Graph, proto: onnx.GraphProto) -> None:
         self._depth += 1
@@ -216,7 +222,7 @@ class Writer:
         node = proto.node.add(op_type="Constant", output=[self._names[value]])
         self._attribute(value, name, value.const_value, node.attribute.add(), weight=True)
 
-    def _nodes(self, nodes: list[Node], proto: Any) -> None:
+    def _nodes(self, nodes: list[Node], proto: onnx.GraphProto | onnx.FunctionProto) -> None:
         names, add = self._names, proto.node.add
         free = {node.name for node in nodes if node.name}
         numbering = Numbering(free)
@@ -284,8 +290,12 @@ class Writer:
         proto.dims.extend(source.shape)
         if isinstance(source, StoredTensor):
             stored = source.proto
-            labels: Any = {"name": stored.name or None, "doc_string": stored.doc_string or None}
-            proto.MergeFrom(TensorProto(**labels, metadata_props=stored.metadata_props))
+            labels = TensorProto(
+                name=stored.name or None,
+                doc_string=stored.doc_string or None,
+                metadata_props=stored.metadata_props,
+            )
+            proto.MergeFrom(labels)
         if source.dtype is DataType.STRING:
             proto.string_data.extend(map(bytes_of, source.numpy().flat))
         else:
@@ -299,13 +309,17 @@ class Writer:
     def payload(self, source: Tensor, proto: TensorProto, weight: bool) -> None:
         proto.raw_data = b"".join(block.data for block in stored_bytes(source))
 
-    def sparse_tensor(self, source: SparseTensor, proto: Any) -> onnx.SparseTensorProto:
+    def sparse_tensor(
+        self, source: SparseTensor, proto: onnx.SparseTensorProto
+    ) -> onnx.SparseTensorProto:
         self.tensor(source.values, proto.values)
         self.tensor(source.indices, proto.indices)
         proto.dims.extend(source.shape)
         return proto
 
-    def _value_infos(self, values: list[Value], proto: Any) -> None:
+    def _value_infos(
+        self, values: list[Value], proto: onnx.GraphProto | onnx.FunctionProto
+    ) -> None:
         names, add = self._names, proto.value_info.add
         for value in values:
             if (value.dtype or value._container or value._notes) and names[value]:
@@ -324,7 +338,7 @@ class Writer:
                 proto.type.ParseFromString(spelled)
 
 
-_PLAIN_FORMS: dict[AttributeType, Callable[[Any], Any]] = {
+_PLAIN_FORMS: dict[AttributeType, Callable[..., int | float | bytes]] = {
     AttributeType.INT: int,
     AttributeType.FLOAT: float,
     AttributeType.STRING: bytes_of,
@@ -354,12 +368,14 @@ def _name_from_origin(node: Node) -> str | None:
     return node.origin and node.origin.module_path and f"{node.origin.module_path}/{node.op_type}"
 
 
-def _write_opsets(opset_imports: dict[str, int], proto: Any) -> None:
+def _write_opsets(
+    opset_imports: dict[str, int], proto: onnx.ModelProto | onnx.FunctionProto
+) -> None:
     for domain, version in opset_imports.items():
         proto.opset_import.add(domain=domain, version=version)
 
 
-def _annotate(source: Annotated, proto: Any) -> None:
+def _annotate(source: Annotated, proto: AnnotatedProto) -> None:
     notes = source._notes or {}
     if notes.get("doc_string"):
         proto.doc_string = notes["doc_string"]

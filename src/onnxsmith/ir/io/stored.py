@@ -22,7 +22,8 @@ class StoredTensor(Tensor):
     """A `TensorProto`, decoded on request. If there is a `region`, it holds the elements."""
 
     def __init__(self, proto: TensorProto, region: Region | None = None) -> None:
-        self.proto, self.region = proto, region
+        self.proto = proto
+        self.region = region
         self.dtype = element_type(proto.data_type)
         self.shape = checked_shape(proto.dims[:], proto.name)
         self.available = region is not None or proto.data_location != TensorProto.EXTERNAL
@@ -97,8 +98,10 @@ class SparseTensor(Tensor):
     """Zeros but for `values`. `indices` holds their flat positions, or rows of coordinates."""
 
     def __init__(self, values: Tensor, indices: Tensor, shape: Sequence[int]) -> None:
-        self.values, self.indices = values, indices
-        self.dtype, self.shape = values.dtype, checked_shape(shape, "sparse")
+        self.values = values
+        self.indices = indices
+        self.dtype = values.dtype
+        self.shape = checked_shape(shape, "sparse")
         self.available = values.available and indices.available
 
     def numpy(self) -> Array:

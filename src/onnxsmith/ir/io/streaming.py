@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any, TypeAlias
+from typing import IO, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _GATHERED_BELOW = 256 << 10
 
 def write_pieces(pieces: list[Piece], file: IO[bytes]) -> None:
     if sum(piece.nbytes for piece in pieces) <= CHUNK_BYTES:
-        _write(list(_blocks(pieces)), file)
+        _write([*_blocks(pieces)], file)
         return
     # Once glibc has seen a large buffer freed, it reuses the blocks' memory instead of handing each
     # back to the system and faulting it in again, which costs a third of the time.
@@ -42,7 +42,7 @@ def _blocks(pieces: list[Piece]) -> Iterator[memoryview]:
             yield piece
 
 
-def _batches(blocks: Iterable[memoryview]) -> Iterator[list[Any]]:
+def _batches(blocks: Iterable[memoryview]) -> Iterator[list[bytearray | memoryview]]:
     """Small blocks are joined, since each write costs a system call and a wait for the GIL."""
     small = bytearray()
     for block in blocks:
@@ -57,7 +57,7 @@ def _batches(blocks: Iterable[memoryview]) -> Iterator[list[Any]]:
     yield [small]
 
 
-def _write(blocks: list[Any], file: IO[bytes]) -> None:
+def _write(blocks: list[bytearray | memoryview], file: IO[bytes]) -> None:
     for block in blocks:
         view = memoryview(block)
         while view:  # an unbuffered file may take only a part

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import secrets
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -22,7 +21,7 @@ from onnxsmith.ir.tensors import Tensor
 _MAX_BRACKETS = 100
 _BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|#.*|=>|([(<{])|([)>}])')
 _MARK = secrets.token_hex(8)
-_DISGUISED = re.compile(
+_PASSED_AS_STRING = re.compile(
     rf'\bstring((?:\[[\d,]*\])? *(?:\w+|"(?:[^"\\]|\\.)*")? *=? *)\{{"{_MARK} (\w+) ([^"]*)"\}}'
 )
 _PARSE_ERRORS = (onnx.parser.ParseError, text_format.ParseError, json_format.ParseError)
@@ -38,7 +37,7 @@ def to_text(source: Model | Function | Graph | onnx.ModelProto) -> str:
     if isinstance(source, onnx.ModelProto):
         source = as_model(source)
     text = onnx.printer.to_text(_TextWriter().write(source))
-    return _DISGUISED.sub(r"\2\1{\3}", text) if _MARK in text else text
+    return _PASSED_AS_STRING.sub(r"\2\1{\3}", text) if _MARK in text else text
 
 
 class _TextWriter(Writer):
@@ -61,7 +60,9 @@ class _TextWriter(Writer):
         spelled = f"{_MARK} {dtype.name.lower()} {','.join(map(str, entries))}"
         proto.string_data.append(spelled.encode())
 
-    def sparse_tensor(self, source: SparseTensor, proto: Any) -> onnx.SparseTensorProto:
+    def sparse_tensor(
+        self, source: SparseTensor, proto: onnx.SparseTensorProto
+    ) -> onnx.SparseTensorProto:
         raise GraphError(
             "invalid-model",
             "ONNX's text syntax has no sparse tensors",

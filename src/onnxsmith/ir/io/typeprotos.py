@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from onnx import TypeProto
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorShapeProto,
+    TypeProto,
+    ValueInfoProto,
+)
 
 from onnxsmith.ir import dims
 from onnxsmith.ir.io.stored import element_type
@@ -18,6 +24,8 @@ from onnxsmith.ir.types import (
     Type,
 )
 
+# The messages that have a doc string and metadata.
+AnnotatedProto = ModelProto | GraphProto | FunctionProto | NodeProto | ValueInfoProto
 # Converters write these for any unknown size, so two of them need not be equal.
 _NOT_NAMES = frozenset({"", "?", "*", "-1", "None"})
 
@@ -43,9 +51,7 @@ def read_type(proto: TypeProto) -> Type | None:
 def write_type(source: Type | None) -> TypeProto:
     if isinstance(source, TensorType | SparseTensorType):
         proto = TypeProto()
-        inner: Any = (
-            proto.tensor_type if isinstance(source, TensorType) else proto.sparse_tensor_type
-        )
+        inner = proto.tensor_type if isinstance(source, TensorType) else proto.sparse_tensor_type
         inner.elem_type = source.dtype or 0
         if source.shape is not None:
             inner.shape.SetInParent()
@@ -74,7 +80,7 @@ def _inner(source: Type | None) -> TypeProto | None:
     return None if source is None else write_type(source)
 
 
-def _read_dim(dim: Any) -> dims.Dim | None:
+def _read_dim(dim: TensorShapeProto.Dimension) -> dims.Dim | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
     return None if dim.dim_param in _NOT_NAMES else dims.symbol(dim.dim_param)

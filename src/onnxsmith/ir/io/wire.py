@@ -7,7 +7,7 @@ has serialized the rest.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError
 
@@ -40,11 +40,17 @@ class Field(NamedTuple):
     end: int
 
 
-# Given a tensor's start, end and large fields, its new bytes in pieces that have `nbytes`.
-Edit = Callable[[int, int, list[Field]], list[Any]]
+class _HasBytes(Protocol):
+    @property
+    def nbytes(self) -> int: ...
 
 
-def edit_tensors(data: memoryview, edit: Edit) -> list[Any]:
+_Piece = TypeVar("_Piece", bound=_HasBytes)
+# Given a tensor's start, end and large fields, its new bytes in pieces.
+Edit = Callable[[int, int, list[Field]], list[_Piece]]
+
+
+def edit_tensors(data: memoryview, edit: Edit[_Piece]) -> list[memoryview | _Piece]:
     """The pieces of the model `data`, after `edit` of each tensor of `LARGE` bytes or more."""
     return _edit(data, "model", 0, len(data), edit, 0)
 
@@ -60,13 +66,15 @@ def header(number: int, length: int) -> memoryview:
     return memoryview(encoded)
 
 
-def _edit(data: memoryview, kind: str, start: int, end: int, edit: Edit, depth: int) -> list[Any]:
+def _edit(
+    data: memoryview, kind: str, start: int, end: int, edit: Edit[_Piece], depth: int
+) -> list[memoryview | _Piece]:
     if depth > _MAX_DEPTH:
         raise DecodeError("messages are nested too deeply")
     fields = _large_fields(data, start, end)
     if kind == "tensor":
-        return edit(start, end, fields)
-    pieces: list[Any] = []
+        return [*edit(start, end, fields)]
+    pieces: list[memoryview | _Piece] = []
     for field in fields:
         if inner_kind := _ROUTES[kind].get(field.number):
             inner = _edit(data, inner_kind, field.start, field.end, edit, depth + 1)

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ops.runtime import limits
 
 _WATCH_SECONDS = 0.05
+_MAX_MEMORY_FAILURES = 2
 _CAUSES = {
     "SIGFPE": "an integer Div or Mod divides by zero, or the lowest integer by -1",
     "SIGKILL": "the system ended it, most likely for lack of memory",
@@ -57,8 +59,9 @@ class Worker:
         self._lock = threading.Lock()
         self._messenger = ThreadPoolExecutor(1)
         self._released: list[int] = []
-        # So that a verifier with many inputs to try waits for an endless model only once.
+        # A verifier tries many inputs. It is not to wait for a hopeless model on each of them.
         self._too_slow: dict[bytes | str, float] = {}
+        self._filled_memory: Counter[bytes | str] = Counter()
         self._start()
 
     def load(self, spec: SessionSpec, model_bytes: int) -> Any:
@@ -70,6 +73,8 @@ class Worker:
         with self._lock:
             if spec.source in self._too_slow:
                 raise limits.out_of_time("run", self._too_slow[spec.source])
+            if self._filled_memory[spec.source] >= _MAX_MEMORY_FAILURES:
+                raise limits.out_of_memory("to run the model takes", self._max_bytes)
             if spec.key not in self._loaded:
                 self._load(spec, model_bytes)
             seconds = limits.seconds_allowed(model_bytes, array_bytes(list(feeds.values())))
@@ -123,6 +128,7 @@ class Worker:
             deadline = time.monotonic() + seconds
             while not wait([exchange], _WATCH_SECONDS).done:
                 if limits.bytes_used(self._process.pid) > self._max_bytes:
+                    self._filled_memory[spec.source] += 1
                     raise limits.out_of_memory(f"to {action} the model takes", self._max_bytes)
                 if time.monotonic() > deadline:
                     self._too_slow[spec.source] = seconds

@@ -7,7 +7,6 @@ import keyword
 import math
 import re
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -46,7 +45,7 @@ def call(head: str, arguments: Iterable[str], indent: int = 0, tail: str = "") -
     return head + "(" + "".join(f"{margin}    {item}," for item in items) + f"{margin}){tail}"
 
 
-def plain(data: Any, single: bool = False) -> str:
+def plain(data: object, single: bool = False) -> str:
     """Numbers, strings and lists of them. With `single`, floats need only survive as float32."""
     if isinstance(data, list):
         return f"[{', '.join(plain(item, single) for item in data)}]"
@@ -57,6 +56,8 @@ def plain(data: Any, single: bool = False) -> str:
             return f'float("{data}")'
         short = float(str(np.float32(data))) if single else data
         return repr(short if not single or np.float32(short) == np.float32(data) else data)
+    if not isinstance(data, int | str | bytes | dict | None):
+        raise unsupported(f"a {type(data).__name__} where plain data is needed")
     text = repr(data)
     simple = isinstance(data, str) and text[0] == "'" and '"' not in data and "'" not in data
     return f'"{text[1:-1]}"' if simple else text
@@ -86,7 +87,7 @@ def annotation(kind: ir.Type | None) -> str | None:
             return None
         if kind.shape is None:
             return f"{kind.dtype.name}[...]"
-        return kind.dtype.name + plain([*map(_size, kind.shape)]) * bool(kind.shape)
+        return kind.dtype.name + (plain([*map(_size, kind.shape)]) if kind.shape else "")
     if isinstance(kind, ir.SequenceType | ir.OptionalType) and _is_annotation(kind):
         return f"{type(kind).__name__.removesuffix('Type')}[{annotation(kind.elem_type)}]"
     return None if kind is None else type_object(kind)
