@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from typer.testing import CliRunner
+from webgpu_kit import webgpu_session
 
 import onnxsmith
 from onnxsmith import hub
@@ -20,6 +21,7 @@ DECODER = {"num_key_value_heads": 2, "intermediate_size": 64, "head_dim": 16}
 KINDS = {
     "llama": DECODER | {"tie_word_embeddings": True},
     "mistral": DECODER | {"sliding_window": 3},
+    "qwen3": DECODER,
     "gpt2": {"bos_token_id": 1, "eos_token_id": 2, "n_positions": 64},
 }
 
@@ -80,3 +82,28 @@ def test_drift_is_reported_and_limited(tmp_path):
     with pytest.raises(VerificationError, match="drift-too-large"):
         hub.export_pretrained(tmp_path / "source", out, precision="int8", max_drift=1e-9)
     assert {file: file.read_bytes() for file in out.iterdir()} == files
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_steps_on_webgpu_are_right_or_fail(kind, tmp_path):
+    model, out = saved(kind, tmp_path), tmp_path / "out"
+    hub.export_pretrained(tmp_path / "source", out, target="onnxruntime", verify=False)
+    session = webgpu_session(out / "model.onnx")
+    ids, mask = torch.randint(3, 300, (3, 9)), torch.ones(3, 9).long()
+    mask[0, :4] = 0
+    places = (mask.cumsum(1) - 1).clamp(min=0)
+    expected = model(ids, attention_mask=mask, position_ids=places).logits.detach()
+
+    def step(start, end, key, value):
+        feeds = {"input_ids": ids[:, start:end], "position_ids": places[:, start:end]}
+        feeds |= {"attention_mask": mask[:, :end]}
+        feeds |= {"past_key_values.0.key": key, "past_key_values.0.value": value}
+        logits, *cache = session.run(None, {name: np.array(x) for name, x in feeds.items()})
+        np.testing.assert_allclose(logits[:, -1], expected[:, end - 1], atol=1e-4)
+        return cache
+
+    cache = [np.zeros((3, 2, 0, 16), np.float32)] * 2
+    for start, end in [(0, 5), (5, 6), (6, 7)]:
+        cache = step(start, end, *cache)
+    with pytest.raises(Exception, match="batch_size must be 1"):
+        step(7, 9, *cache)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from rule_kit import assert_same_values, op_types, parse
+from webgpu_kit import webgpu_session
 
 import onnxsmith
 from onnxsmith import ir, ops
@@ -100,14 +101,30 @@ def test_only_a_causal_mask_fuses_and_every_mask_keeps_its_meaning(mask):
     assert_same_values(model, result, STEPS)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"rotary": 1}, {"bias": True, "scale": 0.1}, {"rotary": 0, "softcap": 2.0}]
-)
-def test_rotary_and_projections_move_inside(options):
+OPTIONS = [
+    {},
+    {"rotary": 0},
+    {"rotary": 1},
+    {"rotary": 0, "bias": True, "scale": 0.1},
+]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_one_product_makes_the_queries_keys_and_values(options):
     model = decoder(CAUSAL["window"], **options)
     types = op_types(result := fused(model))
-    assert (types.count("MatMul"), types.count("RotaryEmbedding")) == (1, 0)
+    assert (types.count("MatMul"), types.count("Transpose")) == (1, 1)
     assert_same_values(model, result, STEPS)
+
+
+@pytest.mark.parametrize("options", [*OPTIONS[2:], {"softcap": 2.0}], ids=str)
+def test_decoding_on_webgpu(options):
+    model = decoder(CAUSAL["window"], **options)
+    session = webgpu_session(ir.to_proto(fused(model)).SerializeToString())
+    for sizes in [(3, 5, 0), (3, 1, 5), (1, 2, 40), (2, 40, 0)]:
+        feeds = step(*sizes)
+        for got, wanted in zip(session.run(None, feeds), ops.Session(model).run(feeds)):
+            np.testing.assert_allclose(got, wanted, atol=1e-4, err_msg=str(sizes))
 
 
 @pytest.mark.parametrize(("start", "step", "stays"), [(0, 1, False), (-1, 1, True), (0, -1, True)])
@@ -162,6 +179,17 @@ def test_attention_without_a_cache(mask):
     result = fused(model)
     assert "MultiHeadAttention" in op_types(result)
     assert_same_values(model, result)
+
+
+def test_attention_without_a_cache_on_webgpu():
+    model = parse("""
+        (float[b, 2, s, 8] q, float[b, 2, t, 8] k, float[b, 2, t, 8] v, bool[b, 1, s, t] m)
+        => (float[b, 2, s, 8] y) { y = Attention(q, k, v, m) }""")
+    q, k, v = np.random.default_rng(0).standard_normal((3, 3, 2, 5, 8), np.float32)
+    mask = np.arange(5) < np.reshape([5, 2, 0], (3, 1, 1, 1))
+    feeds = {"q": q, "k": k, "v": v, "m": mask.repeat(5, axis=2)}
+    session = webgpu_session(ir.to_proto(fused(model)).SerializeToString())
+    np.testing.assert_allclose(session.run(None, feeds), ops.Session(model).run(feeds), atol=1e-4)
 
 
 @pytest.mark.parametrize(

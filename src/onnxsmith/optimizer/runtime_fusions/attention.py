@@ -35,7 +35,7 @@ def fuse_group_query_attention(
     q: Any, k: Any, v: Any, past_k: Any, past_v: Any, mask: Any, axis: int,
     attributes: dict[str, Any], match: Match,
 ) -> tuple[Value, ...] | None:  # fmt: skip
-    if axis not in (2, -2) or not _is_plain(q, k, v, attributes, "softcap") or mask is None:
+    if axis not in (2, -2) or not _is_plain(q, k, v, attributes) or mask is None:
         return None
     (batch, heads, new, width), past = q.shape, get_dim(past_k, 2)
     if not (same_shape(k, v) and same_dim(k.shape[2], new) and same_dim(get_dim(past_v, 2), past)):
@@ -45,20 +45,16 @@ def fuse_group_query_attention(
     total = past + new
     if not hides_the_future(mask, new, total):
         return match.decline("the operator is causal, and the mask is not known to be")
-    q, k, rotary, interleaved = _unrotated(match, q, k, total)
     bias, live = _bias(match, mask, q, total)
     # Given these lengths, the operator takes any batch in any step, and reads every position.
     last, length = (_per_row(match, size, batch) for size in (total - 1, new))
     result, keys, values = runtime.GroupQueryAttention(
-        *map(_joined, (q, k, v)),
-        *(past_k, past_v, last, _int32(match, total), *rotary),
+        *(_joined_and_rotated(match, q), _joined_and_rotated(match, k), _joined(v)),
+        *(past_k, past_v, last, _int32(match, total), None, None, None),
         *(bias, None, None, None, None, None, length),
         num_heads=heads,
         kv_num_heads=k.shape[1],
         scale=attributes.get("scale"),
-        softcap=attributes.get("softcap") or None,
-        do_rotary=None if rotary[0] is None else 1,
-        rotary_interleaved=interleaved or None,
     )
     return _apart(result, q, live), *map(typed, (keys, values), match.outputs[1:])
 
@@ -82,11 +78,14 @@ def fuse_multi_head_attention(
     return _apart(result, q, live)
 
 
-def _is_plain(q: Any, k: Any, v: Any, attributes: dict[str, Any], *taken: str) -> bool:
-    """Whether the heads are apart and of known sizes, and no attribute asks for anything more."""
+def _is_plain(q: Any, k: Any, v: Any, attributes: dict[str, Any]) -> bool:
+    """Whether the heads are apart and of known sizes, and no attribute asks for anything more.
+
+    GroupQueryAttention has a `softcap` too, but the WebGPU provider ignores it.
+    """
     if q.dtype not in KERNEL_TYPES or not q.rank == k.rank == v.rank == 4:
         return False
-    harmless = {"scale", "q_num_heads", "kv_num_heads", "softmax_precision", *taken}
+    harmless = {"scale", "q_num_heads", "kv_num_heads", "softmax_precision"}
     asks_more = any(x and x != -1 for name, x in attributes.items() if name not in harmless)
     is_known = all(isinstance(x.shape[axis], int) for x in (q, k, v) for axis in (1, 3))
     return is_known and not asks_more and bool(same_dim(q.shape[0], k.shape[0]))
@@ -140,28 +139,33 @@ def _per_row(match: Match, size: Any, batch: Any) -> Value:
     return once(match, (size, batch), lambda: op.Expand(_int32(match, (size,)), [batch]))
 
 
-def _unrotated(match: Match, q: Any, k: Any, total: Any) -> tuple[Any, Any, list[Any], int]:
-    """The queries and keys before their rotation, the operator's inputs for it, and its kind.
+def _joined_and_rotated(match: Match, x: Any) -> Value:
+    """`x` with its heads joined. A rotation moves after the join, so that the transposes cancel.
 
-    The tables stay those that the graph computes for this call, with a row for each token.
+    GroupQueryAttention could rotate too, but the WebGPU provider ignores its `position_ids`, and
+    each row of a padded batch has positions of its own.
     """
-    first, second = made_by(q, "RotaryEmbedding"), made_by(k, "RotaryEmbedding")
-    batch, _, new, width = q.shape
-    if not (first and second and first.input(3) is None and width % 16 == 0):
-        return q, k, [None] * 3, 0
-    same = first.inputs[1:] == second.inputs[1:] and first.attributes == second.attributes
-    if not same or first.attributes.get("rotary_embedding_dim"):
-        return q, k, [None] * 3, 0
+    rotation = made_by(x, "RotaryEmbedding")
+    if rotation is None or rotation.input(3) is not None:
+        return _joined(x)
+    if rotation.attributes.get("rotary_embedding_dim"):
+        return _joined(x)
+    batch, heads, new, width = x.shape
 
-    def rows(table: Value | None) -> Value:  # the operator wants as many as there are keys
-        flat = once(match, (table, "flat"), lambda: op.Reshape(table, [-1, width // 2]))
-        return once(match, (table, total), lambda: op.Pad(flat, [0, 0, total - new, 0]))
+    def flat(table: Value | None) -> Value:  # the graph computes a row for each token of this call
+        return once(match, (table, "flat"), lambda: op.Reshape(table, [-1, width // 2]))
 
-    def numbers() -> Value:
+    def row_numbers() -> Value:
         return op.Reshape(op.Range(0, batch * new, 1), [batch, new])
 
-    inputs = [*map(rows, first.inputs[1:3]), once(match, (batch, new, "rows"), numbers)]
-    return first.inputs[0], second.inputs[0], inputs, first.attributes.get("interleaved", 0)
+    rotated = runtime.RotaryEmbedding(
+        _joined(rotation.inputs[0]),
+        once(match, (batch, new, "rows"), row_numbers),
+        flat(rotation.inputs[1]),
+        flat(rotation.inputs[2]),
+        interleaved=rotation.attributes.get("interleaved") or None,
+    )
+    return typed(rotated, x, (batch, new, heads * width))
 
 
 RULES = [fuse_group_query_attention, fuse_multi_head_attention]

@@ -9,7 +9,7 @@ from onnxsmith.ir import Node, Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.rules.deferred import deferred
 from onnxsmith.optimizer.rules.shared import derived_name, held, is_tied, made_by
-from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
+from onnxsmith.optimizer.runtime_fusions.common import DOMAIN, runtime, typed
 from onnxsmith.rewriter import either, get_dim, rule, same_dim
 
 
@@ -18,12 +18,34 @@ def pack_projections(node: Node) -> bool | None:
     parts: Any = node.inputs[:3]
     if any(part is None for part in parts):
         return None
+    rotations = [_rotation(part) for part in parts[:2]]
+    if rotations[0] and rotations[1]:
+        return _pack_before_rotations(rotations[0], rotations[1], node)
     split = made_by(parts[0], "Split")
     if split and split.outputs == parts and split.attributes.get("axis") in (2, -1):
         packed = split.inputs[0]
     elif (packed := _packed(parts)) is None:
         return None
     node.set_inputs([packed, None, None, *node.inputs[3:]])
+    return True
+
+
+def _rotation(value: Value) -> Node | None:
+    node = value.producer()
+    return node if node and (node.domain, node.op_type) == (DOMAIN, "RotaryEmbedding") else None
+
+
+def _pack_before_rotations(of_queries: Node, of_keys: Node, attention: Node) -> bool | None:
+    """The one product is split again, as the values must not be rotated."""
+    parts: Any = [of_queries.inputs[0], of_keys.inputs[0], attention.inputs[2]]
+    if (packed := _packed(parts)) is None:
+        return None
+    q, k, v = op.Split(packed, [get_dim(part, -1) for part in parts], axis=-1)
+    rotated = [
+        typed(runtime.RotaryEmbedding(x, *old.inputs[1:], **old.attributes), old.outputs[0])
+        for x, old in ((q, of_queries), (k, of_keys))
+    ]
+    attention.set_inputs([*rotated, v, *attention.inputs[3:]])
     return True
 
 
