@@ -13,6 +13,9 @@ CORE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 CORE["intermediate_size"] = 24
 TEXT = CORE | TOKENS
 LLAMA = TEXT | {"num_key_value_heads": 1, "head_dim": 8}
+SIDES = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+BART = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in SIDES.items()}
+BART |= TOKENS | {"d_model": 16, "decoder_start_token_id": 1, "decoder_layers": 2}
 
 
 def saved(folder, class_name, dtype=torch.float32, shard="1GB", **settings):

@@ -71,12 +71,6 @@ except onnxsmith.diagnostics.HubError as error:
     assert python("-c", program, tmp_path).stdout == "model-not-found\n"
 
 
-def test_the_index_of_models_is_the_one_that_transformers_makes():
-    shown = "import transformers.models as m; print(sorted(m._class_to_module.items()))"
-    ours = "from onnxsmith.hub.startup import import_model_index; import_model_index(); "
-    assert python("-c", ours + shown).stdout == python("-c", shown).stdout != ""
-
-
 def test_the_library_is_silent_and_deterministic(tmp_path, capfd):
     saved(tmp_path / "in", "BertModel", **BERT)
     capfd.readouterr()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from export_kit import op_types
-from hub_kit import LLAMA, TEXT, TOKENS, assert_same, padded_batch, run, save_tokenizer, saved
+from hub_kit import BART, LLAMA, TEXT, TOKENS, assert_same, padded_batch, run, save_tokenizer, saved
 
 from onnxsmith.diagnostics import HubError, VerificationError
 from onnxsmith.hub import caches, export_pretrained, generate
@@ -27,9 +27,6 @@ RECURRENT = {
     "Qwen3_5ForCausalLM": LLAMA | LINEAR | {"layer_types": ["linear_attention", "full_attention"]},
     "OpenAIGPTLMHeadModel": DECODERS["GPT2LMHeadModel"],  # it has no cache at all
 }
-SIDES = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
-BART = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in SIDES.items()}
-BART |= TOKENS | {"d_model": 16, "decoder_start_token_id": 1, "decoder_layers": 2}
 T5 = {"vocab_size": 64, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 2}
 T5 |= {"decoder_start_token_id": 0, "num_decoder_layers": 2}
 
@@ -150,12 +147,6 @@ def test_a_cache_that_is_mishandled_is_caught(tmp_path, monkeypatch):
 
 
 def test_a_model_from_the_hub(tmp_path):
-    name = "google-t5/t5-small"
-    try:
-        export_pretrained(name, tmp_path, verify=False)
-    except HubError as error:
-        if error.code in ("hub-unreachable", "model-not-found"):
-            pytest.skip(str(error))
-        raise
+    export_pretrained("google-t5/t5-small", tmp_path, verify=False)
     prompt = "translate English to German: The house is wonderful."
     assert generate(tmp_path, prompt) == "Das Haus ist wunderbar."

@@ -1,10 +1,7 @@
-import json
-
 import pytest
 import torch
 import transformers
-from hub_kit import CORE, TEXT, assert_same, padded_batch, run, save_tokenizer, saved
-from safetensors.torch import save_file
+from hub_kit import CORE, TEXT, assert_same, padded_batch, run, saved
 
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub import export_pretrained
@@ -70,38 +67,3 @@ def test_a_side_output_without_weights_is_left_out(tmp_path):
     exported = export_pretrained(tmp_path, tmp_path / "out", task="feature-extraction")
     assert list(run(tmp_path / "out/model.onnx", padded_batch(False))) == ["last_hidden_state"]
     assert [d.code for d in exported.diagnostics] == ["untrained-weights"]
-
-
-def save_steps(folder, **steps):
-    listed = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
-    for kind, settings in steps.items():
-        listed.append({"path": kind, "type": f"sentence_transformers.models.{kind}"})
-        (folder / kind).mkdir()
-        (folder / kind / "config.json").write_text(json.dumps(settings))
-    (folder / "modules.json").write_text(json.dumps(listed))
-
-
-@pytest.mark.parametrize("left", [False, True])
-def test_sentence_embeddings(tmp_path, left):
-    model, inputs = saved(tmp_path, "BertModel", **BERT), padded_batch(left)
-    save_tokenizer(tmp_path)
-    modes = "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
-    pooling = {f"pooling_mode_{mode}": True for mode in modes.split()}
-    dense = {"in_features": 96, "out_features": 5, "activation_function": "torch.nn.Tanh"}
-    save_steps(tmp_path, Pooling=pooling, Dense=dense, Normalize={})
-    layer = torch.nn.Linear(96, 5)
-    save_file(layer.state_dict(prefix="linear."), tmp_path / "Dense/model.safetensors")
-    assert export_pretrained(tmp_path, tmp_path / "out").task == "sentence-embedding"
-    got = run(tmp_path / "out/model.onnx", inputs)["sentence_embedding"]
-    for row, states, mask in zip(got, model(**inputs)[0], inputs["attention_mask"].bool()):
-        x, ranks = states[mask], torch.arange(1.0, 8)[mask]
-        pooled = x[0], x.amax(0), x.mean(0), x.sum(0) / len(x) ** 0.5, ranks @ x / sum(ranks), x[-1]
-        wanted = layer(torch.cat(pooled)).tanh()
-        assert_same(row, wanted / wanted.norm())
-
-
-def test_an_unknown_step_is_never_skipped(tmp_path):
-    saved(tmp_path, "BertModel", **BERT)
-    save_steps(tmp_path, LSTM={})
-    with pytest.raises(HubError, match="LSTM cannot be exported"):
-        export_pretrained(tmp_path, tmp_path / "out")

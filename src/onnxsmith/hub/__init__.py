@@ -11,7 +11,6 @@ if missing := [name for name in ("torch", "transformers") if find_spec(name) is 
         fix="pip install torch transformers safetensors pillow, which are the extra 'hub'",
     )
 
-from onnxsmith.hub.api import Exported, export_pretrained
-from onnxsmith.hub.generation import generate
+from onnxsmith.hub.api import Exported, export_pretrained, generate
 
 __all__ = ["Exported", "export_pretrained", "generate"]

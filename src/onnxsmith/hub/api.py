@@ -1,17 +1,21 @@
-"""`export_pretrained`: from a name to a folder. What can fail early precedes the slow imports."""
+"""`export_pretrained` and `generate`. What can fail early precedes the slow imports."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from onnxsmith import diagnostics
 from onnxsmith._collector import collector_paused
-from onnxsmith.diagnostics import Diagnostic, Verification
+from onnxsmith.diagnostics import Diagnostic, HubError, Verification
 from onnxsmith.hub import folders, shards
 from onnxsmith.hub.fetching import fetch
+from onnxsmith.hub.generation import DECODER, MODEL
 from onnxsmith.hub.tasks import check_task
 from onnxsmith.optimizer.deployment import check_deployment
 
@@ -66,9 +70,6 @@ def export_pretrained(
             source = fetch(model, revision, trust_remote_code)
         with shards.opened(source, stream) as weights:
             with diagnostics.stage("import"), collector_paused():
-                from onnxsmith.hub.startup import import_model_index
-
-                import_model_index()
                 from onnxsmith.hub import exporting, loading
             delivery = folders.delivering(source, destination, trust_remote_code)
             with loading.quietly(), delivery as folder:
@@ -82,3 +83,32 @@ def export_pretrained(
                     checkpoint, parts, folder, precision, max_drift, options
                 )
     return Exported(destination, checkpoint.task, programs, decoding, context.diagnostics, drift)
+
+
+def generate(
+    folder: str | os.PathLike[str],
+    inputs: str | Sequence[str] | Mapping[str, Any],
+    max_new_tokens: int = 32,
+    *,
+    trust_remote_code: bool = False,
+    **settings: object,
+) -> Any:
+    """Continue a text or a list of texts, and return the new text in the same form.
+
+    `inputs` may also be what a tokenizer or processor returns, padded on the left for a model
+    without an encoder. The result is then an array of the new tokens, padded after each row's end.
+
+    `settings` are those of transformers' `generate`, and take the place of the folder's own.
+    """
+    folder = Path(folder)
+    if not (folder / MODEL).is_file() and not (folder / DECODER).is_file():
+        raise HubError("model-not-found", f"{folder} holds no exported model")
+    from onnxsmith.hub.greedy import GreedySearch  # which imports torch
+
+    search = GreedySearch(folder, settings, trust_remote_code)
+    if isinstance(inputs, Mapping):
+        arrays = {name: np.asarray(x) for name, x in inputs.items()}
+        return search.continue_tokens(arrays, max_new_tokens)
+    if isinstance(inputs, str):
+        return search.continue_texts([inputs], max_new_tokens)[0]
+    return search.continue_texts(list(inputs), max_new_tokens)

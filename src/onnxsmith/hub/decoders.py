@@ -53,9 +53,9 @@ def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     def step(inputs: Tensors) -> Tensors:
         plain, past = _split(inputs)
         if keyword is None:
-            return _logits(model, last_logits, **plain, **uncached(model))
+            return logits_of(model, last_logits, **plain, **uncached(model))
         cache = cache_of(config, past)
-        logits = _logits(model, last_logits, **plain, **{keyword: cache}, use_cache=True)
+        logits = logits_of(model, last_logits, **plain, **{keyword: cache}, use_cache=True)
         return logits | _present(tensors_of(cache))
 
     def single_step(inputs: Tensors) -> Tensors:
@@ -157,7 +157,7 @@ def _decoder_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
-def _logits(model: Any, last: bool, **inputs: Any) -> Tensors:
+def logits_of(model: Any, last: bool, **inputs: Any) -> Tensors:
     """The last logits are those of each row's last token, on whichever side the padding is."""
     if not last:
         return {"logits": model(**inputs).logits}

@@ -12,8 +12,7 @@ from onnxsmith.hub import decoders, genai
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import Part, whole_model
 from onnxsmith.hub.reduction import reduce_generator
-from onnxsmith.hub.sentences import sentence_embedder
-from onnxsmith.hub.tasks import SENTENCES
+from onnxsmith.hub.sentences import sentence_model
 from onnxsmith.hub.verification import verify_decoding
 from onnxsmith.verifier import Drift
 
@@ -47,7 +46,7 @@ def export_parts(
 
 
 def _generates(checkpoint: Checkpoint) -> bool:
-    return checkpoint.task != SENTENCES and checkpoint.model.can_generate()
+    return checkpoint.pipeline is None and checkpoint.model.can_generate()
 
 
 def parts_of(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
@@ -58,5 +57,6 @@ def parts_of(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     if last_logits:
         message = f"last_logits is for models that generate, and this one does {checkpoint.task}"
         raise HubError("bad-call", message)
-    is_pooled = checkpoint.task == SENTENCES
-    return [sentence_embedder(checkpoint) if is_pooled else whole_model(checkpoint)]
+    if checkpoint.pipeline is not None:
+        return [sentence_model(checkpoint, checkpoint.pipeline)]
+    return [whole_model(checkpoint)]

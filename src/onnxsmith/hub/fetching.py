@@ -34,7 +34,7 @@ def fetch(model: str | os.PathLike[str], revision: str | None, with_code: bool) 
             folder = _download(model, revision, _PICKLES)
     else:
         raise HubError("model-not-found", f"{model} is not a folder")
-    if not (folder / "config.json").is_file():
+    if not any((folder / name).is_file() for name in ("config.json", "modules.json")):
         raise HubError("model-not-found", f"{model} has no config.json, so it is no saved model")
     return folder
 

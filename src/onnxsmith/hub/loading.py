@@ -17,9 +17,10 @@ from transformers.models.auto import configuration_auto, modeling_auto
 from onnxsmith import ir
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.fetching import read_json, reading
+from onnxsmith.hub.sentence_pipeline import Pipeline, read_pipeline
 from onnxsmith.hub.shards import Weights
 from onnxsmith.hub.streaming import Streamed
-from onnxsmith.hub.tasks import FEATURES, SENTENCES, TASKS
+from onnxsmith.hub.tasks import FEATURES, TASKS
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Checkpoint:
     missing: set[str]  # weights that the files lack, so that they hold random numbers
     trust_remote_code: bool
     is_streamed: bool
+    pipeline: Pipeline | None  # for a task of sentence-transformers
 
 
 def load(
@@ -37,15 +39,14 @@ def load(
 ) -> Checkpoint:
     """Streamed weights stay in their files. They keep their element type unless `widen`."""
     with reading(folder):
+        pipeline = read_pipeline(folder, task)
         settings = read_json(folder / "config.json")
         _check_supported(settings, trust_remote_code)
         config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=trust_remote_code
         )
-        if task is None and (folder / "modules.json").is_file():
-            task = SENTENCES
         remote = settings.get("auto_map", {}) if trust_remote_code else {}
-        model_class = _class_of(folder, config, task, remote)
+        model_class = _class_of(folder, config, task, pipeline, remote)
         options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
         stored = {name: Streamed(ir.ArrayTensor(x), widen) for name, x in weights.streamed.items()}
         stored |= {name: torch.from_numpy(x) for name, x in weights.widened().items()}
@@ -55,9 +56,11 @@ def load(
                 model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         else:
             model, found = model_class.from_pretrained(folder, **options)
-    task = task or _task_of(model)
+    task = pipeline.task if pipeline else task or _task_of(model)
     missing = set(found["missing_keys"])
-    return Checkpoint(folder, model, task, missing, trust_remote_code, bool(weights.streamed))
+    return Checkpoint(
+        folder, model, task, missing, trust_remote_code, bool(weights.streamed), pipeline
+    )
 
 
 @contextmanager
@@ -87,28 +90,33 @@ def _check_supported(settings: dict[str, Any], trust_remote_code: bool) -> None:
         )
 
 
-def _class_of(folder: Path, config: Any, task: str | None, remote: dict[str, str]) -> Any:
+def _class_of(
+    folder: Path, config: Any, task: str | None, pipeline: Pipeline | None, remote: dict[str, str]
+) -> Any:
     """The class that the task asks for, or else the one that the checkpoint was saved from."""
     saved = (config.architectures or [""])[0]
-    if task is None:
+    if task is None and pipeline is None:
         for reference in remote.values():
             if isinstance(reference, str) and reference.endswith(f".{saved}"):
                 return get_class_from_dynamic_module(reference, folder)
         if saved and hasattr(transformers, saved):
             return getattr(transformers, saved)
-    for ending in _endings(config, task, saved):
+    for ending in _endings(config, task, pipeline, saved):
         if reference := remote.get(f"AutoModel{ending}", ""):
             return get_class_from_dynamic_module(reference, folder)
         if type(config) in (classes := _classes(ending)):
             found = classes[type(config)]
             return found[0] if isinstance(found, tuple) else found
-    message = f"transformers has no {task or FEATURES} class for {config.model_type} models"
+    wanted = pipeline.task if pipeline else task or FEATURES
+    message = f"transformers has no {wanted} class for {config.model_type} models"
     raise HubError("model-unsupported", message)
 
 
-def _endings(config: Any, task: str | None, saved: str) -> list[str]:
-    if task == SENTENCES and config.is_encoder_decoder:
-        return ["ForTextEncoding"]
+def _endings(config: Any, task: str | None, pipeline: Pipeline | None, saved: str) -> list[str]:
+    if pipeline:
+        task = pipeline.backbone.task
+        if task == FEATURES and (config.is_encoder_decoder or saved.endswith("EncoderModel")):
+            return ["ForTextEncoding"]
     if task:
         return [TASKS[task]]
     # Old checkpoints name no class, or one that is gone.

@@ -1,121 +1,145 @@
-"""Sentence embeddings: the steps that a sentence-transformers folder lists after its model."""
+"""Embedders and rerankers of sentence-transformers: a model, and the modules that follow it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import torch
-from transformers.modeling_utils import load_state_dict
 
-from onnxsmith.diagnostics import HubError
-from onnxsmith.hub.examples import Tensors, example_for
-from onnxsmith.hub.fetching import inside, read_json, reading
+from onnxsmith import diagnostics
+from onnxsmith.diagnostics import Level
+from onnxsmith.hub.decoders import logits_of
+from onnxsmith.hub.examples import BATCH, Tensors, example_for, tokenizer_of
+from onnxsmith.hub.fetching import reading
 from onnxsmith.hub.generation import MODEL
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import Part, outputs_of, require_trained, uncached
+from onnxsmith.hub.sentence_modules import (
+    LAYERS,
+    MASK,
+    PROMPT_LENGTH,
+    SCORES,
+    SENTENCE,
+    TOKENS,
+    FeatureModule,
+    Normalize,
+    Pooling,
+    activation,
+    load_module,
+)
+from onnxsmith.hub.sentence_pipeline import Pipeline, unsupported
+from onnxsmith.hub.tasks import RANKING
 
 
-def _total(tokens: Any, weights: Any) -> Any:
-    return (tokens * weights).sum(1)
+def sentence_model(checkpoint: Checkpoint, pipeline: Pipeline) -> Part:
+    model, example = checkpoint.model, example_for(checkpoint)
+    if "input_ids" not in example.inputs or "pixel_values" in example.inputs:
+        raise unsupported(f"pooling for the inputs {', '.join(example.inputs)}")
+    result = SCORES if pipeline.task == RANKING else SENTENCE
+    with reading(checkpoint.folder):
+        modules = _connected(pipeline, [load_module(step) for step in pipeline.steps], result)
+        finish = _scoring(checkpoint, pipeline) if result == SCORES else _embedding(pipeline)
+        _warn_of_text_changes(checkpoint, pipeline)
+    model.sentence_head = torch.nn.ModuleList(modules)
+    skips_prompt = any(isinstance(x, Pooling) and not x.include_prompt for x in modules)
+    if skips_prompt and not pipeline.uses_chat_template:  # there the library skips nothing
+        lengths = torch.ones(len(example.inputs["input_ids"]), dtype=torch.long)
+        example.add(PROMPT_LENGTH, lengths, {0: BATCH})
 
+    def run(inputs: Tensors) -> Tensors:
+        features = {MASK: torch.ones_like(inputs["input_ids"])} | inputs
+        model_inputs = {name: x for name, x in inputs.items() if name != PROMPT_LENGTH}
+        features |= _backbone_features(checkpoint, pipeline, model_inputs)
+        for module in modules:
+            features[module.writes] = module(features[module.reads], features)
+        return finish(features)
 
-def _mean(tokens: Any, weights: Any) -> Any:
-    return _total(tokens, weights) / weights.sum(1).clamp(min=1e-9)
-
-
-def _ranks(mask: Any) -> Any:
-    return torch.ones_like(mask).cumsum(1)
-
-
-def _at(tokens: Any, scores: Any) -> Any:
-    return tokens.gather(1, scores.argmax(1, keepdim=True).expand(-1, 1, tokens.shape[-1]))[:, 0]
-
-
-# By their names in old and in new files, and in the order in which results are joined. Each takes
-# the tokens' states and the mask, as [batch, tokens, 1].
-_POOLINGS: dict[tuple[str, str], Callable[[Any, Any], Any]] = {
-    ("cls_token", "cls"): _at,
-    ("max_tokens", "max"): lambda tokens, mask: tokens.masked_fill(mask == 0, -1e9).amax(1),
-    ("mean_tokens", "mean"): _mean,
-    ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"): lambda tokens, mask: (
-        _total(tokens, mask) / mask.sum(1).clamp(min=1e-9).sqrt()
-    ),
-    ("weightedmean_tokens", "weightedmean"): lambda tokens, mask: _mean(
-        tokens, mask * _ranks(mask)
-    ),
-    ("lasttoken", "lasttoken"): lambda tokens, mask: _at(tokens * mask, mask * _ranks(mask)),
-}
-
-
-class _Normalize(torch.nn.Module):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.normalize(x, dim=-1)
-
-
-def sentence_embedder(checkpoint: Checkpoint) -> Part:
-    """A folder that lists no steps gets mean pooling, as it does in sentence-transformers."""
-    model, folder = checkpoint.model, checkpoint.folder
-    poolings: list[Callable[[Any, Any], Any]] = [_mean]
-    head = model.sentence_head = torch.nn.Sequential()
-    with reading(folder):
-        for step in read_json(folder / "modules.json"):
-            kind, place = step["type"].rpartition(".")[2], inside(folder, step["path"])
-            if not step["type"].startswith("sentence_transformers."):
-                raise _unsupported(f"the step {step['type']}")
-            if kind == "Pooling":
-                poolings = _poolings(read_json(place / "config.json"))
-            elif kind == "Dense":
-                head.extend(_dense(place))
-            elif kind == "Normalize":
-                head.append(_Normalize())
-            elif kind != "Dropout" and (kind, place) != ("Transformer", folder):
-                raise _unsupported(f"the step {step['type']}")
-
-    def embed(inputs: Tensors) -> Tensors:
-        tokens = model(**inputs, **uncached(model))[0]
-        mask = inputs["attention_mask"].unsqueeze(-1).to(tokens.dtype)
-        pooled = torch.cat([pooling(tokens, mask) for pooling in poolings], -1)
-        return {"token_embeddings": tokens, "sentence_embedding": head(pooled)}
-
-    example = example_for(checkpoint)
     if checkpoint.missing:
-        outputs = outputs_of(checkpoint, embed, example.inputs)
-        require_trained(checkpoint, outputs["sentence_embedding"])
-    return Part(MODEL, model, embed, example)
+        require_trained(checkpoint, outputs_of(checkpoint, run, example.inputs)[result])
+    return Part(MODEL, model, run, example)
 
 
-def _poolings(settings: dict[str, Any]) -> list[Callable[[Any, Any], Any]]:
-    if not settings.get("include_prompt", True):
-        raise _unsupported("pooling that leaves out the prompt")
-    by_name = {new: pooling for (_, new), pooling in _POOLINGS.items()}
-    modes = settings.get("pooling_mode") or [
-        new for old, new in _POOLINGS if settings.get(f"pooling_mode_{old}")
-    ]
-    modes = [modes] if isinstance(modes, str) else modes
-    if not modes or not by_name.keys() >= set(modes):
-        raise _unsupported(f"the pooling {settings}")
-    return [by_name[mode] for mode in modes]
+def _backbone_features(checkpoint: Checkpoint, pipeline: Pipeline, inputs: Tensors) -> Tensors:
+    model, backbone = checkpoint.model, pipeline.backbone
+    if backbone.task == "text-generation" and backbone.result == ("logits",):
+        return {backbone.feature: logits_of(model, True, **inputs, **uncached(model))["logits"]}
+    options = {"output_hidden_states": True} if "hidden_states" in backbone.result else {}
+    outputs = found = model(**inputs, **uncached(model), **options, return_dict=True)
+    for key in backbone.result:
+        found = found[key]
+    features = {backbone.feature: found}
+    if model.config.output_hidden_states and "hidden_states" in outputs:
+        features[LAYERS] = torch.stack(outputs["hidden_states"])
+    return features
 
 
-def _dense(place: Path) -> list[torch.nn.Module]:
-    settings = read_json(place / "config.json")
-    activation = settings.get("activation_function", "torch.nn.Tanh")
-    known = {"in_features", "out_features", "bias", "activation_function"}
-    plain = (False, None, "sentence_embedding")
-    if not activation.startswith("torch.nn.") or any(
-        settings[key] not in plain for key in settings.keys() - known
-    ):
-        raise _unsupported(f"the dense layer {settings}")
-    sizes = settings["in_features"], settings["out_features"]
-    linear = torch.nn.utils.skip_init(torch.nn.Linear, *sizes, settings.get("bias", True))
-    file = place / "model.safetensors"
-    state = load_state_dict(str(file if file.is_file() else place / "pytorch_model.bin"))
-    linear.load_state_dict({name.removeprefix("linear."): x for name, x in state.items()})
-    return [linear, getattr(torch.nn, activation.rpartition(".")[2])()]
+def _connected(
+    pipeline: Pipeline, modules: list[FeatureModule], result: str
+) -> list[FeatureModule]:
+    """The modules that run. Each must find its feature, and they must lead to `result`."""
+    available, running = {pipeline.backbone.feature}, []
+    for module in modules:
+        if module.reads in available:
+            available.add(module.writes)
+            running.append(module)
+        elif not isinstance(module, Normalize):  # which the library skips without its feature
+            raise unsupported(f"a {type(module).__name__} module that finds no {module.reads}")
+    if result not in available:
+        raise unsupported(f"a model whose modules give no {result}")
+    return running
 
 
-def _unsupported(what: str) -> HubError:
-    fix = "choose the task feature-extraction, and pool its result yourself"
-    return HubError("model-unsupported", f"{what} cannot be exported", fix=fix)
+def _embedding(pipeline: Pipeline) -> Callable[[Tensors], Tensors]:
+    width = pipeline.settings.get("truncate_dim")
+    # A sparse encoder's token features are logits, as wide as the vocabulary.
+    is_dense = pipeline.backbone.task != "fill-mask"
+
+    def finish(features: Tensors) -> Tensors:
+        tokens = {TOKENS: features[TOKENS]} if is_dense and TOKENS in features else {}
+        return tokens | {SENTENCE: features[SENTENCE][..., :width]}
+
+    return finish
+
+
+def _scoring(checkpoint: Checkpoint, pipeline: Pipeline) -> Callable[[Tensors], Tensors]:
+    config = checkpoint.model.config
+    path = (  # each version of the library has had its own place for it
+        pipeline.settings.get("activation_fn")
+        or getattr(config, "sentence_transformers", {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+    )
+    named = checkpoint.model.score_activation = activation(path) if path else None
+
+    def finish(features: Tensors) -> Tensors:
+        logits = features[SCORES]
+        is_single = logits.shape[-1] == 1
+        scores = logits
+        if named is not None:
+            scores = named(logits)
+        elif is_single:
+            scores = logits.sigmoid()
+        return {"logits": logits, SCORES: scores.squeeze(-1) if is_single else scores}
+
+    return finish
+
+
+def _warn_of_text_changes(checkpoint: Checkpoint, pipeline: Pipeline) -> None:
+    """The graph starts at tokens, so what the library does to a text is left to its caller."""
+    changes, settings = [], pipeline.transformer_settings
+    prompts = pipeline.settings.get("prompts") or {}
+    if prompt := prompts.get(pipeline.settings.get("default_prompt_name")):
+        changes.append(f"puts the default prompt {prompt!r} before it")
+    if pipeline.uses_chat_template:
+        changes.append("applies the chat template")
+    if settings.get("do_lower_case"):
+        tokenizer = tokenizer_of(checkpoint)
+        if tokenizer is None or tokenizer.encode("The") != tokenizer.encode("the"):
+            changes.append("makes it lower case (do_lower_case)")
+    if options := settings.get("processing_kwargs"):
+        changes.append(f"applies the processing_kwargs {options}")
+    if changes:
+        diagnostics.report(
+            "text-preprocessing",
+            f"to tokenize a text, sentence-transformers {', and '.join(changes)}: do the same",
+            level=Level.WARNING,
+        )

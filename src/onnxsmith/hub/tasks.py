@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from onnxsmith.diagnostics import HubError
 
-SENTENCES, FEATURES = "sentence-embedding", "feature-extraction"
-# The ending of the AutoModel class for each task.
+SENTENCES, RANKING, FEATURES = "sentence-embedding", "text-ranking", "feature-extraction"
+# The ending of the AutoModel class for each task, but for those of sentence-transformers.
 TASKS = {
     "text-generation": "ForCausalLM",
     "text2text-generation": "ForSeq2SeqLM",
@@ -25,10 +25,9 @@ TASKS = {
     "audio-classification": "ForAudioClassification",
     "ctc": "ForCTC",
     FEATURES: "",
-    SENTENCES: "",
 }
 
 
 def check_task(task: str | None) -> None:
-    if task is not None and task not in TASKS:
-        raise HubError("bad-call", f"there is no task {task!r}", fix=f"use {', '.join(TASKS)}")
+    if task is not None and task not in (names := [*TASKS, SENTENCES, RANKING]):
+        raise HubError("bad-call", f"there is no task {task!r}", fix=f"use {', '.join(names)}")

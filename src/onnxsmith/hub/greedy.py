@@ -1,0 +1,102 @@
+"""The loop of `generate`: the tokens that transformers' greedy search gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import transformers
+
+from onnxsmith.diagnostics import HubError
+from onnxsmith.hub import whisper
+from onnxsmith.hub.fetching import read_json, reading
+from onnxsmith.hub.generation import ENCODER, Decoding
+from onnxsmith.hub.generation_settings import TokenChooser, end_tokens, read_settings
+from onnxsmith.hub.loading import quietly
+from onnxsmith.ir.tensors import Array
+
+
+class GreedySearch:
+    def __init__(self, folder: Path, given: Mapping[str, object], trust_remote_code: bool) -> None:
+        self._folder, self._trust_remote_code = folder, trust_remote_code
+        self._has_encoder = (folder / ENCODER).is_file()
+        config = read_json(folder / "config.json")
+        self._is_whisper = self._has_encoder and config.get("model_type") == "whisper"
+        self._is_donut = "donut" in config.get("encoder", {}).get("model_type", "")
+        self._settings = read_settings(folder, given, self._is_whisper)
+        if self._is_whisper and getattr(self._settings, "forced_decoder_ids", None) is None:
+            self._settings.forced_decoder_ids = config.get("forced_decoder_ids")
+
+    def continue_texts(self, texts: list[str], count: int) -> list[str]:
+        tokenizer = self._load_tokenizer()
+        side = "right" if self._has_encoder else "left"
+        batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="np")
+        tokens = self.continue_tokens(dict(batch), count)
+        return tokenizer.batch_decode(tokens, skip_special_tokens=True)
+
+    def continue_tokens(self, inputs: dict[str, Array], count: int) -> Array:
+        decoding, settings = Decoding(self._folder, inputs), self._settings
+        if self._has_encoder:
+            tokens = self._decoder_prompt(decoding, inputs)
+            mask = np.ones_like(tokens)
+        else:
+            tokens, mask = self._prompt(decoding, inputs)
+        tokenizer = self._load_tokenizer() if settings.stop_strings else None
+        chooser = TokenChooser(settings, tokens, mask, inputs.get("input_ids"), count, tokenizer)
+        ends, padding = end_tokens(settings), settings.pad_token_id
+        if padding is None:
+            padding = ends[0] if ends else 0
+        start, done = tokens.shape[1], np.zeros(len(tokens), bool)
+        while tokens.shape[1] < start + count and not done.all():
+            logits = decoding.step(tokens[:, decoding.length :], mask[:, decoding.length :])
+            chosen = np.where(done, padding, chooser.choose(tokens, logits))[:, None]
+            tokens, mask = np.hstack([tokens, chosen]), np.hstack([mask, np.ones_like(chosen)])
+            done |= chooser.have_ended(tokens)
+        return tokens[:, start:]
+
+    def _prompt(self, decoding: Decoding, inputs: dict[str, Array]) -> tuple[Array, Array]:
+        if "input_ids" not in inputs:
+            raise HubError("bad-call", "the inputs lack input_ids")
+        ids, mask = inputs["input_ids"].astype(np.int64), inputs.get("attention_mask")
+        if mask is None:
+            padding = self._settings.pad_token_id
+            is_told_apart = decoding.takes_padding and padding not in end_tokens(self._settings)
+            mask = ids != padding if is_told_apart else np.ones_like(ids)
+        if not ids.size or not mask[:, -1].all():
+            raise HubError("bad-call", "each prompt must have a token, and any padding on the left")
+        if not mask.all() and not decoding.takes_padding:
+            raise HubError("bad-call", "this model has no attention_mask, so it takes no padding")
+        return ids, mask.astype(np.int64)
+
+    def _decoder_prompt(self, decoding: Decoding, inputs: dict[str, Array]) -> Array:
+        """The tokens that the decoder's text starts with. `decoding` may have taken the first."""
+        if not np.all(inputs.get("decoder_attention_mask", 1)):
+            raise HubError("bad-call", "the decoder has no decoder_attention_mask to hide padding")
+        settings, given = self._settings, inputs.get("decoder_input_ids")
+        start = settings.decoder_start_token_id
+        start = settings.bos_token_id if start is None else start
+        if given is not None and (start is None or self._is_whisper or self._is_donut):
+            return given.astype(np.int64)
+        if start is None:
+            fix = "pass decoder_input_ids"
+            raise HubError("bad-call", "the model names no first token", fix=fix)
+        rows = len(next(iter(inputs.values())))
+        if np.size(start) not in (1, rows):
+            raise HubError("bad-call", f"decoder_start_token_id needs 1 token or {rows}")
+        starts = np.full(rows, start, np.int64)[:, None]
+        if self._is_whisper:
+            opening = whisper.opening_tokens(settings, starts, lambda: decoding.step(starts))
+            return opening.astype(np.int64)
+        if given is None:
+            return starts
+        lacks_start = (given[:, :1] != starts).all()
+        return np.hstack([starts, given]) if lacks_start else given.astype(np.int64)
+
+    def _load_tokenizer(self) -> transformers.PreTrainedTokenizerBase:
+        with quietly(), reading(self._folder):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self._folder, trust_remote_code=self._trust_remote_code
+            )
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer
