@@ -385,6 +385,12 @@ def test_other_files_are_named_for_what_they_are(tmp_path, kind):
         ir.load(tmp_path / "m.onnx")
 
 
+def test_an_empty_text_file_is_called_empty(tmp_path):
+    (tmp_path / "m.onnxtxt").touch()
+    with pytest.raises(ModelFileError, match="is empty"):
+        ir.load(tmp_path / "m.onnxtxt")
+
+
 def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
     data = ir.to_proto(model_of(size=260)).SerializeToString()
     for length in [*range(1, len(data), 29), *range(len(data) - 10, len(data))]:

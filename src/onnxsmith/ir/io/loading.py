@@ -65,7 +65,7 @@ def _open(path: Path) -> _FileReader:
 
 def _read(reader: _FileReader, path: Path) -> Model:
     try:
-        form = text_format_of(path)
+        form = text_format_of(path) if reader.data else None  # an empty file is named as such
         proto = reader.text(form) if form else reader.skeleton()
         # A file that is cut between two fields still parses, and the opsets come last.
         if not proto.HasField("graph") or not (proto.opset_import or 0 < proto.ir_version < 3):

@@ -12,7 +12,6 @@ import numpy as np
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType
 from onnxsmith.ir.io import packing
-from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE, opset_advice
 from onnxsmith.ops.runtime.isolation import SessionSpec
 
 _FATAL = 4  # the runtime logs each error that it also raises
@@ -106,6 +105,9 @@ def _memory(value: Any) -> Any:
 
 
 def _explained(error: Exception, action: str) -> OnnxsmithError:
+    # This loads onnx, which a worker process needs for nothing else.
+    from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE, opset_advice
+
     if missing := _NO_KERNEL.search(str(error)):
         name, version = missing[1], int(missing[2])
         message = f"ONNX Runtime has no CPU kernel for {name}-{version} with these element types"
