@@ -159,7 +159,14 @@ for call, k in ("Mul(k, x)", 1), ("Div(x, k)", 1), ("Sub(x, k)", 0), ("Add(x, k)
         feeds=SPECIAL,
     )
 fires("remove_neutral_operand", vector("t = Add(x, k) y = Relu(t)", "float k = {0}"), RELU)
-for call, k in ("Add(x, k)", 0), ("Sub(x, k)", -0.0), ("Add(x, k)", 1e-8), ("Div(k, x)", 1):
+for call, k in ("Add(x, k)", 0), ("Sub(x, k)", -0.0):  # kept, as a Sum that the runtime keeps too
+    fires(
+        "remove_neutral_operand",
+        vector(f"t = {call} u = Tanh(t) y = Reciprocal(u)", f"float k = {{{k}}}"),
+        ["Sum", "Tanh", "Reciprocal"],
+        feeds=SPECIAL,
+    )
+for call, k in ("Add(x, k)", 1e-8), ("Div(k, x)", 1):
     misses(
         "remove_neutral_operand",
         vector(f"t = {call} u = Tanh(t) y = Reciprocal(u)", f"float k = {{{k}}}"),

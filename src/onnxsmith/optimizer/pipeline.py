@@ -23,6 +23,7 @@ from onnxsmith.optimizer.interface import fix_input_shapes, forget_clashing_size
 from onnxsmith.optimizer.rules import FINISHING, GROWTH_LIMIT, simplifying_rules
 from onnxsmith.optimizer.rules.common_subexpressions import merge_duplicate_nodes
 from onnxsmith.optimizer.sizes import recompute_sizes
+from onnxsmith.optimizer.workarounds import avoid_miscompiles
 from onnxsmith.rewriter import Rewriter, Rule
 
 # These work on a whole graph at once. They are skipped, counted and limited as rules are.
@@ -157,6 +158,7 @@ class OptimizePass(ir.Pass):
             if self.for_runtime:
                 self._fuse_for_runtime(model)
             _remove_dead_code(model)
+            avoid_miscompiles(model)
             self._run_pass("merge_duplicate_weights", merge_weights)
             declare_constants(model.graph)
             forget_clashing_sizes(model.graph)

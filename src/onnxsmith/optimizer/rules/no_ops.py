@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from onnxsmith.ir import DataType, Node, Value
+from onnxsmith.ir import Node, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.rules.shared import UNARY, VIEWS, fits_in, made_by, uniform
+from onnxsmith.optimizer.rules.shared import VIEWS, fits_in, made_by, uniform
+from onnxsmith.optimizer.rules.zero_signs import clears_zero_sign, zero_sign_matters
 from onnxsmith.rewriter import Match, int_list, is_scalar, rule, same_shape
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0, "Xor": 0}
-# What these give does not depend on the sign of a zero, or does so only as the runtime pleases.
-_BLIND_TO_ZERO_SIGN = {
-    *("Abs", "Cos", "Exp", "Log", "Sigmoid", "Softplus", "Softmax", "LogSoftmax", "IsNaN", "IsInf"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "ArgMin", "Shape"),
-    *("MatMul", "Gemm", "Conv", "ConvTranspose", "ReduceSum", "ReduceMean", "GlobalAveragePool"),
-    *("LayerNormalization", "BatchNormalization", "InstanceNormalization", "Attention"),
-}
-# In these, it can change nothing but the sign of a zero in the result.
-_PASSING_ON_ZERO_SIGN = (UNARY | VIEWS) - {"Reciprocal"} | {
-    *("Add", "Sub", "Mul", "Max", "Min", "Clip", "Where", "Identity", "MaxPool", "Pad"),
-    *("Transpose", "Slice", "Split", "Concat", "Gather", "Expand", "Tile", "RMSNormalization"),
-}
-_SEARCHED_VALUES = 100
 
 
 @rule.on("Identity")
@@ -72,10 +59,8 @@ def remove_neutral_operand(node: Node, match: Match) -> Value | None:
         if x is None or constant is None or constant.const_value is None:
             continue
         if fits_in(constant.shape, x.shape) and (k := uniform(constant)) == _NEUTRAL[node.op_type]:
-            # -0.0 + 0.0 is 0.0, and so is -0.0 - -0.0.
-            clears_sign = isinstance(k, float) and k == 0
-            clears_sign = clears_sign and (math.copysign(1, k) > 0) == (node.op_type == "Add")
-            if not (clears_sign and _zero_sign_matters(node.outputs[0], match)):
+            clears_sign = clears_zero_sign(node.op_type, k)
+            if not (clears_sign and zero_sign_matters(node.outputs[0], match)):
                 return x
     return None
 
@@ -95,26 +80,6 @@ def remove_repeated_unary(node: Node) -> Value | None:
     if (inner := made_by(node.inputs[0], node.op_type)) is None:
         return None
     return (inner if node.op_type in ("Neg", "Not") else node).inputs[0]
-
-
-def _zero_sign_matters(start: Value, match: Match) -> bool:
-    """Whether a -0.0 here could change a number further on, as in 1 / x."""
-    values = [start]
-    for value in values:
-        if value.use_count() + len(values) > _SEARCHED_VALUES or value.dtype == DataType.STRING:
-            return True
-        if any(graph is not match.model.graph for graph in value._output_of):
-            return True
-        for reader, position in value.uses():
-            kind = "" if reader.domain else reader.op_type
-            dividend = kind == "Div" and position == 0
-            base = kind == "Pow" and is_scalar(reader.inputs[1], lambda power: power > 0)
-            if kind in _BLIND_TO_ZERO_SIGN:
-                continue
-            if not (dividend or base or kind in _PASSING_ON_ZERO_SIGN):
-                return True
-            values += [output for output in reader.outputs if output not in values]
-    return False
 
 
 RULES = [

@@ -1,12 +1,15 @@
-"""Respelling what ONNX Runtime's own graph rewrites would miscompile in a default session."""
+"""Respelling what ONNX Runtime's own graph rewrites would miscompile in a default session.
+
+Each rule's docstring names the runtime's rewrite, and says what that overlooks.
+"""
 
 from __future__ import annotations
 
 from onnxsmith.ir import Model
-from onnxsmith.optimizer.workarounds import arithmetic
+from onnxsmith.optimizer.workarounds import arithmetic, layout, normalization, quantization
 from onnxsmith.rewriter import Rewriter
 
-RULES = [*arithmetic.RULES]
+RULES = [*arithmetic.RULES, *layout.RULES, *normalization.RULES, *quantization.RULES]
 
 
 def avoid_miscompiles(model: Model) -> None:

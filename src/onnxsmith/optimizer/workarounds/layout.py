@@ -1,0 +1,82 @@
+"""Transposes, indices and padding that the runtime moves or fuses wrongly."""
+
+from __future__ import annotations
+
+from onnxsmith.ir import Node, Value, dims
+from onnxsmith.ops import op
+from onnxsmith.optimizer.workarounds.adjacency import fence_input, follows_transpose, sources
+from onnxsmith.rewriter import Match, get_dim, has_rank, int_list, rule, single_element
+
+
+@rule.on("MatMul", since=7)
+def multiply_by_column(node: Node, match: Match) -> Value | None:
+    """MatmulTransposeFusion builds a FusedMatMul, which ignores transA beside a vector."""
+    matrix, vector = node.inputs
+    if matrix is None or not has_rank(vector, 1) or has_rank(matrix, 1):
+        return None
+    if not follows_transpose(matrix, match):
+        return None
+    last = -1 if matrix.rank is None else matrix.rank - 1  # old opsets take no negative axis
+    return op.Squeeze(op.MatMul(matrix, op.Unsqueeze(vector, [1])), [last])
+
+
+@rule.on("Gather", since=11)
+def keep_gathered_range(node: Node) -> bool | None:
+    """GatherToSliceFusion slices by a Range's bounds, and negative ones mean something else."""
+    bounds = [bound for made in sources(node.inputs[1], "Range") for bound in made.inputs[:2]]
+    return None if all(map(_is_never_negative, bounds)) else fence_input(node, 1)
+
+
+@rule.on("Expand", since=10)
+def empty_before_expanding(node: Node) -> bool | None:
+    """ExpandElimination takes an Expand from size 1 to size 0 for one that changes nothing."""
+    x, target = node.inputs
+    sizes = int_list(target) or []
+    if x is None or x.rank is None or len(sizes) > x.rank:
+        return None
+    first = x.rank - len(sizes)
+    axes = [axis for axis, size in enumerate(sizes, first) if size == 0 and get_dim(x, axis) != 0]
+    if not axes:
+        return None
+    node.replace_input_with(0, op.Slice(x, [0] * len(axes), [0] * len(axes), axes))
+    return True
+
+
+@rule.on("Pad", since=18)
+def pad_every_axis(node: Node, match: Match) -> bool | None:
+    """TransposeOptimizer reorders a Pad's amounts as if it had no `axes`."""
+    x, amounts, axes = node.inputs[0], node.inputs[1], int_list(node.input(3))
+    if x is None or not x.rank or axes is None or not follows_transpose(x, match):
+        return None
+    places = [2 * len(axes)] * (2 * x.rank)  # of a zero after the amounts
+    for place, axis in enumerate(axes):
+        places[axis % x.rank] = place
+        places[axis % x.rank + x.rank] = place + len(axes)
+    if (known := int_list(amounts)) is not None:
+        full = match.builder.literal([[*known, 0][place] for place in places], None)
+    else:
+        full = op.Gather(op.Concat(amounts, [0], axis=0), places)
+    node.set_inputs([x, full] if node.inputs[2] is None else [x, full, node.inputs[2]])
+    return True
+
+
+@rule.on("Conv", since=7)
+def keep_padded_kernel(node: Node) -> bool | None:
+    """PadFusion takes a padded weight for a padded input."""
+    return fence_input(node, 1) if sources(node.inputs[1], "Pad") else None
+
+
+def _is_never_negative(scalar: Value | None) -> bool:
+    if scalar is not None and scalar.symbolic:
+        return dims.less_equal(0, scalar.symbolic[0]) is True
+    number = single_element(scalar)
+    return number is not None and number >= 0
+
+
+RULES = [
+    multiply_by_column,
+    keep_gathered_range,
+    empty_before_expanding,
+    pad_every_axis,
+    keep_padded_kernel,
+]
