@@ -19,6 +19,7 @@ from onnxsmith.diagnostics import GraphError as GraphError
 from onnxsmith.diagnostics import HubError as HubError
 from onnxsmith.diagnostics import ModelFileError as ModelFileError
 from onnxsmith.diagnostics import OnnxsmithError as OnnxsmithError
+from onnxsmith.diagnostics import OnnxsmithWarning as OnnxsmithWarning
 from onnxsmith.diagnostics import RewriteError as RewriteError
 from onnxsmith.diagnostics import ScriptError as ScriptError
 from onnxsmith.diagnostics import UnsupportedOperatorError as UnsupportedOperatorError

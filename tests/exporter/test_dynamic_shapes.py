@@ -108,8 +108,8 @@ def test_an_axis_with_one_possible_size():
 def test_bounds_settle_branches_and_are_enforced():
     forward = lambda x: x * 2 if x.shape[0] < 30 else x
     program = onnxsmith.export(forward, (randn(3),), dynamic_shapes=({0: n},))
-    assert len(program.model.graph) == 1
-    with pytest.raises(ExportError, match="0 to 20"):
+    assert "If" not in [node.op_type for node in program.model.graph]
+    with pytest.raises(ExportError, match="n < 21"):
         program(randn(21))
 
 

@@ -11,16 +11,19 @@ from onnxsmith import diagnostics, ir, ops
 from onnxsmith._version import __version__
 from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.functions import outline_modules
+from onnxsmith.exporter.guards import add_size_guards
 from onnxsmith.exporter.inputs.axes import Axes
 from onnxsmith.exporter.inputs.dynamic_shapes import Declared, unknown_name
 from onnxsmith.exporter.inputs.signature import Signature, bad_call, unique_names
 from onnxsmith.exporter.tensors import TorchTensor
+from onnxsmith.exporter.ties import axes_relied_on
 from onnxsmith.exporter.trace.record import Ref
 from onnxsmith.exporter.translation import Translation, edge_type
 from onnxsmith.ir import Graph, Model, SymbolicDim, Value
 from onnxsmith.optimizer import optimize
 from onnxsmith.optimizer.precision import reduce_precision
 from onnxsmith.optimizer.workarounds import avoid_miscompiles
+from onnxsmith.sizes.printing import format_scalar
 
 CHECKS_KEY = "onnxsmith.input_checks"
 
@@ -40,6 +43,7 @@ class Assembly:
     export_params: bool = True
     keep_initializers_as_inputs: bool = False
     optimize: bool = True
+    input_checks: bool = True
     target: str = "onnx"
     precision: str | None = None
     functions: Mapping[str, str] = field(default_factory=dict)  # class names by module path
@@ -63,6 +67,8 @@ class Assembly:
                 optimize(
                     model, infer_shapes=False, target=self.target, opset_version=self.opset_version
                 )
+        if self.input_checks:
+            self._add_guards(model)
         self.finish(model)
         if self.precision:
             reduce_precision(model, self.precision, self.target)
@@ -106,11 +112,15 @@ class Assembly:
         avoid_miscompiles(model)
         model.ir_version = ops.ir_version_for(model.opset_imports)
         self._label_outputs(model.graph)
-        if self.trace.checks:
-            checks = [
-                {"condition": str(c.condition), "reason": c.reason} for c in self.trace.checks
-            ]
+        reasons = {format_scalar(check.condition): check.reason for check in self.trace.checks}
+        if reasons := reasons | self.trace.data_checks:
+            checks = [{"condition": text, "reason": reason} for text, reason in reasons.items()]
             model.metadata_props[CHECKS_KEY] = json.dumps(checks)
+
+    def _add_guards(self, model: Model) -> None:
+        inputs = model.graph.inputs[: len(self.trace.inputs)]
+        relied_on = axes_relied_on(self.trace, model.graph)
+        add_size_guards(model, inputs, self.trace.checks, relied_on, self.axes.example)
 
     def named_weights(self) -> Mapping[str, Ref]:
         return {ref.name: ref for ref in self.trace.weights if ref.name}

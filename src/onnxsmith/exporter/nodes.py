@@ -66,7 +66,7 @@ def symbolic_multi_out(
     args = tracer.freeze([getattr(opset, name), inputs, *pairs], [])
     sizes = tracer.freeze(shapes, [])
     metas = [record.meta(TORCH_TYPES.get(dtype, dtype), own) for dtype, own in zip(dtypes, sizes)]
-    tracer.draws += 1  # for all that is known, the operator is random
+    tracer.shape_env.path.draws += 1  # for all that is known, the operator is random
     return [tracer.memory.wrap(ref) for ref in tracer.control(Control.NODE, args, metas)]
 
 

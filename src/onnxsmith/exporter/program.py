@@ -11,6 +11,7 @@ import numpy as np
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import Diagnostic, ExportError, Verification
 from onnxsmith.exporter.assembly import Assembly
+from onnxsmith.exporter.capture.shape_env import bound_check
 from onnxsmith.exporter.inputs.signature import bad_call
 from onnxsmith.exporter.tensors import TorchTensor, from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import torch
@@ -18,7 +19,8 @@ from onnxsmith.ir import dims
 from onnxsmith.ir.tensors import Array
 from onnxsmith.optimizer import optimize
 from onnxsmith.optimizer.precision import reduce_precision
-from onnxsmith.sizes import scalars
+from onnxsmith.sizes import evaluation
+from onnxsmith.sizes.printing import format_scalar
 
 if TYPE_CHECKING:
     import onnx
@@ -87,14 +89,9 @@ class Program:
                 raise _bad_input(
                     f"{item.name} has the shape {list(shape)}, and must have {list(own)}{known}"
                 )
-        for symbol, size in sizes.items():
-            if not symbol.low <= size <= symbol.high:
-                raise _bad_input(
-                    f"{symbol} is {size}, and must be from {symbol.low} to {symbol.high}"
-                )
-        for check in self.assembly.trace.checks:
-            if not scalars.number(check.condition, lambda s: self._size(s, sizes)):
-                message = f"the inputs must have {check.condition} ({check.reason})"
+        for check in [*self.assembly.trace.checks, *map(bound_check, axes.bounds)]:
+            if not evaluation.holds(check.condition, evaluation.at(sizes)):
+                message = f"the inputs must have {format_scalar(check.condition)} ({check.reason})"
                 raise ExportError("input-check", message, location=check.location)
 
     def check_weights(self) -> None:
@@ -176,12 +173,6 @@ class Program:
     def release(self) -> None:
         """Free the ONNX Runtime session. The next call makes a new one."""
         self._session = None
-
-    def _size(self, symbol: dims.Symbol, sizes: Mapping[dims.Symbol, int]) -> int:
-        if symbol in sizes:
-            return sizes[symbol]
-        formula = self.assembly.trace.record.definitions[symbol]
-        return int(scalars.number(formula, lambda inner: self._size(inner, sizes)))
 
     def __repr__(self) -> str:
         graph = self.model.graph

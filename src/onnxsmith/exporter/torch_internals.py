@@ -153,6 +153,11 @@ def saved_buffers(model: Any) -> list[tuple[dict[str, Any], str, Any]]:
     ]
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one was taken from as a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def version_of(tensor: Any) -> int:
     """A count that grows with each write in place. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version

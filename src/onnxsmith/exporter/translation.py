@@ -4,24 +4,31 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.exporter.capture import Trace
+from onnxsmith.exporter.guards import guard
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.invocation import Number, invoke
 from onnxsmith.exporter.operators.registry import Request, Unsupported
 from onnxsmith.exporter.operators.support.common import cast
 from onnxsmith.exporter.operators.support.complex_value import Complex
+from onnxsmith.exporter.scalar_nodes import ScalarNodes
 from onnxsmith.exporter.tensors import data_type
-from onnxsmith.exporter.trace.record import Call, Control, Meta, Ref
+from onnxsmith.exporter.torch_internals import schema_of, torch
+from onnxsmith.exporter.trace.record import Call, Control, Item, Meta, Ref
 from onnxsmith.exporter.trace.refusals import refuse_unsupported
 from onnxsmith.exporter.trace.schedule import Schedule
-from onnxsmith.ir import DataType, Dim, Graph, SymbolicDim, Value
+from onnxsmith.ir import DataType, Graph, SymbolicDim, Value
 from onnxsmith.ops import GraphBuilder, current_builder, op
-from onnxsmith.sizes import scalars
-from onnxsmith.sizes.scalars import Condition, Formula
+from onnxsmith.sizes.scalars import Condition, Datum, Formula
+
+_FILLING = {"scalar_tensor", "full", "full_like", "new_full", "fill", "masked_fill"}
+# A last digit of their number changes only a last digit of their result.
+_SMOOTH = {"add", "sub", "rsub", "mul", "div", "clamp", *_FILLING}
 
 
 def edge_type(meta: Meta) -> ir.TensorType:
@@ -46,6 +53,7 @@ class Translation:
         self._schedule = Schedule(trace.record)
         # What the graph being built can see: by call its results, and by ref or scalar its value.
         self._made: ChainMap[Any, Any] = ChainMap()
+        self._scalars = ScalarNodes(self._element, lambda: self._made)
 
     def build(self, graph: Graph, opset_imports: dict[str, int], names: Sequence[str]) -> None:
         results = self._trace.results
@@ -74,7 +82,12 @@ class Translation:
         if call.operator is Control.IF:
             condition, *sides = call.args
             then, otherwise = (self._scoped(lambda refs=refs: self._block(refs)) for refs in sides)
-            return ops.branch(self._truth(condition), then, otherwise)
+            return ops.branch(self._scalars.truth(condition), then, otherwise)
+        if call.operator is Control.GUARD:
+            one, condition, text = call.args
+            holds = condition if isinstance(condition, bool) else self._scalars.truth(condition)
+            checked = guard(cast(holds, DataType.BOOL), text)
+            return [self._value(one) * op.ReduceMin(checked, keepdims=0)]
         if call.operator is Control.NODE:
             operator, inputs, attributes, metadata = walk(
                 lambda x: self._edge(x) if type(x) is Ref else x, call.args
@@ -90,7 +103,7 @@ class Translation:
         request = Request(
             call.operator, [data_type(ref.meta.dtype) if ref else None for ref in call.outputs]
         )
-        args, kwargs = walk(self._argument, (call.args, call.kwargs))
+        args, kwargs = walk(partial(self._argument, call), (call.args, call.kwargs))
         try:
             return invoke(request, args, kwargs, self._custom)
         except (Unsupported, OnnxsmithError) as refusal:
@@ -113,7 +126,9 @@ class Translation:
             return [_as_flag(going), *rest]
 
         if is_scan:
-            return ops.loop(self._size(control[0].meta.dims[0]), self._scoped(body), carried)
+            return ops.loop(
+                self._scalars.size(control[0].meta.dims[0]), self._scoped(body), carried
+            )
         return ops.loop(None, self._scoped(body), carried, condition=_as_flag(self._edge(control)))
 
     def _define(self, call: Call, results: Sequence[Any]) -> None:
@@ -149,47 +164,31 @@ class Translation:
         value = self._value(ref)
         return value.pack() if isinstance(value, Complex) else value
 
-    def _argument(self, item: Any) -> Any:
+    def _argument(self, call: Call, item: Any) -> Any:
         if type(item) is Ref:
             return self._value(item)
-        if isinstance(item, Formula | Condition):
-            return Number(self._real(item) if isinstance(item, Formula) else self._truth(item))
-        return self._size(item) if type(item) is SymbolicDim else item
+        if isinstance(item, Formula):
+            return Number(self._scalars.real(item, self._precision_for(call, item)))
+        if isinstance(item, Condition):
+            return Number(self._scalars.truth(item))
+        return self._scalars.size(item) if type(item) is SymbolicDim else item
 
-    def _size(self, dim: Dim) -> Dim:
-        """Make sure that the builder can compute the dim."""
-        for symbol in ir.dims.symbols_of(dim):
-            formula = self._record.definitions.get(symbol)
-            if isinstance(formula, Formula) and symbol not in self._made:
-                whole = self._element(formula) if formula.name == "item" else self._real(formula)
-                self._made[symbol] = scalar = op.Cast(whole, to=DataType.INT64)
-                scalar.symbolic = (symbol.dim,)
-                current_builder().sizes.define(symbol.dim, scalar)
-        return dim
+    def _precision_for(self, call: Call, formula: Formula) -> DataType:
+        """Python's floats are doubles, but most operators round them to their tensors' type."""
+        name = schema_of(call.operator).name
+        refs = [x for x in flatten([call.args, call.kwargs, call.outputs]) if type(x) is Ref]
+        has_doubles = any(ref.meta.dtype in (torch.float64, torch.complex128) for ref in refs)
+        if has_doubles or not (torch.Tag.pointwise in call.operator.tags or name in _FILLING):
+            return DataType.DOUBLE
+        is_smooth = name in _SMOOTH and not call.kwargs.get("rounding_mode")
+        is_smooth &= all(ref.meta.dtype.is_floating_point for ref in call.outputs if ref)
+        is_accurate = self._scalars.is_accurate_in_float32(formula, exactly=not is_smooth)
+        return DataType.FLOAT if is_accurate else DataType.DOUBLE
 
-    def _element(self, formula: Formula) -> Value:
-        value = self._value(formula.args[0])
+    def _element(self, datum: Datum) -> Value:
+        assert isinstance(datum, Item)
+        value = self._value(datum.ref)
         return value if value.rank == 0 else op.Reshape(value, [])
-
-    def _real(self, scalar: Any) -> Value:
-        if not isinstance(scalar, Formula):
-            return cast(self._size(scalar), DataType.DOUBLE)
-        if scalar.name == "item":
-            return cast(self._element(scalar), DataType.DOUBLE)
-        if scalar not in self._made:
-            operator = getattr(op, scalars.FUNCTIONS[scalar.name][0])
-            self._made[scalar] = operator(*map(self._real, scalar.args))
-        return self._made[scalar]
-
-    def _truth(self, condition: Condition) -> Value:
-        if condition.kind == "not":
-            return op.Not(self._truth(condition.args[0]))
-        if condition.kind == "and":
-            first, *rest = flatten(condition.args)
-            return op.And(self._truth(first), self._truth(scalars.conjunction(*rest)))  # type: ignore[arg-type]
-        constant = dict(condition.args[0].terms).get((), 0)
-        compare = op.Equal if condition.kind == "==" else op.GreaterOrEqual
-        return compare(cast(self._size(condition.args[0] - constant), DataType.INT64), -constant)
 
 
 def _as_flag(value: Value) -> Value:

@@ -12,13 +12,16 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from onnxsmith.diagnostics import GraphError
 
 INT64_MAX = 2**63 - 1
 _CACHE = 1 << 14
 _serials = itertools.count(1)
+
+# Orders atoms and terms, so that equal dims have one normal form.
+Key: TypeAlias = "tuple[float | str | Key, ...]"
 
 
 class Atom:
@@ -27,9 +30,9 @@ class Atom:
     __slots__ = ("_hash", "args", "key", "name")
     name: str
     args: tuple[Dim, ...]
-    key: tuple[Any, ...]
+    key: Key
 
-    def __init__(self, name: str, args: tuple[Dim, ...], key: tuple[Any, ...]) -> None:
+    def __init__(self, name: str, args: tuple[Dim, ...], key: Key) -> None:
         self.name, self.args, self.key, self._hash = name, args, key, hash(key)
 
     def __hash__(self) -> int:
@@ -179,6 +182,15 @@ def symbols_of(dim: object) -> tuple[Symbol, ...]:
     return dim.symbols if isinstance(dim, SymbolicDim) else ()
 
 
+def atom_of(dim: Dim) -> Atom | None:
+    return dim.atom if isinstance(dim, SymbolicDim) else None
+
+
+def constant_term(dim: Dim) -> int:
+    monomial, coefficient = _terms(dim)[0]
+    return 0 if monomial else coefficient
+
+
 def static(dim: Dim) -> int:
     """The dim as a number, for places where ONNX takes no tensor."""
     if isinstance(dim, SymbolicDim):
@@ -226,7 +238,7 @@ def floordiv(a: Dim, b: Dim) -> Dim:
     if math.isfinite(low) and math.isfinite(high) and low // b == high // b:
         return whole + int(low // b)
     for (inner, *others), coefficient in inexact.items():  # (x//c + y)//b = (x + c*y)//(c*b)
-        if abs(coefficient) == 1 and not others and _divides_by_number(inner):
+        if abs(coefficient) == 1 and not others and divides_by_number(inner):
             x, c = inner.args
             x = x if coefficient == 1 else c - 1 - x  # -(x // c) = (c - 1 - x) // c
             return whole + floordiv(x + c * (rest - coefficient * inner.dim), c * b)
@@ -318,7 +330,7 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 
 def _expanded_bounds(rest: Dim, atom: Atom, scale: int) -> tuple[float, float]:
-    if _divides_by_number(atom):  # b * (x // b) = x - r, with r from 0 to b - 1
+    if divides_by_number(atom):  # b * (x // b) = x - r, with r from 0 to b - 1
         x, b = atom.args[0], static(atom.args[1])
         low, high = bounds(rest * b + x * scale)
         slack = -scale * (b - 1)
@@ -354,13 +366,13 @@ def _interval(dim: SymbolicDim) -> tuple[float, float]:
 def _atom_bounds(atom: Atom) -> tuple[float, float]:
     if isinstance(atom, Symbol):
         return atom.low, atom.high
-    if atom.name == "floordiv" and not _divides_by_number(atom):
+    if atom.name == "floordiv" and not divides_by_number(atom):
         (low, high), (least, _) = map(bounds, atom.args)
         return (0, high) if low >= 0 and least >= 0 else (-math.inf, math.inf)
     return _expanded_bounds(0, atom, 1)
 
 
-def _divides_by_number(atom: Atom) -> bool:
+def divides_by_number(atom: Atom) -> bool:
     return atom.name == "floordiv" and bool(atom.args) and isinstance(atom.args[1], int)
 
 
@@ -370,14 +382,14 @@ def _absorbs(a: Dim, b: Dim) -> bool:
     low, high = bounds(a)
     if a == b or low > 1 or high < 1:
         return True
-    atom = a.atom if isinstance(a, SymbolicDim) else None
+    atom = atom_of(a)
     return isinstance(atom, Symbol) and substitute(b, {atom: 1}) == 1
 
 
 def _extreme(name: str, dims: Iterable[Dim], beats: Callable[[Dim, Dim], bool | None]) -> Dim:
     kept: list[Dim] = []
     for dim in dims:
-        atom = dim.atom if isinstance(dim, SymbolicDim) else None
+        atom = atom_of(dim)
         for item in atom.args if atom and atom.args and atom.name == name else (dim,):
             if not any(beats(other, item) for other in kept):
                 kept = [other for other in kept if not beats(item, other)] + [item]
@@ -392,11 +404,11 @@ def _terms(dim: Dim) -> Terms:
     return dim.terms if isinstance(dim, SymbolicDim) else (((), dim),)
 
 
-def _key(dim: Dim) -> tuple[Any, ...]:
+def _key(dim: Dim) -> Key:
     return tuple((_graded(term), term[1]) for term in _terms(dim))
 
 
-def _graded(term: tuple[Monomial, int]) -> tuple[Any, ...]:
+def _graded(term: tuple[Monomial, int]) -> Key:
     return len(term[0]), tuple(atom.key for atom in term[0])
 
 
@@ -423,7 +435,7 @@ def _multiply(a: SymbolicDim, b: Dim) -> Dim:
 
 
 def _bracketed(dim: Dim) -> str:
-    atom = dim.atom if isinstance(dim, SymbolicDim) else None
+    atom = atom_of(dim)
     plain = isinstance(dim, int) or (
         atom is not None and not (atom.args and atom.name == "floordiv")
     )

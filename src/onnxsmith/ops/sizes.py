@@ -28,7 +28,10 @@ class Sizes:
         """Note that the symbolic sizes of `value` can be read from its shape."""
         for axis, dim in enumerate(value.shape or ()):
             if type(dim) is SymbolicDim and dim not in self._sources:
-                self._sources[dim] = value, axis
+                self.learn_axis(dim, value, axis)
+
+    def learn_axis(self, dim: SymbolicDim, value: Value, axis: int) -> None:
+        self._sources[dim] = value, axis
 
     def define(self, dim: SymbolicDim, scalar: Value) -> None:
         """Note that the int64 scalar `scalar` holds `dim`."""

@@ -2,80 +2,65 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Literal, TypeAlias
 
 from onnxsmith.ir import Dim, SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol
 
-# Each function of a formula: its ONNX operator, and how NumPy computes it.
-FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
-    "float": ("Identity", np.float64),
-    "truediv": ("Div", np.true_divide),
-    "min": ("Min", np.minimum),
-    "max": ("Max", np.maximum),
-    "eq": ("Equal", np.equal),
-    "ge": ("GreaterOrEqual", np.greater_equal),
-    "gt": ("Greater", np.greater),
-    **{name: (name.title(), getattr(operator, name)) for name in ("add", "sub", "mul", "neg")},
-    **{
-        name: (name.title(), getattr(np, name))
-        for name in (
-            *("pow", "abs", "floor", "ceil", "round", "sqrt", "exp", "log"),
-            *("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"),
-        )
-    },
-}
-_DIM_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "floordiv": lambda a, b: a // np.where(b == 0, 1, b),
-    "min": np.minimum,
-    "max": np.maximum,
-    "broadcast": lambda a, b: np.where(a == 1, b, a),
-}
-
 
 @dataclass(frozen=True)
 class Formula:
-    """One of `FUNCTIONS`, in double precision, or the "item" of a recorded tensor."""
+    """One of `evaluation.FUNCTIONS`, as Python computes it: in double precision."""
 
     name: str
-    args: tuple[Any, ...]
-
-    def __str__(self) -> str:
-        return f"{self.name}({', '.join(map(str, self.args))})"
+    args: tuple[Real, ...]
 
 
 @dataclass(frozen=True)
-class Condition:
-    """`dim == 0`, `dim >= 0`, or the "not" or the "and" of other conditions."""
-
-    kind: str
-    args: tuple[Any, ...]
-
-    def __str__(self) -> str:
-        return self._text(False)
-
-    def _text(self, negated: bool) -> str:
-        if self.kind == "not":
-            return self.args[0]._text(not negated)
-        if self.kind == "and":
-            parts = [arg._text(negated) for arg in self.args]
-            return (" or " if negated else " and ").join(
-                f"({part})" if " or " in part or " and " in part else part for part in parts
-            )
-        terms = self.args[0].terms
-        left = sum((dims.product(a.dim for a in m) * c for m, c in terms if m and c > 0), 0)
-        sign = {"==": "!=", ">=": "<"}[self.kind] if negated else self.kind
-        return f"{left} {sign} {left - self.args[0]}"
+class Datum(Formula):
+    """A number that is read from a tensor. Nothing is known of it."""
 
 
+class Computed(Symbol):
+    """The symbol for a formula whose value is a whole number, such as `int(n * 0.7)`."""
+
+    __slots__ = ("follows_from_symbols", "formula")
+
+    def __init__(self, formula: Formula, low: float = -math.inf, high: float = math.inf) -> None:
+        super().__init__("", low, high)
+        self.formula = formula
+        self.follows_from_symbols = all(isinstance(leaf, Symbol) for leaf in leaves(formula))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`gap == 0` or `gap >= 0`."""
+
+    relation: Literal["==", ">="]
+    gap: SymbolicDim
+
+
+@dataclass(frozen=True)
+class Not:
+    condition: Comparison | And
+
+
+@dataclass(frozen=True)
+class And:
+    parts: tuple[Condition, ...]
+
+
+Condition: TypeAlias = Comparison | Not | And
 Truth: TypeAlias = bool | Condition
-Scalar: TypeAlias = Dim | float | Formula | Truth
+Real: TypeAlias = Dim | float | Formula
+Scalar: TypeAlias = Real | Truth
+Leaf: TypeAlias = Symbol | Datum
+
+# The scalars that are not plain numbers.
+Varying: TypeAlias = SymbolicDim | Formula | Condition
 
 
 def is_zero(dim: Dim) -> Truth:
@@ -84,87 +69,128 @@ def is_zero(dim: Dim) -> Truth:
     low, high = dims.bounds(dim)
     if low == 0 or high == 0:  # one spelling for n == 0 and n < 1
         return is_nonnegative(-dim if low == 0 else dim)
-    return Condition("==", (-dim if _leads_negative(dim) else dim,))
+    assert isinstance(dim, SymbolicDim)
+    factor, constant = _common_factor(dim), dims.constant_term(dim)
+    if constant % factor:
+        return False
+    gap = dim // (-factor if _leads_negative(dim) else factor)
+    assert isinstance(gap, SymbolicDim)
+    return Comparison("==", gap)
 
 
 def is_nonnegative(dim: Dim) -> Truth:
     if (known := dims.less_equal(0, dim)) is not None:
         return known
+    assert isinstance(dim, SymbolicDim)
     if _leads_negative(dim):
-        return negation(Condition(">=", (-dim - 1,)))
-    return Condition(">=", (dim,))
+        return negation(is_nonnegative(-dim - 1))
+    if (factor := _common_factor(dim)) > 1:
+        return is_nonnegative(dim // factor)
+    constant = dims.constant_term(dim)
+    atom = dims.atom_of(dim - constant)
+    if atom is not None and dims.divides_by_number(atom):  # x // b >= -c is x >= -c * b
+        return is_nonnegative(atom.args[0] + constant * atom.args[1])
+    return Comparison(">=", dim)
+
+
+def opposite(condition: Condition) -> Condition:
+    return condition.condition if isinstance(condition, Not) else Not(condition)
 
 
 def negation(truth: Truth) -> Truth:
-    if isinstance(truth, bool):
-        return not truth
-    return truth.args[0] if truth.kind == "not" else Condition("not", (truth,))
+    return not truth if isinstance(truth, bool) else opposite(truth)
+
+
+def conjuncts(truth: Truth) -> tuple[Truth, ...]:
+    return truth.parts if isinstance(truth, And) else (truth,)
 
 
 def conjunction(*truths: Truth) -> Truth:
-    parts = tuple(dict.fromkeys(truth for truth in truths if truth is not True))
-    if any(part is False or negation(part) in parts for part in parts):
-        return False
-    return Condition("and", parts) if len(parts) > 1 else parts[0] if parts else True
+    parts: dict[Condition, None] = {}
+    for part in (part for truth in truths for part in conjuncts(truth)):
+        if part is False or negation(part) in parts:
+            return False
+        if not isinstance(part, bool):
+            parts[part] = None
+    return And(tuple(parts)) if len(parts) > 1 else next(iter(parts), True)
+
+
+def disjunction(*truths: Truth) -> Truth:
+    return negation(conjunction(*map(negation, truths)))
 
 
 def as_dim(truth: Truth) -> Dim:
     """1 where the condition holds, else 0."""
-    if isinstance(truth, bool):
-        return int(truth)
-    if truth.kind == "not":
-        return 1 - as_dim(truth.args[0])
-    if truth.kind == "and":
-        return dims.minimum(*map(as_dim, truth.args))
-    dim = truth.args[0]
-    return dims.minimum(1, dims.maximum(0, 1 + (dim if truth.kind == ">=" else -dim * dim)))
+    match truth:
+        case bool():
+            return int(truth)
+        case Not(condition):
+            return 1 - as_dim(condition)
+        case And(parts):
+            return dims.minimum(*map(as_dim, parts))
+    if truth.relation == "==":
+        return dims.minimum(as_dim(is_nonnegative(truth.gap)), as_dim(is_nonnegative(-truth.gap)))
+    return dims.minimum(1, dims.maximum(0, 1 + truth.gap))
 
 
-def leaves(scalar: Any) -> Iterator[Any]:
-    """The symbols, and the recorded tensors, that a scalar is written with."""
+def comparisons(condition: Condition) -> Iterator[Comparison]:
+    match condition:
+        case Not(inner):
+            yield from comparisons(inner)
+        case And(parts):
+            for part in parts:
+                yield from comparisons(part)
+        case _:
+            yield condition
+
+
+def substitute(truth: Truth, values: dict[Symbol, Dim]) -> Truth:
+    """The condition with dims in the place of symbols, and simplified again."""
+    match truth:
+        case bool():
+            return truth
+        case Not(condition):
+            return negation(substitute(condition, values))
+        case And(parts):
+            return conjunction(*(substitute(part, values) for part in parts))
+    gap = dims.substitute(truth.gap, values)
+    return is_zero(gap) if truth.relation == "==" else is_nonnegative(gap)
+
+
+def leaves(scalar: object) -> Iterator[Leaf]:
+    """The symbols and the data that a scalar is written with. Other objects have none."""
     if isinstance(scalar, SymbolicDim):
         yield from scalar.symbols
-    elif isinstance(scalar, Formula) and scalar.name == "item":
-        yield scalar.args[0]
-    elif isinstance(scalar, Formula | Condition):
+    elif isinstance(scalar, Datum):
+        yield scalar
+    elif isinstance(scalar, Formula):
         for arg in scalar.args:
             yield from leaves(arg)
+    elif isinstance(scalar, Condition):
+        for comparison in comparisons(scalar):
+            yield from comparison.gap.symbols
 
 
-def evaluate(scalar: Any, value_of: Callable[[Any], Any]) -> Any:
-    """The scalar's value, given those of its leaves. They may be arrays of many cases."""
-    if isinstance(scalar, SymbolicDim):
-        total = 0
-        for monomial, term in scalar.terms:
-            for atom in monomial:
-                if isinstance(atom, Symbol):
-                    term = term * value_of(atom)
-                else:
-                    args = [evaluate(arg, value_of) for arg in atom.args]
-                    term = term * functools.reduce(_DIM_FUNCTIONS[atom.name], args)
-            total = total + term
-        return total
-    if not isinstance(scalar, Formula | Condition):
-        return scalar
-    if isinstance(scalar, Formula) and scalar.name == "item":
-        return value_of(scalar.args[0])
-    args = [evaluate(arg, value_of) for arg in scalar.args]
-    if isinstance(scalar, Formula):
-        with np.errstate(all="ignore"):
-            return FUNCTIONS[scalar.name][1](*map(np.float64, args))
-    if scalar.kind == "and":
-        return functools.reduce(np.logical_and, args)
-    if scalar.kind == "not":
-        return np.logical_not(args[0])
-    return args[0] == 0 if scalar.kind == "==" else args[0] >= 0
+def derivation(symbol: Symbol) -> Formula | None:
+    """The formula of a symbol that follows from other symbols, without any tensor's data."""
+    is_derived = isinstance(symbol, Computed) and symbol.follows_from_symbols
+    return symbol.formula if isinstance(symbol, Computed) and is_derived else None
 
 
-def number(scalar: Any, value_of: Callable[[Any], Any]) -> Any:
-    """As `evaluate`, for one case, as a Python number."""
-    with np.errstate(over="ignore"):  # sampled sizes can be huge
-        value = evaluate(scalar, value_of)
-    return value.item() if isinstance(value, np.generic | np.ndarray) else value
+def free_symbols(*scalars: object) -> list[Symbol]:
+    """The symbols that settle the scalars: input axes, and whole numbers that come from data."""
+    found: dict[Symbol, None] = {}
+    for leaf in (leaf for scalar in scalars for leaf in leaves(scalar)):
+        if isinstance(leaf, Symbol):
+            formula = derivation(leaf)
+            found.update(dict.fromkeys(free_symbols(formula) if formula else [leaf]))
+    return list(found)
 
 
-def _leads_negative(dim: Dim) -> bool:
-    return isinstance(dim, SymbolicDim) and dim.terms[-1][1] < 0
+def _leads_negative(dim: SymbolicDim) -> bool:
+    return dim.terms[-1][1] < 0
+
+
+def _common_factor(dim: SymbolicDim) -> int:
+    """What divides each term but the constant."""
+    return math.gcd(*(coefficient for monomial, coefficient in dim.terms if monomial))

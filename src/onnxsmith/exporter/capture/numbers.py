@@ -7,9 +7,10 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from onnxsmith.exporter.capture.symbolic import from_torch, is_exact, to_torch
+from onnxsmith.exporter.capture.symbolic import from_torch, to_torch
 from onnxsmith.exporter.torch_internals import schema_of, torch, untraced
 from onnxsmith.exporter.trace.record import Control, Ref
+from onnxsmith.sizes.formulas import is_exact
 
 if TYPE_CHECKING:
     from onnxsmith.exporter.capture.tracer import Tracer

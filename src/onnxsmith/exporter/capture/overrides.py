@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from onnxsmith.exporter.capture import aliasing
 from onnxsmith.exporter.capture.control.higher_order import as_tensor
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC
 from onnxsmith.exporter.capture.tensors import Traced, owner
@@ -155,9 +156,16 @@ def _is_contiguous(
 def _contiguous(
     tracer: Tracer, function: Any, tensor: Any, memory_format: Any = torch.contiguous_format
 ) -> Any:
-    if _is_contiguous(tracer, torch.Tensor.is_contiguous, tensor, memory_format):
+    source = tracer.memory.stand_in(tensor)
+    if source.is_static or memory_format != torch.contiguous_format:
+        shares = _is_contiguous(tracer, torch.Tensor.is_contiguous, tensor, memory_format)
+    else:
+        sizes = source.ref.meta.dims
+        shares = tracer.shares_memory(source, functools.partial(aliasing.is_contiguous, sizes))
+    if shares:
         return tensor
-    return tensor.clone(memory_format=memory_format)
+    copy = tensor.clone(memory_format=memory_format)
+    return copy if shares is False else tracer.perhaps_a_view(copy, source)
 
 
 @repairs(torch.Tensor.data.__get__)

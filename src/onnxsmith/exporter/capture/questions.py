@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from onnxsmith.exporter.capture.numbers import as_number
-from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, current_tracer, to_torch
+from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, current_tracer, from_torch, to_torch
 from onnxsmith.exporter.capture.tensors import Traced
 from onnxsmith.exporter.operators.registry import aten, decomposes
 from onnxsmith.exporter.torch_internals import insist, torch, untraced
-from onnxsmith.sizes import scalars
-from onnxsmith.sizes.scalars import Formula
+from onnxsmith.exporter.trace.checks import Cause
+from onnxsmith.exporter.trace.record import Item
 
 
 @decomposes(aten.item, aten._local_scalar_dense)
@@ -24,10 +24,10 @@ def item(x: Any) -> Any:
     insist(x.numel() == 1, "only a tensor of one element can become a Python number")
     if (number := as_number(tracer, tracer.memory.read(x))) is not None:
         return number
-    element = Formula("item", (tracer.memory.read(x),))
+    element, formulas = Item.of(tracer.memory.read(x)), tracer.record.formulas
     if x.dtype == torch.bool:
-        return to_torch(scalars.is_nonnegative(tracer.record.symbol_for(element, 0, 1) - 1))
-    return to_torch(element if x.is_floating_point() else tracer.record.symbol_for(element))
+        return to_torch(formulas.truth_of(element))
+    return to_torch(element if x.is_floating_point() else formulas.symbol_for(element))
 
 
 @decomposes(aten.is_nonzero)
@@ -90,6 +90,14 @@ def lift_fresh(x: Any) -> Any:
 @decomposes(aten._assert_scalar)
 def assert_scalar(condition: Any, message: str) -> None:
     insist(condition, message)
+
+
+@decomposes(aten._assert_async)
+def assert_async(x: Any, message: str = "an assertion on a tensor fails") -> None:
+    tracer, holds = current_tracer(), (x if x.dtype == torch.bool else x != 0).item()
+    if holds is False:
+        insist(False, message)
+    tracer.require(from_torch(holds), message, tracer.origin(), Cause.TORCH)
 
 
 @decomposes(aten.detach_, aten.requires_grad_)

@@ -9,13 +9,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from onnxsmith.diagnostics import ExportError, Level, Location, OnnxsmithError, report, shorten
-from onnxsmith.exporter.capture.control.branching import Abort, Restart
+from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError, report, shorten
+from onnxsmith.exporter.capture.checks import simplified
 from onnxsmith.exporter.capture.control.higher_order import as_tensor
 from onnxsmith.exporter.capture.overrides import attention
-from onnxsmith.exporter.capture.sampling import free_symbols
-from onnxsmith.exporter.capture.shape_env import Check, ShapeEnv
+from onnxsmith.exporter.capture.shape_env import ShapeEnv, bound_check
 from onnxsmith.exporter.capture.shims import Shims
+from onnxsmith.exporter.capture.signals import Abort, Restart
 from onnxsmith.exporter.capture.symbolic import active_tracer
 from onnxsmith.exporter.capture.tracer import Tracer, is_users
 from onnxsmith.exporter.capture.updates import lasting_updates
@@ -29,11 +29,14 @@ from onnxsmith.exporter.torch_internals import (
     saved_buffers,
     torch,
 )
+from onnxsmith.exporter.trace.checks import Check
 from onnxsmith.exporter.trace.record import Call, Record, Ref
 from onnxsmith.exporter.trace.refusals import refuse_unsupported
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import Origin
-from onnxsmith.sizes.scalars import Condition
+from onnxsmith.ir.dims import Symbol
+from onnxsmith.sizes.printing import format_scalar
+from onnxsmith.sizes.scalars import Condition, free_symbols
 
 # The patches are process-wide. Eager runs of a model take this lock too, to stay clear of them.
 LOCK = threading.RLock()
@@ -50,7 +53,9 @@ class Trace:
     weights_read: set[Ref]  # whose values steered the trace itself
     written: list[torch.Tensor]  # the real tensors that forward would change
     checks: list[Check]  # on the sizes of the inputs
+    data_checks: dict[str, str]  # the reason for each guard on data, by its condition's text
     branches: dict[Condition, Origin]
+    examined: set[Symbol]  # the axes that Python tested, or set against themselves
 
     @property
     def results(self) -> list[Ref]:
@@ -64,13 +69,17 @@ def capture(
     axes: Axes,
     opset_version: int,
     custom: dict[Any, Callable[..., Any]],
+    guards: bool = True,
 ) -> Trace:
     """Trace the model, again whenever that shows `axes` to need a change."""
     with LOCK:
         while True:
-            shape_env = ShapeEnv(Record(), axes.example, axes.unnamed)
+            shape_env = ShapeEnv(Record(), axes.example, axes.unnamed, axes.bounds)
+            shape_env.checks = {bound: bound_check(bound) for bound in axes.built_in_bounds}
             with Shims() as shims:
-                tracer = Tracer(shape_env, shims, _weight_names(model), opset_version, custom)
+                tracer = Tracer(
+                    shape_env, shims, _weight_names(model), opset_version, custom, guards
+                )
                 try:
                     trace = _trace(tracer, model, signature, axes)
                 except ExportError:
@@ -79,7 +88,7 @@ def capture(
             frozen = {
                 symbol: (axes.example[symbol], origin)
                 for scalar, origin in shape_env.pins
-                for symbol in free_symbols(shape_env.record, scalar)
+                for symbol in free_symbols(scalar)
             }
             if shape_env.equalities:
                 axes.learn(shape_env.equalities, "the model accepts nothing else")
@@ -89,7 +98,8 @@ def capture(
                 raise _frozen(*shape_env.pins[0], shape_env)
             else:
                 refuse_unsupported(Schedule(trace.record).everything(trace.results))
-                _report_assumptions(shape_env)
+                trace.checks = simplified(shape_env.checks.values(), axes.example)
+                _report_assumptions(shape_env, trace)
                 return trace
 
 
@@ -113,6 +123,8 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
         for old, new in [(old, memory.read(new)) for old, new in rebound if new is not None]:
             if (new.meta.dtype, new.meta.dims) == (old.dtype, old.shape) and new.weight is not old:
                 memory.write(old, new)  # `self.total = self.total + x` is state, like `+=`
+        for tensor in (*tensors, *memory.weights.values()):  # the caller sees writes to these
+            memory.read(tensor)
         return returned
 
     with _patches(tracer):
@@ -135,15 +147,21 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
         outputs = [memory.read(tensor) for _, tensor in results]
         finals = {ref: memory.read(tensor) for ref, tensor in zip(inputs, tensors)}
         finals |= {old: t.ref for t, old in memory.journal if old.weight is not None and old.name}
+        updates = lasting_updates(finals, model, record, outputs)
+        with tracer.tracing():
+            guarded = tracer.guards.attach([*map(memory.wrap, outputs)])
+        outputs = [memory.read(tensor) for tensor in guarded]
     written = [old.weight for _, old in memory.journal if old.weight is not None]
     memory.undo(0, born_before=1)
     return Trace(
         *(record, inputs, outputs, [name for name, _ in results]),
-        updates=lasting_updates(finals, model, record, outputs),
+        updates=updates,
         weights=[tensor.ref for tensor in memory.weights.values()],
         weights_read=tracer.constants.weights_read,
         written=written,
-        checks=[c for c in shape_env.checks.values() if not shape_env.from_data(c.condition)],
+        checks=[],
+        data_checks=tracer.guards.checks,
+        examined=shape_env.examined,
         branches=shape_env.branches,
     )
 
@@ -195,7 +213,8 @@ def _frozen(scalar: Any, origin: Origin, shape_env: ShapeEnv) -> ExportError:
     value = shape_env.hint(scalar)
     return ExportError(
         "frozen-size",
-        f"the dynamic size {scalar} is needed as a plain number, which would freeze it at {value}",
+        f"the dynamic size {format_scalar(scalar)} is needed as a plain number, "
+        f"which would freeze it at {value}",
         location=origin.location,
         module_path=origin.module_path,
         fix="use tensor operators or torch.while_loop, or make the axis static or Dim.AUTO, or "
@@ -203,24 +222,18 @@ def _frozen(scalar: Any, origin: Origin, shape_env: ShapeEnv) -> ExportError:
     )
 
 
-def _report_assumptions(shape_env: ShapeEnv) -> None:
+def _report_assumptions(shape_env: ShapeEnv, trace: Trace) -> None:
     for (left, right), origin in shape_env.broadcasts.items():
         if all(getattr(dim, "atom", None) in shape_env.example for dim in (left, right)):
             message = f"the axes {left} and {right} must be equal, unless one of them is 1"
             report(
                 "axes-equal",
                 message,
-                level=Level.WARNING,
                 location=origin.location,
                 fix="give them one name",
             )
-    for check in shape_env.checks.values():
-        if not shape_env.from_data(check.condition):
-            report(
-                "input-check",
-                f"inputs must have {check.condition} ({check.reason})",
-                location=check.location,
-            )
-        elif check.raised:
-            message = f"the graph does not make this check on tensor data: {check.reason}"
-            report("input-check", message, level=Level.WARNING, location=check.location)
+    for check in trace.checks:
+        message = f"inputs must have {format_scalar(check.condition)} ({check.reason})"
+        report("input-check", message, location=check.location)
+    for condition, reason in trace.data_checks.items():
+        report("input-check", f"inputs must have {condition} ({reason})")

@@ -1,34 +1,19 @@
-"""What the trace knows and assumes about sizes, on the path that it is following."""
+"""The shape environment: what is known and assumed of sizes, on the path being followed."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 
-from onnxsmith.diagnostics import Location
-from onnxsmith.exporter.capture.sampling import (
-    Solutions,
-    bounds_one_symbol,
-    derivation,
-    free_symbols,
-)
+from onnxsmith.exporter.trace.checks import Cause, Check
 from onnxsmith.exporter.trace.record import Record
 from onnxsmith.ir import Dim, Origin, SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol
-from onnxsmith.sizes import scalars
-from onnxsmith.sizes.scalars import Condition, Truth
-
-
-@dataclass(frozen=True)
-class Check:
-    """A condition that the inputs must meet for the graph to stand for the model."""
-
-    condition: Condition
-    reason: str
-    location: Location | None
-    raised: bool  # by the model itself
+from onnxsmith.sizes import evaluation, scalars, solver
+from onnxsmith.sizes.answers import Answer, Outcome
+from onnxsmith.sizes.numbering import Numbering
+from onnxsmith.sizes.scalars import Condition, Scalar, Truth, free_symbols
 
 
 class Hints(dict[Symbol, int]):
@@ -37,101 +22,146 @@ class Hints(dict[Symbol, int]):
     def __missing__(self, symbol: Symbol) -> int:
         return int(min(max(2, symbol.low), symbol.high))
 
+    def with_(self, sizes: Mapping[Symbol, int]) -> Hints:
+        return Hints({**self, **sizes})
+
+
+@dataclass
+class Path:
+    """The state of the trace that differs between the sides of a branch."""
+
+    hints: Hints  # sizes that take this path, unless none were found
+    sides: list[Condition] = field(default_factory=list)  # of the branches that are still open
+    guarded: list[Condition] = field(default_factory=list)  # on data, by guards already traced
+    draws: int = 0  # counts the calls that are never the same twice
+
+    def fork(self) -> Path:
+        return Path(Hints(self.hints), list(self.sides), list(self.guarded), self.draws)
+
+    def absorb(self, side: Path) -> None:
+        """Keep what still holds of a fork, once its branches are joined."""
+        self.hints.update({s: size for s, size in side.hints.items() if s not in self.hints})
+        self.guarded += [fact for fact in side.guarded if fact not in self.guarded]
+        self.draws = max(self.draws, side.draws)
+
 
 class ShapeEnv:
-    def __init__(self, record: Record, example: dict[Symbol, int], unnamed: set[Symbol]) -> None:
-        self.record, self.example, self._unnamed = record, example, unnamed
-        self.hints = Hints(example)
-        self.path: list[Condition] = []  # the sides taken at the branches that are still open
-        self.checks: dict[Condition, Check] = {}
-        self.pins: list[tuple[Any, Origin]] = []  # sizes that Python took as plain numbers
+    """`bounds` are those that the axes were declared with. Symbols do not carry them, so they
+    reach a proof only through `solve`, which makes a check of each that it needs."""
+
+    def __init__(
+        self,
+        record: Record,
+        example: dict[Symbol, int],
+        unnamed: Iterable[Symbol] = (),
+        bounds: Iterable[Condition] = (),
+    ) -> None:
+        self.record, self.example = record, example
+        self._unnamed, self.bounds = set(unnamed), list(bounds)
+        self.path = Path(Hints(example))
+        self.checks: dict[Condition, Check] = {}  # on the sizes of the inputs
+        self.pins: list[tuple[Scalar, Origin]] = []  # sizes that Python took as plain numbers
         self.branches: dict[Condition, Origin] = {}
+        self.examined: set[Symbol] = set()  # that Python tested, or set against themselves
         # Input axes found to be other than declared. The trace is then made again.
         self.equalities: dict[Symbol, tuple[Dim, Origin]] = {}
         self.broadcasts: dict[tuple[Dim, Dim], Origin] = {}
-        self._witnesses: list[Hints] = []  # sizes that take each side of each branch
-        self._solutions: dict[tuple[Condition, ...], Solutions] = {}
+        self._answers: dict[tuple[Truth, ...], Answer] = {}
+        self._numberings: dict[tuple[Condition, ...], Numbering] = {}
+        self._symbols_of: dict[Condition, frozenset[Symbol]] = {}
 
-    def hint(self, scalar: Any, hints: Hints | None = None) -> Any:
-        chosen = self.hints if hints is None else hints
+    @property
+    def hints(self) -> Hints:
+        return self.path.hints
 
-        def value_of(leaf: Any) -> Any:
-            if not isinstance(leaf, Symbol):
-                return 1.0
-            formula = derivation(self.record, leaf)
-            return int(scalars.number(formula, value_of)) if formula else chosen[leaf]
+    def start_over(self) -> None:
+        """Forget the last run's path, but not what it learnt."""
+        self.path, self.pins = Path(self.hints.with_(self.example)), []
 
-        return scalars.number(scalar, value_of)
+    def hint(self, scalar: Scalar, hints: Hints | None = None) -> float:
+        return evaluation.number(scalar, evaluation.at(self.hints if hints is None else hints))
 
-    def from_data(self, scalar: Any) -> bool:
+    def size_hint(self, dim: Dim, hints: Hints | None = None) -> int:
+        return evaluation.size(dim, evaluation.at(self.hints if hints is None else hints))
+
+    def from_data(self, scalar: object) -> bool:
         """Whether the sizes of the inputs are not enough to settle the scalar."""
         if any(not isinstance(leaf, Symbol) for leaf in scalars.leaves(scalar)):
             return True
-        return any(symbol not in self.example for symbol in free_symbols(self.record, scalar))
+        return any(symbol not in self.example for symbol in free_symbols(scalar))
 
     def on_example(self) -> bool:
         """Whether the example is sure to take the present path."""
         example = Hints(self.example)
-        return all(not self.from_data(side) and self.hint(side, example) for side in self.path)
+        return all(not self.from_data(s) and self.hint(s, example) for s in self.path.sides)
 
-    def solutions(self, *conditions: Condition, about: Any = None) -> Solutions:
-        """Sizes that meet the conditions, and each fact that bears on them or on `about`."""
-        wanted = list(conditions)
-        symbols = {s for item in (*conditions, about) for s in free_symbols(self.record, item)}
-        facts = {fact: set(free_symbols(self.record, fact)) for fact in (*self.path, *self.checks)}
-        while related := [fact for fact, own in facts.items() if own & symbols]:
-            symbols.update(*map(facts.pop, related))
-            wanted += related
-        if (key := tuple(wanted)) not in self._solutions:
-            self._solutions[key] = Solutions(self.record, wanted, self.hints, self._witnesses)
-        return self._solutions[key]
+    def has_witness(self) -> bool:
+        """Whether sizes are known that take the present path."""
+        return all(self.hint(side) for side in self.path.sides)
 
-    def settled(self, condition: Condition, origin: Callable[[], Origin]) -> bool | None:
-        """The condition's value, if the facts leave it only one."""
-        for side, value in ((condition, True), (scalars.negation(condition), False)):
-            if side in self.path or side in self.checks:
-                return value
-        for value in (True, False):
-            other: Any = scalars.negation(condition) if value else condition
-            if not self.solutions(other).count:  # which is no proof, so it is kept as a check
-                self.require(scalars.negation(other), "the model branches on this", origin())
+    def solve(self, truth: Truth) -> Answer:
+        """Whether a condition can hold on the present path."""
+        return self._solve(self._facts(), truth)
+
+    def is_impossible(self, truth: Truth) -> bool:
+        return self.solve(truth) is Outcome.IMPOSSIBLE
+
+    def numbering(self, *conditions: Condition, about: object = None) -> Numbering:
+        """Equal scalars, on the present path and where the conditions hold too."""
+        facts = (*self._facts(), *conditions)
+        related = self._related(facts, (*conditions, about))
+        if (key := (*facts, *related)) not in self._numberings:
+            solve = partial(self._solve_within, facts, related)
+            self._numberings[key] = Numbering(related, Hints(self.hints), solve)
+        return self._numberings[key]
+
+    def settled(self, condition: Condition) -> bool | None:
+        """The condition's value, if the facts are proved to leave it only one."""
+        self.examined.update(free_symbols(condition))
+        likely = bool(self.hint(condition))
+        for value in (likely, not likely):
+            if self.is_impossible(scalars.opposite(condition) if value else condition):
                 return value
         return None
 
     def follow(self, side: Condition) -> None:
-        """Take a side of a branch, and move the hints onto it."""
-        if not self.hint(side):
-            self.hints = Hints(self.hints | next(self.solutions(side).nearest(self.hints), {}))
-        self.path.append(side)
-        if self.hints not in self._witnesses:
-            self._witnesses.append(Hints(self.hints))
+        """Take a side of a branch."""
+        self._move_hints(side)
+        self.path.sides.append(side)
 
-    def require(self, truth: Truth, reason: str, origin: Origin, raised: bool = False) -> None:
-        """Assume from now on that the present path implies `truth`."""
-        if isinstance(truth, Condition) and truth.kind == "and":
-            for part in truth.args:
-                self.require(part, reason, origin, raised)
-            return
-        implied = scalars.negation(scalars.conjunction(*self.path, scalars.negation(truth)))
-        if isinstance(implied, bool) or implied in self.checks:
-            return
-        broken: Any = scalars.negation(implied)
-        if bounds_one_symbol(implied) and not Solutions(self.record, [broken], self.hints).count:
-            return  # it holds on both sides of each of its bounds, and so everywhere
-        if implied.kind == "==":
-            self.equate(implied.args[0], 0, origin)
-        self.checks[implied] = Check(implied, reason, origin.location, raised)
-        if not self.hint(implied):
-            self.hints = Hints(self.hints | next(self.solutions(implied).nearest(self.hints), {}))
+    def on_this_path(self, truth: Truth) -> Truth:
+        """That the present path implies `truth`."""
+        return scalars.disjunction(scalars.negation(scalars.conjunction(*self.path.sides)), truth)
+
+    def require(self, truth: Truth, reason: str, origin: Origin, cause: Cause) -> Truth:
+        """Assume from now on that the present path implies `truth`.
+
+        On the sizes of the inputs, that becomes a check. Returns what is left for the caller to
+        guard, because it depends on data.
+        """
+        left: list[Truth] = []
+        for part in scalars.conjuncts(truth):
+            implied = self.on_this_path(part)
+            if isinstance(implied, bool) or self.is_impossible(scalars.negation(part)):
+                continue
+            self._move_hints(implied)
+            if self.from_data(implied):
+                self.path.guarded.append(implied)
+                left.append(part)
+                continue
+            if isinstance(implied, scalars.Comparison) and implied.relation == "==":
+                self.equate(implied.gap, 0, origin)
+            self.checks[implied] = Check(implied, reason, origin.location, cause)
+        return scalars.conjunction(*left)
 
     def equate(self, left: Dim, right: Dim, origin: Origin, *, or_one: bool = False) -> bool:
         """Learn that two sizes are equal, if that makes one input axis a sum of others."""
         gap = left - right
         if self.pins:  # the equality may come from a frozen size, and not from the model
             return False
-        if self.path or not isinstance(gap, SymbolicDim) or self.from_data(gap) or self.hint(gap):
+        if self.path.sides or not isinstance(gap, SymbolicDim) or self.from_data(gap):
             return False
-        if or_one and self.hint(left) == 1:
+        if self.hint(gap, Hints(self.example)) or (or_one and self.hint(left) == 1):
             return False
         # The last axis declared gives way, and one without a name before one with.
         order = [symbol for symbol in reversed(self.example) if symbol in gap.symbols]
@@ -146,47 +176,55 @@ class ShapeEnv:
             return True
         return False
 
-    def attempts(self, items: Sequence[Any]) -> Iterator[Hints]:
-        """Hints with which to try an operator on these sizes, until it accepts some."""
-        symbols = list(dict.fromkeys(s for item in items for s in free_symbols(self.record, item)))
-        # Away from sizes 0 and 1, torch shows its general behaviour.
-        if small := {s: 2 for s in symbols if 0 <= self.hints[s] < 2 <= s.high}:
-            yield Hints(self.hints | small)
-        yield self.hints
-        data = [symbol for symbol in symbols if symbol not in self.example]
-        if data:
-            for number in (1, 0):  # large sizes, beside small numbers from .item()
-                yield Hints(
-                    self.hints | {s: 60 if s.low == 0 and s.high > 1 else number for s in data}
-                )
-            others = {self.hint(item) for item in items if isinstance(item, int | SymbolicDim)}
-            for size in (*sorted(others), *range(17), 60, 840):
-                yield Hints(self.hints | dict.fromkeys(data, size))
-        if symbols and not self.on_example():
-            cases = self.solutions(about=sum(symbol.dim for symbol in symbols))
-            for step, case in zip(range(65), cases.nearest(self.hints)):
-                if step & (step - 1) == 0:
-                    yield Hints(self.hints | case)
-            for fit in _fits(items, symbols):
-                if case := next(self.solutions(fit).nearest(self.hints), {}):
-                    yield Hints(self.hints | case)
+    def _move_hints(self, truth: Truth) -> None:
+        if isinstance(witness := self.solve(truth), dict):
+            self.path.hints = self.hints.with_(witness)
+
+    def _facts(self) -> tuple[Condition, ...]:
+        return (*self.path.sides, *self.path.guarded, *self.checks, *self.bounds)
+
+    def _related(self, facts: Iterable[Condition], about: Iterable[object]) -> list[Condition]:
+        """The facts that share a symbol with `about`, or with one that does."""
+        symbols, found = set(free_symbols(*about)), []
+        left = dict.fromkeys(facts)
+        for fact in left.keys() - self._symbols_of.keys():
+            self._symbols_of[fact] = frozenset(free_symbols(fact))
+        while near := [fact for fact in left if not symbols.isdisjoint(self._symbols_of[fact])]:
+            for fact in near:
+                symbols |= self._symbols_of[fact]
+                del left[fact]
+            found += near
+        return found
+
+    def _solve_within(
+        self, facts: Iterable[Condition], region: list[Condition], truth: Truth
+    ) -> Answer:
+        if truth is True:
+            return self._solve(facts, scalars.conjunction(*region))
+        return self._solve(facts, truth, expect_none=True)
+
+    def _solve(self, facts: Iterable[Condition], truth: Truth, expect_none: bool = False) -> Answer:
+        facts = self._related(facts, [truth])
+        if (key := (*facts, truth)) in self._answers:
+            answer = self._answers[key]
+            if isinstance(answer, Outcome) or not all(map(self.hint, key)):
+                return answer
+        answer = self._answers[key] = solver.solve(key, self.hints, expect_none=expect_none)
+        if answer is Outcome.IMPOSSIBLE:
+            self._check_bounds_needed(facts, truth)
+        return answer
+
+    def _check_bounds_needed(self, facts: list[Condition], truth: Truth) -> None:
+        for bound in [fact for fact in facts if fact in self.bounds and fact not in self.checks]:
+            others = [fact for fact in facts if fact != bound or fact in self.path.sides]
+            if solver.solve([*others, truth], self.hints) is Outcome.IMPOSSIBLE:
+                facts = others
+            else:
+                self.checks[bound] = bound_check(bound)
 
 
-def _fits(items: Sequence[Any], symbols: list[Symbol]) -> Iterator[Condition]:
-    """What operators ask of sizes: that they are equal, or that one divides another."""
-    sizes = [x for x in dict.fromkeys(items) if isinstance(x, SymbolicDim)]
-    numbers = [x for x in dict.fromkeys(items) if type(x) is int and 1 < x < 2**31]
-    positive = [scalars.is_nonnegative(size - 1) for size in sizes]
-    every: list[Dim] = [*sizes, *numbers]
-    gaps = itertools.chain(
-        [[symbol.dim - symbols[0].dim for symbol in symbols]],
-        ([size % number for number in numbers] for size in sizes),
-        ([a - b] for a, b in itertools.combinations(every, 2)),
-    )
-    for zeros in filter(None, gaps):
-        fit = scalars.conjunction(*map(scalars.is_zero, zeros), *positive)
-        if isinstance(fit, Condition) and any(zero != 0 for zero in zeros):
-            yield fit
+def bound_check(bound: Condition) -> Check:
+    return Check(bound, "the axis was declared with this bound", None, Cause.EXPORT)
 
 
 def _is_plain_sum(dim: Dim) -> bool:

@@ -19,10 +19,12 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.exporter.capture.reach import functions_reached
-from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, SYMBOLIC, formula, from_torch, to_torch
+from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, SYMBOLIC, from_torch, to_torch
 from onnxsmith.exporter.capture.tensors import Traced
 from onnxsmith.exporter.torch_internals import patched, torch
 from onnxsmith.sizes import scalars
+from onnxsmith.sizes.evaluation import FUNCTIONS
+from onnxsmith.sizes.formulas import formula
 
 _NOT_THE_ASKER = (
     "onnxsmith.exporter.capture",
@@ -130,11 +132,9 @@ _log = _of_formula("log")
 _MATH = {
     name: _math_function(name, symbolic)
     for name, symbolic in {
-        **{name: _of_formula(name) for name in scalars.FUNCTIONS if hasattr(math, name)},
+        **{name: _of_formula(name) for name in FUNCTIONS if hasattr(math, name)},
         **{name: getattr(math, name) for name in ("floor", "ceil", "trunc")},
-        "log": lambda x, base=math.e: _log(x) / _log(base),
-        "log2": lambda x: _log(x) / math.log(2),
-        "log10": lambda x: _log(x) / math.log(10),
+        "log": lambda x, base=None: _log(x) if base is None else _log(x) / _log(base),
         "isqrt": lambda x: math.floor(_of_formula("sqrt")(x)),
     }.items()
 }
@@ -165,7 +165,7 @@ class Shims(ExitStack):
         self._prepared: set[type] = set()
         self._reached: set[Any] = set()
         # NumPy's functions look for methods of these names on objects that are not its own.
-        for kind, name in itertools.product(SYMBOLIC[:2], ("sqrt", "exp", "log", "log2")):
+        for kind, name in itertools.product(SYMBOLIC[:2], ("sqrt", "exp", "log", "log2", "log10")):
             self.enter_context(patched(kind, name, _MATH[name]))
 
     def prepare(self, source: Any) -> None:

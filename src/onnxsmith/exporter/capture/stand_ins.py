@@ -7,12 +7,14 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from onnxsmith.exporter.capture.attempts import attempts
 from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import is_alias, meta_kernels_loaded, schema_of, torch
 from onnxsmith.exporter.trace.record import Call, Ref, draws
 from onnxsmith.ir import SymbolicDim, dims
+from onnxsmith.sizes.scalars import Varying
 
 # Up to these counts of elements, real kernels are quicker than meta ones, or than loading those.
 _SMALL, _MODERATE = 1 << 16, 1 << 22
@@ -40,10 +42,10 @@ def rehearse(shape_env: ShapeEnv, operator: Any, args: Any, kwargs: dict[str, An
     has_halves = any(meta.dtype.itemsize == 2 for meta in metas)  # whose CPU kernels can be slow
     limit = _SMALL if has_halves or meta_kernels_loaded() else _MODERATE
     numbers = [x for x in flatten(args) if type(x) in (int, SymbolicDim)]
-    for hints in shape_env.attempts(sizes):
+    for hints in attempts(shape_env, sizes, [meta.dims for meta in metas]):
         # Where no argument is as large as the result, the numbers among them give its size.
-        made = math.prod(n for x in numbers if 1 < (n := shape_env.hint(x, hints)) < 2**31)
-        counts = [shape_env.hint(dims.product(meta.dims), hints) for meta in metas] or [made]
+        made = math.prod(n for x in numbers if 1 < (n := shape_env.size_hint(x, hints)) < 2**31)
+        counts = [shape_env.size_hint(dims.product(meta.dims), hints) for meta in metas] or [made]
         *_, second, largest = sorted([0, *counts])
         # One large weight beside small tensors is only looked up in, or read once.
         is_cheap = largest <= limit or (limit == _MODERATE and 0 < second * largest <= 1 << 34)
@@ -89,8 +91,10 @@ def _run(
     device, tensors = torch.device("meta" if fill is _META else "cpu"), []
 
     def stand_in(item: Any) -> Any:
+        if isinstance(item, Varying):
+            return shape_env.hint(item, hints)
         if type(item) is not Ref:
-            return device if isinstance(item, torch.device) else shape_env.hint(item, hints)
+            return device if isinstance(item, torch.device) else item
         meta = item.meta
         sizes, strides = walk(stand_in, (meta.dims, meta.strides))
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))

@@ -7,7 +7,6 @@ graph, SymPy is never loaded, and each question that Python asks about a size re
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -15,14 +14,18 @@ from typing import Any
 
 from onnxsmith.diagnostics import ExportError
 from onnxsmith.exporter.torch_internals import SymNode, torch
-from onnxsmith.ir import Dim, SymbolicDim, dims
+from onnxsmith.exporter.trace.record import Item
+from onnxsmith.ir import SymbolicDim, dims
 from onnxsmith.sizes import scalars
-from onnxsmith.sizes.scalars import Condition, Formula, conjunction, negation
+from onnxsmith.sizes.evaluation import FUNCTIONS
+from onnxsmith.sizes.formulas import Formulas, Relation, Rounding, formula, is_float
+from onnxsmith.sizes.printing import format_scalar
+from onnxsmith.sizes.scalars import And, Comparison, Condition, Formula, Not, conjunction, negation
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 PLAIN_TWINS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-_WRAPPERS = {SymbolicDim: torch.SymInt, Formula: torch.SymFloat, Condition: torch.SymBool}
-_KINDS = {SymbolicDim: int, Formula: float, Condition: bool}
+_KINDS = {SymbolicDim: int, Formula: float, Item: float, Comparison: bool, Not: bool, And: bool}
+_WRAPPERS = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
 active_tracer: ContextVar[Any] = ContextVar("active_tracer", default=None)
 
@@ -38,17 +41,12 @@ def current_tracer() -> Any:
 
 
 def to_torch(scalar: Any) -> Any:
-    wrapper = _WRAPPERS.get(type(scalar))
-    return wrapper(ScalarNode(scalar)) if wrapper else scalar
+    kind = _KINDS.get(type(scalar))
+    return _WRAPPERS[kind](ScalarNode(scalar)) if kind else scalar
 
 
 def from_torch(value: Any) -> Any:
     return value.node.scalar if isinstance(value, SYMBOLIC) else value
-
-
-def formula(name: str, *args: Any) -> Any:
-    made = Formula(name, tuple(scalars.as_dim(a) if isinstance(a, Condition) else a for a in args))
-    return made if any(True for _ in scalars.leaves(made)) else scalars.number(made, float)
 
 
 class _Environment:
@@ -77,7 +75,7 @@ class ScalarNode(SymNode):
         return self.scalar
 
     def str(self) -> Any:
-        return f"{self.scalar}"
+        return format_scalar(self.scalar)
 
     __str__ = __repr__ = _graph_repr = str
 
@@ -142,88 +140,20 @@ class ScalarNode(SymNode):
     is_channels_last_strides_2d = is_channels_last_strides_3d = _layout_unknown
 
 
-def _is_float(*values: Any) -> bool:
-    return any(isinstance(value, float | Formula) for value in values)
-
-
 def _arithmetic(name: str, on_dims: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: formula(name, *args) if _is_float(*args) else on_dims(*args)
+    return lambda *args: formula(name, *args) if is_float(*args) else on_dims(*args)
 
 
-def _comparison(name: str, on_gap: Callable[[Dim], Any]) -> Callable[[Any, Any], Any]:
+def _comparison(relation: Relation) -> Callable[[Any, Any], Any]:
     def compare(a: Any, b: Any) -> Any:
-        if not _is_float(a, b):
-            a, b = (scalars.as_dim(x) if isinstance(x, Condition) else x for x in (a, b))
-            return on_gap(a - b)
-        if (left := _ratio(a)) and (right := _ratio(b)):
-            return on_gap(left[0] * right[1] - right[0] * left[1])
-        if not isinstance(made := formula(name, a, b), Formula):
-            return made
-        return scalars.is_nonnegative(current_tracer().record.symbol_for(made, 0, 1) - 1)
+        tracer = active_tracer.get()
+        return (tracer.record.formulas if tracer else Formulas()).compare(relation, a, b)
 
     return compare
 
 
-def _ratio(value: Any) -> tuple[Dim, Dim] | None:
-    """A float as a ratio of dims, where rounding cannot carry it across a whole number."""
-    if isinstance(value, int | SymbolicDim):
-        return value, 1
-    if isinstance(value, float):
-        return value.as_integer_ratio() if (value * 1024).is_integer() else None
-    parts = [_ratio(arg) for arg in value.args] if value.name != "item" else [None]
-    if not all(parts):
-        return None
-    (top, bottom), (other_top, other_bottom) = parts[0], parts[-1]  # type: ignore[misc]
-    if not all(isinstance(n, int) and n & (n - 1) == 0 for n in (bottom, other_bottom)):
-        return None  # it was rounded already
-    if value.name == "truediv":
-        positive = dims.less_equal(0, other_top) and other_top != 0
-        return (top * other_bottom, bottom * other_top) if positive else None
-    return {
-        "float": (top, bottom),
-        "neg": (-top, bottom),
-        "mul": (top * other_top, bottom * other_bottom),
-        "add": (top * other_bottom + other_top * bottom, bottom * other_bottom),
-        "sub": (top * other_bottom - other_top * bottom, bottom * other_bottom),
-    }.get(value.name)
-
-
-def is_exact(value: Any) -> bool:
-    """Whether a number is a whole one over a power of two, which any float type holds alike."""
-    ratio = _ratio(value)
-    return bool(ratio and isinstance(ratio[1], int) and ratio[1] & (ratio[1] - 1) == 0)
-
-
-def _whole(name: str, value: Any) -> Any:
-    """The "floor", "ceil", "round" or "trunc" of a float, as a dim."""
-    if not isinstance(value, Formula):
-        return (
-            (round if name == "round" else getattr(math, name))(value)
-            if _is_float(value)
-            else value
-        )
-    ratio = _ratio(value)
-    if ratio and (ratio[1] == 1 or name == "floor"):
-        return ratio[0] // ratio[1]
-    if ratio and name == "ceil":
-        return dims.ceildiv(*ratio)
-    if name == "trunc":
-        if _is_nonnegative(value):
-            return _whole("floor", value)
-        parts = formula("max", value, 0.0), formula("max", formula("neg", value), 0.0)
-        return _whole("floor", parts[0]) - _whole("floor", parts[1])
-    low = 0 if _is_nonnegative(value) else -math.inf
-    return current_tracer().record.symbol_for(formula(name, value), low)
-
-
-def _is_nonnegative(value: Any) -> bool:
-    if not isinstance(value, Formula):
-        return value >= 0 if isinstance(value, float) else bool(dims.less_equal(0, value))
-    if value.name == "max":
-        return any(map(_is_nonnegative, value.args))
-    if value.name in ("float", "add", "mul", "truediv", "pow", "min"):
-        return all(map(_is_nonnegative, value.args))
-    return value.name in ("sqrt", "abs", "exp")
+def _whole(rounding: Rounding, value: Any) -> Any:
+    return current_tracer().record.formulas.whole(rounding, value)
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -236,11 +166,11 @@ def _divisor(value: Any) -> Any:
     """Sizes stay simple where a branch leaves a divisor few values, as when a window shrinks."""
     if not isinstance(value, SymbolicDim) or not (tracer := active_tracer.get()):
         return value
-    return tracer.split(value) if tracer.shape_env.path and not tracer.decomposing else value
+    return tracer.split(value) if tracer.shape_env.path.sides and not tracer.decomposing else value
 
 
 def _mod(a: Any, b: Any) -> Any:
-    if not _is_float(a, b):
+    if not is_float(a, b):
         return a % _divisor(b)
     return formula("sub", a, formula("mul", b, formula("floor", formula("truediv", a, b))))
 
@@ -255,13 +185,11 @@ def _pinned(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: function(*(ScalarNode(arg).guard_int() for arg in args))
 
 
-_equal = _comparison("eq", scalars.is_zero)
-_at_least = _comparison("ge", scalars.is_nonnegative)
-_greater = _comparison("gt", lambda gap: scalars.is_nonnegative(gap - 1))
+_equal, _at_least, _greater = _comparison("eq"), _comparison("ge"), _comparison("gt")
 _METHODS: dict[str, Callable[..., Any]] = {
     **{name: _arithmetic(name, getattr(operator, name)) for name in ("add", "sub", "mul", "neg")},
     **{name: functools.partial(_whole, name) for name in ("floor", "ceil", "trunc")},
-    **{f"sym_{name}": functools.partial(formula, name) for name in scalars.FUNCTIONS},
+    **{f"sym_{name}": functools.partial(formula, name) for name in FUNCTIONS},
     **dict.fromkeys(
         ["truediv", "int_truediv", "float_truediv"], functools.partial(formula, "truediv")
     ),
@@ -279,7 +207,6 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "rshift": lambda a, b: a // _power(2, b),
     "sym_min": _arithmetic("min", dims.minimum),
     "sym_max": _arithmetic("max", dims.maximum),
-    "sym_log2": lambda a: formula("truediv", formula("log", a), math.log(2)),
     "is_integer": lambda a: _equal(a, formula("floor", a)),
     "eq": _equal,
     "ne": lambda a, b: negation(_equal(a, b)),
@@ -289,17 +216,17 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "lt": lambda a, b: _greater(b, a),
     "sym_not": negation,
     "sym_and": conjunction,
-    "sym_or": lambda a, b: negation(conjunction(negation(a), negation(b))),
+    "sym_or": scalars.disjunction,
     "sym_ite": _choose,
 }
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., ScalarNode]:
     def method(*nodes: ScalarNode) -> ScalarNode:
-        tracer = active_tracer.get()
-        return ScalarNode(
-            function(*[tracer.on_path(n.scalar) if tracer else n.scalar for n in nodes])
-        )
+        operands = [node.scalar for node in nodes]
+        if tracer := active_tracer.get():
+            operands = tracer.operands(operands)
+        return ScalarNode(function(*operands))
 
     return method
 

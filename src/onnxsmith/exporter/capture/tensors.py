@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from onnxsmith.exporter.capture import weights
+from onnxsmith.exporter.capture.aliasing import PossibleAliases
+from onnxsmith.exporter.capture.signals import Restart
 from onnxsmith.exporter.capture.symbolic import current_tracer, to_torch
 from onnxsmith.exporter.nesting import walk
 from onnxsmith.exporter.operators.registry import aten
@@ -20,7 +23,7 @@ from onnxsmith.exporter.torch_internals import (
 from onnxsmith.exporter.trace.record import Call, Meta, Record, Ref
 from onnxsmith.ir import Origin, dims
 
-_SAME_ORDER = {
+SAME_ORDER = {
     *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.view_as),
     *(aten.squeeze, aten.unsqueeze, aten.alias, aten.detach, aten.contiguous, aten.to),
     *(aten.type_as, aten.reshape_as, aten.ravel, aten.dropout),
@@ -48,6 +51,7 @@ class Traced(torch.Tensor):
     root: Traced | None = None
     steps: tuple[Step, ...] = ()
     seen: Ref | None = None
+    weight: torch.Tensor | None = None  # the real tensor that this one stands in for
     # Set where the sides of a branch disagree on what shares this memory, and called on a write.
     on_write: Callable[[], None] | None = None
 
@@ -58,6 +62,12 @@ class Traced(torch.Tensor):
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return current_tracer().dispatch(operator, args, kwargs or {})
+
+    @property
+    def is_static(self) -> bool:
+        """Whether its strides are known exactly, since no size that they depend on varies."""
+        sizes = (*self.ref.meta.dims, *owner(self).ref.meta.dims)
+        return all(isinstance(size, int) for size in sizes)
 
     def __repr__(self, **_: Any) -> str:
         return f"traced({self.ref.meta})"
@@ -86,6 +96,9 @@ class Memory:
         self.weights: dict[Any, Traced] = {}
         self._literals: dict[Any, Ref] = {}
         self.journal: list[tuple[Traced, Ref]] = []  # each write, with the value that it replaced
+        self.possible_aliases = PossibleAliases()
+        self._written_weights: dict[int, torch.Tensor] = {}
+        self._bases: list[torch.Tensor] = []  # whose parts are traced as views of them
 
     def now(self) -> int:
         return next(self._clock)
@@ -118,15 +131,51 @@ class Memory:
                 message = f"the model uses a tensor of layout {tensor.layout}"
                 raise current_tracer().error("unsupported-type", message, "call .to_dense() on it")
             with untraced():
-                address = not tensor.is_meta and tensor.data_ptr()  # a wrapper subclass has none
-                place = (address, version_of(tensor)) if address else id(tensor)
-                key = place, (meta := self._meta_of(tensor))
-            if key not in self.weights:
-                name = self._names.get(id(tensor))
-                self.weights[key] = self.wrap(Ref(meta, weight=tensor, name=name, constant=True))
-                self.weights[key].born = 0
-            self._by_identity[id(tensor)] = tensor, self.weights[key]
+                base = next((each for each in self._bases if weights.covers(each, tensor)), tensor)
+            made = self._weight(tensor) if base is tensor else self._part_of(base, tensor)
+            self._by_identity[id(tensor)] = tensor, made
         return self._by_identity[id(tensor)][1]
+
+    def _weight(self, tensor: torch.Tensor) -> Traced:
+        with untraced():
+            address = not tensor.is_meta and tensor.data_ptr()  # a wrapper subclass has none
+            place = (address, version_of(tensor)) if address else id(tensor)
+            key = place, (meta := self._meta_of(tensor))
+        if key not in self.weights:
+            self._share_memory(tensor, self._written_weights.values())
+            name = self._names.get(id(tensor))
+            self.weights[key] = self.wrap(Ref(meta, weight=tensor, name=name, constant=True))
+            self.weights[key].born, self.weights[key].weight = 0, tensor
+        return self.weights[key]
+
+    def _part_of(self, base: torch.Tensor, tensor: torch.Tensor) -> Traced:
+        if base.dtype != tensor.dtype:
+            message = "forward writes to memory that tensors of two dtypes share"
+            raise current_tracer().error("unsupported-write", message)
+        with untraced():
+            offset = (tensor.data_ptr() - base.data_ptr()) // tensor.element_size()
+            layout = tuple(tensor.shape), tensor.stride()
+        view = self.stand_in(base)
+        for step in (
+            Step(aten.reshape.default, (..., (-1,)), {}, 0),
+            Step(aten.slice.Tensor, (..., 0, offset), {}, 0),
+            Step(aten.as_strided.default, (..., *layout), {}, 0),
+        ):
+            view = self.view(self._take(step, self.read(view)), view, step)
+        view.born = 0
+        return view
+
+    def _share_memory(self, tensor: torch.Tensor, others: Iterable[torch.Tensor]) -> None:
+        """Weights are traced apart. If a write shows that to matter, make them views of one."""
+        with untraced():
+            shared = [x for x in others if x is not tensor and weights.overlap(x, tensor)]
+            if not shared:
+                return
+            self._bases.insert(0, weights.common_base([tensor, *shared]))
+        self.undo(0, born_before=1)
+        for table in (self.weights, self._by_identity, self._written_weights):
+            table.clear()
+        raise Restart
 
     def literal(self, tensor: torch.Tensor) -> Traced:
         """A tensor that forward made from Python data. Equal ones share a ref, but no memory."""
@@ -138,9 +187,11 @@ class Memory:
 
     def read(self, tensor: torch.Tensor) -> Ref:
         traced = self.stand_in(tensor)
+        if self.possible_aliases.any_stale:
+            self.possible_aliases.on_read(owner(traced))
         if traced.root is not None and traced.seen is not owner(traced).ref:
             traced.seen = owner(traced).ref
-            traced.ref = self._views(traced)[-1]
+            traced.ref = self.views_leading_to(traced)[-1]
         return traced.ref
 
     def write(self, tensor: torch.Tensor, value: Ref) -> None:
@@ -148,7 +199,12 @@ class Memory:
         root = owner(traced)
         if root.on_write:
             root.on_write()
-        for step, source in zip(traced.steps[::-1], self._views(traced)[-2::-1]):
+        self.possible_aliases.on_write(root)
+        if root.weight is not None and id(root.weight) not in self._written_weights:
+            known = [each.weight for each in self.weights.values() if each.weight is not None]
+            self._share_memory(root.weight, known)
+            self._written_weights[id(root.weight)] = root.weight
+        for step, source in zip(traced.steps[::-1], self.views_leading_to(traced)[-2::-1]):
             value = self._written_back(step, source, value)
         if value.meta is not root.ref.meta:  # the memory keeps its layout
             value = self.with_meta(value, root.ref.meta)
@@ -176,7 +232,7 @@ class Memory:
     def _meta_of(self, tensor: torch.Tensor) -> Meta:
         return self._record.meta(tensor.dtype, tuple(tensor.shape), tensor.stride())
 
-    def _views(self, tensor: Traced) -> list[Ref]:
+    def views_leading_to(self, tensor: Traced) -> list[Ref]:
         refs = [owner(tensor).ref]
         for step in tensor.steps:
             refs.append(self._take(step, refs[-1]))
@@ -205,7 +261,7 @@ class Memory:
             raise current_tracer().error(
                 "unsupported-write", "a write goes through a view of another dtype"
             )
-        if family in _SAME_ORDER:
+        if family in SAME_ORDER:
             return self._one(aten.reshape.default, value, sizes)
         if family in (aten.transpose, aten.t, aten.conj, aten._conj):
             return self._one(step.operator, value, *args)

@@ -13,20 +13,24 @@ from typing import Any
 
 import onnxsmith
 from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError
+from onnxsmith.exporter.capture import aliasing
 from onnxsmith.exporter.capture.control import higher_order
-from onnxsmith.exporter.capture.control.branching import Abort, Branches, Restart
+from onnxsmith.exporter.capture.control.branching import Branches
 from onnxsmith.exporter.capture.control.equivalence import in_one_spelling
+from onnxsmith.exporter.capture.data_guards import DataGuards
 from onnxsmith.exporter.capture.mutation import for_each, mutate, pure_form
 from onnxsmith.exporter.capture.overrides import Overrides
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.capture.shape_prediction import Prediction, ShapePredictor, needs_opset
 from onnxsmith.exporter.capture.shims import Shims
+from onnxsmith.exporter.capture.signals import Abort, Restart
+from onnxsmith.exporter.capture.strides import exact_strides
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC, to_torch
-from onnxsmith.exporter.capture.tensors import Memory, Step, Traced
+from onnxsmith.exporter.capture.tensors import SAME_ORDER, Memory, Step, Traced, owner
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.operators.invocation import has_lowering
-from onnxsmith.exporter.operators.registry import Unsupported
+from onnxsmith.exporter.operators.registry import Unsupported, aten
 from onnxsmith.exporter.torch_internals import (
     DispatchMode,
     HigherOrderOperator,
@@ -35,17 +39,27 @@ from onnxsmith.exporter.torch_internals import (
     torch,
     untraced,
 )
+from onnxsmith.exporter.trace.checks import Cause
 from onnxsmith.exporter.trace.interpreter import Interpreter
-from onnxsmith.exporter.trace.record import Call, Control, Meta, Ref, draws, key_of
-from onnxsmith.ir import Origin, SymbolicDim, dims
+from onnxsmith.exporter.trace.record import (
+    Call,
+    Control,
+    Meta,
+    Ref,
+    contiguous_strides,
+    draws,
+    key_of,
+)
+from onnxsmith.ir import Dim, Origin, SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes import scalars
-from onnxsmith.sizes.scalars import Condition, Formula
+from onnxsmith.sizes.scalars import Condition, Truth, Varying
 
 _LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, onnxsmith))
 _LIBRARIES += (contextmanager.__code__.co_filename, "<eval_with_key>")
+# These give a view where the strides allow it, and else a copy.
+_RESHAPING = {aten.reshape, aten.reshape_as, aten.flatten, aten.ravel}
 _FEW = 16  # values of a number, for each of which the model may be traced
-_VARYING = (SymbolicDim, Formula, Condition)
 
 
 def is_users(file: str) -> bool:
@@ -60,6 +74,7 @@ class Tracer(DispatchMode):
         names: dict[int, str],
         opset_version: int,
         custom: dict[Any, Callable[..., Any]],
+        guards: bool,
     ) -> None:
         super().__init__()
         self.shape_env, self.record, self.shims = shape_env, shape_env.record, shims
@@ -67,7 +82,7 @@ class Tracer(DispatchMode):
         self.memory = Memory(self.record, self.apply, self.log, names)
         self.branches = Branches(self)
         self.constants = Interpreter(self.record)  # computes what only weights decide
-        self.draws = 0  # counts the calls that are never the same twice
+        self.guards = DataGuards(self.memory, self.record, self.control, guards)
         self._predictor = ShapePredictor(shape_env, opset_version, custom)
         self.opset_version, self._custom = opset_version, custom
         self._predictions: dict[Any, Prediction] = {}
@@ -80,8 +95,10 @@ class Tracer(DispatchMode):
 
     def start_over(self) -> None:
         """Forget the last run, but not what it learnt."""
-        self.log[:], self.shape_env.pins, self.draws = [], [], 0
-        self.shape_env.hints.update(self.shape_env.example)
+        self.log.clear()
+        self.shape_env.start_over()
+        self.guards.checks.clear()
+        self.memory.possible_aliases.start_over()
         self.failure = None
 
     @contextmanager
@@ -155,7 +172,7 @@ class Tracer(DispatchMode):
         self, operator: Control, args: tuple[Any, ...], metas: list[Meta]
     ) -> tuple[Any, ...]:
         """Record a call that is not torch's, and return its results."""
-        key = operator, key_of(args), tuple(metas), self.draws
+        key = operator, key_of(args), tuple(metas), self.shape_env.path.draws
         call = self.record.calls.get(key) or self.record.add(
             key, operator, args, {}, metas, self.origin()
         )
@@ -187,7 +204,8 @@ class Tracer(DispatchMode):
     def pin(self, scalar: Any) -> Any:
         """Python needs a plain number. If the size can vary, the export will fail at its end."""
         shape_env = self.shape_env
-        if isinstance(fixed := shape_env.solutions(about=scalar).fingerprint(scalar), int | float):
+        shape_env.examined.update(scalars.free_symbols(scalar))
+        if isinstance(fixed := shape_env.numbering(about=scalar).scalar(scalar), int | float):
             return fixed
         if self.shims.repair(sys._getframe(1), for_number=True):
             raise Restart
@@ -207,16 +225,11 @@ class Tracer(DispatchMode):
         shape_env = self.shape_env
         if not isinstance(scalar, SymbolicDim) or shape_env.from_data(scalar) or shape_env.pins:
             return scalar
-        if len(values := set(shape_env.solutions(about=scalar).values(scalar).tolist())) > _FEW:
-            return scalar
-        others: Any = scalars.conjunction(
-            *(scalars.negation(scalars.is_zero(scalar - v)) for v in values)
-        )
-        if others is not False and shape_env.solutions(others).count:
+        if (values := shape_env.numbering(about=scalar).values(scalar, _FEW)) is None:
             return scalar
         for value in sorted(values, reverse=True):
             if to_torch(scalars.is_zero(scalar - value)):
-                self._split[scalar] = list(shape_env.path), value
+                self._split[scalar] = list(shape_env.path.sides), value
                 return value
         return scalar
 
@@ -225,7 +238,19 @@ class Tracer(DispatchMode):
         if not self._split or scalar not in self._split:
             return scalar
         path, value = self._split[scalar]
-        return value if self.shape_env.path[: len(path)] == path else scalar
+        return value if self.shape_env.path.sides[: len(path)] == path else scalar
+
+    def operands(self, operands: list[Any]) -> list[Any]:
+        """What arithmetic on symbolic numbers is to work with."""
+        if len(operands) == 2:  # two axes with one name cancel here, and leave no other mark
+            first, second = map(dims.symbols_of, operands)
+            self.shape_env.examined.update(symbol for symbol in first if symbol in second)
+        return [self.on_path(operand) for operand in operands]
+
+    def require(self, truth: Truth, reason: str, origin: Origin, cause: Cause) -> None:
+        """Make it an input check that `truth` holds here."""
+        if (on_data := self.shape_env.require(truth, reason, origin, cause)) is not True:
+            self.guards.add(on_data, reason)
 
     def answer(self, condition: Condition, default: bool) -> bool:
         """Torch asks about a special case, and can do without it or else will `expect` more."""
@@ -239,14 +264,14 @@ class Tracer(DispatchMode):
         shape_env = self.shape_env
         skipped, self._skipped = self._skipped, []
         symbols = set(scalars.leaves(condition))
-        doubts = {c for c in skipped if c.kind == "==" and symbols.issuperset(scalars.leaves(c))}
-        if doubts and shape_env.solutions(scalars.negation(condition)).count:  # type: ignore[arg-type]
+        doubts = {c for c in skipped if _is_equation(c) and symbols.issuperset(scalars.leaves(c))}
+        if doubts and not shape_env.is_impossible(scalars.opposite(condition)):
             self._unskippable |= doubts  # as in broadcasting: equal sizes, unless one is 1
             raise Restart
         certain = shape_env.on_example() and not shape_env.from_data(condition)
-        if not shape_env.hint(condition) and (certain or not shape_env.solutions(condition).count):
+        if not shape_env.hint(condition) and (certain or shape_env.is_impossible(condition)):
             return False
-        shape_env.require(condition, "PyTorch checks this", self.origin())
+        self.require(condition, "PyTorch checks this", self.origin(), Cause.TORCH)
         return True
 
     def origin(self, operator: Any = None) -> Origin:
@@ -275,11 +300,11 @@ class Tracer(DispatchMode):
     ) -> Call:
         self._skipped.clear()
         random = draws(operator, args, kwargs)
-        self.draws += random
-        key = operator, key_of((args, *kwargs.items())), random and self.draws
+        self.shape_env.path.draws += random
+        key = operator, key_of((args, *kwargs.items())), random and self.shape_env.path.draws
         if (call := self.record.calls.get(key)) is None:
             constant = not random and all(
-                item.constant if type(item) is Ref else not isinstance(item, _VARYING)
+                item.constant if type(item) is Ref else not isinstance(item, Varying)
                 for item in flatten([args, kwargs])
             )
             metas, symbols = self._renamed(prediction)
@@ -298,7 +323,7 @@ class Tracer(DispatchMode):
         for left, right, or_one in prediction.equalities:
             self.shape_env.equate(left, right, call.origin, or_one=or_one)
         for gap, reason in prediction.requirements:
-            self.shape_env.require(scalars.is_nonnegative(gap), reason, call.origin)
+            self.require(scalars.is_nonnegative(gap), reason, call.origin, Cause.EXPORT)
         self.log.append(call)
         return call
 
@@ -322,10 +347,11 @@ class Tracer(DispatchMode):
         def result(index: int) -> Any:
             if (ref := call.outputs[index]) is None:
                 return None
-            if (alias := prediction.aliases[index]) is not None:
-                source = tensors[alias]
-                args = walk(lambda item: ... if item is source.ref else item, call.args)
-                return self.memory.view(ref, source, Step(call.operator, args, call.kwargs, index))
+            alias = prediction.aliases[index]
+            if call.operator.overloadpacket in _RESHAPING and not tensors[0].is_static:
+                return self._reshaped(call, ref, tensors[0])
+            if alias is not None:
+                return self._view(call, ref, tensors[alias])
             tensor = self.memory.wrap(ref)
             if (call.refusal or prediction.unknown) and (
                 value := self.value_of(tensor)
@@ -339,6 +365,45 @@ class Tracer(DispatchMode):
                 self.shape_env.pins.append((size, call.origin))
         results = walk(result, prediction.layout, list)
         return tuple(results) if schema_of(call.operator).returns > 1 else results
+
+    def _view(self, call: Call, ref: Ref, source: Traced) -> Traced:
+        args = walk(lambda item: ... if item is source.ref else item, call.args)
+        return self.memory.view(ref, source, Step(call.operator, args, call.kwargs, ref.index))
+
+    def _reshaped(self, call: Call, ref: Ref, source: Traced) -> Traced:
+        can_view = partial(aliasing.view_strides, source.ref.meta.dims, wanted=ref.meta.dims)
+        shares = self.shares_memory(
+            source, lambda strides, ask: can_view(strides, ask=ask) is not None
+        )
+        if shares:
+            return self._view(call, ref, source)
+        dense = self.record.meta(ref.meta.dtype, ref.meta.dims)
+        is_dense = shares is None or ref.meta is dense
+        copy = self.memory.wrap(ref if is_dense else self.memory.with_meta(ref, dense))
+        return copy if shares is False else self.perhaps_a_view(copy, source)
+
+    def shares_memory(
+        self,
+        source: Traced,
+        test: Callable[[list[Dim], aliasing.Ask], bool],
+    ) -> bool | None:
+        """Whether the source's strides pass a test. None if that is left until it matters."""
+        if all(step.operator.overloadpacket in SAME_ORDER for step in source.steps):
+            root = owner(source).ref.meta
+            if root.strides == contiguous_strides(root.dims):
+                return True
+        if self.origin().location not in self.memory.possible_aliases.exact_lines:
+            return None
+
+        def ask(truth: Truth) -> bool:
+            return bool(to_torch(truth))
+
+        strides = exact_strides(source, self.memory, self.shape_env, ask)
+        return test(strides, aliasing.is_proved) or test(strides, ask)
+
+    def perhaps_a_view(self, copy: Traced, source: Traced) -> Traced:
+        self.memory.possible_aliases.link(owner(source), copy, self.origin().location)
+        return copy
 
     def _decomposed(self, operator: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.decomposing.append(operator)
@@ -363,6 +428,10 @@ class Tracer(DispatchMode):
                     return result, ""
             del self.shape_env.pins[pins:]
         return NotImplemented, failure
+
+
+def _is_equation(condition: Condition) -> bool:
+    return isinstance(condition, scalars.Comparison) and condition.relation == "=="
 
 
 def _metas(key: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,9 +14,13 @@ from onnxsmith.exporter.inputs.dynamic_shapes import (
     hint_kind,
     is_dynamic,
 )
+from onnxsmith.exporter.inputs.models import NamedAxis
 from onnxsmith.exporter.inputs.signature import Input
 from onnxsmith.ir import Dim, Origin, dims
 from onnxsmith.ir.dims import Symbol
+from onnxsmith.sizes import evaluation, scalars
+from onnxsmith.sizes.printing import format_scalar
+from onnxsmith.sizes.scalars import Condition
 
 _TERM = r"\s*(?:(\d+)\s*\*\s*([^\W\d]\w*)|(\d+)|([^\W\d]\w*))\s*"
 # A name such as "batch-size" is no difference, so only numbers may be subtracted.
@@ -30,12 +33,14 @@ class Axes:
     def __init__(self, inputs: Sequence[Input], declared: Declared) -> None:
         self.unnamed: set[Symbol] = set()
         self.automatic: set[Symbol] = set()  # these may turn static without an error
+        self.bounds: list[Condition] = []
+        self.built_in_bounds: list[Condition] = []  # those that an ExportedProgram relies on
         self._symbols: dict[str, Symbol] = {}
         specs = [(item, declared.get(item.name, {})) for item in inputs]
         for dim in (dim for _, spec in specs for dim in spec.values()):  # bounds come first
             if isinstance(getattr(dim, "__name__", None), str) and is_dynamic(dim):
                 root = getattr(dim, "root", dim)
-                self._symbols.setdefault(root.__name__, _bounded(root.__name__, root))
+                self._bounded(root.__name__, root)
         self.dims = [
             tuple(self._dim(item, axis, spec.get(axis)) for axis in range(item.example.ndim))
             for item, spec in specs
@@ -77,6 +82,8 @@ class Axes:
             )
         self.dims = [tuple(dims.substitute(dim, values) for dim in own) for own in self.dims]
         self.example = {s: size for s, size in self.example.items() if s not in values}
+        self.bounds = _substituted(self.bounds, values)
+        self.built_in_bounds = _substituted(self.built_in_bounds, values)
 
     def _dim(self, item: Input, axis: int, spec: Any) -> Dim:
         size = item.example.shape[axis]
@@ -86,8 +93,9 @@ class Axes:
             return size
         name = axis_name(item.name, axis, spec)
         if hint_kind(spec):
-            self.unnamed.add(symbol := self._symbols.setdefault(name, _bounded(name, spec)))
-            self.automatic.update([symbol] * (hint_kind(spec) == "AUTO"))
+            self.unnamed.add(symbol := self._bounded(name, spec))
+            if hint_kind(spec) == "AUTO":
+                self.automatic.add(symbol)
             return symbol.dim
         if not _SUM.fullmatch(name):
             return self._symbol(name)
@@ -96,6 +104,17 @@ class Axes:
             * (self._symbol(scaled or alone) if not number else 1)
             for sign, factor, scaled, number, alone in re.findall(f"([+-]?){_TERM}", name)
         )
+
+    def _bounded(self, name: str, dim: Any) -> Symbol:
+        if name not in self._symbols:
+            size = self._symbol(name)
+            gaps = [size - (dim.min or 0), dim.max - size if isinstance(dim.max, int) else 0]
+            truths = map(scalars.is_nonnegative, gaps)
+            bounds = [truth for truth in truths if not isinstance(truth, bool)]
+            self.bounds += bounds
+            if isinstance(dim, NamedAxis):
+                self.built_in_bounds += bounds
+        return self._symbols[name]
 
     def _symbol(self, name: str) -> Dim:
         return self._symbols.setdefault(name, Symbol(name)).dim
@@ -112,7 +131,7 @@ class Axes:
                     new = renamed.setdefault((dim, size), self._symbol(f"{dim}_{item.name}_{axis}"))
                     message = f"{dim} is {values[symbols[0]]} on one axis but {size} on axis {axis}"
                     message += f" of {item.name}, which is therefore named {new}"
-                    report("axis-renamed", message, level=Level.WARNING, fix="use two names")
+                    report("axis-renamed", message, fix="use two names")
                     own[axis] = new
             self.dims[position] = tuple(own)
 
@@ -131,12 +150,15 @@ class Axes:
                         f"axis {axis} of {item.name} is {size}, which does not fit {dim}"
                     )
         order = dict.fromkeys(s for own in self.dims for dim in own for s in dims.symbols_of(dim))
-        for symbol in order:
-            if not symbol.low <= values[symbol] <= symbol.high:
-                limits = f"{symbol.low} to {symbol.high}"
-                raise bad_axes(f"{symbol} is {values[symbol]} in the example, outside {limits}")
+        self.bounds = [b for b in self.bounds if order.keys() >= set(scalars.free_symbols(b))]
+        for bound in self.bounds:
+            if not evaluation.holds(bound, evaluation.at(values)):
+                (symbol,) = scalars.free_symbols(bound)
+                limit = format_scalar(bound)
+                raise bad_axes(f"{symbol} is {values[symbol]} in the example, outside {limit}")
         return {symbol: values[symbol] for symbol in order}
 
 
-def _bounded(name: str, dim: Any) -> Symbol:
-    return Symbol(name, dim.min or 0, dim.max if isinstance(dim.max, int) else math.inf)
+def _substituted(bounds: list[Condition], values: dict[Symbol, Dim]) -> list[Condition]:
+    truths = (scalars.substitute(bound, values) for bound in bounds)
+    return [truth for truth in truths if not isinstance(truth, bool)]

@@ -137,10 +137,22 @@ def read_dynamic_axes(signature: Signature, dynamic_axes: Any) -> tuple[Declared
             )
         found = _by_axis(name, axes)
         if name in inputs:
-            declared[name] = _within_rank(inputs[name], found)
+            declared[name] = _within_rank(inputs[name], _without_mere_labels(found))
         else:
             labels[name] = found
     return declared, labels
+
+
+def _without_mere_labels(axes: dict[int, Any]) -> dict[int, Any]:
+    """To torch these names are only labels. One such as "?" or "0" names no size, and one that a
+    tensor has twice need not say that it is square."""
+    kept: dict[int, Any] = {}
+    for axis, name in axes.items():
+        is_label = isinstance(name, str) and (
+            name in kept.values() or not any(letter.isalpha() for letter in name)
+        )
+        kept[axis] = torch.export.Dim.DYNAMIC if is_label else name
+    return kept
 
 
 def is_dynamic(dim: Any) -> bool:

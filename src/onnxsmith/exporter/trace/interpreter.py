@@ -9,10 +9,11 @@ from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.tensors import evaluate_node
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.exporter.trace.record import Call, Control, Record, Ref
+from onnxsmith.exporter.trace.record import Call, Control, Item, Record, Ref
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir.dims import Symbol
-from onnxsmith.sizes import scalars
+from onnxsmith.sizes import evaluation
+from onnxsmith.sizes.scalars import Computed, Varying
 
 
 class Interpreter:
@@ -38,12 +39,10 @@ class Interpreter:
         return walk(self._known, refs, list)
 
     def _known(self, item: Any) -> Any:
+        if isinstance(item, Varying):
+            return evaluation.number(item, self._leaf)
         if type(item) is not Ref:
-            return (
-                torch.device("cpu")
-                if isinstance(item, torch.device)
-                else scalars.number(item, self._leaf)
-            )
+            return torch.device("cpu") if isinstance(item, torch.device) else item
         if item.call:
             return self.results[item.call][item.index]
         if item.weight is None:
@@ -52,16 +51,22 @@ class Interpreter:
         return item.weight.detach() if item.weight.is_meta else item.weight.detach().cpu()
 
     def _leaf(self, leaf: Any) -> Any:
-        if type(leaf) is Ref:
-            return self._known(leaf).item()
-        source = self._record.definitions.get(leaf)
-        if isinstance(source, Ref):
+        if isinstance(leaf, Item):
+            return self._known(leaf.ref).item()
+        if isinstance(leaf, Computed):
+            return self._known(leaf.formula)
+        if source := self._record.definitions.get(leaf):
             return self._known(source).shape[source.meta.dims.index(leaf.dim)]
-        return self._sizes[leaf] if source is None else int(self._known(source))
+        return self._sizes[leaf]
 
     def _run(self, call: Call) -> Sequence[Any]:
         if call.operator is Control.IF:
             return self.values(call.args[1 if self._known(call.args[0]) else 2])
+        if call.operator is Control.GUARD:
+            one, holds, text = map(self._known, call.args)
+            if not holds:
+                raise RuntimeError(f"the inputs must have {text}")
+            return [one]
         if call.operator is Control.NODE:
             operator, inputs, attributes, _ = walk(self._known, call.args, list)
             return evaluate_node(operator, inputs, dict(attributes), len(call.outputs))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,11 @@ from onnxsmith.exporter.torch_internals import schema_of, torch
 from onnxsmith.ir import Dim, Origin, TensorType
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes import scalars
-from onnxsmith.sizes.scalars import Formula
+from onnxsmith.sizes.formulas import Formulas
+from onnxsmith.sizes.printing import format_scalar
+from onnxsmith.sizes.scalars import Computed, Datum, Leaf, Scalar
+
+_DEEPEST_SHOWN = 3
 
 
 class Control(enum.Enum):
@@ -25,6 +28,7 @@ class Control(enum.Enum):
     WHILE = "first values, whether to start, parameters, next values, whether to go on"
     SCAN = "first values, tensors to scan, parameters, next values, values to stack"
     NODE = "an ONNX operator, its inputs, and its attributes and metadata as pairs"
+    GUARD = "a 1 that is passed on, the condition without which the run fails, and its text"
     PARAMETERS = "none; its results are the parameters of a loop's body"
 
 
@@ -55,6 +59,17 @@ class Ref:
         return f"{self.name or 'tensor'}: {self.meta}"
 
 
+@dataclass(frozen=True)
+class Item(Datum):
+    """The one element of a tensor, as a Python number."""
+
+    ref: Ref
+
+    @staticmethod
+    def of(ref: Ref) -> Item:
+        return Item("item", (), ref)
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Call:
     """Lists among the arguments are tuples, tensors are refs, and numbers may be symbolic."""
@@ -79,11 +94,11 @@ class Call:
 
 @dataclass
 class Record:
-    # What each symbol that is no input axis stands for: a size of a ref, or a formula.
-    definitions: dict[Symbol, Ref | Formula] = field(default_factory=dict)
+    # For each size that only running can tell, a tensor that has it.
+    definitions: dict[Symbol, Ref] = field(default_factory=dict)
+    formulas: Formulas = field(default_factory=Formulas)
     calls: dict[Any, Call] = field(default_factory=dict)
     _metas: dict[Any, Meta] = field(default_factory=dict)
-    _symbols: dict[Formula, Symbol] = field(default_factory=dict)
     _serials: Iterator[int] = field(default_factory=itertools.count)
 
     def meta(
@@ -117,13 +132,6 @@ class Record:
             self.definitions[symbol] = next(holders)
         return call
 
-    def symbol_for(self, formula: Formula, low: float = -math.inf, high: float = math.inf) -> Dim:
-        """The dim that stands for a formula whose value is a whole number."""
-        if formula not in self._symbols:
-            self._symbols[formula] = symbol = Symbol("", low, high)
-            self.definitions[symbol] = formula
-        return self._symbols[formula].dim
-
     def refs_in(self, nested: Any) -> Iterator[Ref]:
         """The tensors that arguments depend on, through their symbolic numbers too."""
         for item in flatten(nested):
@@ -131,7 +139,33 @@ class Record:
                 yield item
                 continue
             for leaf in scalars.leaves(item):
-                yield from self.refs_in(self.definitions.get(leaf, leaf))
+                if isinstance(leaf, Item):
+                    yield leaf.ref
+                elif isinstance(leaf, Computed):
+                    yield from self.refs_in(leaf.formula)
+                elif isinstance(leaf, Symbol) and leaf in self.definitions:
+                    yield self.definitions[leaf]
+
+    def format(self, scalar: Scalar) -> str:
+        """The scalar as Python, with the last few calls that lead to its data."""
+        return format_scalar(scalar, self._leaf_text)
+
+    def _leaf_text(self, leaf: Leaf) -> str:
+        if isinstance(leaf, Item):
+            return self._text(leaf.ref, _DEEPEST_SHOWN)
+        if isinstance(leaf, Computed):
+            return self.format(leaf.formula)
+        if isinstance(leaf, Symbol) and (ref := self.definitions.get(leaf)):
+            return f"{self._text(ref, _DEEPEST_SHOWN)}.shape[{ref.meta.dims.index(leaf.dim)}]"
+        return str(leaf)
+
+    def _text(self, ref: Ref, depth: int) -> str:
+        call = ref.call
+        if call is None or not depth or isinstance(call.operator, Control):
+            return ref.name or "..."
+        shown = [arg for arg in flatten(call.args) if isinstance(arg, Ref | int | float)]
+        args = [self._text(arg, depth - 1) if type(arg) is Ref else repr(arg) for arg in shown]
+        return f"{schema_of(call.operator).name}({', '.join(args[:3])})"
 
 
 def draws(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from onnxsmith.exporter.assembly import Assembly
-from onnxsmith.exporter.capture.sampling import Solutions
 from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.torch_internals import schema_of
 from onnxsmith.exporter.trace.record import Call, Control, Ref
 from onnxsmith.ir import Dim, dims
 from onnxsmith.ir.dims import Symbol
+from onnxsmith.sizes import solver
 from onnxsmith.sizes.scalars import Condition
 
 Sizes: TypeAlias = dict[Symbol, int]
@@ -27,8 +27,8 @@ class Sizer:
     def __init__(self, assembly: Assembly, calls: Sequence[Call]) -> None:
         self._axes, self._trace = assembly.axes, assembly.trace
         self.example = self._axes.example
-        self.shape_env = ShapeEnv(self._trace.record, self.example, set())
-        self._checks = [check.condition for check in self._trace.checks]
+        self.shape_env = ShapeEnv(self._trace.record, self.example)
+        self._checks = [check.condition for check in self._trace.checks] + self._axes.bounds
         self._calls = calls
         self._costs: Counter[Dim] | None = None
 
@@ -42,12 +42,11 @@ class Sizer:
 
     def nearest(self, wish: Sizes, conditions: Sequence[Condition] = ()) -> Sizes | None:
         """The sizes most like `wish` that keep to the bounds, the input checks and `conditions`."""
-        sizes = {s: int(min(max(wish.get(s, n), s.low), s.high)) for s, n in self.example.items()}
-        if not self.holds(needed := [*self._checks, *conditions], sizes):
-            found = Solutions(self._trace.record, needed, sizes).nearest(sizes)
-            if (solution := next(found, None)) is None:
-                return None
-            sizes |= solution
+        sizes = {symbol: wish.get(symbol, size) for symbol, size in self.example.items()}
+        witness = solver.solve([*self._checks, *conditions], Hints(sizes))
+        if not isinstance(witness, dict):
+            return None
+        sizes |= {symbol: size for symbol, size in witness.items() if symbol in sizes}
         return sizes if min(flatten(self.shapes(sizes)), default=0) >= 0 else None
 
     def unequal(self, change: Callable[[int], int]) -> Sizes:
@@ -55,7 +54,9 @@ class Sizer:
         taken = {1, *(dim for own in self._axes.dims for dim in own if isinstance(dim, int))}
         sizes = {}
         for symbol, old in self.example.items():
-            size = change(old) if change(old) <= symbol.high else max(old // 2, 2)
+            size = change(old)
+            if not self.holds(self._axes.bounds, self.example | {symbol: size}):
+                size = max(old // 2, 2)
             while size in taken or size == old:
                 size += 1
             taken.add(size)
@@ -73,7 +74,9 @@ class Sizer:
                 cost = dims.product(shape) * (dims.product(summed) + _PER_ELEMENT)
                 self._costs[cost + dims.product(weights) * _PER_ELEMENT + _PER_CALL] += times
         hints = Hints(sizes)
-        return sum(self.shape_env.hint(cost, hints) * times for cost, times in self._costs.items())
+        return sum(
+            self.shape_env.size_hint(cost, hints) * times for cost, times in self._costs.items()
+        )
 
 
 def _outline(call: Call) -> tuple[tuple[Dim, ...], ...]:

@@ -22,6 +22,8 @@ from onnxsmith.ops.schemas import OpSignature, Parameter, signature
 
 # The rest are what a malformed node provokes, such as an axis that its input lacks.
 _CANNOT_TELL = (Unknown, LookupError, TypeError, ValueError, ArithmeticError)
+# Inference takes for granted what a guard tests, so it gives no value to nodes of this name.
+GUARD_PREFIX = "input check: "
 _USUAL_SIZE = 1 << 16
 
 
@@ -47,6 +49,7 @@ def infer_node(node: Node, opset_imports: Mapping[str, int]) -> None:
         if value is not None and value.shape and None in value.shape:
             value.shape = tuple(dims.symbol() if dim is None else dim for dim in value.shape)
     _set_dtypes(node, plan)
+    is_guard = node.name is not None and node.name.startswith(GUARD_PREFIX)
     try:
         if plan.dtype_rule:
             node.outputs[0].dtype = plan.dtype_rule(node)
@@ -58,7 +61,9 @@ def infer_node(node: Node, opset_imports: Mapping[str, int]) -> None:
         result = plan.shape_rule(node, plan.signature.since_version)
         if type(result) is tuple:
             node.outputs[0].shape = result
-            if len(result) <= 1 and plan.elements_rule:
+            if is_guard:
+                node.outputs[0].symbolic = None
+            elif len(result) <= 1 and plan.elements_rule:
                 _set_elements(node, plan.elements_rule)
         elif result is not None:
             for output, sizes in zip(node.outputs, result):

@@ -15,13 +15,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from onnxsmith.diagnostics import ExportError, shorten
+from onnxsmith.diagnostics import ExportError, OnnxsmithError, shorten
 from onnxsmith.exporter.capture.control.joining import Side, Unjoinable, join
 from onnxsmith.exporter.capture.control.snapshot import Snapshot, refill
-from onnxsmith.exporter.capture.shape_env import Hints
+from onnxsmith.exporter.capture.signals import Abort, Restart
 from onnxsmith.exporter.capture.tensors import Traced, owner
 from onnxsmith.exporter.torch_internals import call_module, has_hooks, python_source
-from onnxsmith.sizes.scalars import Condition, negation
+from onnxsmith.exporter.trace.checks import Cause
+from onnxsmith.sizes.scalars import Condition, opposite
 
 if TYPE_CHECKING:
     from onnxsmith.exporter.capture.tracer import Tracer
@@ -30,14 +31,6 @@ MOST_DECISIONS = 40  # in one run of one module
 MOST_PATHS = 128  # through one module
 # The parts of torch whose own `raise` judges the arguments, and not our tensors.
 _CHECKING = {"nn", "functional", "distributions", "_higher_order_ops"}
-
-
-class Restart(BaseException):
-    """The trace has learnt how to do better. It is no Exception, so the model cannot catch it."""
-
-
-class Abort(BaseException):
-    """Carries an error of ours past the model's own `except` clauses."""
 
 
 class _Watch(BaseException):
@@ -52,6 +45,14 @@ class _Scope:
     decisions: list[Any] = field(default_factory=list)
     forced: list[Any] = field(default_factory=list)  # sides that this run is to take when asked
     paths: int = 0
+
+
+@dataclass
+class _Failure:
+    """How a side ended that no valid input takes, or that cannot be traced."""
+
+    error: Exception
+    cause: Cause
 
 
 class Branches:
@@ -85,11 +86,11 @@ class Branches:
     def decide(self, condition: Condition) -> bool:
         shape_env, scope = self._shape_env, self._scopes[-1]
         # Not before it is asked for, so that what comes earlier is the same on both sides.
-        for side in (condition, negation(condition)):
+        for side in (condition, opposite(condition)):
             if side in scope.forced:
                 scope.forced.remove(side)
-                shape_env.follow(side)  # type: ignore[arg-type]
-        if (settled := shape_env.settled(condition, self._tracer.origin)) is not None:
+                shape_env.follow(side)
+        if (settled := shape_env.settled(condition)) is not None:
             return settled
         if self._tracer.shims.repair(sys._getframe(1), for_number=False):
             raise Restart
@@ -105,7 +106,7 @@ class Branches:
             )
         taken = bool(shape_env.hint(condition))
         shape_env.branches.setdefault(condition, self._tracer.origin())
-        shape_env.follow(side := condition if taken else negation(condition))  # type: ignore[arg-type]
+        shape_env.follow(side := condition if taken else opposite(condition))
         scope.decisions.append((side, self._tracer.origin()))
         return taken
 
@@ -131,19 +132,17 @@ class Branches:
         """
         tracer, shape_env = self._tracer, self._shape_env
         scope = _Scope(module_class, len(self._modules), tracer.memory.now())
-        snapshot, hints, draws = Snapshot(state), shape_env.hints, tracer.draws
-        outer_path, most_draws = shape_env.path, draws
+        snapshot, outer = Snapshot(state), shape_env.path
+        after = outer.fork()
         if module_class and not snapshot.is_whole:
             self._give_up(module_class)
 
-        def follow(forced: list[Any]) -> Side | Exception:
-            nonlocal most_draws
-            shape_env.path, shape_env.hints, tracer.draws = list(outer_path), Hints(hints), draws
+        def follow(forced: list[Any]) -> Side | _Failure:
+            shape_env.path = outer.fork()
             scope.forced = [side for side, _ in forced]
             scope.decisions = decisions = list(forced)
             outcome = self._run_once(run, scope, snapshot)
-            most_draws = max(most_draws, tracer.draws)
-            hints.update({s: n for s, n in shape_env.hints.items() if s not in hints})
+            after.absorb(shape_env.path)
             # With a size frozen, this trace will not be kept, and its branches may have no end.
             for position in reversed(
                 range(len(forced), 0 if self._shape_env.pins else len(decisions))
@@ -152,9 +151,11 @@ class Branches:
                 scope.paths += 1
                 if scope.paths == MOST_PATHS:
                     raise Abort(_too_many_paths(origin))
-                other = follow([*decisions[:position], (negation(side), origin)])
-                shape_env.path = [*outer_path, *(earlier for earlier, _ in decisions[:position])]
+                other = follow([*decisions[:position], (opposite(side), origin)])
+                shape_env.path.sides = [*outer.sides, *(side for side, _ in decisions[:position])]
+                shape_env.path.guarded = list(outer.guarded)
                 outcome = self._joined(side, origin, outcome, other, scope)
+                after.absorb(shape_env.path)
             return outcome
 
         self._scopes.append(scope)
@@ -168,9 +169,9 @@ class Branches:
                     scope.paths = 0
         finally:
             self._scopes.pop()
-            shape_env.path, shape_env.hints, tracer.draws = outer_path, hints, most_draws
-        if isinstance(outcome, Exception):
-            raise outcome
+            shape_env.path = after
+        if isinstance(outcome, _Failure):
+            raise outcome.error
         if outcome.renumbered:
             self._renumbered.update(filter(None, [module_class]))
             roots = [outcome.result, *(contents for _, contents in outcome.changes)]
@@ -180,7 +181,7 @@ class Branches:
 
     def _run_once(
         self, run: Callable[[], Any], scope: _Scope, snapshot: Snapshot
-    ) -> Side | Exception:
+    ) -> Side | _Failure:
         tracer, memory = self._tracer, self._tracer.memory
         calls, writes, pins = len(tracer.log), len(memory.journal), len(self._shape_env.pins)
         changes = None
@@ -196,13 +197,14 @@ class Branches:
             tensors = [memory.stand_in(tensor) for tensor in found]
             refs = [memory.read(tensor) for tensor in tensors]
         except Exception as error:
-            if not scope.decisions or self._shape_env.on_example() or not _rejects_input(error):
+            cause = _cause_of(error) or (None if self._shape_env.has_witness() else Cause.EXPORT)
+            if not scope.decisions or self._shape_env.on_example() or cause is None:
                 changes = None if scope.decisions or not scope.module_class else []
                 raise
             memory.undo(writes, scope.born)
             del self._shape_env.pins[pins:]
             tracer.failure = None
-            return error
+            return _Failure(error, cause)
         finally:
             if changes is None:
                 snapshot.undo()
@@ -213,10 +215,10 @@ class Branches:
         self,
         side: Condition,
         origin: Any,
-        this: Side | Exception,
-        other: Side | Exception,
+        this: Side | _Failure,
+        other: Side | _Failure,
         scope: _Scope,
-    ) -> Side | Exception:
+    ) -> Side | _Failure:
         if isinstance(this, Side) and isinstance(other, Side):
             mine, theirs = ({id(held) for held, _ in each.changes} for each in (this, other))
             if mine != theirs:
@@ -228,7 +230,8 @@ class Branches:
             except Unjoinable as problem:
                 if scope.module_class:
                     self._give_up(scope.module_class)
-                message = f"the two sides of a branch on {side} return {problem}"
+                condition = self._tracer.record.format(side)
+                message = f"the two sides of a branch on {condition} return {problem}"
                 fix = "return the same structure and types on both sides, or make the axis static"
                 raise Abort(
                     ExportError(
@@ -239,14 +242,23 @@ class Branches:
                         fix=fix,
                     )
                 ) from None
-        if isinstance(this, Exception) and isinstance(other, Exception):
-            return this
-        good, error, holds = (
-            (this, other, side) if isinstance(this, Side) else (other, this, negation(side))
+        if isinstance(this, Side):
+            assert isinstance(other, _Failure)
+            return self._checked(this, side, origin, other)
+        return (
+            self._checked(other, opposite(side), origin, this) if isinstance(other, Side) else this
         )
-        self._shape_env.require(
-            holds, shorten(f"{type(error).__name__}: {error}", 200), origin, raised=True
-        )
+
+    def _checked(self, good: Side, holds: Condition, origin: Any, failure: _Failure) -> Side:
+        """The side that did not fail, with an input check that it is the one taken."""
+        tracer, error = self._tracer, failure.error
+        reason = shorten(f"{type(error).__name__}: {error}", 200)
+        on_data = self._shape_env.require(holds, reason, origin, failure.cause)
+        if on_data is not True:
+            token, calls = tracer.guards.token, len(tracer.log)
+            _, before = good.written.get(id(token), (token, token.ref))
+            good.written[id(token)] = token, tracer.guards.guarded(before, on_data, reason)
+            good.calls = good.calls + tracer.log[calls:]
         return good
 
     def _resume(self, side: Side, scope: _Scope) -> None:
@@ -268,20 +280,23 @@ class Branches:
         raise Restart
 
 
-def _rejects_input(error: Exception) -> bool:
-    """Whether eager PyTorch would raise this too, so that tracing is not to blame."""
+def _cause_of(error: Exception) -> Cause | None:
+    """Who would raise this in eager PyTorch too. None if tracing may be to blame."""
     if hasattr(error, "rejected"):
-        return error.rejected
+        return Cause.TORCH if error.rejected else None
+    earlier = error.__cause__ or error.__context__
+    if isinstance(earlier, TypeError | AttributeError | OnnxsmithError):
+        return None  # a library has caught what a symbolic size caused, and raised its own error
     if isinstance(error, IndexError | ZeroDivisionError):
-        return True
+        return Cause.MODEL
     frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
     package = frame.f_globals.get("__name__", "").split(".")
     if package[0] == "onnxsmith" or (
         package[0] == "torch" and not _CHECKING.issuperset(package[1:2])
     ):
-        return False
+        return None
     instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return instruction in ("RAISE_VARARGS", "UNPACK_SEQUENCE")
+    return Cause.MODEL if instruction in ("RAISE_VARARGS", "UNPACK_SEQUENCE") else None
 
 
 def _caught(origin: Any) -> ExportError:

@@ -6,17 +6,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxsmith.exporter.capture.control.rearranging import reassembled
-from onnxsmith.exporter.capture.sampling import Solutions
-from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
+from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.capture.stand_ins import accepts
 from onnxsmith.exporter.capture.tensors import Memory
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import schema_of
-from onnxsmith.exporter.trace.record import Call, Control, Record, Ref, key_of
-from onnxsmith.ir import SymbolicDim, dims
+from onnxsmith.exporter.trace.record import Call, Control, Item, Record, Ref, key_of
+from onnxsmith.ir import Dim, SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol
-from onnxsmith.sizes.scalars import Condition, Formula
+from onnxsmith.sizes import scalars, solver
+from onnxsmith.sizes.numbering import Numbering
+from onnxsmith.sizes.scalars import Computed, Condition, Formula
 
 # These keep the order of the elements, so only their last sizes matter.
 _RESHAPES = {
@@ -31,13 +32,12 @@ _MOVES = {aten.pad, aten.constant_pad_nd, aten.roll}
 
 def in_one_spelling(memory: Memory, shape_env: ShapeEnv, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The arguments, with one form for sizes that are always equal, as n - n//2 and (n + 1)//2."""
-    cases = Solutions(shape_env.record, [], shape_env.hints)
-    spellings: dict[Any, Any] = {}
+    numbering = Numbering([], shape_env.hints, lambda truth: solver.solve([truth], shape_env.hints))
 
     def spelling(size: Any) -> Any:
         if isinstance(size, int) or shape_env.from_data(size):
             return size
-        return spellings.setdefault(cases.fingerprint(size), size)
+        return numbering.dim(size)
 
     def respelt(item: Any) -> Any:
         if type(item) is not Ref or (sizes := walk(spelling, item.meta.dims)) == item.meta.dims:
@@ -55,7 +55,7 @@ def _takes_indices(call: Call) -> bool:
 class Forms:
     """Gives each tensor a form, which it shares with those that equal it in all of `cases`."""
 
-    def __init__(self, record: Record, cases: Solutions, calls: Iterable[Call]) -> None:
+    def __init__(self, record: Record, cases: Numbering, calls: Iterable[Call]) -> None:
         self._record, self._cases = record, cases
         self._symbols: dict[Any, Symbol] = {}  # the first that came from data of each form
         self._forms: dict[Ref, Any] = {}
@@ -74,7 +74,7 @@ class Forms:
                 else (self._forms.get(item, item), sizes)
             )
         return (
-            self._cases.fingerprint(self._renamed(item))
+            self._cases.scalar(self._renamed(item))
             if isinstance(item, SymbolicDim | Formula | Condition)
             else item
         )
@@ -91,26 +91,26 @@ class Forms:
         risky = [c for c in set(calls) if not isinstance(c.operator, Control) and is_risky(c)]
         if any(_takes_indices(call) for call in risky):  # torch overlooks some that are too large
             return False
-        case = next(self._cases.nearest(shape_env.hints), {}) if risky else {}
-        return all(accepts(shape_env, call, Hints(shape_env.hints | case)) for call in risky)
+        case = next(self._cases.cases(), {}) if risky else {}
+        return all(accepts(shape_env, call, shape_env.hints.with_(case)) for call in risky)
 
     def _renamed(self, scalar: Any) -> Any:
         """The scalar, with one symbol for the numbers that the sides take from equal tensors."""
-        if isinstance(scalar, Condition):
-            return Condition(scalar.kind, tuple(map(self._renamed, scalar.args)))
-        if not isinstance(scalar, SymbolicDim):
-            return scalar
-        names = {}
-        for symbol in scalar.symbols:
-            source = self._record.definitions.get(symbol)
-            if isinstance(source, Formula) and source.name == "item":
-                key: Any = self.of(source.args[0])
-            elif type(source) is Ref and source in self._computed:
+        names: dict[Symbol, Dim] = {}
+        for symbol in scalars.leaves(scalar):
+            if not isinstance(symbol, Symbol):
+                continue
+            if isinstance(symbol, Computed) and isinstance(symbol.formula, Item):
+                key: Any = self.of(symbol.formula.ref)
+            elif (source := self._record.definitions.get(symbol)) and source in self._computed:
                 key = self._forms[source], source.meta.dims.index(symbol.dim)
             else:
                 continue
             names[symbol] = self._symbols.setdefault(key, symbol).dim
-        return dims.substitute(scalar, names) if names else scalar
+        if not names or isinstance(scalar, Formula):
+            return scalar
+        substitute = scalars.substitute if isinstance(scalar, Condition) else dims.substitute
+        return substitute(scalar, names)
 
     def _sizes(self, ref: Ref) -> tuple[Any, ...]:
         return tuple(map(self.of, ref.meta.dims))
@@ -152,7 +152,7 @@ class Forms:
         if family in _RESIZES:
             return first if self._sizes(first) == self._sizes(ref) else None
         if family in _MOVES:
-            return first if not any(map(self.of, rest[0])) else None
+            return first if all(self.of(amount) == 0 for amount in rest[0]) else None
         if family in _NEUTRAL and len(rest) == 1 and not call.kwargs and type(rest[0]) is not Ref:
             return first if self.of(rest[0]) == _NEUTRAL[family] else None
         return None

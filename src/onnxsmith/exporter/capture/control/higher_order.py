@@ -58,11 +58,14 @@ def _loop(
 
     first = tracer.freeze([[as_tensor(start) for start in starts], control], [])
     metas = [record.meta(ref.meta.dtype, ref.meta.dims) for ref in first[0]]
-    tracer.draws += 1
+    tracer.shape_env.path.draws += 1
     parameters = tracer.control(Control.PARAMETERS, (), [*metas, *rows])
     writes, born = len(memory.journal), memory.now()
-    last = tracer.freeze(_body(tracer, lambda: step(*map(memory.wrap, parameters))), [])
-    if any(tensor.born < born for tensor, _ in memory.journal[writes:]):
+    with tracer.guards.apart() as attach:
+        following, rest = _body(tracer, lambda: step(*map(memory.wrap, parameters)))
+        following, rest = (attach(following), rest) if following else (following, attach(rest))
+    last = tracer.freeze((following, rest), [])
+    if any(t.born < born and t is not tracer.guards.token for t, _ in memory.journal[writes:]):
         raise tracer.error(
             "unsupported-write", "the body of a loop writes to a tensor from outside it"
         )

@@ -66,9 +66,9 @@ def join(
         return replace(then, ambiguous=ambiguous)
 
     calls = then.calls + other.calls
-    opposite: Any = scalars.negation(condition)
+    opposite = scalars.opposite(condition)
     for general, special, where in ((then, other, opposite), (other, then, condition)):
-        forms = Forms(tracer.record, tracer.shape_env.solutions(where), calls)
+        forms = Forms(tracer.record, tracer.shape_env.numbering(where), calls)
         pairs = zip(lefts + then.numbers, rights + other.numbers)
         if all(forms.of(a) == forms.of(b) for a, b in pairs):
             runs = functools.partial(forms.runs_on_empty, tracer.shape_env)

@@ -238,11 +238,11 @@ def chosen(shape_env: ShapeEnv, condition: Condition, left: Dim, right: Dim) -> 
     """A dim that is `left` where the condition holds, and else `right`."""
     if left == right:
         return left
-    opposite: Any = scalars.negation(condition)
+    opposite = scalars.opposite(condition)
     for general, special, where in ((left, right, opposite), (right, left, condition)):
-        if isinstance(gap := shape_env.solutions(where).fingerprint(special - general), int):
-            own = shape_env.solutions(scalars.negation(where))  # type: ignore[arg-type]
-            if special == 0 and gap < -1 and own.fingerprint(general // -gap) == 0:
+        if isinstance(gap := shape_env.numbering(where).dim(special - general), int):
+            own = shape_env.numbering(scalars.opposite(where))
+            if special == 0 and gap < -1 and own.dim(general // -gap) == 0:
                 return general % -gap  # padding up to a multiple
             return general + scalars.as_dim(where) * gap
     return right + scalars.as_dim(condition) * (left - right)

@@ -1,0 +1,66 @@
+"""Sizes at which to try an operator, until torch accepts some."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
+from onnxsmith.ir import Dim, SymbolicDim, dims
+from onnxsmith.ir.dims import Symbol
+from onnxsmith.sizes import scalars
+from onnxsmith.sizes.scalars import Truth
+
+
+def attempts(
+    shape_env: ShapeEnv, numbers: Sequence[object], shapes: Sequence[Sequence[Dim]]
+) -> Iterator[Hints]:
+    """For a call whose tensors have these `shapes`. `numbers` has their sizes and its numbers."""
+    hints, symbols = shape_env.hints, scalars.free_symbols(*numbers)
+    # Away from sizes 0 and 1, torch shows its general behaviour.
+    if small := {s: 2 for s in symbols if 0 <= hints[s] < 2 <= s.high}:
+        yield hints.with_(small)
+    yield hints
+    sizes = [number for number in dict.fromkeys(numbers) if isinstance(number, int | SymbolicDim)]
+    if data := [symbol for symbol in symbols if symbol not in shape_env.example]:
+        for number in (1, 0):  # large sizes, beside small numbers from .item()
+            yield hints.with_({s: 60 if s.low == 0 and s.high > 1 else number for s in data})
+        for size in (*sorted(set(map(shape_env.size_hint, sizes))), *range(17), 60, 840):
+            yield hints.with_(dict.fromkeys(data, size))
+    if not symbols or shape_env.on_example():
+        return
+    cases = shape_env.numbering(about=sum(symbol.dim for symbol in symbols)).cases()
+    for step, case in zip(range(65), cases):
+        if step.bit_count() <= 1:
+            yield hints.with_(case)
+    symbolic = [size for size in sizes if isinstance(size, SymbolicDim)]
+    not_empty = [scalars.is_nonnegative(size - 1) for size in symbolic]
+    for fit in dict.fromkeys(_fits(sizes, shapes, symbols)):
+        case = fit is not True and shape_env.solve(scalars.conjunction(fit, *not_empty))
+        if isinstance(case, dict):
+            yield hints.with_(case)
+
+
+def _fits(
+    sizes: Sequence[Dim], shapes: Sequence[Sequence[Dim]], symbols: Sequence[Symbol]
+) -> Iterator[Truth]:
+    """What operators ask of sizes: that they are equal, large enough, or multiples."""
+    symbolic = [size for size in sizes if isinstance(size, SymbolicDim)]
+    numbers = [size for size in sizes if type(size) is int and 1 < size < 2**31]
+    aligned = [
+        (axis, scalars.is_zero(a - b))
+        for first, second in itertools.combinations(shapes, 2)
+        for axis, (a, b) in enumerate(zip(first[::-1], second[::-1]))
+        if a != 1 and b != 1
+    ]
+    for free_axis in range(-1, max(map(len, shapes), default=0)):  # as in broadcasting and cat
+        yield scalars.conjunction(*(equal for axis, equal in aligned if axis != free_axis))
+    yield scalars.conjunction(*(scalars.is_zero(s.dim - symbols[0].dim) for s in symbols))
+    for size in [*symbolic, *map(dims.product, shapes)]:
+        yield scalars.conjunction(*(scalars.is_zero(size % number) for number in numbers))
+        yield scalars.is_zero(size - dims.product(numbers))
+    every: list[Dim] = [*symbolic, *numbers]
+    for a, b in itertools.combinations(every, 2):
+        yield scalars.is_zero(a - b)
+    largest = max(numbers, default=2)
+    yield scalars.conjunction(*(scalars.is_nonnegative(size - 2 * largest) for size in symbolic))

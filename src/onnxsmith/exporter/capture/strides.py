@@ -1,0 +1,36 @@
+"""The exact strides of a view. Those that a traced tensor reports are right only in their order."""
+
+from __future__ import annotations
+
+from onnxsmith.exporter.capture.aliasing import Ask, view_strides
+from onnxsmith.exporter.capture.shape_env import ShapeEnv
+from onnxsmith.exporter.capture.stand_ins import rehearse
+from onnxsmith.exporter.capture.tensors import SAME_ORDER, Memory, Step, Traced
+from onnxsmith.exporter.nesting import flatten, walk
+from onnxsmith.exporter.trace.record import Meta, Ref, contiguous_strides
+from onnxsmith.ir import Dim
+
+
+def exact_strides(tensor: Traced, memory: Memory, shape_env: ShapeEnv, ask: Ask) -> list[Dim]:
+    """`ask` decides each question about sizes that the strides depend on."""
+    metas = [ref.meta for ref in memory.views_leading_to(tensor)]
+    strides = list(metas[0].strides)
+    for step, source, result in zip(tensor.steps, metas, metas[1:]):
+        if step.operator.overloadpacket in SAME_ORDER:
+            found = view_strides(source.dims, strides, result.dims, ask)
+            strides = list(contiguous_strides(result.dims)) if found is None else found
+        else:
+            strides = _after_step(step, source, strides, shape_env)
+    return strides
+
+
+def _after_step(step: Step, source: Meta, strides: list[Dim], shape_env: ShapeEnv) -> list[Dim]:
+    """A slice's or a transpose's strides are linear in its source's, so try one axis at a time."""
+    parts = []
+    for axis, stride in enumerate(strides):
+        unit = tuple(int(other == axis) for other in range(len(strides)))
+        probe = Ref(shape_env.record.meta(source.dtype, source.dims, unit))
+        args = walk(lambda item, probe=probe: probe if item is ... else item, step.args)
+        view = flatten(rehearse(shape_env, step.operator, args, step.kwargs).result)[step.position]
+        parts.append([stride * factor for factor in view.stride()])
+    return [sum(column) for column in zip(*parts)]
