@@ -2,7 +2,8 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any
+
+Limit = int | dict[str, str]  # an opset, or an error code and its reason
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "coverage.md"
@@ -17,11 +18,17 @@ SECTIONS = {
 }
 
 
-def section(title: str, column: str, limits: dict[str, Any]) -> str:
+def described(limit: Limit) -> str:
+    if isinstance(limit, int):
+        return str(limit)
+    return f"{limit['why']} ([`{limit['code']}`](codes.md#{limit['code']}))"
+
+
+def section(title: str, column: str, limits: dict[str, Limit]) -> str:
     """One row for each limit, with all the operators that share it."""
-    rows: dict[Any, list[str]] = {}
+    rows: dict[str, list[str]] = {}
     for name in sorted(limits):
-        rows.setdefault(limits[name], []).append(f"`{name}`")
+        rows.setdefault(described(limits[name]), []).append(f"`{name}`")
     lines = [f"| {', '.join(names)} | {limit} |\n" for limit, names in sorted(rows.items())]
     return f"\n## {title}\n\n| Operators | {column} |\n| --- | --- |\n{''.join(lines)}"
 

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import pytest
 import torch
 from export_kit import check_export, tensors_in
+from portable_types import unportable_types
 from torch.utils._pytree import tree_map_only
 
-from onnxsmith.diagnostics import ExportError
+from onnxsmith.diagnostics import OnnxsmithError
 
 with torch.backends.__allow_nonbracketed_mutation():  # the import freezes torch's flags for good
     from torch.testing._internal import common_methods_invocations as database
@@ -27,6 +28,8 @@ SAMPLES = 3
 # Only the shapes and types of these are defined, as of those that draw random numbers.
 UNINITIALIZED = re.compile(r"(new_)?empty.*|resize_.*")
 UP_TO_SIGN = {"svd", "linalg.svd", "linalg.eigh"}
+# These are defined on float64, whatever they are given.
+IN_FLOAT64 = {"hash_tensor", "float_power"}
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -39,6 +42,7 @@ class Mode(NamedTuple):
 
 MODES = {
     "float32": Mode(100),
+    "float64": Mode(40, torch.float64),
     "int64": Mode(40, torch.int64),
     "dynamic": Mode(50),
     **{f"opset{opset}": Mode(20, opset=opset) for opset in (13, 17, 23, 28)},
@@ -99,37 +103,54 @@ def shortened(x):
     return x
 
 
-def check_sample(sample, twin, mode):
-    """Export on one sample and run on both. False if there is nothing to compare."""
+def checker(sample, twin, mode):
+    """A function of the opset that exports on one sample and runs on both, if they can be run."""
     state = torch.get_rng_state()
     if not sample.runs_eagerly(sample.tensors):
-        return False
+        return None
     is_defined = torch.equal(state, torch.get_rng_state()) and sample.info.name not in UP_TO_SIGN
-    options = {"rtol": 1e-3, "atol": 1e-4 if is_defined else torch.inf}
+    is_double = mode == "float64" and all(x.dtype != torch.float32 for x in sample.tensors)
+    rtol, atol = (1e-9, 1e-10) if is_double else (1e-3, 1e-4)
+    options = {"rtol": rtol, "atol": atol if is_defined else torch.inf}
     other = (twin if twin.form == sample.form else sample).tensors
     if mode == "dynamic":
         options["dynamic_shapes"] = (axes := tuple(map(long_axes, sample.tensors)),)
         other = tuple(map(shortened, other))
         if not any(axes):
-            return False
+            return None
     if not sample.runs_eagerly(other):
-        return False
+        return None
 
     def check(opset):
         calls = (tuple(x.clone() for x in tensors) for tensors in (sample.tensors, other))
         program = check_export(sample.run, *calls, opset_version=opset, **options)
         assert program.model.opset_imports[""] == opset
+        if MODES[mode].dtype == torch.float32 and sample.info.name not in IN_FLOAT64:
+            assert not unportable_types(program)
 
+    return check
+
+
+def is_refused_as(refusal, limit):
+    return limit is not None and refusal.code == limit["code"]
+
+
+def check_sample(sample, twin, mode):
+    """False if there is nothing to compare."""
+    if (check := checker(sample, twin, mode)) is None:
+        return False
     name, opset = sample.info.full_name, MODES[mode].opset
     try:
         check(opset)
-    except (ExportError, ValueError) as refusal:  # not a file that fails to load or to run
-        if getattr(refusal, "code", "").startswith("opset-too-"):  # the opset that it names must do
+    except OnnxsmithError as refusal:  # not a file that fails to load or to run
+        if refusal.code.startswith("opset-too-"):  # the opset that it names must do
             named = int(re.search(r"fix: .*opset (\d+)", str(refusal))[1])
             lowest, highest = LIMITS["lowest_opset"], LIMITS["highest_opset"]
             assert opset < named <= lowest.get(name, 0) or opset > named == highest.get(name)
             check(named)
-        elif name not in LIMITS["float32"] | LIMITS.get(mode, {}):
+        elif not any(
+            is_refused_as(refusal, LIMITS.get(key, {}).get(name)) for key in ("float32", mode)
+        ):
             raise
     return True
 
@@ -150,6 +171,26 @@ def test_operator(mode, name, monkeypatch, pytestconfig):
             break
     if left == SAMPLES:
         pytest.skip("no sample takes and gives dense tensors that fit this mode")
+
+
+@pytest.mark.parametrize(("table", "name"), [(key, name) for key in LIMITS for name in LIMITS[key]])
+def test_a_known_limit_still_holds(table, name, monkeypatch):
+    monkeypatch.setattr(database, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k))
+    limit, opset = LIMITS[table][name], 20
+    if table == "lowest_opset":
+        limit, opset = {"code": "opset-too-low"}, limit - 1
+    elif table == "highest_opset":
+        limit, opset = {"code": "opset-too-high"}, limit + 1
+    modes = [table] if table in MODES else ["float32", "int64", "dynamic"]
+    for mode in modes:
+        for sample in samples_of(OPERATORS[name], MODES[mode].dtype, 0):
+            try:
+                if check := checker(sample, sample, mode):
+                    check(opset)
+            except OnnxsmithError as refusal:
+                if is_refused_as(refusal, limit):
+                    return
+    pytest.fail("no sample is refused with this code any more, so update known_limits.toml")
 
 
 def test_the_limits_name_real_operators():

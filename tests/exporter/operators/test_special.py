@@ -39,10 +39,12 @@ UNARY = [
     "bessel_y0",
     "bessel_y1",
 ]
+# Next to a zero, float32 arithmetic leaves an absolute error, as it does in torch's own kernels.
+WITH_ZEROS = {"gammaln", "digamma", "airy_ai", "bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1"}
 POLYNOMIALS = [name for name in special.__all__ if "polynomial" in name]
 
 
-def check_precisely(function, *operands, dtype, slack=1):
+def check_precisely(function, *operands, dtype, slack=1, cancels=False):
     """Against torch's float64 answer, since its own float32 kernels are often less exact."""
 
     def forward(*xs):
@@ -51,6 +53,8 @@ def check_precisely(function, *operands, dtype, slack=1):
         return function(*(x.double() for x in xs)).to(dtype)
 
     rtol, atol = (1e-6, 1e-9) if dtype == torch.float32 else (1e-11, 1e-13)
+    if cancels and dtype == torch.float32:
+        rtol, atol = 1e-5, 1e-5
     check_export(
         forward, tuple(x.to(dtype) for x in operands), rtol=rtol * slack, atol=atol * slack
     )
@@ -59,7 +63,9 @@ def check_precisely(function, *operands, dtype, slack=1):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", UNARY)
 def test_functions_of_one_variable(name, dtype):
-    check_precisely(getattr(special, name), POINTS, dtype=dtype)
+    slack = 5 if (name, dtype) == ("erfcx", torch.float32) else 1  # x * x rounds, under an exp
+    function = getattr(special, name)
+    check_precisely(function, POINTS, dtype=dtype, slack=slack, cancels=name in WITH_ZEROS)
 
 
 def test_inverse_normal_in_the_far_tails():
@@ -70,7 +76,9 @@ def test_inverse_normal_in_the_far_tails():
 @pytest.mark.parametrize("order", [0, 1, 2, 5])
 def test_polygamma(order):
     x = torch.cat([POSITIVE[100:], -POSITIVE[150:-1], torch.tensor([0, math.inf, math.nan])])
-    check_precisely(lambda x: x.clone().polygamma_(order), x, dtype=torch.float32)
+    check_precisely(
+        lambda x: x.clone().polygamma_(order), x, dtype=torch.float32, cancels=order in (0, 2)
+    )
 
 
 def test_zeta():
@@ -83,7 +91,7 @@ def test_zeta():
 def test_incomplete_gamma(function):
     values = [-1, 0, 1e-5, 0.3, 1, 2.5, 19, 30, 500, 520, 9e4, 90200, 1e7, 1.0003e7, math.inf]
     x = torch.tensor([*values, math.nan])
-    check_precisely(function, x[:, None], x, dtype=torch.float32)
+    check_precisely(function, x[:, None], x, dtype=torch.float32, cancels=True)
 
 
 @pytest.mark.parametrize("name", POLYNOMIALS)

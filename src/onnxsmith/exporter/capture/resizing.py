@@ -43,6 +43,9 @@ def _interpolate(tracer: Any, function: Any, *args: Any, **options: Any) -> Any:
     if "nearest" not in mode and x.dtype == torch.uint8:
         message = "torch blends bytes in fixed point, with a rounding that depends on the processor"
         raise tracer.error("unsupported-type", message, "convert the image to float first")
+    if (recompute or mode == "area") and not sizes and factors and len(factors) == x.ndim - 2:
+        # Torch would work these sizes out in floats, even where integers are exact.
+        return function(x, scaled_sizes(x, factors), None, mode, corners, None, antialias)
     name = OPERATORS.get((mode, antialias, x.ndim - 2))
     if sizes or recompute or not name or not any(isinstance(f, SYMBOLIC) for f in factors or ()):
         return function(x, sizes, factors, mode, corners, recompute, antialias)

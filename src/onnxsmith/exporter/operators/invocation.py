@@ -19,6 +19,7 @@ from onnxsmith.ir import DataType, SymbolicDim, Value
 from onnxsmith.ops import op
 
 PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
+_DOUBLES = {DataType.DOUBLE, DataType.COMPLEX128}
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,14 @@ def has_lowering(operator: Any, custom: dict[Any, Callable[..., Any]]) -> bool:
 
 
 def _invoke_own(request: Request, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    items = flatten([args, *kwargs.values()])
     is_complex = any(dtype in PART_TYPES for dtype in request.dtypes) or any(
-        isinstance(item, Complex | complex) for item in flatten([args, *kwargs.values()])
+        isinstance(item, Complex | complex) for item in items
     )
+    tensors = [
+        x.real if isinstance(x, Complex) else x for x in items if isinstance(x, Value | Complex)
+    ]
+    request.in_double = not _DOUBLES.isdisjoint([*request.dtypes, *(x.dtype for x in tensors)])
     table = registry.COMPLEX_LOWERINGS if is_complex else registry.LOWERINGS
     if (lowering := registry.find(table, request.operator)) is None:
         raise Unsupported("it has no lowering" + " for complex tensors" * is_complex)

@@ -86,6 +86,7 @@ class Request:
     operator: Any
     dtypes: list[DataType | None]
     requirements: list[tuple[Dim, str]] = field(default_factory=list)
+    in_double: bool = False  # whether a tensor that it takes or gives holds float64
 
 
 request: ContextVar[Request] = ContextVar("request")
@@ -94,6 +95,11 @@ request: ContextVar[Request] = ContextVar("request")
 def result_dtype(position: int = 0) -> DataType:
     """The element type that torch gives the result at `position`."""
     return request.get().dtypes[position] or DataType.UNDEFINED
+
+
+def working_dtype() -> DataType:
+    """The float type to compute in. Many runtimes lack float64, so only a call in it gets it."""
+    return DataType.DOUBLE if request.get().in_double else DataType.FLOAT
 
 
 def require_at_least(size: Dim, least: Dim, reason: str) -> None:

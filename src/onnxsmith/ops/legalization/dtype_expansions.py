@@ -20,7 +20,7 @@ _FLOAT32_EXACT = 2**24
 _RUN_IN_FLOAT = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 
 
-def _again(call: Call, *inputs: Any) -> Any:
+def again(call: Call, *inputs: Any) -> Any:
     operator = getattr(Opset("", call.version), call.name)
     return operator(*inputs, _outputs=call.outputs, **call.attributes)
 
@@ -29,6 +29,11 @@ def _logical(call: Call) -> Value | None:
     if call.dtype() != DataType.BOOL:
         return None
     return getattr(op, call.name.removeprefix("Bitwise"))(*call.inputs)
+
+
+def _boolean_where(call: Call) -> Value | None:
+    condition, first, second = call.inputs
+    return (condition & first) | (~condition & second) if call.dtype(1) == DataType.BOOL else None
 
 
 def _already_whole(call: Call) -> Value | None:
@@ -56,7 +61,7 @@ def _max_pool(call: Call) -> Sequence[Value] | None:
     x = call.inputs[0]
     distinct, _, ranks = op.Unique(x, _outputs=3)
     ranks = op.Reshape(op.Cast(ranks, to=DataType.DOUBLE), op.Shape(x), allowzero=1)
-    pooled, *indices = _again(call, ranks) if call.outputs > 1 else [_again(call, ranks)]
+    pooled, *indices = again(call, ranks) if call.outputs > 1 else [again(call, ranks)]
     return [op.Gather(distinct, op.Cast(pooled, to=DataType.INT64)), *indices]
 
 
@@ -80,7 +85,7 @@ def _in_double(formula: Callable[[Value], Value]) -> Step:
 
 def _one_hot(call: Call) -> Value:
     indices, depth = (op.Cast(x, to=DataType.INT64) for x in call.inputs[:2])
-    return op.Gather(call.inputs[2], _again(call, indices, depth, np.arange(2, dtype=np.int64)))
+    return op.Gather(call.inputs[2], again(call, indices, depth, np.arange(2, dtype=np.int64)))
 
 
 def _moved(call: Call) -> Value | None:
@@ -92,7 +97,7 @@ def _moved(call: Call) -> Value | None:
     x, *rest = call.inputs
     positions = op.Cast(op.Range(0, op.Size(x), 1), to=DataType.INT32)
     positions = op.Reshape(positions, op.Shape(x), allowzero=1)
-    return op.Gather(op.Reshape(x, [-1]), _again(call, positions, *rest))
+    return op.Gather(op.Reshape(x, [-1]), again(call, positions, *rest))
 
 
 def _integer_conv(call: Call) -> Value | None:
@@ -105,7 +110,7 @@ def _integer_conv(call: Call) -> Value | None:
     bits = int(math.log2(_FLOAT32_EXACT / max(terms, 1)) // 2) if isinstance(terms, int) else 1
     bits = min(max(bits, 1), dtype.bitwidth)
     shifts = range(0, dtype.bitwidth, bits)
-    y = _again(call, _digits(x, 0, rank, shifts), _digits(weights, axis, rank, shifts))
+    y = again(call, _digits(x, 0, rank, shifts), _digits(weights, axis, rank, shifts))
     count, sizes = len(shifts), op.Shape(y)
     pairs = [op.Shape(x, end=1), [count], op.Slice(sizes, [1], [2]) / count, [count]]
     y = op.Reshape(y, op.Concat(*pairs, op.Slice(sizes, [2], [rank]), axis=0), allowzero=1)
@@ -137,6 +142,7 @@ DETOURS: dict[str, Step] = {
     "MaxPool": _max_pool,
     "NonZero": _non_zero,
     "Relu": _relu,
+    "Where": _boolean_where,
     "OneHot": _one_hot,
     "Softplus": _in_double(lambda x: op.Relu(x) + op.Log1p(op.Exp(-op.Abs(x)))),
     "Tan": _in_double(lambda x: op.Sin(x) / op.Cos(x)),

@@ -13,6 +13,7 @@ from onnxsmith.ops.adapters.respell import expand
 from onnxsmith.ops.builder import GraphBuilder
 from onnxsmith.ops.conversion import replace_node
 from onnxsmith.ops.inference.rules import MAX_ELEMENTS, constant_of
+from onnxsmith.ops.legalization.accuracy import keep_accuracy
 from onnxsmith.ops.legalization.dtype_expansions import DETOURS
 from onnxsmith.ops.legalization.kernels import opset_advice
 from onnxsmith.ops.legalization.retyping import TYPE_ATTRIBUTES, Retyping, allows, retyping
@@ -26,8 +27,11 @@ def legalize(model: Model, *, exact: bool = False, must_load: bool = False) -> M
 
     The narrowest type that holds every value is used. Where there is only a narrower one, that is
     used with a warning, unless `exact`. Values must have their element types already.
-    An operator that runs only in an older opset is a warning too, or with `must_load` an error.
+    An operator that runs only in an older opset is a warning too, or with `must_load` an error,
+    as is then a float64 that would be narrowed. Where a kernel's error would show, as a sigmoid's
+    does under a logarithm, an exact form replaces it. Inputs are taken to be finite unless `exact`.
     """
+    keep_accuracy(model.graph, model.opset_imports, () if exact else model.graph.inputs)
     owners: list[Model | ir.Function] = [model, *model.functions.values()]
     for owner in owners:
         if "" in owner.opset_imports:
@@ -66,11 +70,19 @@ class _Legalizer:
             self.give_up(node, known)
             return []
         if not plan.exact:
-            _warn(node, "precision-lowered", f"is computed in {plan.inputs[0]}")
+            self.report_narrowing(node, plan)
         with self.builder(node) as builder:
             results = self.retyped(node, known, builder, plan)
         replace_node(node, builder.graph, results)
         return []
+
+    def report_narrowing(self, node: Node, plan: Retyping) -> None:
+        if self.must_load and DataType.DOUBLE in (x.dtype for x in node.inputs if x is not None):
+            message = f"ONNX Runtime has no float64 kernel for {node.op_type}"
+            fix = "cast its inputs to float32, if that keeps enough digits"
+            location = node.origin and node.origin.location
+            raise BuildError("no-kernel", message, location=location, fix=fix, node=node)
+        _warn(node, "precision-lowered", f"is computed in {plan.inputs[0]}")
 
     def builder(self, node: Node) -> GraphBuilder:
         return GraphBuilder(Graph(), self.opset_imports, origin=node.origin, strict=False)

@@ -9,24 +9,22 @@ from typing import NamedTuple
 from onnxsmith.ir import DataType
 from onnxsmith.ops.adapters.bodies import body_is_outdated, has_body
 from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE, Kernel, kernels, runs_everywhere
+from onnxsmith.ops.legalization.uses import names
 from onnxsmith.ops.schemas import OpSignature
 
 TYPE_ATTRIBUTES = frozenset({"dtype", "output_datatype", "output_dtype"})
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+def _types(text: str) -> tuple[DataType, ...]:
+    return tuple(DataType[name] for name in text.upper().split())
 
 
-def _types(names: str) -> tuple[DataType, ...]:
-    return tuple(DataType[name] for name in names.upper().split())
-
-
-# The types that hold every value of each type, narrowest first.
+# The types that hold every value of each type, best first.
 _WIDER = {
     DataType[name.upper()]: _types(wider)
-    for names, wider in {
-        "bool uint2 uint4": "uint8 int8 int16 int32 int64 float double",
+    for group, wider in {
+        "bool": "int32 int64 float double uint8 int8",  # TensorRT takes no bytes inside a graph
+        "uint2 uint4": "uint8 int8 int16 int32 int64 float double",
         "int2 int4": "int8 int16 int32 int64 float double",
         "int8": "int16 int32 int64 float double",
         "uint8": "int16 uint16 int32 uint32 int64 float double",
@@ -36,21 +34,21 @@ _WIDER = {
         "uint32": "int64 uint64 double",
         "float": "double",
     }.items()
-    for name in names.split()
+    for name in group.split()
 } | {x: _types("float double") for x in DataType if x.is_floating_point() and x.bitwidth < 32}
 _NARROWER = {dtype: _types("double float") for dtype in _types("int32 uint32 int64 uint64 double")}
 _LOSS = 100
 # These give the same bits whether 64-bit integers are signed or not.
-_SIGN_BLIND = _names("""
+_SIGN_BLIND = names("""
     CumProd CumSum Einsum Equal EyeLike Gemm MatMul Neg NonZero OneHot Pad Trilu Where
 """)
 # Here an integer's width is part of the operator's meaning.
-_FIXED_WIDTH = _names("""
+_FIXED_WIDTH = names("""
     BitCast BitShift ConvInteger DequantizeLinear MatMulInteger Pack QLinearConv QLinearMatMul
     QuantizeLinear Unpack
 """)
 # A cast cannot go around these: their types reach into subgraphs or sequences, or are their point.
-_UNTOUCHABLE = _names("""
+_UNTOUCHABLE = names("""
     BitCast Cast CastLike Constant If Loop Optional OptionalGetElement OptionalHasElement Scan
     SequenceConstruct SequenceEmpty SequenceInsert SequenceMap SplitToSequence
 """)

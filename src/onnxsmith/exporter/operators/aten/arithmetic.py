@@ -24,9 +24,21 @@ from onnxsmith.exporter.operators.support.numerics import (
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import loop, op
 
+_POSITION_MAKERS = {"Add", "Cast", "Div", "Expand", "Mul", "Reshape", "Slice", "Sub", "Unsqueeze"}
+_POSITION_STEPS = 8  # how far back to look, which keeps the cost linear
+
 
 def _scaled(x: Value, alpha: Any) -> Value:
     return x if is_number(alpha, 1) else like(mul(x, alpha), x)
+
+
+def _is_position(x: Value) -> bool:
+    """Whether floats come from a count or a table, so that a rounded factor would shift them."""
+    for _ in range(_POSITION_STEPS):
+        if (node := x.producer()) is None or node.op_type not in _POSITION_MAKERS:
+            break
+        x = next(source for source in node.inputs if source is not None)
+    return not is_float(x) or x.const_value is not None
 
 
 def _with_factor(x: Value, factor: Any) -> tuple[Value, Value]:
@@ -34,6 +46,7 @@ def _with_factor(x: Value, factor: Any) -> tuple[Value, Value]:
     if x.dtype in HALVES:
         if isinstance(factor, int | float):
             fits = float(finfo(x).tiny) <= abs(factor) <= float(finfo(x).max)
+            fits = fits and not _is_position(x)
         else:
             fits = isinstance(factor, Value) and (factor.dtype == x.dtype or factor.shape != ())
         x = x if fits else widen(x)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.creation import filled, linspace
+from onnxsmith.exporter.operators.aten.creation import filled, spaced
 from onnxsmith.exporter.operators.aten.scattering import scatter_add
 from onnxsmith.exporter.operators.aten.searching import searchsorted
 from onnxsmith.exporter.operators.aten.slicing import unbind
@@ -97,7 +97,7 @@ def histogramdd(
         edges = bins[axis] if isinstance(bins, list) else bins
         if not isinstance(edges, Value):
             ends = _range(column, ranges and ranges[2 * axis : 2 * axis + 2], 0.5)
-            edges = cast(linspace(*ends, edges + 1), x.dtype)
+            edges = spaced(*ends, edges + 1, x.dtype)
         found = searchsorted(edges, column, right=True) - 1
         points.append((column, found, op.Gather(edges, 0), op.Gather(edges, -1)))
         all_edges.append(edges)

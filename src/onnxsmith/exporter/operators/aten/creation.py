@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxsmith import ir
-from onnxsmith.exporter.operators.registry import aten, lowers, request, result_dtype
+from onnxsmith.exporter.operators.registry import aten, lowers, request, result_dtype, working_dtype
 from onnxsmith.exporter.operators.support.axes import positions, sized
 from onnxsmith.exporter.operators.support.common import cast, dtype_of, full, shape
+from onnxsmith.exporter.operators.support.numerics import precise
+from onnxsmith.exporter.tensors import TORCH_TYPES, to_numpy
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
 DOUBLE = DataType.DOUBLE
+_FINEST_STEP = 1 << 10  # sums of whole multiples of its inverse do not round
+_LONGEST_TABLE = 1 << 16  # up to this length, a fixed sequence is stored as torch computes it
 
 
 def element(number: Any, dtype: DataType) -> Value:
@@ -50,6 +56,28 @@ lowers(aten.full_like, aten.fill)(lambda x, number, dtype=None: filled(shape(x),
 lowers(aten.scalar_tensor)(lambda number, dtype: filled((), number))
 
 
+def _table(length: Any, *numbers: Any) -> Value | None:
+    """The call's result as a constant, if it is short and its arguments are plain `numbers`."""
+    if not all(isinstance(n, int | float) for n in (length, *numbers)) or length > _LONGEST_TABLE:
+        return None
+    operator, dtype = request.get().operator.overloadpacket, TORCH_TYPES[result_dtype()]
+    return ir.constant(to_numpy(operator(*numbers, dtype=dtype, device=torch.device("cpu"))))
+
+
+def _tabled(length_at: int) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Store the result where `_table` can. The argument at `length_at` is its length."""
+
+    def decorate(function: Callable[..., Value]) -> Callable[..., Value]:
+        @functools.wraps(function)
+        def lowering(*given: Any, dtype: DataType | None) -> Value:
+            table = _table(given[length_at], *given)
+            return function(*given) if table is None else table
+
+        return lowering
+
+    return decorate
+
+
 @lowers(aten.arange)
 def arange(*given: Any, dtype: DataType | None) -> Value:
     start, end, step = {1: (0, *given, 1), 2: (*given, 1), 3: given}[len(given)]
@@ -58,12 +86,27 @@ def arange(*given: Any, dtype: DataType | None) -> Value:
     whole = [int(n) if isinstance(n, float) and n.is_integer() else n for n in (start, end, step)]
     if all(isinstance(number, Dim) for number in whole):
         return _whole_range(*whole)
-    if all(isinstance(number, int | float) for number in whole):
-        count: Any = math.ceil((end - start) / step)
-    else:
+    count = _exact_count(*whole)
+    if (table := _table(count, *given)) is not None:
+        return table
+    # Torch counts in float64, and so must the graph where no integer form is exact.
+    real = DOUBLE if count is None or result_dtype().is_integer() else working_dtype()
+    if count is None:
         span = (cast(end, DOUBLE) - cast(start, DOUBLE)) / cast(step, DOUBLE)
         count = cast(op.Ceil(span), DataType.INT64)
-    return cast(op.Range(0, count, 1), DOUBLE) * cast(step, DOUBLE) + cast(start, DOUBLE)
+    return cast(op.Range(0, count, 1), real) * cast(step, real) + cast(start, real)
+
+
+def _exact_count(*numbers: Any) -> Any:
+    """How many steps lead from a start to an end, unless that depends on rounding at run time."""
+    start, end, step = numbers
+    if all(isinstance(n, int | float) for n in numbers):
+        return math.ceil((end - start) / step)
+    scaled = [n * _FINEST_STEP if isinstance(n, Dim | float) else None for n in numbers]
+    start, end, step = (int(n) if isinstance(n, float) and n.is_integer() else n for n in scaled)
+    if isinstance(start, Dim) and isinstance(end, Dim) and isinstance(step, int):
+        return dims.ceildiv(end - start, step)
+    return None
 
 
 def _truncated(number: Any) -> Any:
@@ -79,21 +122,33 @@ def _whole_range(start: Dim, end: Dim, step: Dim) -> Value:
     return sized(numbers, [dims.ceildiv(end - start, step)])  # torch refuses a backward range
 
 
-@lowers(aten.linspace)
-def linspace(start: Any, end: Any, steps: Dim, *, dtype: DataType | None = None) -> Value:
+def spaced(start: Any, end: Any, steps: Dim, dtype: DataType | None) -> Value:
     """Each half is counted from its own end, so that both ends are exact."""
-    if result_dtype().is_integer():
-        start, end = element(start, result_dtype()), element(end, result_dtype())
-    start, end, index = cast(start, DOUBLE), cast(end, DOUBLE), cast(positions(steps), DOUBLE)
-    last = cast(dims.maximum(steps - 1, 1), DOUBLE)
-    step = (end - start) / last
-    in_first_half = index < cast(dims.maximum(steps // 2, 1), DOUBLE)
-    return op.Where(in_first_half, start + step * index, end - step * (last - index))
+    start, end, index = cast(start, dtype), cast(end, dtype), positions(steps)
+    step = (end - start) / cast(dims.maximum(steps - 1, 1), dtype)
+    rising, falling = (
+        start + step * cast(index, dtype),
+        end - step * cast(op.Sub(steps - 1, index), dtype),
+    )
+    return op.Where(index < dims.maximum(steps // 2, 1), rising, falling)
+
+
+@lowers(aten.linspace)
+@_tabled(2)
+def linspace(start: Any, end: Any, steps: Dim) -> Value:
+    if not (dtype := result_dtype()).is_integer():
+        return spaced(start, end, steps, dtype)
+    return spaced(element(start, dtype), element(end, dtype), steps, DOUBLE)  # as torch truncates
 
 
 @lowers(aten.logspace)
-def logspace(start: Any, end: Any, steps: Dim, base: float, *, dtype: DataType | None) -> Value:
-    return op.Pow(cast(base, DOUBLE), linspace(start, end, steps))
+@_tabled(2)
+def logspace(start: Any, end: Any, steps: Dim, base: float) -> Value:
+    if (dtype := result_dtype()).is_integer():
+        exponents = spaced(element(start, dtype), element(end, dtype), steps, DOUBLE)
+    else:
+        exponents = spaced(start, end, steps, working_dtype())
+    return op.Pow(cast(base, exponents.dtype), exponents)
 
 
 @lowers(aten.eye)
@@ -110,11 +165,11 @@ def triangle_indices(rows: Dim, columns: Dim, offset: int, *, dtype: DataType | 
 
 def _window(length: Dim, periodic: bool, curve: Any) -> Value:
     """`curve` over points from 0 to 1. A window of one point is 1."""
-    period = cast(dims.maximum(length - (not periodic), 1), DOUBLE)
+    period = precise(dims.maximum(length - (not periodic), 1))
     return op.Where(
         op.Equal(cast(length, DataType.INT64), 1),
         1.0,
-        curve(cast(positions(length), DOUBLE) / period),
+        curve(precise(positions(length)) / period),
     )
 
 
@@ -127,22 +182,26 @@ def _cosine_window(length: Dim, periodic: bool, *weights: float) -> Value:
 
 
 @lowers(aten.hamming_window)
+@_tabled(0)
 def hamming_window(
-    length: Dim, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, *, dtype: Any
+    length: Dim, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46
 ) -> Value:
     return _cosine_window(length, periodic, alpha, -beta)
 
 
 @lowers(aten.hann_window)
-def hann_window(length: Dim, periodic: bool = True, *, dtype: DataType | None) -> Value:
+@_tabled(0)
+def hann_window(length: Dim, periodic: bool = True) -> Value:
     return _cosine_window(length, periodic, 0.5, -0.5)
 
 
 @lowers(aten.blackman_window)
-def blackman_window(length: Dim, periodic: bool = True, *, dtype: DataType | None) -> Value:
+@_tabled(0)
+def blackman_window(length: Dim, periodic: bool = True) -> Value:
     return _cosine_window(length, periodic, 0.42, -0.5, 0.08)
 
 
 @lowers(aten.bartlett_window)
-def bartlett_window(length: Dim, periodic: bool = True, *, dtype: DataType | None) -> Value:
+@_tabled(0)
+def bartlett_window(length: Dim, periodic: bool = True) -> Value:
     return _window(length, periodic, lambda x: 1.0 - op.Abs(x * 2.0 - 1.0))

@@ -8,7 +8,14 @@ from typing import Any
 from onnxsmith.exporter.operators.aten.floats import logaddexp
 from onnxsmith.exporter.operators.registry import aten, lowers
 from onnxsmith.exporter.operators.support.common import axis_of, cast, expand, rank, reshape, shape
-from onnxsmith.exporter.operators.support.numerics import is_bool, is_float, widened
+from onnxsmith.exporter.operators.support.numerics import (
+    is_bool,
+    is_finite,
+    is_float,
+    where,
+    widen,
+    widened,
+)
 from onnxsmith.ir import DataType, Value, dims
 from onnxsmith.ops import loop, op
 
@@ -19,9 +26,20 @@ _SHORT_SUM = 1024
 def cumsum(x: Value, dim: int, *, dtype: Any = None) -> Value:
     if rank(x) == 0:
         return x
-    if is_float(x) and not dims.less_equal(shape(x)[dim], _SHORT_SUM):
-        x = cast(x, DataType.DOUBLE)  # as torch does: in float32 a long sum drifts
-    return op.CumSum(x, axis_of(x, dim))
+    axis = axis_of(x, dim)
+    is_short = dims.less_equal(shape(x)[axis], _SHORT_SUM)
+    if is_short or not is_float(x) or x.dtype == DataType.DOUBLE:
+        return op.CumSum(x, axis)
+    return _compensated_sums(widen(x), axis, rounds=2)
+
+
+def _compensated_sums(x: Value, axis: int, rounds: int) -> Value:
+    """A long sum drifts, so what each step loses to rounding is summed too, and given back."""
+    sums = op.CumSum(x, axis)
+    if not rounds:
+        return sums
+    lost = x - (sums - op.CumSum(x, axis, exclusive=1))
+    return sums + _compensated_sums(where(is_finite(sums), lost, 0), axis, rounds - 1)
 
 
 @lowers(aten.cumprod, promote="result")

@@ -15,12 +15,13 @@ from onnxsmith.exporter.operators.support.numerics import (
     is_float,
     like,
     log1p_exp,
+    precise,
     where,
     widen,
     widened,
     with_sign,
 )
-from onnxsmith.ir import DataType, Value
+from onnxsmith.ir import Value
 from onnxsmith.ops import op
 
 
@@ -81,7 +82,7 @@ def _times_power_of_two(x: Value, exponent: Value) -> Value:
 @lowers(aten.ldexp)
 def ldexp(x: Value, exponent: Value) -> Value:
     if is_float(x) and not is_float(exponent):
-        return _times_power_of_two(cast(x, DataType.DOUBLE), cast(exponent, DataType.DOUBLE))
+        return _times_power_of_two(precise(x), precise(exponent))
     x = cast(x, result_dtype())
     return x * op.Pow(like(2, x), like(exponent, x))
 
@@ -99,7 +100,7 @@ def frexp(x: Value) -> tuple[Value, Value]:
 @lowers(aten.nextafter, promote="result")
 def nextafter(x: Value, toward: Value) -> Value:
     limits = finfo(x)
-    x, toward = cast(x, DataType.DOUBLE), cast(toward, DataType.DOUBLE)
+    x, toward = precise(x), precise(toward)
     largest, size = float(limits.max), op.Abs(x)
     mantissa, exponent = frexp(size)
     shrinks = op.Sign(x) * (toward - x) < 0

@@ -14,6 +14,7 @@ from onnxsmith.exporter.operators.support.axes import (
     moved,
     positions,
     replaced,
+    size_from,
     sized,
     unsqueezed,
     window,
@@ -27,12 +28,12 @@ from onnxsmith.exporter.operators.support.common import (
     shape,
 )
 from onnxsmith.exporter.operators.support.complex_value import PART_TYPES, Complex
-from onnxsmith.exporter.operators.support.numerics import like, where
+from onnxsmith.exporter.operators.support.numerics import like, precise, where
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
 
 # ONNX Runtime's DFT is slow at a length that is no power of two, and in float32 loses three
-# digits at a length of 1000. Up to this length a matrix product is faster; past it, use float64.
+# digits at a length of 1000. Up to this length a matrix product is faster; past it, a chirp.
 _LONGEST_PRODUCT = 512
 Lengths = dict[int, Dim]  # the length of the transform along each axis
 
@@ -40,13 +41,54 @@ Lengths = dict[int, Dim]  # the length of the transform along each axis
 def _by_product(x: Value, axis: int, length: Dim, inverse: bool, bins: Dim) -> Value:
     x = moved(x, [axis], [-2])
     *batch, count, parts = shape(x)
-    turns = cast(positions(count, 3) * positions(bins, 1) % length, DataType.DOUBLE)
+    turns = precise(positions(count, 3) * positions(bins, 1) % length)
     angles = turns * (2 * math.pi if inverse else -2 * math.pi) / like(length, turns)
     # From each part to each part: cos and sin, then -sin and cos, as shifts of the sine.
-    shifts = cast([1, 0, 2, 1][: 2 * dims.static(parts)], DataType.DOUBLE) * (math.pi / 2)
+    shifts = precise([1, 0, 2, 1][: 2 * dims.static(parts)]) * (math.pi / 2)
     basis = like(op.Sin(angles + reshape(shifts, [parts, 1, 2])), x)
     y = reshape(x, [*batch, count * parts]) @ reshape(basis, [count * parts, bins * 2])
     return moved(reshape(y, [*batch, bins, 2]), [-2], [axis])
+
+
+def _padded(x: Value, axis: int, length: Dim) -> Value:
+    return pad_constant(x, [*[0, 0] * (rank(x) - 1 - axis), 0, length - shape(x)[axis]], 0)
+
+
+def _power_of_two_from(least: Dim) -> Dim:
+    if isinstance(least, int):
+        return 1 << (least - 1).bit_length()
+    powers = cast([1 << place for place in range(31)], DataType.INT64)
+    return size_from(op.ReduceMin(where(powers < least, 1 << 31, powers), keepdims=0))
+
+
+def _times(x: Value, factor: Value) -> Value:
+    """The product of a packed signal and a packed complex one."""
+    if shape(x)[-1] == 1:
+        return x * factor
+    real, imaginary = op.Split(x, [1, 1], axis=-1, _outputs=2)
+    return real * factor + imaginary * (op.Gather(factor, [1, 0], axis=-1) * [-1.0, 1.0])
+
+
+def _by_chirp(x: Value, axis: int, length: Dim, inverse: bool, bins: Dim) -> Value:
+    """Bluestein's way: as 2jk = j² + k² - (k - j)², the transform is a convolution with a chirp."""
+    x = moved(x, [axis], [-2])
+    count, last = shape(x)[-2], rank(x) - 2
+    size = _power_of_two_from(count + bins)
+
+    def chirp(places: Value, is_rising: bool) -> Value:
+        """Whole turns are taken off in integers, which keeps the angles exact."""
+        angles = precise(places * places % (2 * length)) / precise(length) * math.pi
+        return op.Concat(op.Cos(angles), op.Sin(angles if is_rising else -angles), axis=-1)
+
+    def transformed(signal: Value, backward: bool = False) -> Value:
+        return sized(op.DFT(signal, None, -2, inverse=int(backward)), shape(signal))
+
+    places = positions(size, 1)
+    response = chirp(op.Where(places < bins, places, size - places), not inverse)
+    signal = _padded(_times(x, chirp(positions(count, 1), inverse)), last, size)
+    spectrum = _times(transformed(signal), op.Squeeze(transformed(unsqueezed(response, [0])), [0]))
+    result = window(transformed(spectrum, backward=True), last, 0, bins)
+    return moved(_times(result, chirp(positions(bins, 1), inverse)), [-2], [axis])
 
 
 def _along(x: Value, axis: int, length: Dim, inverse: bool, bins: Dim) -> Value:
@@ -57,11 +99,11 @@ def _along(x: Value, axis: int, length: Dim, inverse: bool, bins: Dim) -> Value:
     is_short = isinstance(length, int) and length <= _LONGEST_PRODUCT and not is_power
     if is_short or current_builder().opset_version < 17:
         return _by_product(x, axis, length, inverse, bins)
+    if not is_power and x.dtype != DataType.DOUBLE:
+        return like(_by_chirp(precise(x), axis, length, inverse, bins), x)
     sizes = replaced(shape(x), axis, length)
-    padded = pad_constant(x, [*[0, 0] * (rank(x) - 1 - axis), 0, length - shape(x)[axis]], 0)
-    wide = padded if is_power else cast(padded, DataType.DOUBLE)
     is_half = bins != length and sizes[-1] == 1 and not inverse
-    y = op.DFT(wide, None, axis, inverse=int(inverse), onesided=int(is_half))
+    y = op.DFT(_padded(x, axis, length), None, axis, inverse=int(inverse), onesided=int(is_half))
     y = window(
         sized(y, replaced((*sizes[:-1], 2), axis, bins if is_half else length)), axis, 0, bins
     )
@@ -183,7 +225,7 @@ lowers(aten.fft_ifftshift)(lambda x, dim: _shifted(x, dim, -1))
 
 
 def _frequencies(cycles: Value, length: Dim, spacing: Any) -> Value:
-    cycles = cast(cycles, DataType.DOUBLE)
+    cycles = precise(cycles)
     return cycles / (like(length, cycles) * like(spacing, cycles))
 
 

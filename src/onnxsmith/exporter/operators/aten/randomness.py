@@ -9,18 +9,26 @@ from typing import Any
 import ml_dtypes
 
 from onnxsmith.exporter.operators.aten.creation import filled
+from onnxsmith.exporter.operators.aten.cumulative import cumsum
 from onnxsmith.exporter.operators.aten.searching import searchsorted
 from onnxsmith.exporter.operators.aten.views import broadcast_shape
-from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, result_dtype
+from onnxsmith.exporter.operators.registry import (
+    Unsupported,
+    aten,
+    lowers,
+    result_dtype,
+    working_dtype,
+)
 from onnxsmith.exporter.operators.support.common import cast, shape
+from onnxsmith.exporter.operators.support.numerics import precise
 from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
 
-DOUBLE = DataType.DOUBLE
+_DIGIT = 1 << 20  # each float that is drawn gives one digit of this base
 
 
-def _drawn(distribution: str, sizes: Sequence[Dim], dtype: DataType | None = None) -> Value:
-    dtype = dtype or (DOUBLE if result_dtype() == DOUBLE else DataType.FLOAT)
+def _drawn(distribution: str, sizes: Sequence[Dim]) -> Value:
+    dtype = working_dtype()
     if sizes and all(isinstance(size, int) for size in sizes):
         return getattr(op, distribution)(shape=list(sizes), dtype=dtype)
     return getattr(op, f"{distribution}Like")(filled(sizes, 0, dtype))
@@ -50,7 +58,7 @@ def _scaled(drawn: Value, scale: Any, offset: Any) -> Value:
 
 @lowers(aten.uniform)
 def uniform(x: Value, low: Any, high: Any) -> Value:
-    return _scaled(rand(shape(x)), cast(high, DOUBLE) - cast(low, DOUBLE), low)
+    return _scaled(rand(shape(x)), precise(high) - precise(low), low)
 
 
 @lowers(aten.normal)
@@ -66,17 +74,17 @@ lowers(aten.log_normal)(lambda x, mean, std: op.Exp(normal(mean, std, shape(x)))
 
 @lowers(aten.cauchy)
 def cauchy(x: Value, median: Any, sigma: Any) -> Value:
-    angle = (_drawn("RandomUniform", shape(x), DOUBLE) - 0.5) * math.pi
+    angle = (_drawn("RandomUniform", shape(x)) - 0.5) * math.pi
     return _scaled(op.Sin(angle) / op.Cos(angle), sigma, median)
 
 
 def _waits(sizes: Sequence[Dim]) -> Value:
-    """Exponentially distributed doubles."""
-    return -op.Log(1.0 - _drawn("RandomUniform", sizes, DOUBLE))
+    """Exponentially distributed numbers, none of them 0."""
+    return 2.0**-33 - op.Log1p(-_drawn("RandomUniform", sizes))
 
 
-lowers(aten.exponential)(lambda x, rate: _waits(shape(x)) / cast(rate, DOUBLE))
-lowers(aten.geometric)(lambda x, p: op.Floor(_waits(shape(x)) / -op.Log(1.0 - cast(p, DOUBLE))) + 1)
+lowers(aten.exponential)(lambda x, rate: _waits(shape(x)) / precise(rate))
+lowers(aten.geometric)(lambda x, p: op.Floor(_waits(shape(x)) / -op.Log1p(-precise(p))) + 1)
 
 
 @lowers(aten.bernoulli)
@@ -85,10 +93,17 @@ def bernoulli(x: Value, p: Any = None) -> Value:
     return drawn < cast(x if p is None else p, drawn.dtype)
 
 
+def _large_integers(sizes: Sequence[Dim]) -> Value:
+    """Uniform below 2**60, which takes more bits than one float32 has."""
+    digits = cast(_drawn("RandomUniform", [*sizes, 3]) * float(_DIGIT), DataType.INT64)
+    first, second, third = (op.Gather(digits, place, axis=-1) for place in range(3))
+    return (first * _DIGIT + second) * _DIGIT + third
+
+
 def _integers(sizes: Sequence[Dim], *bounds: Any) -> Value:
     low, high = (cast(bound, DataType.INT64) for bound in (0, *bounds)[-2:])
-    steps = _drawn("RandomUniform", sizes, DOUBLE) * (cast(high, DOUBLE) - cast(low, DOUBLE))
-    return cast(steps, DataType.INT64) + low
+    span = high - low
+    return _large_integers(sizes) * op.Max(span / _DIGIT**3, 1) % span + low
 
 
 lowers(aten.randint)(lambda *given, dtype: _integers(given[-1], *given[:-1]))
@@ -104,15 +119,15 @@ def random(x: Value, *bounds: int | None) -> Value:
 
 @lowers(aten.randperm)
 def randperm(count: Dim, *, dtype: DataType | None) -> Value:
-    return op.TopK(_drawn("RandomUniform", [count], DOUBLE), [count])[1]
+    return op.TopK(_large_integers([count]), [count])[1]
 
 
 @lowers(aten.multinomial)
 def multinomial(weights: Value, count: Dim, replacement: bool) -> Value:
     """Each class waits a random time, shorter for a larger weight, and the first ones win."""
-    weights = cast(weights, DOUBLE)
+    weights = precise(weights)
     if not replacement:
         return op.TopK(weights / _waits(shape(weights)), [count])[1]
-    totals = op.CumSum(weights, -1)
-    drawn = _drawn("RandomUniform", [*shape(weights)[:-1], count], DOUBLE)
+    totals = cumsum(weights, -1)
+    drawn = _drawn("RandomUniform", [*shape(weights)[:-1], count])
     return searchsorted(totals, drawn * op.Gather(totals, [-1], axis=-1), right=True)

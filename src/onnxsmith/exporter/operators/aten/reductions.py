@@ -7,7 +7,6 @@ from typing import Any
 from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers
 from onnxsmith.exporter.operators.support.axis_reductions import (
     Axes,
-    accumulator,
     average,
     axes_of,
     count_of,
@@ -15,6 +14,7 @@ from onnxsmith.exporter.operators.support.axis_reductions import (
     every,
     extreme,
     gathered,
+    is_long_sum,
     log_sum_exp,
     product,
     reduce,
@@ -113,11 +113,11 @@ def aminmax(x: Value, dim: Axes = None, keepdim: bool = False) -> tuple[Value, V
 
 def _position(operator: Any, x: Value, dim: int | None, keepdim: bool) -> Value:
     """Where the first extreme element is. As in torch, a NaN beats every number."""
-    flat, axis = gathered(cast(x, DataType.UINT8) if is_bool(x) else x, dim)
+    flat, axis = gathered(cast(x, DataType.INT32) if is_bool(x) else x, dim)
     position = operator(flat, axis=axis, keepdims=0)
     if is_float(x):
-        nans = cast(op.IsNaN(flat), DataType.UINT8)
-        has_nan = truth(op.ReduceMax(nans, [axis], keepdims=0))
+        nans = cast(op.IsNaN(flat), DataType.INT32)
+        has_nan = op.ReduceMax(nans, [axis], keepdims=0) > 0
         position = op.Where(has_nan, op.ArgMax(nans, axis=axis, keepdims=0), position)
     return restored(position, x, dim, keepdim)
 
@@ -181,8 +181,10 @@ def vector_norm(
     order = 2 if order is None else order
     if not isinstance(order, int | float):
         raise Unsupported("the order of the norm is not a constant")
+    if order == 2 and is_long_sum(x, dim):
+        return op.Sqrt(total(x * x, dim, keepdim))
     if order == 2 and shape(x):
-        return like(reduce(op.ReduceL2, accumulator(x, dim), dim, keepdim), x)
+        return reduce(op.ReduceL2, x, dim, keepdim)
     if order == 0:
         return total(like(truth(x), x), dim, keepdim)
     size = op.Abs(x)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.support.common import cast, dtype_of
+from onnxsmith.exporter.operators.support.common import dtype_of
 from onnxsmith.exporter.operators.support.numerics import (
+    finfo,
     is_bool,
     is_float,
     like,
@@ -17,7 +18,7 @@ from onnxsmith.exporter.operators.support.numerics import (
     widen,
     widened,
 )
-from onnxsmith.ir import DataType, Value
+from onnxsmith.ir import Value
 from onnxsmith.ops import op
 
 Unary = Callable[[Value], Value]
@@ -32,6 +33,7 @@ def _rounding(function: Unary, *operators: Any) -> None:
 
 
 _unary(op.Exp, aten.exp)
+_unary(op.Log, aten.log)
 _unary(op.Expm1, aten.expm1, aten.special_expm1)
 _unary(op.Log1p, aten.log1p, aten.special_log1p)
 _unary(op.Sqrt, aten.sqrt)
@@ -49,14 +51,6 @@ _rounding(op.Round, aten.round.default)
 _rounding(trunc, aten.trunc, aten.fix)
 lowers(aten.frac)(lambda x: x - trunc(x))
 lowers(aten.abs, aten.absolute)(op.Abs)
-
-
-@lowers(aten.log, promote="result")
-def log(x: Value) -> Value:
-    node = x.producer()
-    if node and node.op_type == "Sigmoid":  # ONNX Runtime's is too coarse near 0 for a logarithm
-        x = op.Reciprocal(op.Exp(op.Neg(widen(node.inputs[0]))) + 1)
-    return op.Log(x)
 
 
 @lowers(aten.neg, aten.negative)
@@ -88,11 +82,9 @@ def round_to(x: Value, *, decimals: int) -> Value:
 def _logarithm(base: int) -> Unary:
     def logarithm(x: Value) -> Value:
         """Exact at the powers of the base, so that floor and ceil of it are right."""
-        if x.dtype != DataType.DOUBLE:
-            return op.Log(cast(x, DataType.DOUBLE)) / math.log(base)
-        result = op.Log(x) / math.log(base)
-        whole = op.Round(result)
-        return op.Where(op.Equal(op.Pow(like(base, x), whole), x), whole, result)
+        reach = int(-math.log(float(finfo(x := widen(x)).tiny), base))
+        whole = op.Clip(op.Round(op.Log(x) / math.log(base)), -reach, reach)
+        return whole + op.Log(x / op.Pow(like(base, x), whole)) / math.log(base)
 
     return logarithm
 

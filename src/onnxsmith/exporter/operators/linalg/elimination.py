@@ -21,13 +21,17 @@ from onnxsmith.exporter.operators.linalg.matrices import (
     main_diagonal,
     nonzero_or_one,
     numbering,
-    precise,
     row,
     rows_at,
     short_side,
     sweep,
 )
-from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, require_at_least
+from onnxsmith.exporter.operators.registry import (
+    Unsupported,
+    aten,
+    lowers,
+    require_at_least,
+)
 from onnxsmith.exporter.operators.support.axes import joined, moved, positions, window
 from onnxsmith.exporter.operators.support.axis_reductions import product, total
 from onnxsmith.exporter.operators.support.common import (
@@ -40,7 +44,7 @@ from onnxsmith.exporter.operators.support.common import (
     shape,
 )
 from onnxsmith.exporter.operators.support.complex_value import Complex
-from onnxsmith.exporter.operators.support.numerics import NAN, where
+from onnxsmith.exporter.operators.support.numerics import NAN, precise, where
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 from onnxsmith.ops.inference.facts import unify

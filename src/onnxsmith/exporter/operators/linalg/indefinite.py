@@ -17,14 +17,13 @@ from onnxsmith.exporter.operators.linalg.matrices import (
     mirrored,
     nonzero_or_one,
     numbering,
-    precise,
     row,
     rows_at,
     sweep,
 )
-from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.registry import aten, lowers, working_dtype
 from onnxsmith.exporter.operators.support.common import cast, full, rank, shape
-from onnxsmith.exporter.operators.support.numerics import where
+from onnxsmith.exporter.operators.support.numerics import precise, where
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 
@@ -76,7 +75,7 @@ def ldl_factor(a: Value, *, hermitian: bool, check_errors: bool = False) -> list
         size,
         step,
         mirrored(precise(a)),
-        full(shape(a), 0, DataType.DOUBLE),
+        full(shape(a), 0, working_dtype()),
         full([*batch_of(a), 1, size], 0, DataType.INT64),
         full([*batch_of(a), 1, 1], False, DataType.BOOL),
     )

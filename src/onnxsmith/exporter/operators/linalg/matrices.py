@@ -9,15 +9,10 @@ from onnxsmith.exporter.operators.aten.slicing import diagonal
 from onnxsmith.exporter.operators.aten.views import transpose_matrices
 from onnxsmith.exporter.operators.support.axes import positions, unsqueezed
 from onnxsmith.exporter.operators.support.axis_reductions import reduce, total
-from onnxsmith.exporter.operators.support.common import cast, expand, numel, rank, shape
-from onnxsmith.exporter.operators.support.numerics import like, where
-from onnxsmith.ir import DataType, Dim, Value, dims
+from onnxsmith.exporter.operators.support.common import expand, numel, rank, shape
+from onnxsmith.exporter.operators.support.numerics import like, precise, where
+from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import loop, op
-
-
-def precise(x: Any) -> Value:
-    """Factorizations run in float64, so that their rounding adds nothing to torch's own."""
-    return cast(x, DataType.DOUBLE)
 
 
 def batch_of(a: Value) -> tuple[Dim, ...]:

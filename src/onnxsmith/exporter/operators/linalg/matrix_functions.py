@@ -13,15 +13,26 @@ from onnxsmith.exporter.operators.linalg.matrices import (
     as_column,
     identity_like,
     largest,
-    precise,
     sweep,
 )
 from onnxsmith.exporter.operators.linalg.spectra import singular_values
-from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, require_at_least
+from onnxsmith.exporter.operators.registry import (
+    Unsupported,
+    aten,
+    lowers,
+    require_at_least,
+)
 from onnxsmith.exporter.operators.support.axes import moved, positions
 from onnxsmith.exporter.operators.support.axis_reductions import extreme, restored, total
 from onnxsmith.exporter.operators.support.common import axis_of, cast, expand, numel, rank, shape
-from onnxsmith.exporter.operators.support.numerics import INF, is_finite, like, where, widened
+from onnxsmith.exporter.operators.support.numerics import (
+    INF,
+    is_finite,
+    like,
+    precise,
+    where,
+    widened,
+)
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import loop, op
 

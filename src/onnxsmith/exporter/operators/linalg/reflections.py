@@ -11,17 +11,16 @@ from onnxsmith.exporter.operators.linalg.matrices import (
     largest,
     nonzero_or_one,
     numbering,
-    precise,
     row,
     short_side,
     sweep,
 )
-from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.registry import aten, lowers, working_dtype
 from onnxsmith.exporter.operators.support.axes import positions, window
 from onnxsmith.exporter.operators.support.axis_reductions import total
 from onnxsmith.exporter.operators.support.common import full, rank, shape
-from onnxsmith.exporter.operators.support.numerics import where, with_sign
-from onnxsmith.ir import DataType, Dim, Value
+from onnxsmith.exporter.operators.support.numerics import precise, where, with_sign
+from onnxsmith.ir import Dim, Value
 from onnxsmith.ops import op
 
 
@@ -49,7 +48,7 @@ def reflectors(a: Value) -> tuple[Value, Value]:
         a = op.Where(op.Equal(columns, k) & (rows >= k), op.Where(rows > k, stored, corner), a)
         return [a, op.Where(op.Equal(steps, k), op.Squeeze(tau, [rank(a) - 1]), taus)]
 
-    taus = full([*batch_of(a), short_side(a)], 0, DataType.DOUBLE)
+    taus = full([*batch_of(a), short_side(a)], 0, working_dtype())
     packed, taus = sweep(short_side(a), step, precise(a), taus)
     return packed, taus
 

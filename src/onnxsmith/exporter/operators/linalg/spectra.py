@@ -17,7 +17,6 @@ from onnxsmith.exporter.operators.linalg.matrices import (
     main_diagonal,
     mirrored,
     nonzero_or_one,
-    precise,
     row,
     rows_at,
     short_side,
@@ -25,11 +24,11 @@ from onnxsmith.exporter.operators.linalg.matrices import (
     times,
 )
 from onnxsmith.exporter.operators.linalg.reflections import q_columns, reflectors
-from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.registry import aten, lowers, working_dtype
 from onnxsmith.exporter.operators.support.axes import joined, positions, sized, window
 from onnxsmith.exporter.operators.support.axis_reductions import reduce, total
 from onnxsmith.exporter.operators.support.common import full, numel, rank, shape
-from onnxsmith.exporter.operators.support.numerics import finfo, where
+from onnxsmith.exporter.operators.support.numerics import finfo, precise, where
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import loop, op
 
@@ -39,8 +38,9 @@ FREE_SIGNS = {
     **dict.fromkeys((aten.linalg_eigh, aten._linalg_eigh), (1,)),
 }
 _MOST_SWEEPS = 60  # about ten are usual
-_ORTHOGONAL = 1e-14  # a cosine between two rows
-_VANISHED = 1e-50  # the squared length of a row, where the largest element was 1
+_ORTHOGONAL = {DataType.DOUBLE: 1e-14, DataType.FLOAT: 5e-7}  # a cosine between two rows
+# The squared length of a row, where the largest element was 1.
+_VANISHED = {DataType.DOUBLE: 1e-50, DataType.FLOAT: 1e-18}
 
 
 class Rotated(NamedTuple):
@@ -64,8 +64,8 @@ def _rotate(a: Value, with_rotation: bool) -> Rotated:
         other_square = row(square, partners)
         overlap = total(mine * window(others, last, 0, width), -1, True)
         overlap = (overlap + row(overlap, partners)) * op.Abs(side)  # equal to the bit in a pair
-        needed = op.Abs(overlap) > op.Sqrt(square * other_square) * _ORTHOGONAL
-        needed = needed & (op.Min(square, other_square) > _VANISHED)
+        needed = op.Abs(overlap) > op.Sqrt(square * other_square) * _ORTHOGONAL[working_dtype()]
+        needed = needed & (op.Min(square, other_square) > _VANISHED[working_dtype()])
         gap = other_square - square
         reach = op.Abs(gap) + op.Sqrt(gap * gap + overlap * overlap)
         tangent = where(needed, overlap / reach * op.Where(op.Equal(gap, 0), side, op.Sign(gap)), 0)
@@ -126,8 +126,8 @@ def _svd_by_rows(a: Value, full_matrices: bool) -> tuple[Value, Value, Value]:
     # QR gives directions to the rows that vanished, and completes the basis.
     packed, taus = reflectors(transposed(rows_at(directions, leading)))
     width = columns if full_matrices else count
-    signs = as_column(where(main_diagonal(packed) < 0, -1, 1, DataType.DOUBLE))
-    signs = joined([signs, full([*batch_of(a), width - count, 1], 1, DataType.DOUBLE)], axis)
+    signs = as_column(where(main_diagonal(packed) < 0, -1, 1, working_dtype()))
+    signs = joined([signs, full([*batch_of(a), width - count, 1], 1, working_dtype())], axis)
     u = transposed(rows_at(rotation, order if full_matrices else leading))
     return u, window(values, axis, 0, count), transposed(q_columns(packed, taus, width)) * signs
 
@@ -208,7 +208,7 @@ def pseudo_inverse(
     lengths, directions, rotation = _rotate(precise(transposed(a) if is_tall else a), True)
     kept = _significant(lengths, a, atol, rtol if rcond is None else rcond)
     # Where there turn out to be more rows than columns, the spare ones hold only rounding.
-    kept = kept & (lengths > largest(lengths, -2) * _VANISHED**0.5)
+    kept = kept & (lengths > largest(lengths, -2) * _VANISHED[working_dtype()] ** 0.5)
     scaled = directions * where(kept, op.Reciprocal(lengths), 0)
     return times(transposed(rotation), scaled) if is_tall else times(transposed(scaled), rotation)
 

@@ -11,13 +11,14 @@ from onnxsmith.exporter.operators.nn.dropout import dropout
 from onnxsmith.exporter.operators.registry import aten, lowers, request, require_at_least
 from onnxsmith.exporter.operators.support.axes import replaced
 from onnxsmith.exporter.operators.support.axis_reductions import log_sum_exp
-from onnxsmith.exporter.operators.support.common import cast, expand, full, rank, reshape, shape
+from onnxsmith.exporter.operators.support.common import expand, full, rank, reshape, shape
 from onnxsmith.exporter.operators.support.numerics import (
     INF,
     finfo,
     is_bool,
     is_number,
     like,
+    precise,
     where,
     widen,
 )
@@ -102,7 +103,7 @@ def scores_of(q: Value, k: Value, scale: Any) -> Value:
     if scale is None and isinstance(width := shape(q)[-1], int):
         scale = 1 / math.sqrt(width or 1)
     elif scale is None:
-        scale = op.Reciprocal(op.Sqrt(cast(dims.maximum(width, 1), DataType.DOUBLE)))
+        scale = op.Reciprocal(op.Sqrt(precise(dims.maximum(width, 1))))
     # Scaling the queries keeps half-precision products in range.
     return (q if is_number(scale, 1) else q * like(scale, q)) @ transposed(k)
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from onnxsmith.exporter.operators.aten.padding import pad_constant
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.support.axes import permuted, positions, unsqueezed
-from onnxsmith.exporter.operators.support.common import rank, reshape, shape
-from onnxsmith.ir import Dim, Value, dims
+from onnxsmith.exporter.operators.support.axes import flat, moved, permuted, positions, unsqueezed
+from onnxsmith.exporter.operators.support.common import expand, full, numel, rank, reshape, shape
+from onnxsmith.exporter.operators.support.numerics import where
+from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
 Sizes = Sequence[Dim]
@@ -57,10 +58,58 @@ def conv(
         before, after = [n // 2 for n in reach], [n - n // 2 for n in reach]
     else:
         before = after = per_axis(0 if isinstance(padding, str) else padding, len(kernel))
+    if x.dtype == DataType.DOUBLE:
+        x = padded(x, before, after)
+        return batched(
+            x, len(kernel), lambda x: _by_product(x, weight, bias, stride, dilation, groups)
+        )
     if not is_static(before, after):
         x, before, after = padded(x, before, after), [], []
     settings = _settings(kernel, stride, before + after, dilation, groups)
     return batched(x, len(kernel), lambda x: op.Conv(x, weight, bias, **settings))
+
+
+def _by_product(
+    x: Value, weight: Value, bias: Value | None, stride: Sizes, dilation: Sizes, groups: Dim
+) -> Value:
+    """ONNX Runtime has no convolution in float64."""
+    filters, *kernel = shape(weight)
+    columns, counts = _patches(x, kernel[1:], dilation, stride)
+    batch, depth, places = shape(x)[0], dims.product(kernel), dims.product(counts)
+    rows = reshape(weight, [groups, filters // groups, depth])
+    product = rows @ reshape(columns, [batch, groups, depth, places])
+    result = reshape(product, [batch, filters, *counts])
+    return result if bias is None else result + unsqueezed(bias, range(1, len(counts) + 1))
+
+
+def _patches(x: Value, kernel: Sizes, dilation: Sizes, stride: Sizes) -> tuple[Value, list[Dim]]:
+    """`x` with axes for the kernel, then axes for its places; and how many places each has."""
+    front = rank(x) - len(kernel)
+    counts: list[Dim] = []
+    for size, gap, step in zip(kernel, dilation, stride):
+        axis = front + 2 * len(counts)
+        counts.append(count := (shape(x)[axis] - (size - 1) * gap - 1) // step + 1)
+        x = op.Gather(x, positions(size, 1) * gap + positions(count) * step, axis=axis)
+    order = [*range(front), *range(front, rank(x), 2), *range(front + 1, rank(x), 2)]
+    return permuted(x, order), counts
+
+
+def _transposed_by_product(
+    x: Value, weight: Value, stride: Sizes, groups: Dim, dilation: Sizes
+) -> Value:
+    """A plain convolution with the mirrored kernel, over `x` with zeros between its elements."""
+    channels, filters, *kernel = shape(weight)
+    for axis, step in enumerate(stride, rank(x) - len(kernel)):
+        size = shape(x)[axis]
+        places = positions((size - 1) * step + 1, rank(x) - axis - 1)
+        spread = op.Gather(x, positions((size - 1) * step + 1) / step, axis=axis)
+        x = where(op.Equal(places % step, 0), spread, 0)
+    for axis, size in enumerate(kernel, 2):
+        weight = op.Gather(weight, op.Sub(size - 1, positions(size)), axis=axis)
+    weight = moved(reshape(weight, [groups, channels // groups, filters, *kernel]), [1], [2])
+    weight = reshape(weight, [groups * filters, channels // groups, *kernel])
+    reach = [(size - 1) * gap for size, gap in zip(kernel, dilation)]
+    return conv(x, weight, None, [1], reach, dilation, groups)
 
 
 def _settings(
@@ -90,11 +139,14 @@ def conv_transpose(
     stride, padding, extra, dilation = (
         per_axis(sizes, count) for sizes in (stride, padding, extra, dilation)
     )
-    if is_static(padding, extra) and all(n < step for n, step in zip(extra, stride)):
+    if x.dtype == DataType.DOUBLE:
+        whole = _transposed_by_product(x, weight, stride, groups, dilation)
+    elif is_static(padding, extra) and all(n < step for n, step in zip(extra, stride)):
         settings = _settings(shape(weight)[2:], stride, padding * 2, dilation, groups)
         settings["output_padding"] = attribute(extra, 0)
         return batched(x, count, lambda x: op.ConvTranspose(x, weight, bias, **settings))
-    whole = conv_transpose(x, weight, None, stride, [0], [0], groups, dilation)
+    else:
+        whole = conv_transpose(x, weight, None, stride, [0], [0], groups, dilation)
     result = padded(whole, [-n for n in padding], [e - n for e, n in zip(extra, padding)])
     return result if bias is None else result + unsqueezed(bias, range(1, count + 1))
 
@@ -119,19 +171,32 @@ def im2col(x: Value, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Siz
     kernel, dilation, padding, stride = (
         per_axis(n, 2) for n in (kernel, dilation, padding, stride)
     )
-    x, counts = padded(x, padding, padding), []
-    for axis, size, gap, step in zip((len(batch) + 1, len(batch) + 3), kernel, dilation, stride):
-        counts.append(count := (shape(x)[axis] - (size - 1) * gap - 1) // step + 1)
-        x = op.Gather(x, positions(size, 1) * gap + positions(count) * step, axis=axis)
-    *front, down, rows, across, columns = range(rank(x))
-    patches = permuted(x, [*front, down, across, rows, columns])
+    patches, counts = _patches(padded(x, padding, padding), kernel, dilation, stride)
     return reshape(patches, [*batch, channels * dims.product(kernel), dims.product(counts)])
+
+
+def _scattered_patches(
+    x: Value, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+) -> Value:
+    """Add each element where im2col would take it from. ONNX Runtime's Col2Im lacks float64."""
+    plane = [n + 2 * pad for n, pad in zip(size, padding)]
+    places, _ = _patches(reshape(positions(dims.product(plane)), plane), kernel, dilation, stride)
+    front = [*shape(x)[:-2], shape(x)[-2] // dims.product(kernel)]
+    x = reshape(x, [*front, numel(places)])
+    zeros = full([*front, dims.product(plane)], 0, x.dtype)
+    sums = op.ScatterElements(zeros, expand(flat(places), shape(x)), x, axis=-1, reduction="add")
+    return padded(reshape(sums, [*front, *plane]), *[[-pad for pad in padding]] * 2)
 
 
 @lowers(aten.col2im)
 def col2im(
     x: Value, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
 ) -> Value:
+    if x.dtype == DataType.DOUBLE:
+        size, kernel, dilation, padding, stride = (
+            per_axis(n, 2) for n in (size, kernel, dilation, padding, stride)
+        )
+        return _scattered_patches(x, size, kernel, dilation, padding, stride)
     settings: dict[str, Any] = {
         "dilations": attribute(per_axis(dilation, 2)),
         "pads": attribute(per_axis(padding, 2) * 2),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from onnxsmith.exporter.operators.aten.reductions import vector_norm
+from onnxsmith.exporter.operators.linalg.matrices import batch_of, in_batch_with
 from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.support.axes import sized
 from onnxsmith.exporter.operators.support.axis_reductions import total
 from onnxsmith.exporter.operators.support.common import cast, expand, rank, shape
-from onnxsmith.exporter.operators.support.numerics import widened
+from onnxsmith.exporter.operators.support.numerics import widen, widened
 from onnxsmith.ir import DataType, Value, dims
-from onnxsmith.ops import op
+from onnxsmith.ops import branch, op
 
 _FEW_ROWS = 25  # above this, torch finds Euclidean distances with a matrix product
 _ALWAYS_MULTIPLY, _NEVER_MULTIPLY = 1, 2
@@ -37,11 +39,21 @@ def _euclidean(a: Value, b: Value) -> Value:
 
 @lowers(aten.cdist, aten._cdist_forward)
 def cdist(a: Value, b: Value, p: float, compute_mode: int | None) -> Value:
-    few = dims.less_equal(dims.maximum(shape(a)[-2], shape(b)[-2]), _FEW_ROWS)
-    if p == 2 and compute_mode != _NEVER_MULTIPLY and (compute_mode == _ALWAYS_MULTIPLY or not few):
-        # In float32 the product would lose the small distances, which torch keeps for few rows.
-        return _euclidean(cast(a, DataType.DOUBLE), cast(b, DataType.DOUBLE))
-    return vector_norm(op.Unsqueeze(a, [-2]) - op.Unsqueeze(b, [-3]), p, -1)
+    def by_differences() -> list[Value]:
+        return [vector_norm(op.Unsqueeze(a, [-2]) - op.Unsqueeze(b, [-3]), p, -1)]
+
+    def by_product() -> list[Value]:
+        return [_euclidean(widen(a), widen(b))]
+
+    rows = dims.maximum(shape(a)[-2], shape(b)[-2])
+    few = compute_mode != _ALWAYS_MULTIPLY and dims.less_equal(rows, _FEW_ROWS)
+    if p != 2 or compute_mode == _NEVER_MULTIPLY or few:
+        return by_differences()[0]
+    if few is False:
+        return by_product()[0]
+    # The product loses the small distances, which torch keeps for few rows.
+    (result,) = branch(cast(rows, DataType.INT64) > _FEW_ROWS, by_product, by_differences)
+    return sized(result, [*batch_of(in_batch_with(a, b)), shape(a)[-2], shape(b)[-2]])
 
 
 @lowers(aten.pdist, aten._pdist_forward)

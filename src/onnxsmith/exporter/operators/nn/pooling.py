@@ -21,6 +21,8 @@ from onnxsmith.exporter.operators.support.numerics import is_float, like, where,
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
+_LONG_MEAN = 1 << 17  # GlobalAveragePool adds in order, and drifts on a flat plane of this size
+
 
 class _Windows(NamedTuple):
     """The windows along one axis, as columns with a row for each."""
@@ -125,7 +127,8 @@ def _sums(x: Value, windows: Sequence[_Windows], divide: bool = True) -> Value:
 
 def _means(x: Value, slides: Sequence[_Slide], count_padding: bool) -> Value:
     if all(slide.is_whole for slide in slides):
-        if rank(x) == len(slides) + 2:
+        is_long = dims.less_equal(_LONG_MEAN, dims.product(shape(x)[-len(slides) :]))
+        if rank(x) == len(slides) + 2 and not is_long:
             return op.GlobalAveragePool(x)
         return average(x, range(-len(slides), 0), True)
     attributes = _attributes(slides)
@@ -179,7 +182,7 @@ def _largest_places(x: Value, windows: Sequence[_Windows]) -> Value:
     plane, elements = shape(x)[-len(windows) :], _in_windows(x, windows)
     best = op.ArgMax(elements, axis=-1, keepdims=0)
     if is_float(x):
-        nans = cast(op.IsNaN(elements), DataType.UINT8)
+        nans = cast(op.IsNaN(elements), DataType.INT32)
         last = op.ArgMax(nans, axis=-1, keepdims=0, select_last_index=1)
         best = op.Where(some(nans, -1), last, best)
     places = _in_windows(reshape(positions(dims.product(plane)), plane), windows)

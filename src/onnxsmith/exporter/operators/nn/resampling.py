@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from onnxsmith.exporter.operators.registry import Unsupported, aten, decomposes, lowers
 from onnxsmith.exporter.operators.support.axes import positions, replaced, sized, unsqueezed
 from onnxsmith.exporter.operators.support.common import cast, dtype_of, rank, shape
-from onnxsmith.exporter.operators.support.numerics import is_float, like, where, widen
+from onnxsmith.exporter.operators.support.numerics import HALVES, is_float, like, where, widen
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
@@ -88,15 +89,34 @@ def nearest(offset: float, x: Value, lengths: Sequence[Dim], *given: Any) -> Val
         if axis.exact_factor == 1:
             continue
         targets = positions(axis.length)
-        spots = cast(targets, FLOAT) + offset if offset else cast(targets, FLOAT)
-        places = op.Min(cast(spots * axis.step(FLOAT), INT64), axis.size - 1)
-        if axis.factor is not None and not offset and len(axes) == 2:
-            # For small images, torch ignores a factor that leaves a size as it is, or doubles it.
+        places = plain = _nearest_places(targets, offset, axis.step(FLOAT))
+        if x.dtype == DOUBLE:
+            places = _nearest_places(targets, offset, axis.step(DOUBLE))
+        elif offset:
+            places = op.Max(plain, cast(_passes_first_pixel(targets, axis.step(FLOAT)), INT64))
+        if len(axes) == 2:  # torch has another kernel for small images
             small = cast(sum(lengths), INT64) <= 128
-            for times in (1, 2):
+            places = places if places is plain else op.Where(small, plain, places)
+            # It ignores a factor that leaves a size as it is, or doubles it.
+            for times in (1, 2) if axis.factor is not None and not offset else ():
                 places = op.Where(small & axis.kept(times), targets / times, places)
-        x = op.Gather(x, places, axis=axis.position)
+        x = op.Gather(x, op.Min(places, axis.size - 1), axis=axis.position)
     return x
+
+
+def _nearest_places(targets: Value, offset: float, step: Value) -> Value:
+    spots = like(targets, step) + offset if offset else like(targets, step)
+    return cast(cast(spots * step, FLOAT), INT64)
+
+
+def _passes_first_pixel(targets: Value, step: Value) -> Value:
+    """Whether (target + 0.5) * step exceeds 1 - 3 / 2**26, worked out in integers.
+
+    Torch takes 0.5 off that product before it rounds, and adds it again. This ends as the rounded
+    product does everywhere but just below 1, where floats are twice as dense after the subtraction.
+    """
+    units = op.Max(cast(op.Min(step, 4) * 2.0**52, INT64), 1)
+    return targets * 2 + 1 > op.Div(2**53 - 3 * 2**27, units)
 
 
 def _resize_factor(axis: _Axis) -> float | None:
@@ -173,7 +193,20 @@ def _smoothing_taps(kernel: str, axis: _Axis, step: Value, corners: bool) -> tup
 
 
 def scaled_sizes(x: Any, factors: Sequence[Any]) -> list[Any]:
-    return [torch.sym_int(size * factor) for size, factor in zip(x.shape[2:], factors)]
+    return [_scaled_size(size, factor) for size, factor in zip(x.shape[2:], factors)]
+
+
+def _scaled_size(size: Any, factor: Any) -> Any:
+    """int(size * factor), in integers where the factor is a simple fraction that allows it.
+
+    Only a product that should be whole can round to the wrong side, and it does not if the float
+    falls short of the fraction by at most half a step in the last place of any product.
+    """
+    if type(factor) is float and factor > 0:
+        fraction = Fraction(factor).limit_denominator(1024)
+        if float(fraction) == factor and fraction - Fraction(factor) <= fraction / 2**54:
+            return size * fraction.numerator // fraction.denominator
+    return torch.sym_int(size * factor)
 
 
 def _with_sizes(operator: Any, x: Any, sizes: Any, *settings: Any) -> Any:
@@ -191,8 +224,19 @@ for (_mode, _antialias, _), _name in OPERATORS.items():
         lowers(_operator.default)(functools.partial(nearest, 0.5 * (_mode != "nearest")))
 
 
+def _at_rounded_pixels(grid: Value, space: Sequence[Dim], corners: bool, whole: bool) -> Value:
+    """A float32 grid that points where torch samples, which finds the pixels in half precision."""
+    spans = [size - 1 if corners else size for size in space]
+    sizes = like(cast(spans, INT64), grid)
+    pixels = widen((grid + 1) / 2 * sizes if corners else ((grid + 1) * sizes - 1) / 2)
+    pixels = op.Round(pixels) if whole else pixels
+    return (pixels * 2 + float(not corners)) / op.Max(like(cast(spans, INT64), pixels), 1) - 1
+
+
 @lowers(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d, promote="result")
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
+    if x.dtype in HALVES:
+        x, grid = widen(x), _at_rounded_pixels(grid, shape(x)[:1:-1], corners, mode == 1)
     if (mode, padding) == (1, 2):  # ONNX Runtime rounds before it reflects, so ties would differ
         turns = op.Floor((grid - 1) / 4)
         grid, padding = op.Where(op.Abs(grid) <= 1, grid, op.Abs(grid - 3 - turns * 4) - 1), 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxsmith.exporter.operators.registry import lowers, result_dtype
 from onnxsmith.exporter.operators.support.common import cast
-from onnxsmith.exporter.operators.support.numerics import polynomial
+from onnxsmith.exporter.operators.support.numerics import polynomial, precise
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Value
 
@@ -20,7 +20,7 @@ _POINTS = 48
 class Fit:
     """The Chebyshev interpolant of a function of float64 tensors, between two bounds.
 
-    Called on a float64 value, it builds as many terms as the type of the result can show.
+    Called on a value, it builds as many terms as the value's type can show.
     """
 
     def __init__(self, function: Callable[[Any], Any], low: float, high: float) -> None:
@@ -34,21 +34,21 @@ class Fit:
         return np.polynomial.chebyshev.chebinterpolate(sample, _POINTS - 1)
 
     def __call__(self, x: Value) -> Value:
-        is_double = result_dtype() in (DataType.DOUBLE, DataType.COMPLEX128)
+        is_double = x.dtype == DataType.DOUBLE
         sizes = np.abs(self._series)
-        negligible = sizes < sizes.max() * (4e-15 if is_double else 1e-10)
+        negligible = sizes < sizes.max() * (4e-15 if is_double else 1e-8)
         count = next((n for n in range(2, _POINTS) if negligible[n : n + 2].all()), _POINTS)
         coefficients = np.polynomial.chebyshev.cheb2poly(self._series[:count])
         return polynomial((x - self._middle) / self._radius, coefficients)
 
 
-def in_double(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register a function of float64 values. Numbers among the arguments become values too."""
+def in_floats(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a function of float32 or float64 values, which numbers become too."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         @lowers(*operators, promote="result")
         def lowering(*args: Any) -> Any:
-            return function(*(cast(cast(x, result_dtype()), DataType.DOUBLE) for x in args))
+            return function(*(precise(cast(x, result_dtype())) for x in args))
 
         return function
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten
-from onnxsmith.exporter.operators.special.approximation import Fit, in_double
+from onnxsmith.exporter.operators.special.approximation import Fit, in_floats
 from onnxsmith.exporter.operators.support.numerics import INF, polynomial, where
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import Value
@@ -41,7 +41,7 @@ def _modified(order: int) -> None:
     )
     far_k = _of_reciprocal(lambda x: scaled_k(x) * x.sqrt(), _K_FAR)
 
-    @in_double(getattr(aten, f"special_i{order}e"))
+    @in_floats(getattr(aten, f"special_i{order}e"))
     def first_scaled(x: Value) -> Value:
         size = op.Abs(x)
         near, far = middle_i(size), far_i(1 / size) / op.Sqrt(size)
@@ -49,18 +49,18 @@ def _modified(order: int) -> None:
 
     aliases = [aten.special_i1] if order else [aten.i0, aten.special_i0]
 
-    @in_double(getattr(aten, f"special_modified_bessel_i{order}"), *aliases)
+    @in_floats(getattr(aten, f"special_modified_bessel_i{order}"), *aliases)
     def first(x: Value) -> Value:
         return first_scaled(x) * op.Exp(op.Abs(x))
 
-    @in_double(getattr(aten, f"special_scaled_modified_bessel_k{order}"))
+    @in_floats(getattr(aten, f"special_scaled_modified_bessel_k{order}"))
     def second_scaled(x: Value) -> Value:
         regular, singular = near_k(x * x), op.Log(x) * near_i(x * x)
         near = regular / x + singular * x if order else regular - singular
         near = where(op.Equal(x, 0), INF, near * op.Exp(x))
         return op.Where(x > _K_FAR, far_k(1 / x) / op.Sqrt(x), near)
 
-    @in_double(getattr(aten, f"special_modified_bessel_k{order}"))
+    @in_floats(getattr(aten, f"special_modified_bessel_k{order}"))
     def second(x: Value) -> Value:
         return second_scaled(x) * op.Exp(-x)
 
@@ -76,13 +76,13 @@ def _oscillating(order: int) -> None:
     def far(size: Value, along_a: Value, along_b: Value) -> Value:
         return (far_a(1 / size) * along_a + far_b(1 / size) * along_b) / op.Sqrt(size)
 
-    @in_double(getattr(aten, f"special_bessel_j{order}"))
+    @in_floats(getattr(aten, f"special_bessel_j{order}"))
     def first(x: Value) -> Value:
         size = op.Abs(x)
         near, wave = near_j(x * x), far(size, op.Cos(size), op.Sin(size))
         return op.Where(size > _J_FAR, *((wave * op.Sign(x), near * x) if order else (wave, near)))
 
-    @in_double(getattr(aten, f"special_bessel_y{order}"))
+    @in_floats(getattr(aten, f"special_bessel_y{order}"))
     def second(x: Value) -> Value:
         regular, singular = near_y(x * x), op.Log(x) * near_j(x * x) * (2 / math.pi)
         near = where(
@@ -96,7 +96,7 @@ for _order in (0, 1):
     _oscillating(_order)
 
 
-@in_double(aten.special_spherical_bessel_j0)
+@in_floats(aten.special_spherical_bessel_j0)
 def spherical_j0(x: Value) -> Value:
     return where(op.IsInf(x), 0, where(op.Equal(x, 0), 1, op.Sin(x) / x))
 
@@ -107,7 +107,7 @@ _AIRY_MIDDLE = Fit(torch.special.airy_ai, _AIRY_SEAM, 0)
 _LOG_AIRY_RIGHT = Fit(lambda x: torch.special.airy_ai(x).log(), 0, _AIRY_FAR)
 
 
-@in_double(aten.special_airy_ai)
+@in_floats(aten.special_airy_ai)
 def airy_ai(x: Value) -> Value:
     """Far from 0, the asymptotic series 9.7.5 and 9.7.9 of NIST's DLMF."""
     terms = [1.0]

@@ -4,32 +4,50 @@ from __future__ import annotations
 
 import math
 
-from onnxsmith.exporter.operators.registry import aten, decomposes, lowers
-from onnxsmith.exporter.operators.special.approximation import in_double
+from onnxsmith.exporter.operators.registry import aten, decomposes, lowers, working_dtype
+from onnxsmith.exporter.operators.special.approximation import Fit, in_floats
 from onnxsmith.exporter.operators.special.gaussian import erfc
 from onnxsmith.exporter.operators.special.trigonometry import sin_pi
 from onnxsmith.exporter.operators.support.axis_reductions import some
-from onnxsmith.exporter.operators.support.common import cast, expand, shape
-from onnxsmith.exporter.operators.support.numerics import INF, NAN, like, polynomial, where
+from onnxsmith.exporter.operators.support.common import expand, shape
+from onnxsmith.exporter.operators.support.numerics import (
+    INF,
+    NAN,
+    like,
+    polynomial,
+    precise,
+    where,
+)
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import loop, op
 
 # The Bernoulli numbers by their index.
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
 _FAR = 10  # from here on, series in those numbers are as exact as float64
-_LARGE_SHAPE = 1e5  # beyond this, the incomplete gamma's iterations would be too many
+# Beyond this shape, the incomplete gamma's iterations would be too many, or lose their digits.
+_LARGE_SHAPE = {DataType.DOUBLE: 1e5, DataType.FLOAT: 20}
+_LGAMMA = Fit(lambda t: (t + 1).lgamma() / (t * (t - 1)), 0, 2)  # without its two zeros
 
 
 def _is_pole(x: Value) -> Value:
     return (x <= 0) & op.Equal(op.Floor(x), x)
 
 
-def _positive_lgamma(x: Value) -> Value:
-    """Stirling's series (5.11.1), after stepping a small argument up."""
-    near = x < _FAR
-    z = op.Where(near, x + _FAR, x)
+def _stirling(z: Value) -> Value:
+    """Stirling's series for lgamma (5.11.1)."""
     series = polynomial(1 / (z * z), [b / (n * (n - 1)) for n, b in _BERNOULLI.items()]) / z
-    stirling = (z - 0.5) * (op.Log(z) - 1) + series + (math.log(2 * math.pi) - 1) / 2
+    return (z - 0.5) * (op.Log(z) - 1) + series + (math.log(2 * math.pi) - 1) / 2
+
+
+def _positive_lgamma(x: Value) -> Value:
+    """Small arguments are stepped up. That would cost float32 its digits, so it has a fit."""
+    if x.dtype != DataType.DOUBLE:
+        below_one = x < 1
+        excess = op.Where(below_one, x, x - 1)
+        fitted = excess * (excess - 1) * _LGAMMA(excess) - where(below_one, op.Log(x), 0)
+        return op.Where(x < 3, fitted, _stirling(x))
+    near = x < _FAR
+    stirling = _stirling(op.Where(near, x + _FAR, x))
     steps = pair = x * (x + (_FAR - 1))
     for k in range(1, _FAR // 2):
         steps = steps * (pair + k * (_FAR - 1 - k))  # (x + k) * (x + 9 - k)
@@ -37,7 +55,7 @@ def _positive_lgamma(x: Value) -> Value:
     return where(op.Equal(x, 1) | op.Equal(x, 2), 0, result)
 
 
-@in_double(aten.lgamma, aten.special_gammaln)
+@in_floats(aten.lgamma, aten.special_gammaln)
 def lgamma(x: Value) -> Value:
     direct = _positive_lgamma(op.Abs(x))
     reflected = math.log(math.pi) - op.Log(op.Abs(sin_pi(x))) - op.Log(-x) - direct
@@ -46,11 +64,11 @@ def lgamma(x: Value) -> Value:
 
 @lowers(aten.mvlgamma, aten.special_multigammaln, promote="result")
 def mvlgamma(x: Value, p: int) -> Value:
-    terms = lgamma(op.Unsqueeze(cast(x, DataType.DOUBLE), [-1]) - [k / 2 for k in range(p)])
+    terms = lgamma(op.Unsqueeze(precise(x), [-1]) - [k / 2 for k in range(p)])
     return op.ReduceSum(terms, [-1], keepdims=0) + p * (p - 1) / 4 * math.log(math.pi)
 
 
-@in_double(aten.digamma, aten.special_digamma, aten.special_psi)
+@in_floats(aten.digamma, aten.special_digamma, aten.special_psi)
 def digamma(x: Value) -> Value:
     """The asymptotic series (5.11.2) after stepping up, and reflection (5.5.4)."""
     positive = op.Where(x < 0, 1 - x, x)
@@ -63,7 +81,7 @@ def digamma(x: Value) -> Value:
     return op.Where(x < 0, reflected, direct)
 
 
-@in_double(aten.special_zeta)
+@in_floats(aten.special_zeta)
 def zeta(s: Value, q: Value) -> Value:
     """Hurwitz's zeta: terms one by one until q is large, then Euler and Maclaurin's sum."""
     undefined = (s < 1) | ((q <= 0) & ~_is_pole(q) & ~op.Equal(op.Floor(s), s))
@@ -86,7 +104,7 @@ def zeta(s: Value, q: Value) -> Value:
 
 @lowers(aten.polygamma, aten.special_polygamma, promote="result")
 def polygamma(n: int, x: Value) -> Value:
-    x = cast(x, DataType.DOUBLE)
+    x = precise(x)
     if n == 0:
         return digamma(x)
     if n == 1:
@@ -100,6 +118,11 @@ def polygamma(n: int, x: Value) -> Value:
 decomposes(aten.polygamma_)(lambda x, n: x.copy_(x.polygamma(n)))
 
 
+def _settled(x: Value) -> float:
+    """The relative change below which an iteration has converged."""
+    return 1e-15 if x.dtype == DataType.DOUBLE else 4e-7
+
+
 def _iterated_tail(a: Value, x: Value) -> tuple[Value, Value]:
     """Whether the lower tail is the one found, by its series (8.7.1), and the tail.
 
@@ -107,32 +130,46 @@ def _iterated_tail(a: Value, x: Value) -> tuple[Value, Value]:
     """
     is_lower = x < a + 1
 
-    def step(index: Value, total: Value, term: Value, c: Value, d: Value) -> list[Value]:
+    def step(index: Value, total: Value, *state: Value) -> list[Value]:
+        term, c, d, unsettled = state
         k = like(index + 1, x)
         term = term * x / (a + k)
         numerator, denominator = k * (a - k), x - a + (2 * k + 1)
         c, d = denominator + numerator / c, 1 / (denominator + numerator * d)
         updated = op.Where(is_lower, total + term, total * c * d)
-        return [some(op.Abs(updated - total) > total * 1e-15), updated, term, c, d]
+        moves = unsettled & (op.Abs(updated - total) > op.Abs(total) * _settled(x))
+        # A fraction that has settled would only gather rounding errors from here on.
+        return [some(moves), op.Where(unsettled | is_lower, updated, total), term, c, d, moves]
 
     ones = expand(like(1, x), shape(is_lower))
     first = 1 / (x - a + 1)
-    starts = [op.Where(is_lower, ones / a, first), ones / a, ones * INF, first]
+    starts = [op.Where(is_lower, ones / a, first), ones / a, ones * INF, first, ones > 0]
     total = loop(10_000, step, starts, condition=True)[0]
     return is_lower, total * op.Exp(a * op.Log(x) - x - _positive_lgamma(a))
 
 
 def _uniform_tail(a: Value, x: Value, sign: int) -> Value:
-    """Temme's expansion for large a (8.12.3), to its first correction."""
+    """Temme's expansion for large a (8.12.3), to its second correction.
+
+    Near x = a the closed forms cancel, so their series stand in.
+    """
     excess = (x - a) / a
-    eta = op.Sign(excess) * op.Sqrt(op.Relu(2 * (excess - op.Log1p(excess))))
-    factor = polynomial(op.Clip(eta, -1, 1), [-1 / 3, 1 / 12, -2 / 135, 1 / 864])
-    correction = op.Exp(a * eta * eta / -2) / op.Sqrt(a * (2 * math.pi)) * factor
+    is_near = op.Abs(excess) < 0.4
+    series = excess * excess * polynomial(-excess, [1 / n for n in range(2, 20)])
+    eta = op.Sign(excess) * op.Sqrt(2 * op.Where(is_near, series, excess - op.Log(x / a)))
+    first = polynomial(eta, [-1 / 3, 1 / 12, -2 / 135, 1 / 864, 1 / 2835, -139 / 777600])
+    second = polynomial(eta, [-1 / 540, -1 / 288, 1 / 378, -77 / 77760])
+    inverse = 1 / excess
+    first = op.Where(is_near, first, inverse - 1 / eta)
+    second = op.Where(
+        is_near, second, 1 / (eta * eta * eta) - polynomial(inverse, [0, 1 / 12, 1, 1])
+    )
+    correction = op.Exp(a * eta * eta / -2) / op.Sqrt(a * (2 * math.pi)) * (first + second / a)
     return erfc(eta * op.Sqrt(a / 2) * sign) / 2 + correction * sign
 
 
 def _incomplete(a: Value, x: Value, *, upper: bool) -> Value:
-    large = a > _LARGE_SHAPE
+    large = a > _LARGE_SHAPE[working_dtype()]
     is_lower, tail = _iterated_tail(where(large, 1, a), x)
     result = op.Where(~is_lower if upper else is_lower, tail, 1 - tail)
     result = op.Where(large, _uniform_tail(a, x, 1 if upper else -1), result)
@@ -143,5 +180,5 @@ def _incomplete(a: Value, x: Value, *, upper: bool) -> Value:
     )
 
 
-in_double(aten.igamma, aten.special_gammainc)(lambda a, x: _incomplete(a, x, upper=False))
-in_double(aten.igammac, aten.special_gammaincc)(lambda a, x: _incomplete(a, x, upper=True))
+in_floats(aten.igamma, aten.special_gammainc)(lambda a, x: _incomplete(a, x, upper=False))
+in_floats(aten.igammac, aten.special_gammaincc)(lambda a, x: _incomplete(a, x, upper=True))

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.special.approximation import Fit, in_double
+from onnxsmith.exporter.operators.special.approximation import Fit, in_floats
 from onnxsmith.exporter.operators.support.numerics import INF, where, with_sign
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Value
@@ -40,24 +40,24 @@ def erf(x: Value) -> Value:
     return op.Where(op.Abs(x) > 1, 1 - erfc(x), x * _ERF(x * x))
 
 
-@in_double(aten.erfc, aten.special_erfc)
+@in_floats(aten.erfc, aten.special_erfc)
 def erfc(x: Value) -> Value:
     tail = op.Exp(-x * x) * _scaled_tail(x)
     return op.Where(x < 0, 2 - tail, tail)
 
 
-@in_double(aten.special_erfcx)
+@in_floats(aten.special_erfcx)
 def erfcx(x: Value) -> Value:
     tail = _scaled_tail(x)
     return op.Where(x < 0, 2 * op.Exp(x * x) - tail, tail)
 
 
-@in_double(aten.special_ndtr)
+@in_floats(aten.special_ndtr)
 def ndtr(x: Value) -> Value:
     return erfc(x / -_ROOT_2) / 2
 
 
-@in_double(aten.special_log_ndtr)
+@in_floats(aten.special_log_ndtr)
 def log_ndtr(x: Value) -> Value:
     tail, exponent = _scaled_tail(x / _ROOT_2) / 2, x / -2 * x
     return op.Where(x < 0, op.Log(tail) + exponent, op.Log1p(-tail * op.Exp(exponent)))
@@ -70,11 +70,11 @@ def _inverse(x: Value, gap: Value) -> Value:
     return op.Where(gap < 1 - _CENTRE, with_sign(tail, x), x * _ERFINV(x * x))
 
 
-@in_double(aten.erfinv, aten.special_erfinv)
+@in_floats(aten.erfinv, aten.special_erfinv)
 def erfinv(x: Value) -> Value:
     return _inverse(x, 1 - op.Abs(x))
 
 
-@in_double(aten.special_ndtri)
+@in_floats(aten.special_ndtri)
 def ndtri(p: Value) -> Value:
     return _inverse(2 * p - 1, 2 * op.Min(p, 1 - p)) * _ROOT_2

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.special.approximation import Fit, in_double
+from onnxsmith.exporter.operators.special.approximation import Fit, in_floats
 from onnxsmith.exporter.operators.support.numerics import sign_bit, where, widened, with_sign
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
@@ -79,6 +79,6 @@ def sin_pi(x: Value) -> Value:
     return op.Sin((x - whole) * math.pi) * (1 - 2 * op.Abs(op.Mod(whole, 2, fmod=1)))
 
 
-@in_double(aten.sinc, aten.special_sinc)
+@in_floats(aten.sinc, aten.special_sinc)
 def sinc(x: Value) -> Value:
     return where(op.Equal(x, 0), 1, sin_pi(x) / (x * math.pi))

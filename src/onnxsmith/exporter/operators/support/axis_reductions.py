@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from onnxsmith.exporter.operators.support.axes import replaced, sized
 from onnxsmith.exporter.operators.support.common import (
     axis_of,
     cast,
@@ -30,6 +31,7 @@ Axes: TypeAlias = int | Sequence[int] | None  # as in torch, None or an empty li
 
 # ONNX Runtime adds up in order, so the error of a float32 sum grows with its length.
 _SHORT_SUM = 1 << 14
+_BLOCK = 1 << 10  # a longer one is a sum of sums of at most this many
 _UNROLLED_FACTORS = 8
 
 
@@ -68,10 +70,40 @@ def restored(result: Value, x: Value, dim: Axes, keepdim: bool) -> Value:
     return op.Unsqueeze(result, axes) if keepdim and axes else result
 
 
-def accumulator(x: Value, dim: Axes) -> Value:
-    """`x` in float64 if it is float32 and its sums may be long."""
-    is_short = dims.less_equal(count_of(x, dim), _SHORT_SUM)
-    return x if is_short or x.dtype != DataType.FLOAT else cast(x, DataType.DOUBLE)
+def is_long_sum(x: Value, dim: Axes) -> bool:
+    return x.dtype != DataType.DOUBLE and not dims.less_equal(count_of(x, dim), _SHORT_SUM)
+
+
+def _long_total(x: Value, dim: Axes, keepdim: bool) -> Value:
+    """Sum each run of neighbouring axes as one axis: the last run here, and then the others."""
+    axes, sizes = axes_of(x, dim), shape(x)
+    first = last = axes[-1]
+    while first - 1 in axes:
+        first -= 1
+    before, after = sizes[:first], sizes[last + 1 :]
+    merged = reshape(x, [*before, dims.product(sizes[first : last + 1]), *after])
+    if is_long_sum(merged, first):
+        merged = op.ReduceSum(_in_blocks(merged, first), [first + 1], keepdims=0)
+    result = op.ReduceSum(merged, [first], keepdims=int(keepdim))
+    if keepdim and last > first:
+        result = op.Unsqueeze(result, list(range(first, last)))
+    earlier = [axis for axis in axes if axis < first]
+    return total(result, earlier, keepdim) if earlier else result
+
+
+def _in_blocks(x: Value, axis: int) -> Value:
+    """`x` with an axis split in two, of which the second is short. Zeros fill it up."""
+    sizes, length = shape(x), shape(x)[axis]
+    blocks = length // _BLOCK + 1
+    width = length // blocks + 1
+    if isinstance(length, int):
+        even = (n for n in range(_BLOCK, _BLOCK // 16, -1) if length % n == 0)
+        width = next(even, width)
+        blocks = dims.ceildiv(length, width)
+    if blocks * width != length:
+        pads = replaced([0] * 2 * len(sizes), len(sizes) + axis, blocks * width - length)
+        x = sized(op.Pad(x, list(pads)), replaced(sizes, axis, blocks * width))
+    return reshape(x, replaced(sizes, axis, blocks, width))
 
 
 def _is_small(x: Value) -> bool:
@@ -82,8 +114,10 @@ def _is_small(x: Value) -> bool:
 
 
 def total(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    if is_float(x) and is_long_sum(x, dim):
+        return like(_long_total(widen(x), dim, keepdim), x)
     if is_float(x):
-        return like(reduce(op.ReduceSum, accumulator(x, dim), dim, keepdim), x)
+        return reduce(op.ReduceSum, x, dim, keepdim)
     wide = cast(x, DataType.INT64)
     if _is_small(wide):
         return like(reduce(op.ReduceSum, wide, dim, keepdim), x)
@@ -98,9 +132,9 @@ def count_true(mask: Value, dim: Axes = None, keepdim: bool = False) -> Value:
 
 def average(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
     count = count_of(x, dim)
-    if dims.less_equal(1, count):
-        return like(reduce(op.ReduceMean, accumulator(x, dim), dim, keepdim), x)
-    wide = accumulator(widen(x), dim)
+    if dims.less_equal(1, count) and not is_long_sum(x, dim):
+        return reduce(op.ReduceMean, x, dim, keepdim)
+    wide = widen(x)
     return like(total(wide, dim, keepdim) / like(count, wide), x)  # the mean of nothing is NaN
 
 
@@ -122,11 +156,11 @@ def product(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
 
 
 def some(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
-    return truth(reduce(op.ReduceMax, cast(truth(x), DataType.UINT8), dim, keepdim))
+    return reduce(op.ReduceMax, cast(truth(x), DataType.INT32), dim, keepdim) > 0
 
 
 def every(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
-    return truth(reduce(op.ReduceMin, cast(truth(x), DataType.UINT8), dim, keepdim))
+    return truth(reduce(op.ReduceMin, cast(truth(x), DataType.INT32), dim, keepdim))
 
 
 def extreme(x: Value, dim: Axes = None, keepdim: bool = False, *, largest: bool = True) -> Value:

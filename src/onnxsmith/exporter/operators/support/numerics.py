@@ -10,6 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from onnxsmith.exporter.operators.registry import working_dtype
 from onnxsmith.exporter.operators.support.common import cast, dtype_of
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
@@ -37,6 +38,11 @@ def is_number(x: Any, number: float) -> bool:
 
 def widen(x: Any) -> Any:
     return cast(x, DataType.FLOAT) if isinstance(x, Value) and x.dtype in HALVES else x
+
+
+def precise(x: Any) -> Value:
+    """A number, dim or value in float32, or in float64 where the call has that type."""
+    return cast(x, working_dtype())
 
 
 def widened(function: Callable[..., Any]) -> Callable[..., Any]:
