@@ -32,9 +32,9 @@ F.pad({a}, (1, {small}), mode={padding}); torch.diag_embed({a}); {a}.diff(dim={a
 """
 INDEXING = """
 {a}.index_select({axis}, {positions}); {a}[{positions}]; {a}[..., {positions}]; {a}[{a} > {number}]
-{a}[{positions}, {slice}]; {a}[{b}.long() % {size}]; {a}.gather({axis}, {b}.long() % {size})
+{a}[{positions}, {slice}]; {a}[{b}.long() % {bound}]; {a}.gather({axis}, {b}.long() % {bound})
 {a}[{b}.long() % 2, ..., {b}.long() % 2 - 1]; {a}.masked_fill({b} > {number}, {number})
-{a}.scatter_add({axis}, {a}.long() % {size}, {a}); {a}.index_fill({axis}, {positions}, {number})
+{a}.scatter_add({axis}, {a}.long() % {bound}, {a}); {a}.index_fill({axis}, {positions}, {number})
 {a}.nonzero(); {a}.sort({axis}).values; {a}.topk({size}, {axis}).values; {a}[[{index}, {index}]]
 {a}.index_add({axis}, {positions}, {a}); F.one_hot({a}.long() % 3, 3)
 """
@@ -61,7 +61,7 @@ PRODUCTS = """
 ({a} * {scale}) @ {b} + {b}; F.linear({a}, {matrix}.T, {a}.new_ones(())); {a} @ {weight} / {scale}
 torch.outer({a}.flatten(), {b}.flatten()); torch.einsum('...i,...i->...', {a}, {b})
 torch.addmm({b}, {a}, {a}.T, beta={number}, alpha={number})
-F.conv1d({a}, w[: {a}.shape[-2] * 4].view(2, -1, 2), padding={bit}, stride={step}) {operator} {b}
+F.conv1d({a}, {kernel}, padding={bit}, stride={step}) {operator} {b}
 """
 CREATION = """
 {positions}; torch.full(({size}, {size}), {scalar}); torch.eye({size}, {size})
@@ -147,6 +147,9 @@ class Draw:
     def n(self):
         return self.one_of("{a}.size({axis})", "{a}.size({axis})", "{b}.size(-1)", "len({b})")
 
+    def bound(self):
+        return self.one_of("max({size}, 1)")
+
     def amount(self):
         return self.one_of("{number}", "{number}", "{size}", "-{size}")
 
@@ -179,6 +182,9 @@ class Draw:
 
     def matrix(self):
         return f"w[: {2 * self.shape[-1] if self.shape else 2}].view(-1, 2)"
+
+    def kernel(self):
+        return f"w[: {4 * max((*self.shape[-2:-1], 1))}].view(2, -1, 2)"
 
     def __getattr__(self, field):
         return lambda: self.rng.choice(CHOICES[field])
@@ -256,6 +262,8 @@ def _statement(rng, group, tensors):
         text = rng.choice(TEMPLATES[group]).format_map(draw)
         if group is WRITES and 0 in tensors[draw.first].stride():
             continue  # PyTorch leaves open what a write to an expanded tensor does
+        if group is ROUNDED and not tensors[draw.first].is_floating_point():
+            continue
         try:
             if group is WRITES:
                 exec(text, SCOPE | tensors)

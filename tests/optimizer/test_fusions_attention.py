@@ -83,6 +83,20 @@ def test_a_position_bias_joins_the_mask():
     fused(text, feeds={"keep": with_empty_rows((3, 1, 1, 2))})
 
 
+@pytest.mark.parametrize(
+    "ending", [f"m = Where(keep, s, never) {PLAIN}", GUARDED.replace("(m)", "(s)")]
+)
+def test_nan_scores_of_padding_stay_hidden(ending):
+    def text(divisor):
+        scores = SCORES.replace("(k)", "(unit)")
+        norm = "size = ReduceL2(k, last)  safe = Max(size, scale)"
+        body = f"{norm}  unit = Div(k, {divisor}) {scores} {ending}"
+        return graph(body, ", bool[i, j] keep", more=", int64[1] last = {-1}")
+
+    assert_declines(STANDARD, text("size"))
+    fused(text("safe"))
+
+
 def test_soft_cap():
     body = f"{SCORES} d = Div(s, cap)  h = Tanh(d)  m = Mul(h, cap) {PLAIN}"
     assert_rewrites(STANDARD, graph(body), "{ y = Attention<scale=0.5, softcap=2.0>(q, k, v) }")

@@ -84,6 +84,21 @@ def test_pooled_sizes_on_which_the_runtime_departs_from_the_standard(size, pool)
     checked(text, x=ones(1, 1, size))
 
 
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+def test_a_dynamic_input_smaller_than_the_window(pool, size):
+    text = f"""(float[1, 1, n] x) => (int64[3] y) <int64 one = {{1}}> {{
+        p = {pool}<kernel_shape=[4], strides=[3]>(x) s = Shape(p) t = Add(s, one) u = Sub(t, one)
+        v = Neg(u) w = Add(v, s) z = Add(w, u) a = Add(z, s) b = Sub(a, u) y = Add(b, w) }}"""
+    checked(text, x=ones(1, 1, size))
+
+
+def test_a_max_pool_with_unused_indices_keeps_infinities():
+    text = "(float[1, 1, 4] x) => (float[1, 1, 2] y) { y, i = MaxPool<kernel_shape=[3]>(x) }"
+    model = checked(text, x=ones(1, 1, 4) * -np.inf)
+    assert [len(node.outputs) for node in model.graph] == [2]
+
+
 def test_a_split_to_sequence_that_may_drop_its_axis():
     text = """(float[3, 2] x) => (int64[k] y) <int64 one = {1}> {
         s = SplitToSequence<keepdims=0>(x, one) item = SequenceAt(s, one) y = Shape(item) }"""

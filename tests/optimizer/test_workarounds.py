@@ -8,6 +8,7 @@ from graph_kit import build, floats, op_types
 
 import onnxsmith
 from onnxsmith import ir, ops
+from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType
 from onnxsmith.ops import op
 from onnxsmith.optimizer.workarounds import avoid_miscompiles
@@ -119,6 +120,13 @@ def assert_repaired(repair, function, arrays, dynamic):
 def test_hazard_is_respelled(name, repair):
     function, *arrays = HAZARDS[name]
     assert_repaired(repair, function, arrays, dynamic=name.startswith("range"))
+
+
+def test_a_range_past_the_end_still_fails():
+    model = build(lambda x: op.Gather(x, op.Range(0, length(x) + 1, 1)), VECTOR, dynamic=True)
+    avoid_miscompiles(model)
+    with pytest.raises(OnnxsmithError, match="out of data bounds"):
+        run(model, [VECTOR], rewrites=True)
 
 
 def test_hazard_in_a_subgraph():

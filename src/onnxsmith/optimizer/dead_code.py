@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from onnxsmith.ir import Graph, Model, Node
 
-# Their later outputs are by-products. In other operators, the count of outputs has a meaning.
-_BY_PRODUCTS = frozenset({"Dropout", "LayerNormalization", "MaxPool"})
+# Their later outputs are by-products. In other operators, the count of outputs has a meaning:
+# without its indices, a MaxPool runs on another kernel, which loses NaN and -inf.
+_BY_PRODUCTS = frozenset({"Dropout", "LayerNormalization"})
 
 
 def remove_dead_code(graph: Graph) -> None:

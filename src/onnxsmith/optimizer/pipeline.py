@@ -13,6 +13,7 @@ from onnxsmith import diagnostics, ir, ops
 from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import OnnxsmithError, RewriteError
 from onnxsmith.ir import Model, PassResult
+from onnxsmith.ops.inference.spatial import assuming_windows_fit
 from onnxsmith.optimizer import fusions
 from onnxsmith.optimizer.constants import declare_constants, lift_constants, merge_duplicate_weights
 from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functions
@@ -116,7 +117,8 @@ class OptimizePass(ir.Pass):
         before = _outline(model)
         if self.input_shapes:
             fix_input_shapes(model.graph, self.input_shapes)
-        with collector_paused():
+        # Shapes that are not inferred here come from the exporter, and hold on PyTorch's inputs.
+        with collector_paused(), assuming_windows_fit(not self.infer_shapes):
             if self.inline and model.functions:
                 with diagnostics.stage("inline"):
                     inline(model)

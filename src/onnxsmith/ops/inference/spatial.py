@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -24,6 +26,20 @@ from onnxsmith.ops.inference.rules import (
 )
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
+_windows_fit: ContextVar[bool] = ContextVar("windows_fit", default=True)
+
+
+@contextmanager
+def assuming_windows_fit(assumed: bool) -> Iterator[None]:
+    """Say whether a pool's input is at least as large as its window, which PyTorch requires.
+
+    ONNX Runtime may make one window of a smaller input, where the formula for the size gives none.
+    """
+    token = _windows_fit.set(assumed)
+    try:
+        yield
+    finally:
+        _windows_fit.reset(token)
 
 
 def windows(
@@ -95,7 +111,14 @@ def _conv_transpose(node: Node, version: int) -> Dims:
 def _pool(node: Node, version: int) -> list[Dims]:
     kernel = node.attributes["kernel_shape"]
     source = shape_or(node, 0, len(kernel) + 2)
-    return [(*source[:2], *_slid(node, source[2:], kernel))] * 2
+    counts, get = _slid(node, source[2:], kernel), node.attributes.get
+    if not (_windows_fit.get() or get("ceil_mode") or get("auto_pad") in _SAME):
+        for axis, (extent, stride, before, after) in enumerate(windows(get, kernel)):
+            smallest = extent - before - after
+            may_overhang = stride > 1 and not dims.less_equal(smallest, source[axis + 2])
+            if may_overhang and smallest != 1:  # the runtime refuses an empty axis
+                counts[axis] = dims.symbol()
+    return [(*source[:2], *counts)] * 2
 
 
 @shape_rule("GlobalAveragePool GlobalLpPool GlobalMaxPool")

@@ -11,6 +11,7 @@ from onnxsmith.ir import DataType, Shape, Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions import masks
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor, fits, is_last_axis, once
+from onnxsmith.optimizer.fusions.nans import nan_sources
 from onnxsmith.optimizer.rules.shared import made_by
 from onnxsmith.rewriter import Match, either, get_dim, int_list, rule, same_dim, same_shape
 
@@ -40,6 +41,9 @@ def fuse_attention(
 ) -> Value | None:  # fmt: skip
     if not (_are_heads(q, keys, v) and is_last_axis(axis, q) and to in (None, q.dtype)):
         return match.decline("the operands are not known to be [batch, heads, sequence, size]")
+    guarded = any(node.op_type == "IsNaN" for node in match.nodes)
+    if (guarded or fill is not None) and _may_hide_nan(q, keys, v, match):
+        return match.decline("the mask or the guard may hide NaN scores, which the operator shows")
     (q, q_scale), (keys, k_scale) = _unscaled(q), _unscaled(keys)
     numbers = [1.0 if value is None else factor(value, q) for value in (times, over, cap)]
     multiplier, divisor, softcap = (math.nan if x is None else x for x in numbers)
@@ -62,7 +66,6 @@ def fuse_attention(
         softcap=None if cap is None else softcap,
         softmax_precision=None if to in (None, DataType.FLOAT) else DataType.FLOAT,
     )
-    guarded = any(node.op_type == "IsNaN" for node in match.nodes)
     return result if guarded or mask is None else masks.with_nan_rows(match, result, mask)
 
 
@@ -76,6 +79,11 @@ def _are_heads(q: Value, keys: Value, v: Value) -> bool:
     # A single key could be broadcast by the mask, which the operator does not do.
     same_length = k_sizes[3] != 1 or v_sizes[2] == 1
     return same_batch and same_length and fits(k_sizes[1], heads)
+
+
+def _may_hide_nan(q: Value, keys: Value, v: Value, match: Match) -> bool:
+    """A NaN that also reaches the values shows in the result, whatever becomes of the scores."""
+    return not (nan_sources(q, match) | nan_sources(keys, match)) <= nan_sources(v, match)
 
 
 def _unscaled(value: Value) -> tuple[Value, float]:

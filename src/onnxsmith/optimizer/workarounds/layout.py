@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxsmith.ir import Node, Value, dims
+from onnxsmith.ir import Dim, Node, Value, dims
 from onnxsmith.ops import op
 from onnxsmith.optimizer.workarounds.adjacency import fence_input, follows_transpose, sources
 from onnxsmith.rewriter import Match, get_dim, has_rank, int_list, rule, single_element
@@ -22,9 +22,14 @@ def multiply_by_column(node: Node, match: Match) -> Value | None:
 
 @rule.on("Gather", since=11)
 def keep_gathered_range(node: Node) -> bool | None:
-    """GatherToSliceFusion slices by a Range's bounds, and negative ones mean something else."""
-    bounds = [bound for made in sources(node.inputs[1], "Range") for bound in made.inputs[:2]]
-    return None if all(map(_is_never_negative, bounds)) else fence_input(node, 1)
+    """GatherToSliceFusion slices by a Range's bounds, but a Slice wraps and clamps them."""
+    size = get_dim(node.inputs[0], node.attributes.get("axis", 0))
+    for made in sources(node.inputs[1], "Range"):
+        start, stop, step = map(_as_size, made.inputs)
+        pairs = (0, start), (0, stop), (stop, size), (1, step)
+        if not all(a is not None and b is not None and dims.less_equal(a, b) for a, b in pairs):
+            return fence_input(node, 1)
+    return None
 
 
 @rule.on("Expand", since=10)
@@ -66,11 +71,8 @@ def keep_padded_kernel(node: Node) -> bool | None:
     return fence_input(node, 1) if sources(node.inputs[1], "Pad") else None
 
 
-def _is_never_negative(scalar: Value | None) -> bool:
-    if scalar is not None and scalar.symbolic:
-        return dims.less_equal(0, scalar.symbolic[0]) is True
-    number = single_element(scalar)
-    return number is not None and number >= 0
+def _as_size(scalar: Value | None) -> Dim | None:
+    return scalar.symbolic[0] if scalar is not None and scalar.symbolic else single_element(scalar)
 
 
 RULES = [
