@@ -9,7 +9,7 @@ import onnxsmith
 from onnxsmith import VerificationError, ir, ops
 from onnxsmith.cli import app
 from onnxsmith.optimizer import fusions
-from onnxsmith.verifier import bisect_optimizer, generate_inputs
+from onnxsmith.verifier import bisect_optimizer, generate_inputs, measure_drift
 from onnxsmith.verifier.archives import write_arrays
 
 
@@ -89,13 +89,63 @@ def test_names_pair_before_positions(tmp_path):
     assert not onnxsmith.compare(first, parse(text.format("Exp")), artifacts_dir=tmp_path)
 
 
-def test_random_outputs_are_checked_for_shape_and_the_rest_in_full():
+def test_random_outputs_are_compared_on_the_same_numbers():
     text = """(float[n] x) => (float[?] y, float[n] z) {{
         r = RandomNormalLike(x)  y = Concat <axis = 0> ({})  z = {}(x) }}"""
     reference = parse(text.format("r", "Neg"))
-    assert onnxsmith.compare(reference, parse(text.format("x", "Neg")))
+    assert onnxsmith.compare(reference, reference)
+    assert onnxsmith.compare(reference, parse(text.format("x", "Neg"))).mismatch
     assert not onnxsmith.compare(reference, parse(text.format("r, r", "Neg")))
     assert not onnxsmith.compare(reference, parse(text.format("r", "Exp")))
+
+
+@pytest.mark.parametrize("opset", [12, 20])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "r = RandomUniform <shape = [3, 4], low = 2.0, high = 3.0> ()",
+        "r = RandomNormalLike <scale = 2.0> (x)",
+        "p = Constant <value_float = 0.3> () t = Constant <value = bool {1}> () r = Dropout(x, p, t)",
+        "i = Multinomial <sample_size = 4> (x) r = Cast <to = 1> (i)",
+    ],
+)
+def test_a_silent_copy_of_a_random_model_differs(draw, opset):
+    def model(last):
+        body = f"(float[3, 4] x) => (float[3, 4] y) {{ {draw} y = {last}(r, r) }}"
+        return ir.parse(f'<ir_version: 8, opset_import: ["" : {opset}]> g {body}')
+
+    assert onnxsmith.compare(model("Add"), model("Add"))
+    assert onnxsmith.compare(model("Add"), model("Sub")).mismatch
+    with pytest.raises(VerificationError, match="too far"):
+        measure_drift(model("Add"), model("Sub"), "int4")
+
+
+def test_near_ties_excuse_only_the_order():
+    text = """(float[300] x, float[300, 4] b) => (float[300, 4] y)
+        <int64[1] k = {{300}}, float c = {{3.0}}, float d = {{{}}}> {{
+        {}  v, i = TopK(s, k)  moved = Add(b, d)  y = Gather(moved, i) }}"""
+    random = np.random.default_rng(0)
+    feeds = {"x": 1 + random.random(300, np.float32) * 1e-5, "b": random.random((300, 4), "f")}
+    reference, other = (
+        parse(text.format(1, "s = Sqrt(x)")),
+        "r = Sqrt(x) t = Div(r, c) s = Mul(t, c)",
+    )
+    assert "in steps" in str(onnxsmith.compare(reference, parse(text.format(1, other)), feeds))
+    assert onnxsmith.compare(reference, parse(text.format(1.01, other)), feeds).mismatch
+
+
+def test_an_offset_hides_nothing():
+    text = "(float[8] x) => (float[8] y) <float c = {{1e5}}> {{ s = {}(x)  y = Add(s, c) }}"
+    assert onnxsmith.compare(parse(text.format("Sin")), parse(text.format("Cos"))).mismatch
+
+
+def test_an_output_that_is_always_empty_is_inconclusive():
+    model = parse("""(float[n] x) => (float[?] y) <float c = {99.0}> {
+        keep = Greater(x, c)  y = Compress(x, keep) }""")
+    with pytest.warns(UserWarning, match="inconclusive"):
+        result = onnxsmith.compare(model, model)
+    assert not result and str(result).startswith("inconclusive")
+    assert onnxsmith.compare(model, model, {"x": np.float32([100])})
 
 
 @pytest.mark.parametrize(

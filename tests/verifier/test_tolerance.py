@@ -100,9 +100,11 @@ def test_two_callables():
         return [np.tan(feeds["x"] * np.float32(100) * np.float32(100))]
 
     inputs = [{"x": X}, {"x": X[:1]}]
-    assert str(verify(reference, reordered, inputs)).startswith(
+    assert str(verify(reference, reference, inputs)).startswith(
         "verified on 1 input set (1 skipped)"
     )
+    chaotic = verify(reference, reordered, inputs)
+    assert chaotic.inconclusive and not chaotic.mismatch and not chaotic
     assert not verify(reference, lambda feeds: [np.tan(feeds["x"])], inputs)
     assert "fails to run: KeyError" in str(verify(reference, lambda feeds: feeds["y"], inputs))
     assert not verify(reference, reference, inputs[1:])

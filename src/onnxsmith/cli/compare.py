@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from onnxsmith.cli.shared import ReportOption, print_table, running
+from onnxsmith.cli.shared import AtolOption, ReportOption, RtolOption, print_table, running
 from onnxsmith.diagnostics import Verification, VerificationError
 
 
@@ -23,8 +23,8 @@ def command(
         typer.Option(metavar="AXIS=N", help="Fix a dynamic axis in generated inputs."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="The seed of generated inputs.")] = 0,
-    rtol: Annotated[float | None, typer.Option(help="A relative tolerance of your own.")] = None,
-    atol: Annotated[float | None, typer.Option(help="An absolute tolerance of your own.")] = None,
+    rtol: RtolOption = None,
+    atol: AtolOption = None,
     artifacts_dir: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Where to write a reproducer.")
     ] = None,
@@ -45,11 +45,13 @@ def command(
             atol=atol,
             artifacts_dir=artifacts_dir,
         )
-        if not verification:
+        if verification.mismatch:
             _print_trials(verification)
             raise VerificationError("models-differ", _mismatch(verification))
     _print_trials(verification)
     print(verification)
+    if not verification:
+        raise typer.Exit(1)
 
 
 def _axis_size(setting: str) -> tuple[str, int]:
@@ -65,6 +67,7 @@ def _print_trials(verification: Verification) -> None:
         for found in trial.outputs:
             errors = f"{found.max_abs:.2g}", f"{found.max_rel:.2g}"
             result = (f"ok, {found.note}" if found.note else "ok") if found.ok else "differs"
+            result = "inconclusive" if found.doubt else result
             rows.append([trial.label, found.name, found.type, *errors, result])
         if not trial.outputs:
             rows.append([trial.label, "", "", "", "", "skipped" if trial.ok else "fails"])

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from onnxsmith.cli.shared import (
+    AtolOption,
     MaxDriftOption,
     PrecisionOption,
     ReportOption,
+    RtolOption,
     TargetOption,
     fusions_line,
     quick_exit,
@@ -58,6 +60,8 @@ def command(
     precision: PrecisionOption = None,
     max_drift: MaxDriftOption = None,
     verify: Annotated[bool, typer.Option(help="Compare the result with PyTorch.")] = True,
+    rtol: RtolOption = None,
+    atol: AtolOption = None,
     report: ReportOption = None,
 ) -> None:
     """Export a Hugging Face or PyTorch model to ONNX."""
@@ -65,6 +69,8 @@ def command(
         "opset_version": opset,
         "precision": precision,
         "max_drift": max_drift,
+        "rtol": rtol,
+        "atol": atol,
     }
     options |= {"verify": verify, "target": None if target == "onnx" else target}
     options = {name: value for name, value in options.items() if value is not None}
@@ -111,7 +117,7 @@ def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) 
     ]
     if exported.decoding:
         lines.append(f"{exported.decoding.trials[0].label} match PyTorch")
-    if exported.decoding and exported.drift:
+    if exported.decoding is not None and exported.drift:
         lines.append(str(exported.drift))
     return [*lines, f"exported for {exported.task}"]
 
@@ -132,7 +138,7 @@ def _summary(program: Program, file: Path) -> list[str]:
         *_listed("input", graph.inputs),
         *_listed("output", graph.outputs),
         *([] if program.assembly.target == "onnx" else [fusions_line(program.model)]),
-        str(program.verification or "not verified"),
+        "not verified" if program.verification is None else str(program.verification),
         *([str(program.drift)] if program.drift else []),
         f"wrote {file}: {len(graph)} nodes, {megabytes:.1f} MB",
     ]

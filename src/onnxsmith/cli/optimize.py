@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,9 +10,11 @@ import typer
 
 from onnxsmith import diagnostics
 from onnxsmith.cli.shared import (
+    AtolOption,
     MaxDriftOption,
     PrecisionOption,
     ReportOption,
+    RtolOption,
     TargetOption,
     fusions_line,
     print_table,
@@ -21,6 +24,7 @@ from onnxsmith.diagnostics import Level, OnnxsmithError, VerificationError
 
 if TYPE_CHECKING:
     from onnxsmith.ir import Model
+    from onnxsmith.verifier.tolerance import Tolerance
 
 _UNVERIFIED = "not verified"
 
@@ -48,6 +52,8 @@ def command(
         list[Path] | None,
         typer.Option(metavar="FILE.npz", help="Check on these inputs, not on generated ones."),
     ] = None,
+    rtol: RtolOption = None,
+    atol: AtolOption = None,
     report: ReportOption = None,
 ) -> None:
     """Make an ONNX model smaller and faster, and check that it computes the same."""
@@ -55,6 +61,7 @@ def command(
     from onnxsmith.optimizer import optimize
     from onnxsmith.optimizer.deployment import check_deployment
     from onnxsmith.optimizer.interface import fix_input_shapes
+    from onnxsmith.verifier.tolerance import Tolerance
 
     shapes = dict(map(_input_shape, input_shape or ()))
     options: dict[str, Any] = {
@@ -66,6 +73,7 @@ def command(
     }
     with running(f"optimize {source.name}", report):
         check_deployment(target, precision, opset, max_drift, inline=inline)
+        tolerance = Tolerance(rtol, atol)
         with diagnostics.stage("load"):
             original = ir.load(source)
             fix_input_shapes(original.graph, shapes)
@@ -76,7 +84,7 @@ def command(
             from onnxsmith.optimizer.precision import reduce_precision
             from onnxsmith.verifier import measure_drift
 
-            verdict = _verify(original, model, inputs, options) if verify else verdict
+            verdict = _verify(original, model, inputs, options, tolerance) if verify else verdict
             reduce_precision(model, precision, target)
         before, after = ir.summarize(original), ir.summarize(model)
         for group, summary in (("operators before", before), ("operators after", after)):
@@ -87,7 +95,7 @@ def command(
             ir.staged(model, destination, external_data=external_data or None) as trial,
         ):
             if verify and not precision:
-                verdict = _verify(original, trial, inputs, options)
+                verdict = _verify(original, trial, inputs, options, tolerance)
             elif precision and verdict != _UNVERIFIED:
                 drift = measure_drift(
                     original,
@@ -115,13 +123,20 @@ def _input_shape(text: str) -> tuple[str, list[int | None]]:
 
 
 def _verify(
-    original: Model, trial: Path | Model, inputs: list[Path] | None, options: dict[str, Any]
+    original: Model,
+    trial: Path | Model,
+    inputs: list[Path] | None,
+    options: dict[str, Any],
+    tolerance: Tolerance,
 ) -> str:
     from onnxsmith.verifier import bisect_optimizer, compare
 
+    check = partial(
+        compare, original, inputs=inputs or None, rtol=tolerance.rtol, atol=tolerance.atol
+    )
     try:
         with diagnostics.stage("verify"):
-            verification = compare(original, trial, inputs or None)
+            verification = check(trial)
     except OnnxsmithError as error:
         if inputs or _runs(original):
             raise
@@ -130,11 +145,9 @@ def _verify(
         advice = error.diagnostics[0].fix if error.code == "no-kernel" else fix
         diagnostics.report("original-not-runnable", reason, level=Level.WARNING, fix=advice)
         return _UNVERIFIED
-    if not verification:
-        with diagnostics.stage("find the rule at fault"):
-            culprit = bisect_optimizer(
-                original, lambda model: bool(compare(original, model, inputs or None)), **options
-            )
+    if verification.mismatch:
+        with diagnostics.stage("find the rule at fault"), diagnostics.muted():
+            culprit = bisect_optimizer(original, lambda model: not check(model).mismatch, **options)
         rule = culprit and culprit.rule
         raise VerificationError(
             "models-differ",

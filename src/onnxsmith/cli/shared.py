@@ -32,6 +32,8 @@ PrecisionOption = Annotated[
 MaxDriftOption = Annotated[
     float | None, typer.Option(help="How far --precision may change the results.")
 ]
+RtolOption = Annotated[float | None, typer.Option(help="A relative tolerance of your own.")]
+AtolOption = Annotated[float | None, typer.Option(help="An absolute tolerance of your own.")]
 
 
 class _QuickExit:

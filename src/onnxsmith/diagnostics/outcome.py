@@ -16,8 +16,12 @@ class Difference:
     # The largest error as a share of the reference's largest magnitude.
     max_rel: float = 0.0
     problem: str | None = None
-    # Why the values were not compared in full.
+    # How the values were compared, where that is not the plain test.
     note: str | None = None
+    # Why the values show neither that it is right nor that it is wrong.
+    doubt: str | None = None
+    # Whether the reference has no finite element, so that agreeing with it says little.
+    is_vacuous: bool = False
 
     @property
     def ok(self) -> bool:
@@ -43,14 +47,26 @@ class Trial:
     def ok(self) -> bool:
         return self.problem is None
 
+    @property
+    def doubt(self) -> str | None:
+        return next((f"output {d.name!r} {d.doubt}" for d in self.outputs if d.doubt), None)
+
+    @property
+    def agrees(self) -> bool:
+        return self.ok and self.doubt is None
+
 
 @dataclass
 class Verification:
-    """Every trial that was run. It is true if at least one was compared and none differs."""
+    """Every trial that was run. It is true if values were compared, and all of them agree."""
 
     trials: list[Trial] = field(default_factory=list)
     # Why nothing could be checked.
     unverified: str | None = None
+    # The parts of the model that no trial has said anything about.
+    gaps: list[str] = field(default_factory=list)
+    # How the model was run, where that is not how its users run it.
+    notes: list[str] = field(default_factory=list)
     # On a mismatch: the difference at each inner value in running order, and the first to matter.
     layers: list[Difference] = field(default_factory=list)
     first_difference: Difference | None = None
@@ -66,8 +82,14 @@ class Verification:
         return next((trial for trial in self.trials if not trial.ok), None)
 
     @property
+    def inconclusive(self) -> str | None:
+        """Why the model is not verified, although nothing was shown to differ."""
+        doubts = [f"on {trial.label}, {trial.doubt}" for trial in self.trials if trial.doubt]
+        return None if self.mismatch else next(iter(self.gaps + doubts), None)
+
+    @property
     def ok(self) -> bool:
-        return bool(self.compared) and self.mismatch is None
+        return bool(self.compared) and self.mismatch is None and self.inconclusive is None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -77,11 +99,13 @@ class Verification:
             return f"mismatch on {trial.label}: {trial.problem}"
         if not (compared := self.compared):
             return f"unverified: {self.unverified}"
+        if self.inconclusive:
+            return f"inconclusive: {self.inconclusive}"
         worst = max((d.max_abs for trial in compared for d in trial.outputs), default=0.0)
         skipped = len(self.trials) - len(compared)
         notes = {d.note for trial in compared for d in trial.outputs if d.note}
         return (
             f"verified on {len(compared)} input set{'s' * (len(compared) > 1)}"
             f"{f' ({skipped} skipped)' if skipped else ''}, largest error {worst:.2g}"
-            + "".join(f" ({note})" for note in sorted(notes))
+            + "".join(f" ({note})" for note in [*sorted(notes), *self.notes])
         )

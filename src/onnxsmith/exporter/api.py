@@ -24,9 +24,10 @@ from onnxsmith.exporter.inputs.dynamic_shapes import (
 )
 from onnxsmith.exporter.inputs.models import declared_by, source_of
 from onnxsmith.exporter.inputs.signature import Signature
-from onnxsmith.exporter.program import Program
+from onnxsmith.exporter.program import CheckAdded, Program
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.optimizer.deployment import check_deployment, least_opset
+from onnxsmith.verifier.tolerance import Tolerance
 
 
 def export(
@@ -52,6 +53,8 @@ def export(
     max_drift: float | None = None,
     verify: bool = True,
     verify_inputs: Sequence[tuple[Any, ...] | Mapping[str, Any]] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
     verbose: bool | None = None,
     report: bool | str | os.PathLike[str] | None = False,
     artifacts_dir: str | os.PathLike[str] | None = None,
@@ -62,7 +65,8 @@ def export(
     The model is traced on `args` and `kwargs`, optimized, compared with PyTorch unless `verify` is
     false, and written to `f`, a path or a binary file. If anything fails, `f` is left as it was.
     `verify_inputs` holds further calls to compare, each a tuple of arguments or a dict of keywords.
-    So does `examples`, and each axis that differs in them is dynamic too.
+    So does `examples`, and each axis that differs in them is dynamic too. `rtol` and `atol` set
+    NumPy's test in place of the default tolerance.
 
     With `target="onnxruntime"`, that runtime's own fused operators are used. With a `precision`
     of "fp16", "int8" or "int4", the float graph is verified, and the new one may drift from it by
@@ -83,6 +87,7 @@ def export(
             inline=not export_modules_as_functions,
             optimize=optimize,
         )
+        tolerance = Tolerance(rtol, atol)
         custom = options.checked_translations(custom_translation_table)
         source = source_of(model, args, kwargs)
         signature = Signature(*source, input_names)
@@ -114,11 +119,13 @@ def export(
         if verify:
             from onnxsmith.exporter.verification import verify_program
 
-            check = partial(verify_program, program, source.model, calls, artifacts_dir)
+            check = partial(verify_program, program, source.model, calls, artifacts_dir, tolerance)
         if precision:
             from onnxsmith.exporter.reduction import reduce_program
 
-            check = reduce_program(program, precision, check, calls, max_drift)
+            if check:
+                _deliver(program, None, None, check)
+            check = reduce_program(program, precision, calls, max_drift)
         _deliver(program, f, external_data, check)
     return program
 
@@ -138,6 +145,19 @@ def _declared(
 
 
 def _deliver(
+    program: Program,
+    f: Any,
+    external_data: bool | None,
+    check: Callable[[Path | None], None] | None,
+) -> None:
+    while True:
+        try:
+            return _check_and_save(program, f, external_data, check)
+        except CheckAdded:
+            program.model = program.assembly.build()
+
+
+def _check_and_save(
     program: Program,
     f: Any,
     external_data: bool | None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any
@@ -28,21 +29,39 @@ if TYPE_CHECKING:
     from onnxsmith.verifier import Drift
 
 
+class CheckAdded(Exception):
+    """Verification gave the trace a new input check, so the model must be built again."""
+
+
 class Program:
     """An exported model. Call it like the original, to run it in ONNX Runtime.
 
     `model` is the graph, `diagnostics` what the export had to say, and `verification` how it
-    compared with PyTorch. After changing `model` by hand, call `release`.
+    compared with PyTorch, or None once the graph has changed.
+    After changing `model` by hand, call `release`.
     """
 
     def __init__(self, assembly: Assembly) -> None:
         self.assembly = assembly
         self.model = assembly.build()
         self.diagnostics: list[Diagnostic] = []
-        self.verification: Verification | None = None
+        self._verified: tuple[Verification, list[object]] | None = None
         self.drift: Drift | None = None
         self._session: ops.Session | None = None
         self._renames: list[dict[str, str]] = []
+
+    @property
+    def verification(self) -> Verification | None:
+        if self._verified is None:
+            return None
+        verification, then = self._verified
+        now = _parts(self.model)
+        is_same = len(now) == len(then) and all(map(operator.is_, now, then))
+        return verification if is_same else None
+
+    @verification.setter
+    def verification(self, verification: Verification | None) -> None:
+        self._verified = None if verification is None else (verification, _parts(self.model))
 
     @property
     def model_proto(self) -> onnx.ModelProto:
@@ -55,9 +74,7 @@ class Program:
         self.check_inputs([tensor.shape for tensor in tensors])
         if self._session is None:
             self.check_weights()
-            # The runtime would fuse these into 8-bit products, which saturate on x86 without VNNI.
-            quantizes = any(x.op_type == "QuantizeLinear" for x in self.model.graph.all_nodes())
-            self._session = ops.Session(self.model, optimize=not quantizes)
+            self._session = ops.Session(self.model, optimize=True)
         results = map(from_numpy, self._session.run(self.feeds(tensors)))
         pairs = zip(results, self.assembly.trace.results)
         return tuple(
@@ -108,13 +125,15 @@ class Program:
 
     def optimize(self) -> None:
         self.assembly.optimize = True
-        optimize(self.model, inline=False, infer_shapes=False)
+        optimize(self.model, inline=False, infer_shapes=False, target=self.assembly.target)
+        self.verification = self.drift = None
         self.assembly.finish(self.model)
         self.release()
 
     def reduce_precision(self, precision: str) -> None:
         reduce_precision(self.model, precision, self.assembly.target)
         self.assembly.precision = precision
+        self.verification = self.drift = None
         self.release()
 
     def rename_axes(self, names: Mapping[str, str]) -> None:
@@ -180,6 +199,18 @@ class Program:
             ", ".join(f"{v.name}: {v.type}" for v in side) for side in (graph.inputs, graph.outputs)
         )
         return f"Program(({inputs}) -> ({outputs}), {len(graph)} nodes)"
+
+
+def _parts(model: ir.Model) -> list[object]:
+    """The objects that decide what a model computes. An edit replaces at least one of them."""
+    parts: list[object] = [*model.opset_imports.values()]
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in body.all_graphs():
+            parts += [*graph.inputs, *graph.outputs, *(value.default for value in graph.inputs)]
+            for node in graph:
+                parts += [node, node.domain, node.op_type, *node.attributes.values(), *node.inputs]
+                parts += [value.const_value for value in node.inputs if value is not None]
+    return parts
 
 
 def _bad_input(message: str) -> ExportError:

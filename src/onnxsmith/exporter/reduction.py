@@ -17,16 +17,13 @@ Check = Callable[[Path | None], None]
 def reduce_program(
     program: Program,
     precision: str,
-    verify: Check | None,
     calls: Sequence[Any],
     max_drift: float | None,
 ) -> Check | None:
-    """Verify the program, and change its precision. If it could be verified, the result is the
-    check that is left: that of its drift, on the example and on each of `calls`."""
-    if verify:
-        verify(None)
+    """Change the program's precision. If its float form was compared with PyTorch, the result is
+    the check that is left: that of its drift, on the example and on each of `calls`."""
     floats, signature = ir.clone(program.model), program.assembly.signature
-    program.reduce_precision(precision)
+    is_compared = reduce_keeping_verdict(program, precision)
 
     def check_drift(file: Path | None) -> None:
         others = (signature.tensors_of(*call_of(call)) for call in calls)
@@ -35,4 +32,19 @@ def reduce_program(
             floats, program.model, precision, feeds, max_drift=max_drift, candidate_file=file
         )
 
-    return check_drift if program.verification else None
+    return check_drift if is_compared else None
+
+
+def was_compared(program: Program) -> bool:
+    """An inconclusive verdict must not switch off the checks that come after it."""
+    return (verification := program.verification) is not None and bool(verification.compared)
+
+
+def reduce_keeping_verdict(program: Program, precision: str) -> bool:
+    """For a caller that goes on to measure the drift. Returns whether it can."""
+    verification = program.verification
+    program.reduce_precision(precision)
+    if verification is not None and verification.compared:
+        verification.notes.append(f"in float, before the change to {precision}")
+    program.verification = verification
+    return was_compared(program)

@@ -11,6 +11,7 @@ import numpy as np
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Verification
 from onnxsmith.exporter import Program
+from onnxsmith.exporter.reduction import reduce_keeping_verdict, was_compared
 from onnxsmith.exporter.tensors import to_numpy
 from onnxsmith.hub.examples import random_tokens, tokenizer_of
 from onnxsmith.hub.generation import Decoding
@@ -45,12 +46,12 @@ def reduce_generator(
     decoding = drift = None
     before = weight_bytes(*(program.model for program in programs.values()))
     with tempfile.TemporaryDirectory(dir=folder) as name:
-        if all(program.verification for program in programs.values()):
+        if all(map(was_compared, programs.values())):
             _save(programs, Path(name), True)
             with diagnostics.stage("verify decoding"):
                 decoding = verify_decoding(checkpoint.model, first, Path(name))
         for program in programs.values():
-            program.reduce_precision(precision)
+            reduce_keeping_verdict(program, precision)
         _save(programs, folder, external_data)
         if decoding:
             with diagnostics.stage("measure drift"):

@@ -6,6 +6,7 @@ all, so it also shows whether that module handles its cache as the model means i
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from onnxsmith.hub.generation import Decoding, positions
 from onnxsmith.hub.parts import Part, uncached
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.mapping import mapped_session
-from onnxsmith.verifier.trials import Expected
+from onnxsmith.verifier.running import DEFAULT_SESSION_BYTES, NO_DEFAULT_SESSION
+from onnxsmith.verifier.trials import Expected, warn_if_inconclusive
 
 # Where each step ends: a prompt, single tokens, then several at once.
 _ENDS = (4, 5, 6, 8)
@@ -40,13 +42,17 @@ def verify_decoding(model: Any, first: Part, folder: Path) -> Verification:
         inputs["position_ids"] = torch.from_numpy(positions(mask.numpy()))
         inputs = {name: x for name, x in inputs.items() if name in first.example.inputs}
 
+    weights = list(model.parameters())
+    is_streamed = any(hasattr(weight, "onnx_weight") for weight in weights)
+    optimize = not is_streamed and sum(x.nbytes for x in weights) <= DEFAULT_SESSION_BYTES
+
     def whole(tensors: list[torch.Tensor], mode: Any = None) -> list[Array]:
         with isolated(), mode or torch.no_grad():
             logits = model(**dict(zip(inputs, tensors)), **uncached(model)).logits
         return [to_numpy(logits[:, end - 1]) for end in _ENDS]
 
     def stepwise(feeds: dict[str, Array]) -> list[Array]:
-        decoding = Decoding(folder, feeds, mapped_session)
+        decoding = Decoding(folder, feeds, functools.partial(mapped_session, optimize=optimize))
         pieces = (np.split(x.numpy(), _ENDS[:-1], axis=1) for x in (ids, mask))
         return list(map(decoding.step, *pieces))
 
@@ -59,8 +65,11 @@ def verify_decoding(model: Any, first: Part, folder: Path) -> Verification:
         lambda: variants(whole, tensors),
     )
     verification = Verification([expected.check(stepwise)])
+    if not optimize:
+        verification.notes.append(NO_DEFAULT_SESSION)
     diagnostics.record_verification(verification)
-    if not verification:
+    warn_if_inconclusive(verification, "compare the generated text with the model's own")
+    if verification.mismatch:
         error = VerificationError("decoding-differs", str(verification))
         error.verification = verification
         raise error

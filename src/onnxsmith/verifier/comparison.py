@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,8 +18,10 @@ from onnxsmith.verifier.inputs import generate_inputs
 from onnxsmith.verifier.locate import locate, sources_of, upstream
 from onnxsmith.verifier.randomness import random_outputs, random_values
 from onnxsmith.verifier.reproducer import write_reproducer
-from onnxsmith.verifier.tolerance import Tolerance, least_precision
-from onnxsmith.verifier.trials import Expected, Feeds, expect, run_trials
+from onnxsmith.verifier.running import Runtime, fits_default_session
+from onnxsmith.verifier.steps import Steps, by_name, tolerances_of, twins_of
+from onnxsmith.verifier.tolerance import Tolerance
+from onnxsmith.verifier.trials import Expected, Feeds, expect, run_trials, warn_if_inconclusive
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 AnyModel: TypeAlias = Model | onnx.ModelProto | AnyPath
@@ -51,24 +52,29 @@ def compare(
         renamed = _pair_names(first, second, "inputs")
         order = _pair_names(first, second, "outputs")
         _rename(second, renamed, order)
-        nodes = (node for model in (first, second) for node in model.graph.all_nodes())
-        types = {value.dtype for node in nodes for value in node.outputs}
-        tolerance = replace(tolerance, least=least_precision(types))
-        sessions = ops.Session(first), ops.Session(second)
+        optimize = fits_default_session(first, second)
+        theirs, ours = Runtime(first, optimize), Runtime(second, optimize)
+        theirs.load()
+        ours.load()
+        first, second = theirs.model, ours.model
     ask = functools.partial(
         expect,
-        reference=sessions[0].run,
+        reference=theirs.run_fixed,
         names=list(order),
         tolerance=tolerance,
+        tolerances=tolerances_of(tolerance, first.graph.outputs, second.graph.outputs),
         random=random_outputs(first),
     )
+    empty = [i for i, value in enumerate(first.graph.outputs) if 0 in (value.shape or ())]
     with diagnostics.stage("compare"):
         sets: Iterable[tuple[str, Feeds]]
         if inputs is None:
             sets, enough = generate_inputs(first, sizes, seed), GENERATED_SETS
         else:
             sets, enough = given_inputs(first, inputs), None
-        verification, failed = run_trials(sets, ask, sessions[1].run, enough)
+        steps = Steps(first, second, optimize)
+        verification, failed = run_trials(sets, ask, ours.run, enough, steps.probe, empty)
+    verification.notes += ours.notes
     diagnostics.record_verification(verification)
     if verification.unverified or (
         inputs is not None and len(verification.compared) < len(verification.trials)
@@ -77,7 +83,10 @@ def compare(
         message = f"{trial.label} was {trial.skipped}" if trial else "no inputs were given"
         fix = "give inputs or sizes that the reference model accepts"
         raise VerificationError("cannot-compare", message, fix=fix)
-    if failed and (trial := verification.mismatch) and trial.outputs:
+    warn_if_inconclusive(verification, "give inputs like those that the model is meant for")
+    if failed and (trial := verification.mismatch) and trial.failure and trial.outputs:
+        verification.first_difference = trial.outputs[0]
+    elif failed and trial and trial.outputs:
         with diagnostics.stage("locate"):
             value, layers = _locate(first, second, failed, trial.outputs)
             verification.layers, verification.first_difference = [*layers.values()], layers[value]
@@ -99,17 +108,16 @@ def _locate(
     reference: Model, candidate: Model, expected: Expected, outputs: Iterable[Difference]
 ) -> tuple[Value, dict[Value, Difference]]:
     """The first value of `candidate` to differ from the value of the same name in `reference`."""
-    theirs, random = _by_name(reference), random_values(reference)
+    random = random_values(reference)
     twins = {
-        value: twin
-        for name, value in _by_name(candidate).items()
-        if (twin := theirs.get(name)) is not None and twin not in random and _alike(value, twin)
+        value: twin for value, twin in twins_of(candidate, reference).items() if twin not in random
     }
 
     def measure(values: list[Value]) -> list[Difference]:
         run = functools.partial(_compute, reference, [twins[value] for value in values])
         names = [value.name or "" for value in values]
-        inner = expect("", expected.feeds, run, names, tolerance=expected.tolerance)
+        tolerances = tolerances_of(expected.tolerance, values, [twins[value] for value in values])
+        inner = expect("", expected.feeds, run, names, tolerances=tolerances)
         got = _compute(candidate, values, expected.feeds)
         return [inner.difference(*pair) for pair in enumerate(got)]
 
@@ -122,7 +130,7 @@ def _cut(
     reference: Model, candidate: Model, wrong: Value, right: set[str], feeds: Feeds
 ) -> tuple[dict[str, Model], dict[str, Feeds]]:
     """What lies between the `right` values and the `wrong` one in both models, and its inputs."""
-    theirs, ours = _by_name(reference), _by_name(candidate)
+    theirs, ours = by_name(reference), by_name(candidate)
     theirs.update(zip([v.name or "" for v in candidate.graph.outputs], reference.graph.outputs))
     target = theirs[wrong.name or ""]
     right.update(value.name or "" for value in reference.graph.inputs if value.default is None)
@@ -140,16 +148,6 @@ def _cut(
         "candidate": ir.extract(candidate, [ours[name] for name in names], [wrong]),
     }
     return models, {"inputs": dict(zip(names, arrays))}
-
-
-def _by_name(model: Model) -> dict[str, Value]:
-    made = (value for node in model.graph for value in node.outputs)
-    return {value.name: value for value in (*made, *model.graph.inputs) if value.name}
-
-
-def _alike(a: Value, b: Value) -> bool:
-    """Whether two values of one name can mean the same. Unrelated files share names by chance."""
-    return a.dtype is not None and (a.dtype, a.rank) == (b.dtype, b.rank)
 
 
 def _model(source: AnyModel) -> Model:

@@ -19,7 +19,7 @@ from onnxsmith.ir.tensors import Array
 from onnxsmith.optimizer.deployment import check_deployment
 from onnxsmith.verifier.comparison import GENERATED_SETS, given_inputs
 from onnxsmith.verifier.inputs import generate_inputs
-from onnxsmith.verifier.randomness import random_outputs
+from onnxsmith.verifier.randomness import is_random, random_outputs, with_fixed_noise
 
 # The defaults of `max_drift`: in nats for a language model, and else as a share of an output.
 KL_LIMITS = {"fp16": 0.01, "int8": 0.05, "int4": 0.75}
@@ -120,10 +120,16 @@ def measure_drift(
     """
     check_deployment("onnx", precision, None, max_drift)
     with diagnostics.stage("measure drift"):
-        sessions = [ops.Session(x, optimize=True) for x in (reference, candidate_file or candidate)]
-        logits, random = _token_logits(reference), random_outputs(reference)
-        fixed = [i for i in range(len(reference.graph.outputs)) if i not in random]
-        meter, chosen = Meter(logits is not None), fixed if logits is None else [logits]
+        theirs = with_fixed_noise(reference)
+        ours = with_fixed_noise(candidate) if is_random(candidate) else candidate_file or candidate
+        sessions = [ops.Session(model, optimize=True) for model in (theirs, ours)]
+        logits, random = _token_logits(reference), random_outputs(theirs)
+        if random:
+            name = reference.graph.outputs[min(random)].name
+            message = f"the drift cannot be measured: the output {name!r} is random"
+            raise VerificationError("cannot-compare", message)
+        chosen = range(len(reference.graph.outputs)) if logits is None else [logits]
+        meter = Meter(logits is not None)
         runs = [_choosing(session, chosen) for session in sessions]
         given = generate_inputs(reference) if inputs is None else given_inputs(reference, inputs)
         # The first run of a session is slow, and the original may refuse generated inputs.
@@ -133,6 +139,9 @@ def measure_drift(
             meter.add(runs, feeds)
     if not (count := len(meter.seconds)):
         message = "the drift cannot be measured: there are no inputs that the model accepts"
+        raise VerificationError("cannot-compare", message, fix="give inputs of your own")
+    if meter.squares and not any(sums.any() for sums in meter.squares.values()):
+        message = "the drift cannot be measured: the outputs hold no finite value but 0"
         raise VerificationError("cannot-compare", message, fix="give inputs of your own")
     basis = f"{count} {'generated ' * (inputs is None)}input set{'s' * (count > 1)}"
     return meter.verdict(
@@ -187,7 +196,9 @@ def _squares(theirs: Any, ours: Any) -> Array:
     if isinstance(theirs, list) and len(theirs) == len(ours):
         return sum(map(_squares, theirs, ours), np.zeros(2))
     if not isinstance(theirs, np.ndarray) or theirs.shape != np.shape(ours):
-        return np.array([isinstance(theirs, np.ndarray) or theirs != ours, 1.0])
+        if isinstance(theirs, np.ndarray):  # all of it is wrong, with the weight that it has
+            return np.full(2, _squares(theirs, theirs)[1] or 1.0)
+        return np.array([theirs != ours, 1.0])
     if not ir.DataType.from_numpy(theirs.dtype).is_floating_point():
         return np.array([np.sum(theirs != ours), theirs.size], float)
     a, b = theirs.astype(float), ours.astype(float)

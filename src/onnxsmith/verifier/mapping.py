@@ -18,11 +18,12 @@ from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
 _MAPPED_FROM = 1 << 20
 
 
-def mapped_session(path: Path) -> ops.Session:
+def mapped_session(path: Path, optimize: bool = False) -> ops.Session:
     """A session of the file at `path`, whose folder must be writable.
 
     ONNX Runtime copies embedded weights twice, but maps external ones. So it is given a copy of
     the file in which each large matrix is external data, at its place in the file itself.
+    With `optimize` it is a default session, which holds its own copy of the matrices.
     """
     data = MappedFile(path).view()
 
@@ -40,13 +41,13 @@ def mapped_session(path: Path) -> ops.Session:
         return [data[start:end]]
 
     model = ModelProto.FromString(b"".join(wire.edit_tensors(data, refer)))
-    matrices, cast = _matrices(model.graph)
+    matrices, cast = (set(), set()) if optimize else _matrices(model.graph)
     _read_in_place(model, matrices | cast)
     outline = path.with_name(f"{secrets.token_hex(8)}.onnx")
     try:
         outline.write_bytes(model.SerializeToString())
         # In its own order, the runtime casts every weight before it uses any.
-        return ops.Session(outline, in_order=bool(cast))
+        return ops.Session(outline, optimize=optimize, in_order=bool(cast))
     finally:
         outline.unlink(missing_ok=True)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +17,15 @@ from onnxsmith.ir.tensors import Array
 
 # How many times larger, and more frequent, errors may be than the reference's own wobble.
 SLACK = 3
+# Wobble excuses errors of this many tolerances, and this share of a value, at most.
+_MOST_TOLERANCES, _MOST_SHARE = 25, 0.1
+# An offset is rounded by this many steps of its type. What lies under it is taken to be this large
+# at most, and where there are too few elements to measure it, this large at least.
+_OFFSET_STEPS, _LARGEST_SIGNAL, _UNMEASURED_SIGNAL = 16, 256, 8
 # Magnitudes from here up are often masks (-1e4, -1e9), which say nothing about a tensor's scale.
 _SENTINEL = 1e4
+_SAMPLE = 4096  # elements that stand for a tensor
+_SENSITIVE = "within the model's own sensitivity"
 
 
 def precision(dtype: DataType) -> float:
@@ -30,20 +37,18 @@ def precision(dtype: DataType) -> float:
     return max(least, 2 * float(ml_dtypes.finfo(dtype.numpy()).eps))
 
 
-def least_precision(types: Set[DataType | None]) -> float:
-    """A model that works in half precision inside is no more exact than that."""
-    halves = (DataType.FLOAT16, DataType.BFLOAT16)
-    return max((precision(half) for half in halves if half in types), default=0.0)
-
-
 @dataclass(frozen=True)
 class Tolerance:
     """By default an element may be off by `precision(dtype)`, or `least` if that is more, times
-    its own magnitude plus the tensor's typical one. `rtol` and `atol` set NumPy's test instead."""
+    its own magnitude plus the tensor's typical one. `rtol` and `atol` set NumPy's test instead.
+
+    With `doubts_offsets`, an error that passes only because the values are large is in doubt.
+    """
 
     rtol: float | None = None
     atol: float | None = None
     least: float = 0.0
+    doubts_offsets: bool = True
 
     def __post_init__(self) -> None:
         if not all(bound is None or bound >= 0 for bound in (self.rtol, self.atol)):
@@ -57,9 +62,31 @@ class Tolerance:
         if self.is_explicit:
             return (self.atol or 0.0) + (self.rtol or 0.0) * magnitude
         ordinary = magnitude[(magnitude > 0) & (magnitude < _SENTINEL)]
-        typical = float(np.median(ordinary[:: ordinary.size // 4096 + 1])) if ordinary.size else 1.0
+        typical = _median(ordinary) if ordinary.size else 1.0
         underflow = float(ml_dtypes.finfo(dtype.numpy()).smallest_subnormal) + 1e-37
-        return max(precision(dtype), self.least) * (magnitude + typical) + underflow
+        return self.share(dtype) * (magnitude + typical) + underflow
+
+    def share(self, dtype: DataType) -> float:
+        return max(precision(dtype), self.least)
+
+    def hides_under_offset(self, want: Array, error: Array, dtype: DataType) -> bool:
+        """Whether an error is large beside how the values vary, though small beside the values."""
+        if self.is_explicit or not self.doubts_offsets or self.least > precision(DataType.FLOAT):
+            return False
+        rounding = _OFFSET_STEPS * float(ml_dtypes.finfo(dtype.numpy()).eps) * np.abs(want)
+        sample = want[:: want.size // _SAMPLE + 1].real
+        if not (sample := sample[np.isfinite(sample)]).size:
+            return False
+        centre = _median(sample)
+        spread = float(np.abs(sample - centre).mean())
+        if want.size < 4:
+            spread += _UNMEASURED_SIGNAL
+        signal = np.minimum(np.abs(want - centre) + spread, _LARGEST_SIGNAL)
+        return bool((error > self.share(dtype) * signal + rounding).any())
+
+
+def _median(values: Array) -> float:
+    return float(np.median(values[:: values.size // _SAMPLE + 1]))
 
 
 def difference(
@@ -86,11 +113,23 @@ def difference(
     if tolerance.is_explicit:
         variants = tuple
     if want.shape != got.shape:
-        if want.ndim == got.ndim and any(np.shape(other) != want.shape for other in variants()):
-            return Difference(name, shown, note="rounding decides its shape")
-        return unlike
+        others = [other for other in variants() if np.shape(other) != want.shape]
+        if want.ndim != got.ndim or not others:
+            return unlike
+        for found in (difference(name, other, got, tolerance) for other in others):
+            if found.ok:
+                return replace(found, note=_SENSITIVE)
+        return Difference(name, shown, doubt="has a shape that rounding decides")
     with np.errstate(all="ignore"):
-        return _array_difference(name, want, got, dtype, tolerance, variants)
+        found = _array_difference(name, want, got, dtype, tolerance, variants)
+        has_values = want.size and (
+            np.isfinite(want.flat[0]) if dtype.is_floating_point() else True
+        )
+        return (
+            found
+            if has_values
+            else replace(found, is_vacuous=not np.isfinite(_numbers(want)).any())
+        )
 
 
 def _container_difference(
@@ -113,7 +152,13 @@ def _container_difference(
     }
     problems = (f"item {key!r} {part.problem}" for key, part in parts.items() if not part.ok)
     worst = max(parts.values(), key=lambda part: part.max_abs, default=Difference(name, shown))
-    return replace(worst, type=shown, problem=next(problems, None))
+    return replace(
+        worst,
+        type=shown,
+        problem=next(problems, None),
+        doubt=next((part.doubt for part in parts.values() if part.doubt), None),
+        is_vacuous=all(part.is_vacuous for part in parts.values()),
+    )
 
 
 def _array_difference(
@@ -142,10 +187,21 @@ def _array_difference(
     found = replace(found, max_abs=largest, max_rel=largest / (float(magnitude.max()) or 1.0))
     errors = error / allowed if inexact else np.where(unequal, np.inf, 0.0)
     if not (wrong := errors > 1).any():
+        if inexact and tolerance.hides_under_offset(_numbers(want), error, dtype):
+            return replace(found, doubt=f"is off by {largest:.2g}, which an offset may hide")
         return found
-    others = [other for other in variants() if np.shape(other) == want.shape]
-    if others and _explained(errors, [(excess(o, got), excess(want, o)) for o in others]):
-        return replace(found, note="within the model's own sensitivity")
+    if others := [other for other in variants() if np.shape(other) == want.shape]:
+        # An element that the reference could have given as well needs no further excuse.
+        nearest = functools.reduce(np.minimum, [excess(other, got) for other in others], errors)
+        wobble = functools.reduce(np.maximum, [excess(want, other) for other in others])
+        if not (unmatched := errors[nearest > 1]).size:
+            return replace(found, note=_SENSITIVE)
+        if _explained(unmatched, wobble):
+            most = min(_MOST_TOLERANCES, _MOST_SHARE / tolerance.share(dtype)) if inexact else 0
+            if max(unmatched.max(), wobble.max()) <= most:
+                return replace(found, note=_SENSITIVE)
+            # A jump, as at a tie, says nothing about the elements that it does not reach.
+            return replace(found, doubt=f"is off by {largest:.2g}, as rounding alone can make it")
     at = np.unravel_index(int(errors.argmax()), want.shape)
     problem = f"is {got[at]!s}, not {want[at]!s}"
     if want.size > 1:
@@ -153,16 +209,13 @@ def _array_difference(
     return replace(found, problem=problem)
 
 
-def _explained(errors: Array, variants: list[tuple[Array, Array]]) -> bool:
+def _explained(errors: Array, wobble: Array) -> bool:
     """Whether the errors are no larger and no more frequent than the reference's own wobble.
 
-    Each variant is its distance to the result and to the reference. Ranking both sides keeps one
-    ill-conditioned element from excusing all the others.
+    Ranking both sides keeps one ill-conditioned element from excusing all the others.
     """
-    nearest = functools.reduce(np.minimum, [to_result for to_result, _ in variants], errors)
-    wobble = functools.reduce(np.maximum, [to_reference for _, to_reference in variants])
-    unexplained, wobble = np.sort(errors[nearest > 1])[::-1], np.sort(wobble)[::-1]
-    return bool(np.all(unexplained <= SLACK * wobble[np.arange(unexplained.size) // SLACK]))
+    errors, wobble = np.sort(errors)[::-1], np.sort(wobble)[::-1]
+    return bool(np.all(errors <= SLACK * wobble[np.arange(errors.size) // SLACK]))
 
 
 def _numbers(array: Array) -> Array:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import enum
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnxsmith import diagnostics
 from onnxsmith.diagnostics import (
     Difference,
+    Level,
     OnnxsmithError,
     Trial,
     Verification,
@@ -28,8 +31,9 @@ Runner: TypeAlias = Callable[[dict[str, Any]], Sequence[Any]]
 class Expected:
     """What a reference answers to `feeds`.
 
-    `variants` gives the outputs of runs that round differently. `random` maps the position of each
-    random output to whether its sizes are random too.
+    `variants` gives the outputs of runs that round differently. `tolerances` has those that are
+    not `tolerance`, by position. `random` maps the position of each output whose random numbers
+    the candidate does not share to whether its sizes are random too.
     """
 
     label: str
@@ -38,15 +42,22 @@ class Expected:
     names: Sequence[str]
     variants: Callable[[], Sequence[Sequence[Any]]] = tuple
     tolerance: Tolerance = field(default_factory=Tolerance)
+    tolerances: Mapping[int, Tolerance] = field(default_factory=dict)
     random: Mapping[int, bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.variants = functools.cache(self.variants)
 
     def check(
-        self, candidate: Runner, fatal: tuple[type[Exception], ...] = (MemoryError,)
+        self,
+        candidate: Runner,
+        fatal: tuple[type[Exception], ...] = (),
+        inside: Inside | None = None,
     ) -> Trial:
-        """An exception from `candidate` fails the trial, unless it is `fatal` to the whole work."""
+        """An exception from `candidate` fails the trial, unless it is `fatal` to the whole work.
+
+        Where the outputs alone do not settle it, the values `inside` both models are compared.
+        """
         try:
             got = candidate(dict(self.feeds))
         except fatal:
@@ -55,20 +66,72 @@ class Expected:
             return Trial(self.label, failure=f"the model fails to run: {reason(error)}")
         if len(got) != len(self.outputs):
             return Trial(self.label, failure=f"{len(got)} outputs, not {len(self.outputs)}")
+        return self._settle(got, inside) if inside and not self.random else self.compare(got)
+
+    def compare(self, got: Sequence[Any]) -> Trial:
         return Trial(self.label, tuple(self.difference(*pair) for pair in enumerate(got)))
+
+    def _settle(self, got: Sequence[Any], inside: Inside) -> Trial:
+        if (trial := replace(self, variants=tuple).compare(got)).agrees:
+            return trial
+        at_choices = self._compare_inside(got, inside(self, Cut.CHOICES))
+        if at_choices and at_choices.agrees:
+            return at_choices
+        # Each operator may be nearly right in a model that is wrong, so only a doubt goes on.
+        if (trial := self.compare(got)).agrees or not trial.ok:
+            return trial
+        return self._compare_inside(got, inside(self, Cut.EVERYWHERE)) or at_choices or trial
+
+    def _compare_inside(self, got: Sequence[Any], probed: Probed | None) -> Trial | None:
+        """The verdict on `got` from a run that shows inner values, if that run has one."""
+        if probed is None:
+            return None
+        if fault := fault_inside(probed):
+            return fault
+        steered, shown = probed
+        # The values that were shown speak for the real run only if it ends as theirs did.
+        if steered.compare(shown).doubt or not (trial := steered.compare(got)).agrees:
+            return None
+        note, pairs = "compared in steps", zip(trial.outputs, self.names)
+        return Trial(self.label, tuple(replace(d, name=name, note=note) for d, name in pairs))
 
     def difference(self, position: int, got: Any) -> Difference:
         name, want = self.names[position], self.outputs[position]
+        tolerance = self.tolerances.get(position, self.tolerance)
         if position in self.random:
             want, got = (_outline(value, self.random[position]) for value in (want, got))
-            found = difference(name, want, got, self.tolerance)
+            found = difference(name, want, got, tolerance)
             shown = format_value(self.outputs[position])
-            return replace(found, type=shown, note="random: type and shape only")
+            return replace(found, type=shown, doubt="is random, so only its shape was compared")
 
         def variants() -> list[Any]:
             return [run[position] for run in self.variants() if len(run) == len(self.outputs)]
 
-        return difference(name, want, got, self.tolerance, variants)
+        return difference(name, want, got, tolerance, variants)
+
+
+class Cut(enum.Enum):
+    """Where the reference goes on from the candidate's value, once that is compared with its own.
+
+    Both then meet a tie or a threshold with the very same numbers, and rounding cannot build up.
+    """
+
+    CHOICES = "at the floats that a sort, a comparison or a rounding reads"
+    EVERYWHERE = "at every float"
+
+
+# The outputs and then the values at the cuts: from the steered reference, and from the candidate.
+Probed: TypeAlias = tuple[Expected, Sequence[Any]]
+Inside: TypeAlias = Callable[[Expected, Cut], Probed | None]
+
+
+def fault_inside(probed: Probed | None) -> Trial | None:
+    """A failed trial that names the first value to be wrong, if one is."""
+    if probed is None:
+        return None
+    steered, shown = probed
+    wrong = next((found for found in steered.compare(shown).outputs if not found.ok), None)
+    return wrong and Trial(steered.label, (wrong,), failure=f"{wrong.name} {wrong.problem}")
 
 
 def _outline(value: Any, rank_only: bool) -> Any:
@@ -125,8 +188,13 @@ def run_trials(
     ask: Callable[[str, Feeds], Expected],
     candidate: Runner,
     enough: int | None = None,
+    inside: Inside | None = None,
+    always_empty: Container[int] = (),
 ) -> tuple[Verification, Expected | None]:
-    """Check each input set until `enough` are compared. Also returns the first that differs."""
+    """Check each input set until `enough` are compared. Also returns the first that differs.
+
+    The outputs at the positions `always_empty` have no values to compare, whatever the inputs.
+    """
     verification, failed = Verification(), None
     for label, feeds in inputs:
         try:
@@ -134,11 +202,22 @@ def run_trials(
         except Exception as error:
             verification.trials.append(Trial(label, skipped=f"rejected: {reason(error)}"))
             continue
-        verification.trials.append(trial := expected.check(candidate))
+        verification.trials.append(trial := expected.check(candidate, inside=inside))
         failed = failed or (None if trial.ok else expected)
-        if len(verification.compared) == enough:
+        verification.gaps = [
+            f"output {found[0].name!r} had no finite value to compare"
+            for position, found in enumerate(zip(*(t.outputs for t in verification.compared)))
+            if position not in always_empty and all(each.is_vacuous for each in found)
+        ]
+        if enough and len(verification.compared) >= enough and (failed or not verification.gaps):
             break
     if not verification.compared:
         first = next((trial.skipped for trial in verification.trials), "missing")
         verification.unverified = f"every input set is {first}"
     return verification, failed
+
+
+def warn_if_inconclusive(verification: Verification, fix: str) -> None:
+    if why := verification.inconclusive:
+        message = f"nothing was shown to be wrong, but {why}"
+        diagnostics.report("inconclusive", message, level=Level.WARNING, fix=fix)

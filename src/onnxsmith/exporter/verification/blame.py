@@ -18,13 +18,21 @@ from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.operators.linalg.spectra import FREE_SIGNS
 from onnxsmith.exporter.tensors import to_numpy
 from onnxsmith.exporter.trace.record import Control, Ref
-from onnxsmith.exporter.verification.derivation import Case, replay_of
+from onnxsmith.exporter.verification.cases import Case, replay_of
 from onnxsmith.exporter.verification.divergence import Witness
-from onnxsmith.exporter.verification.eager import Eager, isolated
+from onnxsmith.exporter.verification.eager import Eager
 from onnxsmith.exporter.verification.sensitivity import variants
+from onnxsmith.exporter.verification.steps import (
+    Steps,
+    feeds_for,
+    label_of_value,
+    name_of_operator,
+    showing,
+)
 from onnxsmith.ir import Model, Origin
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.locate import locate, sources_of, upstream
+from onnxsmith.verifier.randomness import with_fixed_noise
 from onnxsmith.verifier.reproducer import write_reproducer
 from onnxsmith.verifier.trials import Expected, Runner
 
@@ -47,6 +55,7 @@ class Blame:
         self,
         assembly: Assembly,
         eager: Eager,
+        steps: Steps,
         case: Case,
         expected: Expected,
         verification: Verification,
@@ -54,27 +63,34 @@ class Blame:
     ) -> None:
         self._assembly, self._trace, self._eager = assembly, assembly.trace, eager
         self._case, self._expected, self._verification = case, expected, verification
+        self._steps = steps
         self._folder = artifacts_dir or tempfile.gettempdir()
         self._replay = replay_of(self._trace, case)
 
-    def find(self) -> Finding:
-        if self._assembly.optimize:
+    def find(self, model: Model, suspect: Ref | None) -> Finding:
+        """`suspect` is an inner value that is wrong, if the outputs did not show the fault."""
+        if suspect is None and self._expected.check(_runner(model)).agrees:
+            cause = "the graph is right as written, and ONNX Runtime's own rewrites change it"
+            fix = "please report this; until then write the line in another way"
+            return Finding("runtime-differs", cause, fix)
+        if suspect is None and self._assembly.optimize:
             plain = self._assembly.translate()
             if self._is_right(plain):
                 return self._blame_optimizer(plain)
-        with isolated():
-            try:
-                self._replay.values(self._trace.results)
-            except Exception as error:
-                failed = next(
-                    ref
-                    for ref in self._refs()
-                    if ref.call not in self._replay.results and self._is_ready(ref)
-                )
-                return self._blame_trace(failed, f"fails here: {verifier.reason(error)}")
-            if not self._expected.check(lambda _: [*map(self._value, self._trace.results)]).ok:
-                return self._blame_trace(None, "")
-            return self._blame_lowering()
+        ends = [suspect] if suspect else self._trace.results
+        try:
+            with self._eager.running():
+                self._replay.values(ends)
+        except Exception as error:
+            failed = next(
+                ref
+                for ref in self._refs(ends)
+                if ref.call not in self._replay.results and self._is_ready(ref)
+            )
+            return self._blame_trace(failed, f"fails here: {verifier.reason(error)}")
+        if suspect is None and not self._expected.compare([*map(self._value, ends)]).ok:
+            return self._blame_trace(None, "")
+        return self._blame_lowering(ends)
 
     def _is_right(self, model: Model) -> bool:
         self._assembly.finish(model := ir.clone(model))
@@ -88,12 +104,18 @@ class Blame:
                     if value.name is None
                     else value.name
                 )
-        culprit = verifier.bisect_optimizer(plain, self._is_right, infer_shapes=False)
+        culprit = verifier.bisect_optimizer(
+            plain,
+            self._is_right,
+            infer_shapes=False,
+            target=self._assembly.target,
+            opset_version=self._assembly.opset_version,
+        )
         if culprit is None:
             return Finding("export-mismatch", "the same graph is right when it is built again")
         for model in (culprit.before, culprit.after):
             self._assembly.finish(model)
-        feeds = _feeds_for(culprit.before, self._expected.feeds)
+        feeds = feeds_for(culprit.before, self._expected.feeds)
         found = verifier.compare(culprit.before, culprit.after, feeds, artifacts_dir=self._folder)
         self._keep(found.layers, found.first_difference, found.reproducer)
         defined = f" ({culprit.definition})" if culprit.definition else ""
@@ -104,17 +126,21 @@ class Blame:
 
     def _blame_trace(self, failed: Ref | None, failure: str) -> Finding:
         self._eager(self._case.tensors, witness := Witness())
-        unseen = witness.first_unseen(self._computed(), self._value, self._expected.tolerance)
+        refs = self._computed(self._trace.results)
+        least = max(each.least for each in self._expected.tolerances.values())
+        unseen = witness.first_unseen(
+            refs, self._value, replace(self._expected.tolerance, least=least)
+        )
         fix = "look for Python values that change, and for code that acts differently under export"
         if (ref := unseen or failed) is None or ref.call is None:
             return Finding("trace-differs", "the traced operators are not what the model runs", fix)
         what = "gives a value here that the model does not" if unseen else failure
-        cause = f"the trace is not what the model runs: its {_operator(ref)} {what}"
+        cause = f"the trace is not what the model runs: its {name_of_operator(ref)} {what}"
         return Finding("trace-differs", cause, fix, ref.call.origin, ref.call)
 
-    def _blame_lowering(self) -> Finding:
-        refs, failure = self._computed(), None
-        wrong = self._wrong(self._trace.results)
+    def _blame_lowering(self, ends: Sequence[Ref]) -> Finding:
+        refs, failure = self._computed(ends), None
+        wrong = self._wrong(ends)
         if wrong is None:  # it fails to run, which an earlier wrong size may be the cause of
             ref = refs[
                 bisect.bisect_left(
@@ -135,7 +161,7 @@ class Blame:
         self._verification.reproducer = self._reproduce(ref)
         operator = ref.call.operator
         if isinstance(operator, Control):
-            cause, fix = f"the first to go wrong is this {_operator(ref)}", None
+            cause, fix = f"the first to go wrong is this {name_of_operator(ref)}", None
         elif registry.find(self._assembly.custom, operator):
             cause, fix = (
                 f"the custom translation of {operator} is wrong",
@@ -148,7 +174,7 @@ class Blame:
             fix = "fix their signs in the model, or pass verify=False if either sign will do"
             return Finding("export-mismatch", f"{cause}: {failure}", fix, ref.call.origin, ref.call)
         else:
-            cause = f"the lowering of {_operator(ref)} is wrong"
+            cause = f"the lowering of {name_of_operator(ref)} is wrong"
             fix = f"{_REPORT_IT} give torch.ops.{operator} an entry in custom_translation_table"
         return Finding("wrong-lowering", f"{cause}: {failure}", fix, ref.call.origin, ref.call)
 
@@ -169,43 +195,38 @@ class Blame:
                 read = call.args[0], side[ref.index]
         return list(self._trace.record.refs_in(read))
 
-    def _refs(self) -> list[Ref]:
-        found = [ref for ref in upstream(self._trace.results, self._sources) if ref.call]
+    def _refs(self, ends: Sequence[Ref]) -> list[Ref]:
+        found = [ref for ref in upstream(ends, self._sources) if ref.call]
         return sorted(found, key=lambda ref: ref.call.serial if ref.call else 0)
 
     def _is_ready(self, ref: Ref) -> bool:
         return all(not s.call or s.call in self._replay.results for s in self._sources(ref))
 
-    def _computed(self) -> list[Ref]:
-        """The values that this run makes, in order, but for the random ones."""
-        refs, random = self._refs(), set[Ref]()
-        for ref in refs:
-            if (ref.call and ref.call.is_random) or not random.isdisjoint(self._sources(ref)):
-                random.add(ref)
-        return [ref for ref in refs if ref.call in self._replay.results and ref not in random]
+    def _computed(self, ends: Sequence[Ref]) -> list[Ref]:
+        """The values that this run makes, in order."""
+        return [ref for ref in self._refs(ends) if ref.call in self._replay.results]
 
     def _value(self, ref: Ref) -> Array:
         return to_numpy(self._replay.value(ref))
 
     def _probe(self, refs: Sequence[Ref]) -> Model:
         """The unoptimized model, with these values as its outputs."""
-        names = [f"value_{position}" for position in range(len(refs))]
-        trace = replace(self._trace, outputs=list(refs), output_names=names, updates={})
-        assembly = replace(self._assembly, trace=trace, output_names=(), output_labels={})
+        assembly = showing(self._assembly, refs)
         assembly.finish(model := assembly.translate())
         return model
 
     def _trial(self, refs: Sequence[Ref]) -> Trial:
         def rerun(tensors: list[Any], mode: Any) -> list[Array]:
-            with mode:
+            with self._eager.running(mode):
                 values = replay_of(self._trace, self._case._replace(tensors=tensors)).values(refs)
             return [*map(to_numpy, values)]
 
         expected = replace(
             self._expected,
             outputs=[*map(self._value, refs)],
-            names=[*map(_label, refs)],
+            names=[*map(label_of_value, refs)],
             variants=functools.partial(variants, rerun, self._case.tensors),
+            tolerances=self._steps.tolerances(refs),
             random=self._expected.random if list(refs) == self._trace.results else {},
         )
         return expected.check(_runner(self._probe(refs)))
@@ -246,28 +267,6 @@ class Blame:
         )
 
 
-def _feeds_for(model: Model, feeds: Any) -> dict[str, Any]:
-    return {
-        value.name or "": feeds[value.name] for value in model.graph.inputs if value.name in feeds
-    }
-
-
 def _runner(model: Model) -> Runner:
     """Loading the model is part of running it, so that an invalid one counts as wrong."""
-    return lambda feeds: ops.Session(model).run(_feeds_for(model, feeds))
-
-
-def _operator(ref: Ref) -> str:
-    assert ref.call is not None
-    operator, written = ref.call.operator, ref.call.origin.op
-    if isinstance(operator, Control):
-        return "branch" if operator is Control.IF else "loop"
-    return f"{operator} (a step of {written})" if written not in (None, operator) else str(operator)
-
-
-def _label(ref: Ref) -> str:
-    if ref.call is None:
-        return ref.name or "constant"
-    location, module_path = ref.call.origin[:2]
-    inside = f" in {module_path}" if module_path else ""
-    return f"{_operator(ref)}{inside}" + (f" at {location}" if location else "")
+    return lambda feeds: ops.Session(with_fixed_noise(model)).run(feeds_for(model, feeds))

@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxsmith import diagnostics, ops
+from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Level, OnnxsmithError, Trial, Verification, VerificationError
+from onnxsmith.exporter.capture.shape_env import Check
 from onnxsmith.exporter.inputs.signature import bad_call, call_of
-from onnxsmith.exporter.program import Program
-from onnxsmith.exporter.tensors import DATA_TYPES
+from onnxsmith.exporter.operators import registry
+from onnxsmith.exporter.program import CheckAdded, Program
 from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.trace.record import Ref
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.exporter.verification.blame import Blame, Finding
-from onnxsmith.exporter.verification.derivation import Case, Derivation, label_of
+from onnxsmith.exporter.verification.cases import Case, label_of
+from onnxsmith.exporter.verification.derivation import BUDGET, Derivation
 from onnxsmith.exporter.verification.eager import Eager
 from onnxsmith.exporter.verification.sensitivity import Undefined, variants
-from onnxsmith.ir import DataType
+from onnxsmith.exporter.verification.sizes import Sizer
+from onnxsmith.exporter.verification.steps import Steps
+from onnxsmith.ir import dims
 from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE
+from onnxsmith.sizes import scalars
 from onnxsmith.verifier import reason
-from onnxsmith.verifier.mapping import mapped_session
 from onnxsmith.verifier.randomness import random_outputs
-from onnxsmith.verifier.tolerance import Tolerance, least_precision
-from onnxsmith.verifier.trials import Expected
-
-_OUT_OF_MEMORY = ("bad_alloc", "bad allocation", "Failed to allocate")
+from onnxsmith.verifier.running import Runtime, fits_default_session
+from onnxsmith.verifier.tolerance import Tolerance
+from onnxsmith.verifier.trials import Cut, Expected, fault_inside, warn_if_inconclusive
 
 
 class _Unverifiable(Exception):
@@ -41,6 +45,7 @@ def verify_program(
     model: Any,
     inputs: Iterable[Any],
     artifacts_dir: str | os.PathLike[str] | None,
+    tolerance: Tolerance,
     file: Path | None,
 ) -> None:
     """Raise unless the program, or the `file` that holds it, gives what the model gives.
@@ -49,20 +54,25 @@ def verify_program(
     """
     own = [_own_case(program, call, number) for number, call in enumerate(inputs)]
     verification = program.verification = Verification()
-    diagnostics.record_verification(verification)
+    is_final = True
     with diagnostics.stage("verify"):
         try:
             _check_feasible(program)
-            _Check(program, model, file, verification, artifacts_dir).run(own)
-        except (_Unverifiable, MemoryError) as obstacle:
-            why = str(obstacle) if isinstance(obstacle, _Unverifiable) else "memory ran out"
+            _Check(program, model, file, tolerance, verification, artifacts_dir).run(own)
+        except CheckAdded:
+            is_final = False
+            raise
+        except _Unverifiable as obstacle:
             if verification.compared:
-                diagnostics.report("partly-verified", f"verification ended early: {why}")
-                return
-            verification.unverified = why
-            diagnostics.report(
-                "unverified", f"the export was not verified: {why}", level=Level.WARNING
-            )
+                verification.gaps.append(f"verification ended early: {obstacle}")
+            else:
+                verification.unverified = str(obstacle)
+                message = f"the export was not verified: {obstacle}"
+                diagnostics.report("unverified", message, level=Level.WARNING)
+        finally:
+            if is_final:
+                diagnostics.record_verification(verification)
+    warn_if_inconclusive(verification, "pass inputs that settle it in verify_inputs")
 
 
 def _own_case(program: Program, call: Any, number: int) -> Case:
@@ -106,6 +116,7 @@ class _Check:
         program: Program,
         model: Any,
         file: Path | None,
+        tolerance: Tolerance,
         verification: Verification,
         artifacts_dir: Any,
     ) -> None:
@@ -113,19 +124,22 @@ class _Check:
         self._verification, self._artifacts_dir = verification, artifacts_dir
         trace = self._assembly.trace
         self._calls = Schedule(trace.record).everything(trace.results)
-        self._eager = Eager(model, self._assembly)
-        self._session: ops.Session | None = None
-        types = {
-            DATA_TYPES.get(ref.meta.dtype) for call in self._calls for ref in call.outputs if ref
-        }
-        if any(ref.weight is not None and not ref.weight.is_cpu for ref in trace.weights):
-            types.add(DataType.FLOAT16)  # accelerators multiply float32 with as few bits
-        self._tolerance = Tolerance(least=least_precision(types))
-        # A graph that is random where the model is not gets no such excuse.
-        is_random = any(call.is_random for call in self._calls)
-        self._random = random_outputs(program.model) if is_random else {}
+        drawing = [call for call in self._calls if call.is_random]
+        self._eager, self._tolerance = Eager(model, self._assembly, bool(drawing)), tolerance
+        self._steps = Steps(self._assembly, self._calls, self._eager, tolerance)
+        self._tolerances = self._steps.tolerances(trace.results)
+        is_streamed = any(hasattr(ref.weight, "onnx_weight") for ref in trace.weights)
+        optimize = not is_streamed and fits_default_session(program.model)
+        self._runtime = Runtime(program.model, optimize, file)
+        verification.notes += self._runtime.notes
+        # A translation of the user's draws in a way of its own, which PyTorch cannot follow.
+        is_own = any(registry.find(self._assembly.custom, call.operator) for call in drawing)
+        unshared = program.model if is_own else self._runtime.model
+        self._random = random_outputs(unshared) if drawing else {}
         self._names = [value.name or "" for value in program.model.graph.outputs]
         self._example_is_finite: bool | None = None
+        self._had_elements: set[int] = set()
+        self._had_values: set[int] = set()
 
     def run(self, own: list[Case]) -> None:
         sizes, inputs = self._assembly.axes.example, self._assembly.signature.inputs
@@ -135,13 +149,31 @@ class _Check:
         for case in own:
             if not self._attempt(case, derived=False):
                 raise bad_call(f"on {case.label}, {self._verification.trials[-1].skipped}")
-        Derivation(self._program, self._calls, [example, *own], self._attempt).run()
-        if self._random:
-            names = diagnostics.format_value([self._names[position] for position in self._random])
-            diagnostics.report(
-                "partly-verified",
-                f"the outputs {names} are random, so only their types and shapes were checked",
-            )
+        derivation = Derivation(
+            self._program, self._calls, [example, *own], self._attempt, self._check_side
+        )
+        derivation.run()
+        self._verification.gaps += [*derivation.gaps, *self._vacuous_outputs()]
+
+    def _vacuous_outputs(self) -> list[str]:
+        """The outputs that could have had values, and had none in any run."""
+        trace, gaps = self._assembly.trace, []
+        for position, ref in enumerate(trace.results):
+            is_sized_by_data = any(trace.record.refs_in(ref.meta.dims))
+            could = not ref.constant and (is_sized_by_data or position in self._had_elements)
+            if could and position not in self._had_values:
+                gaps.append(f"output {self._names[position]!r} had no finite value to compare")
+        return gaps
+
+    def _check_side(self, case: Case, side: Sequence[Ref]) -> bool:
+        feeds = self._program.feeds(case.tensors)
+        if not self._runtime.optimize or not (trial := self._steps.check_side(case, feeds, side)):
+            return False
+        if wrong := next((found for found in trial.outputs if not found.ok), None):
+            failure = f"on a side of a branch that it does not take, {wrong.name} {wrong.problem}"
+            self._verification.trials.append(trial := Trial(case.label, (wrong,), failure=failure))
+            raise self._mismatch(case, Expected(case.label, feeds, (), ()), trial)
+        return True
 
     def _attempt(self, case: Case, derived: bool = True) -> bool:
         """Check one case. Returns whether it could be compared, and raises if it differs."""
@@ -149,6 +181,12 @@ class _Check:
         try:
             outputs = self._eager(case.tensors)
         except Exception as error:
+            if not trials:
+                message = f"the model fails in PyTorch on the example: {reason(error)}"
+                fix = (
+                    "correct the example, or pass verify=False if the model runs only under export"
+                )
+                raise VerificationError("example-fails", message, fix=fix) from error
             trials.append(Trial(case.label, skipped=f"PyTorch raises {reason(error)}"))
             return False
         if self._example_is_finite is None:
@@ -157,17 +195,19 @@ class _Check:
             *(case.label, self._program.feeds(case.tensors), outputs, self._names),
             variants=functools.partial(variants, self._eager, case.tensors),
             tolerance=self._tolerance,
+            tolerances=self._tolerances,
             random=self._random,
         )
         try:
-            trial = expected.check(self._run, fatal=(_Unverifiable, MemoryError))
-            if trial.failure and derived:
+            trial = self._compare(case, expected)
+            if trial.failure and not trial.outputs and derived:
                 expected.variants()  # which tell whether the inputs are to blame
+                self._exclude_if_empty(case)
         except Undefined as undefined:
             trial = Trial(case.label, skipped=str(undefined))
         if (
             trial.outputs
-            and not trial.ok
+            and not trial.agrees
             and derived
             and self._example_is_finite
             and not _is_finite(outputs)
@@ -176,29 +216,66 @@ class _Check:
         trials.append(trial)
         if not trial.ok:
             raise self._mismatch(case, expected, trial)
+        for position, found in enumerate(trial.outputs):
+            if outputs[position].size:
+                self._had_elements.add(position)
+            if not found.is_vacuous:
+                self._had_values.add(position)
         return trial.skipped is None
+
+    def _compare(self, case: Case, expected: Expected) -> Trial:
+        # A replay holds every inner value, for which a model that is this large leaves no room.
+        inside = functools.partial(self._steps.probe, case) if self._runtime.optimize else None
+        trial = expected.check(self._run, (_Unverifiable,), inside)
+        # A class or a flag is often right by chance, so what decides it is compared too.
+        types = (ref.meta.dtype for ref in self._assembly.trace.results)
+        is_discrete = not all(dtype.is_floating_point or dtype.is_complex for dtype in types)
+        is_first = not self._verification.trials
+        if not (inside and is_discrete and is_first and trial.agrees and self._steps.choices):
+            return trial
+        if Sizer(self._assembly, self._calls).work(case.sizes) > BUDGET:
+            return trial
+        return fault_inside(inside(expected, Cut.CHOICES)) or trial
+
+    def _exclude_if_empty(self, case: Case) -> None:
+        """Where the graph fails to run on a tensor without elements, make that an input check."""
+        axes, checks = self._assembly.axes, self._assembly.trace.checks
+        inner = (ref.meta.dims for call in self._calls for ref in call.outputs if ref)
+        for dim in dict.fromkeys(dim for shape in (*axes.dims, *inner) for dim in shape):
+            here, example = (dims.substitute(dim, sizes) for sizes in (case.sizes, axes.example))
+            if here == 0 and isinstance(example, int) and example > 0:
+                condition = scalars.is_nonnegative(dim - 1)
+                known = (check.condition for check in checks)
+                if isinstance(condition, scalars.Condition) and condition not in known:
+                    why = "ONNX Runtime cannot run the graph on an empty tensor"
+                    checks.append(Check(condition, why, None, raised=False))
+                    raise CheckAdded
 
     def _run(self, feeds: dict[str, Any]) -> list[Any]:
         try:
-            if self._session is None:
-                file = self._file
-                self._session = mapped_session(file) if file else ops.Session(self._program.model)
-            return self._session.run(feeds)
+            return self._runtime.run(feeds)
         except OnnxsmithError as error:
             if error.code == "no-kernel" or self._assembly.opset_version > NEWEST_RUNNABLE:
                 raise _Unverifiable(reason(error)) from None
-            if any(sign in str(error) for sign in _OUT_OF_MEMORY):
-                raise MemoryError from None
             raise
 
     def _mismatch(self, case: Case, expected: Expected, trial: Trial) -> VerificationError:
-        self._session, verification = None, self._verification
+        self._runtime.release()
+        verification = self._verification
+        is_inner = trial.failure and trial.outputs
+        suspect = self._steps.labelled.get(trial.outputs[0].name) if is_inner else None
         blame = Blame(
-            self._assembly, self._eager, case, expected, verification, self._artifacts_dir
+            self._assembly,
+            self._eager,
+            self._steps,
+            case,
+            expected,
+            verification,
+            self._artifacts_dir,
         )
         try:
             with diagnostics.stage("blame"), diagnostics.muted():
-                found = blame.find()
+                found = blame.find(self._program.model, suspect)
         except (Exception, Undefined) as failure:  # the mismatch must be told in any case
             found = Finding(
                 "export-mismatch", f"the search for the cause failed: {reason(failure)}"

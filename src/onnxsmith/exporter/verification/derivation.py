@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxsmith import diagnostics
-from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.exporter.trace.interpreter import Interpreter
-from onnxsmith.exporter.trace.record import Call, Control
+from onnxsmith.exporter.trace.record import Call, Control, Ref
 from onnxsmith.exporter.trace.schedule import Schedule
+from onnxsmith.exporter.verification.cases import Case, label_of, replay_of
+from onnxsmith.exporter.verification.coverage import Coverage, thresholds
 from onnxsmith.exporter.verification.eager import isolated
 from onnxsmith.exporter.verification.sizes import Sizer, Sizes
 from onnxsmith.exporter.verification.values import Source
@@ -45,14 +46,12 @@ _FLOAT_CHANGES: dict[str, Callable[[Any], Any]] = {
 _ANY_CHANGES = {"all ones": torch.ones_like, "all zeros": torch.zeros_like}
 
 
-class Case(NamedTuple):
-    label: str
-    tensors: list[torch.Tensor]
-    sizes: Sizes
-
-
 class Derivation:
-    """`attempt` checks one case, and says whether the model accepted it."""
+    """`attempt` checks one case, and says whether the model accepted it.
+
+    `check_side` checks the results of a side that no case takes, and says whether it could.
+    What was left untried ends up in `gaps`.
+    """
 
     def __init__(
         self,
@@ -60,6 +59,7 @@ class Derivation:
         calls: Sequence[Call],
         accepted: Sequence[Case],
         attempt: Callable[[Case], bool],
+        check_side: Callable[[Case, Sequence[Ref]], bool],
     ) -> None:
         assembly = program.assembly
         self._trace, self._attempt, self._accepted = assembly.trace, attempt, list(accepted)
@@ -67,6 +67,9 @@ class Derivation:
         self._sizer = Sizer(assembly, calls)
         self._sources = list(map(Source, assembly.signature.inputs, program.model.graph.inputs))
         self._has_ifs = any(call.operator is Control.IF for call in calls)
+        self._calls, self._check_side = calls, check_side
+        self._sides: dict[Path, list[Ref]] = {}  # the results of each side of an If
+        self.gaps: list[str] = []
         self._random = np.random.default_rng(0)
         self._tried: list[Sizes | None] = [None, self._sizer.example]
 
@@ -82,6 +85,7 @@ class Derivation:
         for sizes in map(sizer.nearest, optional[:6] if example else ()):
             if sizes and self._spent() + sizer.work(sizes) <= BUDGET:
                 self._try_sizes(sizes)
+        self._cover_loops_and_filters()
         for symbol, size in example.items():
             if symbol.low < symbol.high and all(c.sizes[symbol] == size for c in self._accepted):
                 message = f"the axis {symbol} was verified only at size {size}"
@@ -163,13 +167,35 @@ class Derivation:
                     reached = any(takes(path, case) and self._try(case) for case in changed[key])
                 if reached:
                     continue
-            diagnostics.report(
-                "partly-verified",
-                "no input was found that takes one side of this branch",
-                location=origin.location,
-                module_path=origin.module_path,
-                fix="pass such an input in verify_inputs",
-            )
+            self._check_untaken(self._sides.get(path, []), origin)
+
+    def _check_untaken(self, side: list[Ref], origin: Origin) -> None:
+        """A side without results is one that the graph does not tell from the other."""
+        message = "no input was found that takes one side of the branch"
+        if side and not any(self._check_side(case, side) for case in self._accepted[:3]):
+            self.gaps.append(message + (f" at {origin.location}" if origin.location else ""))
+            return
+        diagnostics.report(
+            "partly-verified",
+            message + (", so its operators were compared on other inputs" if side else ""),
+            location=origin.location,
+            module_path=origin.module_path,
+            fix="pass such an input in verify_inputs",
+        )
+
+    def _cover_loops_and_filters(self) -> None:
+        coverage = Coverage(self._trace, self._calls)
+        for case in self._accepted:
+            coverage.add(coverage.goals_of(case))
+            if not coverage.missing:
+                return
+        for case in self._changed_values(self._sizer.example):
+            goals = coverage.goals_of(case)
+            if any(map(goals.get, coverage.missing)) and self._try(case):
+                coverage.add(goals)
+                if not coverage.missing:
+                    return
+        self.gaps += map(str, coverage.missing)
 
     def _paths(self) -> dict[Path, Origin]:
         """The way to each side of each If, and then the sides that one graph serves alike."""
@@ -182,8 +208,10 @@ class Derivation:
             for call in (call for call in calls if call.operator is Control.IF):
                 for side, refs in zip(_sides(call.args[0]), call.args[1:]):
                     paths[(*above, side)] = call.origin
+                    self._sides[(*above, side)] = list(refs)
                     pending.append(((*above, side), refs, done))
-        ends = {path[-1] for path in paths}
+        ifs = (call for call in self._calls if call.operator is Control.IF)
+        ends = {side for call in ifs for side in _sides(call.args[0])}
         for condition, origin in self._trace.branches.items():
             paths.update({(side,): origin for side in _sides(condition) if side not in ends})
         return paths
@@ -213,21 +241,26 @@ class Derivation:
             for name, positions in chosen[len(plain) == 1 :]
             for remark, change in (_FLOAT_CHANGES | _ANY_CHANGES).items()
         ]
+        # A single number, such as a rate or a mode, is the likeliest to be what is compared.
+        numbers = thresholds(self._trace, self._calls)
+        by_size = sorted(range(len(plain)), key=lambda i: plain[i].numel())[:8]
+        steered = [
+            (f"{self._names[i]} set to {value}", functools.partial(_filled, value), [i])
+            for i in by_size
+            for number in numbers
+            for value in (number, number + 1, number - 1)
+        ]
+        singles = [each for each in steered if plain[each[2][0]].numel() == 1]
+        changes = [*singles, *changes, *steered[len(singles) :]]
         affordable = max(BUDGET // self._sizer.work(sizes), 4)
         for remark, change, positions in [each for each in changes if each[2]][:affordable]:
             tensors = [change(x).to(x.dtype) if i in positions else x for i, x in enumerate(plain)]
             yield Case(label_of(sizes, remark), tensors, sizes)
 
 
+def _filled(value: float, tensor: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(tensor, value, dtype=torch.float64)
+
+
 def _sides(condition: Condition) -> tuple[Condition, Any]:
     return condition, negation(condition)
-
-
-def replay_of(trace: Trace, case: Case) -> Interpreter:
-    inputs = [tensor.detach().cpu() for tensor in case.tensors]
-    return Interpreter(trace.record, dict(zip(trace.inputs, inputs)), case.sizes)
-
-
-def label_of(sizes: Sizes, remark: str = "") -> str:
-    shown = ", ".join(f"{symbol}={size}" for symbol, size in sizes.items())
-    return f"{remark} ({shown})" if remark and shown else remark or shown

@@ -16,6 +16,7 @@ from onnxsmith.exporter.capture.session import LOCK
 from onnxsmith.exporter.inputs.signature import named_results
 from onnxsmith.exporter.tensors import to_numpy
 from onnxsmith.exporter.torch_internals import running_plainly, saved_buffers, torch
+from onnxsmith.exporter.verification.noise import FixedNoise
 from onnxsmith.ir.tensors import Array
 
 # Buffers up to this size are put back even if the trace saw no write, as eager code may differ.
@@ -41,7 +42,8 @@ def isolated() -> Iterator[None]:
 class Eager:
     """The model as a pure function, from the graph's inputs to its outputs."""
 
-    def __init__(self, model: Any, assembly: Assembly) -> None:
+    def __init__(self, model: Any, assembly: Assembly, is_random: bool = False) -> None:
+        self._noise = FixedNoise(assembly.opset_version) if is_random else None
         self._model, self._signature, self._trace = model, assembly.signature, assembly.trace
         buffers = model.buffers() if isinstance(model, torch.nn.Module) else ()
         small = [x for x in buffers if x.numel() <= _SMALL and x.layout == torch.strided]
@@ -50,6 +52,12 @@ class Eager:
             at_risk = {id(tensor): tensor for tensor in (*small, *self._trace.written)}
             self._saved = [(x, x.clone()) for x in at_risk.values() if not x.is_meta]
 
+    @contextmanager
+    def running(self, mode: Any = None) -> Iterator[None]:
+        """Run torch operators under a dispatch `mode`, with the graph's random numbers."""
+        with isolated(), self._noise or ExitStack(), mode or ExitStack():
+            yield
+
     def __call__(self, tensors: Sequence[torch.Tensor], mode: Any = None) -> list[Array]:
         """The outputs for these inputs. `mode` is a dispatch mode to run the model under."""
         with isolated():
@@ -57,7 +65,7 @@ class Eager:
             args, kwargs = self._signature.call_with(list(inputs.values()))
             buffers = saved_buffers(self._model)
             try:
-                with mode or ExitStack():
+                with self._noise or ExitStack(), mode or ExitStack():
                     result = self._model(*args, **kwargs)
                 outputs = [as_tensor(value) for _, value in named_results(result)]
                 now = {id(old): held[key] for held, key, old in buffers}  # forward may rebind one

@@ -18,7 +18,7 @@ _ORDERING = {
     *("nanmedian", "max_pool1d_with_indices", "max_pool2d_with_indices", "max_pool3d_with_indices"),
 }
 # These return a value, and the position of any one of the elements that have it.
-_ANY_POSITION = {"kthvalue", "median", "nanmedian", "mode"}
+ANY_POSITION = {"kthvalue", "median", "nanmedian", "mode"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
 
 
@@ -33,13 +33,15 @@ def variants(
     found = []
     for up in (None, False, True, None):
         with suppress(Exception):
-            found.append(run([x if up is None else _rounded(x, up) for x in tensors], _Variant(up)))
+            found.append(run([x if up is None else _rounded(x, up) for x in tensors], Variant(up)))
     # A model that moves by itself, as one with a counter does, must not pass for a sensitive one.
     is_steady = len(found) > 1 and difference("", found[0], found.pop(), Tolerance()).ok
     return found if is_steady else []
 
 
-class _Variant(DispatchMode):
+class Variant(DispatchMode):
+    """Breaks ties as ONNX does and, unless `up` is None, rounds each result that way."""
+
     def __init__(self, up: bool | None) -> None:
         super().__init__()
         self._up = up
@@ -94,7 +96,7 @@ def _with_open_choices_made(operator: Any, result: Any, given: dict[str, Any], u
         ordered = source.sort(dim=dim, descending=given["largest"], stable=True)
         for kept, whole in zip(result, ordered):
             kept.copy_(whole.narrow(dim, 0, given["k"]))
-    elif name in _ANY_POSITION:
+    elif name in ANY_POSITION:
         values, positions = result if given["keepdim"] else (x.unsqueeze(dim) for x in result)
         hits = ((source == values) | (source.isnan() & values.isnan())).int()
         last = source.shape[dim] - 1 - hits.flip(dim).argmax(dim, keepdim=True)

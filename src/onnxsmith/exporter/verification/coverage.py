@@ -1,0 +1,120 @@
+"""What a run can leave untried: the body of a loop, a branch in it, and what follows a filter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from onnxsmith.diagnostics import Location
+from onnxsmith.exporter.capture import Trace
+from onnxsmith.exporter.nesting import flatten
+from onnxsmith.exporter.torch_internals import schema_of
+from onnxsmith.exporter.trace.interpreter import Interpreter
+from onnxsmith.exporter.trace.record import Call, Control, Ref
+from onnxsmith.exporter.verification.cases import Case, inputs_of
+from onnxsmith.exporter.verification.eager import isolated
+from onnxsmith.ir import SymbolicDim
+from onnxsmith.sizes.scalars import Condition, Formula
+
+_LOOPS = (Control.WHILE, Control.SCAN)
+_COMPARING = {"eq", "ne", "gt", "ge", "lt", "le", "isin", "isclose", "equal"}
+_MOST_THRESHOLDS = 8
+
+
+class Goal(NamedTuple):
+    """What some input should do. The calls on one line share a goal, as experts in a list do."""
+
+    what: str
+    location: Location | None
+    side: bool | None = None
+
+    def __str__(self) -> str:
+        return f"no input was found that {self.what}" + (
+            f" at {self.location}" if self.location else ""
+        )
+
+
+class Coverage:
+    def __init__(self, trace: Trace, calls: Sequence[Call]) -> None:
+        self._trace = trace
+        defined = trace.record.definitions.values()
+        sizing = {source.call for source in defined if type(source) is Ref}
+        self._filters = {c for c in calls if c in sizing and not isinstance(c.operator, Control)}
+        self._has_goals = bool(self._filters) or any(call.operator in _LOOPS for call in calls)
+        self._goals: dict[Goal, bool] = {}
+
+    @property
+    def missing(self) -> list[Goal]:
+        return [goal for goal, is_met in self._goals.items() if not is_met]
+
+    def goals_of(self, case: Case) -> dict[Goal, bool]:
+        """The goals that a run comes to, and whether it meets them."""
+        if not self._has_goals:
+            return {}
+        replay = _Watched(self._trace, case, self._filters)
+        with isolated(), suppress(Exception):  # the inputs may be invalid
+            replay.values(self._trace.results)
+        return replay.goals
+
+    def add(self, goals: dict[Goal, bool]) -> None:
+        for goal, is_met in goals.items():
+            self._goals[goal] = is_met or self._goals.get(goal, False)
+
+
+class _Watched(Interpreter):
+    def __init__(self, trace: Trace, case: Case, filters: set[Call]) -> None:
+        super().__init__(trace.record, inputs_of(trace, case), case.sizes)
+        self._filters, self._depth = filters, 0
+        self.goals: dict[Goal, bool] = {}
+
+    def _note(self, call: Call, what: str, is_met: bool, side: bool | None = None) -> None:
+        goal = Goal(what, call.origin.location, side)
+        self.goals[goal] = is_met or self.goals.get(goal, False)
+
+    def _run(self, call: Call) -> Sequence[Any]:
+        if call.operator in _LOOPS:
+            self._note(call, "enters the loop", False)
+        elif call.operator is Control.IF and self._depth:
+            taken = bool(self._known(call.args[0]))
+            for side in (True, False):
+                self._note(call, "takes one side of the branch", side == taken, side)
+        results = super()._run(call)
+        if call in self._filters:
+            given = [self._known(x) for x in flatten(call.args) if type(x) is Ref]
+            if all(tensor.numel() for tensor in given):
+                self._note(call, "passes the filter", any(x.numel() for x in results))
+        return results
+
+    def _body(self, loop: Call, parameters: list[Any]) -> Any:
+        self._note(loop, "enters the loop", True)
+        self._depth += 1
+        try:
+            return super()._body(loop, parameters)
+        finally:
+            self._depth -= 1
+
+
+def thresholds(trace: Trace, calls: Sequence[Call]) -> list[float]:
+    """The numbers that the model compares data with, as in `rate == 16000`."""
+    compared = [condition for condition in trace.branches if any(trace.record.refs_in(condition))]
+    for call in calls:
+        if not isinstance(call.operator, Control) and schema_of(call.operator).name in _COMPARING:
+            compared += flatten(call.args[:2])
+    found = (number for item in compared for number in _numbers_in(item, trace))
+    return [number for number in dict.fromkeys(found) if abs(number) < 2**62][:_MOST_THRESHOLDS]
+
+
+def _numbers_in(item: Any, trace: Trace) -> Iterator[float]:
+    if isinstance(item, int | float):
+        yield item
+    elif isinstance(item, Condition | Formula):
+        for part in item.args:
+            yield from _numbers_in(part, trace)
+    elif isinstance(item, SymbolicDim):
+        yield -dict(item.terms).get((), 0)
+        for symbol in item.symbols:
+            if isinstance(formula := trace.record.definitions.get(symbol), Formula):
+                yield from _numbers_in(formula, trace)
+    elif type(item) is Ref and item.weight is not None and item.weight.numel() == 1:
+        yield from _numbers_in(item.weight.item(), trace)

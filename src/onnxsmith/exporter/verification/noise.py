@@ -1,0 +1,59 @@
+"""Giving PyTorch the random numbers that the graph gets under verification."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxsmith import diagnostics, ops
+from onnxsmith.exporter.assembly import Assembly
+from onnxsmith.exporter.capture import capture
+from onnxsmith.exporter.inputs.axes import Axes
+from onnxsmith.exporter.inputs.signature import Signature
+from onnxsmith.exporter.nesting import flatten, walk
+from onnxsmith.exporter.tensors import from_numpy, to_numpy
+from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
+from onnxsmith.exporter.trace.record import draws
+from onnxsmith.verifier.randomness import with_fixed_noise
+
+
+class FixedNoise(DispatchMode):
+    """Computes each random operator by its own ONNX form, alone, with the noise fixed.
+
+    It must be entered before any other mode, since it traces the operator.
+    """
+
+    def __init__(self, opset_version: int) -> None:
+        super().__init__()
+        self._opset_version = opset_version
+        self._sessions: dict[str, ops.Session] = {}
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # PyTorch's own call checks the arguments, and gives the results their types and layouts.
+        is_random = isinstance(operator, OpOverload) and draws(operator, args, kwargs)
+        if not is_random:
+            return operator(*args, **kwargs)
+        given = [x.clone() for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor)]
+        result = operator(*args, **kwargs)
+        outline = walk(lambda x: (x.dtype, x.shape) if torch.is_tensor(x) else x, (args, kwargs))
+        if (key := repr((operator, outline))) not in self._sessions:
+            self._sessions[key] = self._session(operator, (args, kwargs), given)
+        session = self._sessions[key]
+        drawn = session.run(dict(zip(session.input_names, map(to_numpy, given))))
+        for tensor, array in zip(filter(torch.is_tensor, flatten(result)), drawn):
+            values = from_numpy(array)
+            tensor.copy_(torch.view_as_complex(values) if tensor.is_complex() else values)
+        return result
+
+    def _session(self, operator: Any, call: Any, given: list[torch.Tensor]) -> ops.Session:
+        def alone(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            own = (x.clone() if schema_of(operator).writes else x for x in tensors)
+            args, kwargs = walk(lambda x: next(own) if torch.is_tensor(x) else x, call, list)
+            return list(filter(torch.is_tensor, flatten(operator(*args, **kwargs))))
+
+        signature = Signature(alone, given, {})
+        axes = Axes(signature.inputs, {})
+        with diagnostics.muted():
+            trace = capture(alone, signature, axes, self._opset_version, {})
+            model = Assembly(trace, signature, axes, self._opset_version, optimize=False).build()
+        return ops.Session(with_fixed_noise(model))
