@@ -59,7 +59,7 @@ MODELS = {
     "argmax": (lambda x: x.sin().argmax(-1), (1, 2)),
     "a flag": (lambda x: x.sin() > 5, (9,)),
     "rounding": (lambda x: (x.sin() * 1e6).floor(), (99,)),
-    "an offset": (lambda x: x.sin() + 1e4, (8,)),
+    "an offset": (lambda x: x.sin() + 1e3, (8,)),
     "an offset for each column": (lambda x: x.sin() * 30 + torch.arange(1, 9) * 1e4, (4, 8)),
     "an offset on one number": (lambda x: x.sin().sum() * 9 + 1e3, (1,)),
     "beside half precision": (lambda x: (x.sin(), x.bfloat16() * 2), (8,)),
@@ -72,7 +72,7 @@ MODELS = {
     "a shuffle": (lambda x: x.sin()[torch.randperm(len(x))], (9,)),
     "gumbel": (lambda x: F.gumbel_softmax(x.sin()), (4, 9)),
     "an empty filter": (lambda x: x[x > 123].sin(), (9,)),
-    "the sum of an empty filter": (lambda x: x[x > 123].sin().sum() + x, (9,)),
+    "the sum of an empty filter": (lambda x: x[x > 123].sin().sum(), (9,)),
     "a rate": (
         lambda x, rate: x.sin() if rate.item() == 16000 else x.exp(),
         lambda: (randn(8), torch.tensor(8000)),

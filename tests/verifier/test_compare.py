@@ -105,7 +105,8 @@ def test_random_outputs_are_compared_on_the_same_numbers():
     [
         "r = RandomUniform <shape = [3, 4], low = 2.0, high = 3.0> ()",
         "r = RandomNormalLike <scale = 2.0> (x)",
-        "p = Constant <value_float = 0.3> () t = Constant <value = bool {1}> () r = Dropout(x, p, t)",
+        "p = Constant <value_float = 0.3> ()"
+        " t = Constant <value = bool {1}> () r = Dropout(x, p, t)",
         "i = Multinomial <sample_size = 4> (x) r = Cast <to = 1> (i)",
     ],
 )
@@ -128,7 +129,7 @@ def test_near_ties_excuse_only_the_order():
     feeds = {"x": 1 + random.random(300, np.float32) * 1e-5, "b": random.random((300, 4), "f")}
     reference, other = (
         parse(text.format(1, "s = Sqrt(x)")),
-        "r = Sqrt(x) t = Div(r, c) s = Mul(t, c)",
+        "r = Sqrt(x) t = Add(r, c) s = Sub(t, c)",
     )
     assert "in steps" in str(onnxsmith.compare(reference, parse(text.format(1, other)), feeds))
     assert onnxsmith.compare(reference, parse(text.format(1.01, other)), feeds).mismatch

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Level, OnnxsmithError, Trial, Verification, VerificationError
-from onnxsmith.exporter.capture.shape_env import Check
+from onnxsmith.exporter.capture.shape_env import Cause, Check
 from onnxsmith.exporter.inputs.signature import bad_call, call_of
 from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.program import CheckAdded, Program
@@ -248,7 +248,7 @@ class _Check:
                 known = (check.condition for check in checks)
                 if isinstance(condition, scalars.Condition) and condition not in known:
                     why = "ONNX Runtime cannot run the graph on an empty tensor"
-                    checks.append(Check(condition, why, None, raised=False))
+                    checks.append(Check(condition, why, None, Cause.EXPORT))
                     raise CheckAdded
 
     def _run(self, feeds: dict[str, Any]) -> list[Any]:

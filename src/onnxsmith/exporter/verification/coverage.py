@@ -15,7 +15,7 @@ from onnxsmith.exporter.trace.record import Call, Control, Ref
 from onnxsmith.exporter.verification.cases import Case, inputs_of
 from onnxsmith.exporter.verification.eager import isolated
 from onnxsmith.ir import SymbolicDim
-from onnxsmith.sizes.scalars import Condition, Formula
+from onnxsmith.sizes.scalars import Condition, Formula, comparisons
 
 _LOOPS = (Control.WHILE, Control.SCAN)
 _COMPARING = {"eq", "ne", "gt", "ge", "lt", "le", "isin", "isclose", "equal"}
@@ -108,7 +108,10 @@ def thresholds(trace: Trace, calls: Sequence[Call]) -> list[float]:
 def _numbers_in(item: Any, trace: Trace) -> Iterator[float]:
     if isinstance(item, int | float):
         yield item
-    elif isinstance(item, Condition | Formula):
+    elif isinstance(item, Condition):
+        for comparison in comparisons(item):
+            yield from _numbers_in(comparison.gap, trace)
+    elif isinstance(item, Formula):
         for part in item.args:
             yield from _numbers_in(part, trace)
     elif isinstance(item, SymbolicDim):

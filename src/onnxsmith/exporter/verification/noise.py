@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from onnxsmith import diagnostics, ops
@@ -29,11 +30,12 @@ class FixedNoise(DispatchMode):
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # PyTorch's own call checks the arguments, and gives the results their types and layouts.
-        is_random = isinstance(operator, OpOverload) and draws(operator, args, kwargs)
-        if not is_random:
+        if not isinstance(operator, OpOverload):  # a branch or a loop, whose body may draw
+            return operator(*[self._within(x) if callable(x) else x for x in args], **kwargs)
+        if not draws(operator, args, kwargs):
             return operator(*args, **kwargs)
         given = [x.clone() for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor)]
+        # PyTorch's own call checks the arguments, and gives the results their types and layouts.
         result = operator(*args, **kwargs)
         outline = walk(lambda x: (x.dtype, x.shape) if torch.is_tensor(x) else x, (args, kwargs))
         if (key := repr((operator, outline))) not in self._sessions:
@@ -44,6 +46,13 @@ class FixedNoise(DispatchMode):
             values = from_numpy(array)
             tensor.copy_(torch.view_as_complex(values) if tensor.is_complex() else values)
         return result
+
+    def _within(self, body: Callable[..., object]) -> Callable[..., object]:
+        def run(*args: object) -> object:
+            with self:
+                return body(*args)
+
+        return run
 
     def _session(self, operator: Any, call: Any, given: list[torch.Tensor]) -> ops.Session:
         def alone(*tensors: torch.Tensor) -> list[torch.Tensor]:
