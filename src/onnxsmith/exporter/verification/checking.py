@@ -12,11 +12,11 @@ import numpy as np
 
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Level, OnnxsmithError, Trial, Verification, VerificationError
-from onnxsmith.exporter.capture.shape_env import Cause, Check
 from onnxsmith.exporter.inputs.signature import bad_call, call_of
 from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.program import CheckAdded, Program
 from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.trace.checks import Cause, Check
 from onnxsmith.exporter.trace.record import Ref
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.exporter.verification.blame import Blame, Finding
