@@ -12,6 +12,7 @@ from onnxsmith.exporter.operators.linalg.matrices import (
     column,
     exchange,
     first_failure,
+    in_batch_with,
     largest,
     main_diagonal,
     mirrored,
@@ -22,6 +23,7 @@ from onnxsmith.exporter.operators.linalg.matrices import (
     sweep,
 )
 from onnxsmith.exporter.operators.registry import aten, lowers, working_dtype
+from onnxsmith.exporter.operators.support.axis_reductions import total
 from onnxsmith.exporter.operators.support.common import cast, full, rank, shape
 from onnxsmith.exporter.operators.support.numerics import precise, where
 from onnxsmith.ir import DataType, Value
@@ -88,7 +90,7 @@ lowers(aten.linalg_ldl_factor)(lambda a, hermitian: ldl_factor(a, hermitian=herm
 
 @lowers(aten.linalg_ldl_solve)
 def ldl_solve(packed: Value, pivots: Value, b: Value, *, hermitian: bool) -> Value:
-    """Multiply the factors out again, and solve with the matrix."""
+    """Undo the lower factor column by column, then the diagonal blocks, then its transpose."""
     rows, columns = numbering(packed)
     packed, pivots = precise(packed), as_row(cast(pivots, DataType.INT64))
     in_pair = cast(pivots < 0, DataType.INT64)
@@ -97,10 +99,17 @@ def ldl_solve(packed: Value, pivots: Value, b: Value, *, hermitian: bool) -> Val
     swapped = op.Where(in_pair > opens_pair, columns, op.Abs(pivots) - 1)
     multipliers = where(rows > block_ends, packed, 0)
 
-    def step(k: Value, a: Value) -> list[Value]:
-        a = a + column(multipliers, k) * row(a, k)
-        a = a + column(a, k) * transposed(column(multipliers, k))
-        return [_reordered(a, exchange(rows, column(block_ends, k), column(swapped, k)))]
+    def with_swap(k: Value, x: Value) -> Value:
+        return rows_at(x, exchange(rows, column(block_ends, k), column(swapped, k)))
 
-    blocks = mirrored(where(rows > block_ends, 0, packed))
-    return solved(factor(sweep(swap_count(pivots, b), step, blocks, backward=True)[0]), b)
+    def down(k: Value, x: Value) -> list[Value]:
+        x = with_swap(k, x)
+        return [x - column(multipliers, k) * row(x, k)]
+
+    def up(k: Value, x: Value) -> list[Value]:
+        known = total(column(multipliers, k) * x, -2, True)
+        return [with_swap(k, op.Where(op.Equal(rows, k), x - known, x))]
+
+    count, blocks = swap_count(pivots, b), mirrored(where(rows > block_ends, 0, packed))
+    (x,) = sweep(count, down, in_batch_with(precise(b), packed))
+    return sweep(count, up, solved(factor(blocks), x), backward=True)[0]
