@@ -7,6 +7,7 @@ from torch import nn, rand, randn
 
 import onnxsmith
 from onnxsmith import VerificationError, diagnostics, ir, ops
+from onnxsmith.exporter.verification import noise
 from onnxsmith.ops import op
 from onnxsmith.verifier import running
 
@@ -102,6 +103,15 @@ def test_what_nothing_reaches_is_inconclusive(tmp_path):
         program = onnxsmith.export(never, (rand(5),), tmp_path / "m.onnx")
     assert not program.verification and str(program.verification).startswith("inconclusive")
     assert (tmp_path / "m.onnx").exists()
+
+
+def test_rejection_sampling_does_not_hang(monkeypatch):
+    def sample(x):
+        return torch.while_loop(lambda x: x.sum() > 0.05, lambda x: (torch.rand_like(x),), (x,))
+
+    monkeypatch.setattr(noise, "_MOST_DRAWS", 20)
+    with pytest.warns(UserWarning, match="waits for other random numbers"):
+        assert not onnxsmith.export(sample, (torch.ones(1),)).verification
 
 
 def test_a_model_that_fails_on_its_example_is_not_written(tmp_path):

@@ -61,7 +61,7 @@ def test_an_output_of_random_length_is_no_mismatch(tmp_path):
         a = RandomNormalLike(x) b = RandomNormalLike(x) c = Less(a, b) y = NonZero(c) }"""
     ir.save(parse(text, 20), source := tmp_path / "in.onnx")
     result = run(source, tmp_path / "out.onnx")
-    assert "random: type and shape only" in result.stdout
+    assert "inconclusive" in result.stdout  # both draws are the same, so nothing passes the filter
 
 
 def test_a_model_that_cannot_run_is_written_with_a_warning(tmp_path):

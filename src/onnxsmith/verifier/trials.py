@@ -131,7 +131,9 @@ def fault_inside(probed: Probed | None) -> Trial | None:
         return None
     steered, shown = probed
     wrong = next((found for found in steered.compare(shown).outputs if not found.ok), None)
-    return wrong and Trial(steered.label, (wrong,), failure=f"{wrong.name} {wrong.problem}")
+    if wrong is None:
+        return None
+    return Trial(steered.label, (wrong,), failure=f"{wrong.name} {wrong.problem}")
 
 
 def _outline(value: Any, rank_only: bool) -> Any:

@@ -180,6 +180,9 @@ class _Check:
         trials = self._verification.trials
         try:
             outputs = self._eager(case.tensors)
+        except Undefined as undefined:
+            trials.append(Trial(case.label, skipped=str(undefined)))
+            return False
         except Exception as error:
             if not trials:
                 message = f"the model fails in PyTorch on the example: {reason(error)}"

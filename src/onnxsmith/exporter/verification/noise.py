@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,11 @@ from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.tensors import from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
 from onnxsmith.exporter.trace.record import draws
+from onnxsmith.exporter.verification.sensitivity import Undefined
 from onnxsmith.verifier.randomness import with_fixed_noise
+
+# Each draw of one shape is the same, so rejection sampling would never end.
+_MOST_DRAWS = 10_000
 
 
 class FixedNoise(DispatchMode):
@@ -27,6 +32,7 @@ class FixedNoise(DispatchMode):
         super().__init__()
         self._opset_version = opset_version
         self._sessions: dict[str, ops.Session] = {}
+        self._draws = Counter[str]()
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -40,6 +46,9 @@ class FixedNoise(DispatchMode):
         outline = walk(lambda x: (x.dtype, x.shape) if torch.is_tensor(x) else x, (args, kwargs))
         if (key := repr((operator, outline))) not in self._sessions:
             self._sessions[key] = self._session(operator, (args, kwargs), given)
+        self._draws[key] += 1
+        if self._draws[key] > _MOST_DRAWS:
+            raise Undefined(f"a loop waits for other random numbers from {operator}")
         session = self._sessions[key]
         drawn = session.run(dict(zip(session.input_names, map(to_numpy, given))))
         for tensor, array in zip(filter(torch.is_tensor, flatten(result)), drawn):
