@@ -196,13 +196,15 @@ def test_optimized_graph_computes_the_same(seed):
     assert [v.name for v in optimized.graph.output] == [v.name for v in original.graph.output]
     assert node_count(optimized) <= node_count(original)
 
-    before, after = (ops.Session(ir.from_proto(proto)) for proto in (original, optimized))
+    before, after = ops.Session(original), ops.Session(optimized, optimize=True)
+    rewritten = ops.Session(original, optimize=True)
     arrays = np.random.default_rng(seed)
     for n, m in SIZES:
         shapes = [(n, m, 4), (n, 4, m), (m, 6)]
         feeds = {f"x{i}": arrays.uniform(-1, 1, s).astype(np.float32) for i, s in enumerate(shapes)}
         try:
             wanted = before.run(feeds)
+            rewritten.run(feeds)
         except OnnxsmithError:  # as with a -1 in the Reshape of an empty tensor
             continue
         for want, got in zip(wanted, after.run(feeds), strict=True):
