@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onnxsmith import ops
-from onnxsmith.exporter.operators.support.common import cast
+from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.scalar_nodes import ScalarNodes
 from onnxsmith.exporter.trace.checks import Cause, Check
 from onnxsmith.ir import DataType, Dim, Graph, Model, Node, SymbolicDim, Value, dims

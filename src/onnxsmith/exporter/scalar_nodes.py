@@ -8,7 +8,7 @@ from collections.abc import Callable, MutableMapping
 
 import numpy as np
 
-from onnxsmith.exporter.operators.support.common import cast
+from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.ir import DataType, Dim, SymbolicDim, Value, dims
 from onnxsmith.ops import current_builder, op
 from onnxsmith.sizes import evaluation, formulas, scalars

@@ -8,9 +8,9 @@ from typing import Any
 
 from onnxsmith.exporter.capture.overrides import Overrides, repairs
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC
-from onnxsmith.exporter.operators.nn.convolution import per_axis
 from onnxsmith.exporter.operators.nn.resampling import OPERATORS, scaled_sizes
 from onnxsmith.exporter.operators.registry import aten
+from onnxsmith.exporter.operators.support.spatial import per_axis
 from onnxsmith.exporter.torch_internals import torch, untraced
 
 functional = torch.nn.functional

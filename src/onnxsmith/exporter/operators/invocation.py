@@ -11,8 +11,9 @@ from onnxsmith.diagnostics import recorded
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.operators.registry import Lowering, Request, Unsupported
-from onnxsmith.exporter.operators.support.common import cast, dtype_of, rank
 from onnxsmith.exporter.operators.support.complex_value import PART_TYPES, Complex
+from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of
+from onnxsmith.exporter.operators.support.shapes import rank
 from onnxsmith.exporter.tensors import TORCH_TYPES, data_type
 from onnxsmith.exporter.torch_internals import Argument, schema_of, torch
 from onnxsmith.ir import DataType, SymbolicDim, Value

@@ -15,7 +15,7 @@ from onnxsmith import ir, ops, verifier
 from onnxsmith.diagnostics import Difference, Trial, Verification
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.operators import registry
-from onnxsmith.exporter.operators.linalg.spectra import FREE_SIGNS
+from onnxsmith.exporter.operators.linalg.svd_eigh import FREE_SIGNS
 from onnxsmith.exporter.tensors import to_numpy
 from onnxsmith.exporter.trace.record import Control, Ref
 from onnxsmith.exporter.verification.cases import Case, replay_of

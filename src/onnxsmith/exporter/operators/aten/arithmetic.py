@@ -6,21 +6,20 @@ import functools
 from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, lowers, result_dtype
-from onnxsmith.exporter.operators.support.common import cast, dtype_of
-from onnxsmith.exporter.operators.support.numerics import (
+from onnxsmith.exporter.operators.support.dtypes import (
     HALVES,
+    cast,
+    dtype_of,
     finfo,
     highest,
     is_bool,
     is_float,
-    is_number,
     like,
-    trunc,
     truth,
-    where,
     widen,
     widened,
 )
+from onnxsmith.exporter.operators.support.numerics import is_number, trunc, where
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import loop, op
 

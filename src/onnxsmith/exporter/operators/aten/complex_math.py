@@ -7,15 +7,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.floats import hypot
 from onnxsmith.exporter.operators.aten.reductions import vector_norm
-from onnxsmith.exporter.operators.aten.views import broadcast_shape
-from onnxsmith.exporter.operators.linalg.matrices import nonzero_or_one
+from onnxsmith.exporter.operators.aten.stable_math import hypot
 from onnxsmith.exporter.operators.registry import aten, decomposes, lowers, result_dtype
 from onnxsmith.exporter.operators.special.trigonometry import atan2, cosh, sinh
-from onnxsmith.exporter.operators.support.common import cast, expand
+from onnxsmith.exporter.operators.support.broadcasting import broadcast_shape
 from onnxsmith.exporter.operators.support.complex_value import Complex
-from onnxsmith.exporter.operators.support.numerics import is_finite, like, where, with_sign
+from onnxsmith.exporter.operators.support.dtypes import cast, like
+from onnxsmith.exporter.operators.support.numerics import (
+    is_finite,
+    nonzero_or_one,
+    where,
+    with_sign,
+)
+from onnxsmith.exporter.operators.support.shapes import expand
 from onnxsmith.ir import Value
 from onnxsmith.ops import op
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnxsmith.exporter.operators.registry import aten, lowers
 from onnxsmith.exporter.operators.support.axes import flat, joined, sized, unsqueezed, window
-from onnxsmith.exporter.operators.support.common import axis_of, rank, reshape, shape
+from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import op
 

@@ -6,10 +6,12 @@ import functools
 from typing import Any
 
 from onnxsmith.exporter.operators.aten.slicing import unbind
-from onnxsmith.exporter.operators.aten.views import broadcast_to, flatten, unflatten
+from onnxsmith.exporter.operators.aten.views import unflatten
 from onnxsmith.exporter.operators.registry import aten, lowers, result_dtype
-from onnxsmith.exporter.operators.support.axes import unsqueezed
-from onnxsmith.exporter.operators.support.common import cast, dtype_of, shape
+from onnxsmith.exporter.operators.support.axes import flatten, unsqueezed
+from onnxsmith.exporter.operators.support.broadcasting import broadcast_to
+from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of
+from onnxsmith.exporter.operators.support.shapes import shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 

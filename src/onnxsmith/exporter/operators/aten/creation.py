@@ -7,13 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from onnxsmith import ir
 from onnxsmith.exporter.operators.registry import aten, lowers, request, result_dtype, working_dtype
 from onnxsmith.exporter.operators.support.axes import positions, sized
-from onnxsmith.exporter.operators.support.common import cast, dtype_of, full, shape
-from onnxsmith.exporter.operators.support.numerics import precise
+from onnxsmith.exporter.operators.support.constants import element, filled
+from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of, precise
+from onnxsmith.exporter.operators.support.shapes import shape
 from onnxsmith.exporter.tensors import TORCH_TYPES, to_numpy
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Dim, Value, dims
@@ -22,19 +21,6 @@ from onnxsmith.ops import op
 DOUBLE = DataType.DOUBLE
 _FINEST_STEP = 1 << 10  # sums of whole multiples of its inverse do not round
 _LONGEST_TABLE = 1 << 16  # up to this length, a fixed sequence is stored as torch computes it
-
-
-def element(number: Any, dtype: DataType) -> Value:
-    """A number, dim or value as an element of `dtype`, truncated or wrapped as torch stores it."""
-    if not isinstance(number, int | float):
-        return cast(number, dtype)
-    with np.errstate(all="ignore"):
-        return ir.constant(np.array(number).astype(dtype.numpy()))
-
-
-def filled(sizes: Sequence[Dim], number: Any, dtype: DataType | None = None) -> Value:
-    """A tensor of one number, by default of the result's type."""
-    return full(sizes, element(number, dtype or result_dtype()), None)
 
 
 def _constant_family(number: int, plain: Sequence[Any], new: Sequence[Any], like: Any) -> None:

@@ -5,17 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.floats import logaddexp
+from onnxsmith.exporter.operators.aten.stable_math import logaddexp
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.support.common import axis_of, cast, expand, rank, reshape, shape
-from onnxsmith.exporter.operators.support.numerics import (
-    is_bool,
-    is_finite,
-    is_float,
-    where,
-    widen,
-    widened,
-)
+from onnxsmith.exporter.operators.support.dtypes import cast, is_bool, is_float, widen, widened
+from onnxsmith.exporter.operators.support.numerics import is_finite, where
+from onnxsmith.exporter.operators.support.shapes import axis_of, expand, rank, reshape, shape
 from onnxsmith.ir import DataType, Value, dims
 from onnxsmith.ops import loop, op
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxsmith.exporter.operators.aten.concatenation import roll
-from onnxsmith.exporter.operators.aten.padding import pad_constant
 from onnxsmith.exporter.operators.registry import aten, lowers, require_at_least, result_dtype
 from onnxsmith.exporter.operators.support.axes import (
     moved,
@@ -19,16 +18,11 @@ from onnxsmith.exporter.operators.support.axes import (
     unsqueezed,
     window,
 )
-from onnxsmith.exporter.operators.support.common import (
-    axis_of,
-    cast,
-    dtype_of,
-    rank,
-    reshape,
-    shape,
-)
 from onnxsmith.exporter.operators.support.complex_value import PART_TYPES, Complex
-from onnxsmith.exporter.operators.support.numerics import like, precise, where
+from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of, like, precise
+from onnxsmith.exporter.operators.support.numerics import where
+from onnxsmith.exporter.operators.support.padding import pad_constant
+from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
 

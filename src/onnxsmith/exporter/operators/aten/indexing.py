@@ -7,18 +7,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from onnxsmith.exporter.operators.aten.creation import element
-from onnxsmith.exporter.operators.aten.padding import pad_constant
-from onnxsmith.exporter.operators.aten.views import (
-    broadcast_shape,
-    broadcast_tensors,
-    broadcast_to,
-    flatten,
-)
 from onnxsmith.exporter.operators.registry import aten, decomposes, lowers
 from onnxsmith.exporter.operators.support.axes import (
     at_least_1d,
     flat,
+    flatten,
     joined,
     moved,
     positions,
@@ -26,14 +19,15 @@ from onnxsmith.exporter.operators.support.axes import (
     unsqueezed,
     window,
 )
-from onnxsmith.exporter.operators.support.common import (
-    axis_of,
-    cast,
-    dtype_of,
-    rank,
-    reshape,
-    shape,
+from onnxsmith.exporter.operators.support.broadcasting import (
+    broadcast_shape,
+    broadcast_tensors,
+    broadcast_to,
 )
+from onnxsmith.exporter.operators.support.constants import element
+from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of
+from onnxsmith.exporter.operators.support.padding import pad_constant
+from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op

@@ -7,15 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, lowers, result_dtype
-from onnxsmith.exporter.operators.support.common import cast, dtype_of, full, shape
-from onnxsmith.exporter.operators.support.numerics import (
+from onnxsmith.exporter.operators.support.dtypes import (
+    cast,
+    dtype_of,
     is_bool,
-    is_finite,
     is_float,
     like,
-    sign_bit,
     truth,
 )
+from onnxsmith.exporter.operators.support.numerics import is_finite, sign_bit
+from onnxsmith.exporter.operators.support.shapes import full, shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 

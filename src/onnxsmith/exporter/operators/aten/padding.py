@@ -5,24 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.creation import element
 from onnxsmith.exporter.operators.registry import aten, lowers, require_at_least
 from onnxsmith.exporter.operators.support.axes import joined, positions, window
-from onnxsmith.exporter.operators.support.common import dtype_of, rank, shape
+from onnxsmith.exporter.operators.support.padding import margins_by_axis, pad_constant, pad_in_mode
+from onnxsmith.exporter.operators.support.shapes import shape
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import op
-
-
-def _margins(x: Value, amounts: Sequence[Dim]) -> dict[int, tuple[Dim, Dim]]:
-    pairs = zip(reversed(range(rank(x))), zip(amounts[::2], amounts[1::2]))
-    return {axis: pair for axis, pair in pairs if pair != (0, 0)}
-
-
-def _padded(x: Value, amounts: Sequence[Dim], mode: str | None, fill: Value | None = None) -> Value:
-    if not (margins := _margins(x, amounts)):
-        return x
-    pads = [margins.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(rank(x))]
-    return op.Pad(x, pads, fill, mode=mode)
 
 
 def _only_grows(amounts: Sequence[Dim]) -> bool:
@@ -37,17 +25,14 @@ def pad(x: Value, amounts: Sequence[Dim], mode: str, number: Any) -> Value:
     return modes[mode](x, amounts)
 
 
-@lowers(aten.constant_pad_nd)
-def pad_constant(x: Value, amounts: Sequence[Dim], number: Any) -> Value:
-    is_default = repr(number) in ("0", "0.0", "False")  # unlike -0.0
-    return _padded(x, amounts, None, None if is_default else element(number, dtype_of(x)))
+lowers(aten.constant_pad_nd)(pad_constant)
 
 
 @lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
 def pad_reflect(x: Value, amounts: Sequence[Dim]) -> Value:
     if _only_grows(amounts):
-        return _padded(x, amounts, "reflect")
-    for axis, (before, after) in _margins(x, amounts).items():
+        return pad_in_mode(x, amounts, "reflect")
+    for axis, (before, after) in margins_by_axis(x, amounts).items():
         last = shape(x)[axis] - 1
         places = op.Abs(positions(last + 1 + before + after) - before)
         x = op.Gather(x, op.Sub(last, op.Abs(places - last)), axis=axis)
@@ -57,8 +42,8 @@ def pad_reflect(x: Value, amounts: Sequence[Dim]) -> Value:
 @lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
 def pad_replicate(x: Value, amounts: Sequence[Dim]) -> Value:
     if _only_grows(amounts):
-        return _padded(x, amounts, "edge")
-    for axis, (before, after) in _margins(x, amounts).items():
+        return pad_in_mode(x, amounts, "edge")
+    for axis, (before, after) in margins_by_axis(x, amounts).items():
         size = shape(x)[axis]
         x = op.Gather(x, op.Clip(positions(size + before + after) - before, 0, size - 1), axis=axis)
     return x
@@ -67,7 +52,7 @@ def pad_replicate(x: Value, amounts: Sequence[Dim]) -> Value:
 @lowers(aten._pad_circular)
 def pad_circular(x: Value, amounts: Sequence[Dim]) -> Value:
     """Unlike the other modes, this one crops first and pads with what is left."""
-    for axis, margin in _margins(x, amounts).items():
+    for axis, margin in margins_by_axis(x, amounts).items():
         before, after = (dims.maximum(amount, 0) for amount in margin)
         size = shape(x)[axis] + sum(dims.minimum(amount, 0) for amount in margin)
         require_at_least(size, dims.maximum(before, after), "circular padding wraps at most once")

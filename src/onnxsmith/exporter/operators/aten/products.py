@@ -8,29 +8,23 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.creation import element
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.support.axes import moved, permuted, positions, unsqueezed
-from onnxsmith.exporter.operators.support.axis_reductions import total
-from onnxsmith.exporter.operators.support.common import (
-    axis_of,
-    dtype_of,
-    expand,
-    rank,
-    reshape,
-    shape,
+from onnxsmith.exporter.operators.support.axes import (
+    moved,
+    permuted,
+    positions,
+    transposed,
+    unsqueezed,
 )
-from onnxsmith.exporter.operators.support.numerics import is_bool, is_float, is_number
+from onnxsmith.exporter.operators.support.axis_reductions import total
+from onnxsmith.exporter.operators.support.constants import element
+from onnxsmith.exporter.operators.support.dtypes import dtype_of, is_bool, is_float
+from onnxsmith.exporter.operators.support.numerics import is_number
+from onnxsmith.exporter.operators.support.shapes import axis_of, expand, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
 Term = tuple[Value, Sequence[Any]]  # a tensor, and a label for each of its axes
-
-
-def transposed(x: Value) -> Value:
-    """`x` with its last two axes swapped."""
-    *batch, rows, columns = range(rank(x))
-    return permuted(x, [*batch, columns, rows])
 
 
 @lowers(aten.matmul, aten.linalg_matmul, aten.mm, aten.bmm, aten.mv, promote="result")

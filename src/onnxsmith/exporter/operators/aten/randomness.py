@@ -8,10 +8,8 @@ from typing import Any
 
 import ml_dtypes
 
-from onnxsmith.exporter.operators.aten.creation import filled
 from onnxsmith.exporter.operators.aten.cumulative import cumsum
 from onnxsmith.exporter.operators.aten.searching import searchsorted
-from onnxsmith.exporter.operators.aten.views import broadcast_shape
 from onnxsmith.exporter.operators.registry import (
     Unsupported,
     aten,
@@ -19,8 +17,10 @@ from onnxsmith.exporter.operators.registry import (
     result_dtype,
     working_dtype,
 )
-from onnxsmith.exporter.operators.support.common import cast, shape
-from onnxsmith.exporter.operators.support.numerics import precise
+from onnxsmith.exporter.operators.support.broadcasting import broadcast_shape
+from onnxsmith.exporter.operators.support.constants import filled
+from onnxsmith.exporter.operators.support.dtypes import cast, precise
+from onnxsmith.exporter.operators.support.shapes import shape
 from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
 

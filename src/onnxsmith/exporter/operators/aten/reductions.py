@@ -22,16 +22,16 @@ from onnxsmith.exporter.operators.support.axis_reductions import (
     some,
     total,
 )
-from onnxsmith.exporter.operators.support.common import cast, shape
-from onnxsmith.exporter.operators.support.numerics import (
-    INF,
+from onnxsmith.exporter.operators.support.dtypes import (
+    cast,
     is_bool,
     is_float,
     like,
     truth,
-    where,
     widened,
 )
+from onnxsmith.exporter.operators.support.numerics import INF, where
+from onnxsmith.exporter.operators.support.shapes import shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 

@@ -5,32 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.creation import element, filled
 from onnxsmith.exporter.operators.aten.indexing import Selection, only_mask, true_positions
-from onnxsmith.exporter.operators.aten.views import (
-    broadcast_shape,
-    broadcast_tensors,
-    broadcast_to,
-    flatten,
-)
 from onnxsmith.exporter.operators.registry import aten, lowers
 from onnxsmith.exporter.operators.support.axes import (
     at_least_1d,
     flat,
+    flatten,
     moved,
     replaced,
     unsqueezed,
     window,
 )
-from onnxsmith.exporter.operators.support.common import (
-    axis_of,
-    cast,
-    dtype_of,
-    rank,
-    reshape,
-    shape,
+from onnxsmith.exporter.operators.support.broadcasting import (
+    broadcast_shape,
+    broadcast_tensors,
+    broadcast_to,
 )
-from onnxsmith.exporter.operators.support.numerics import is_bool, is_number, like, widen
+from onnxsmith.exporter.operators.support.constants import element, filled
+from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of, is_bool, like, widen
+from onnxsmith.exporter.operators.support.numerics import is_number
+from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
 

@@ -6,15 +6,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.creation import filled
 from onnxsmith.exporter.operators.aten.indexing import true_positions
-from onnxsmith.exporter.operators.aten.ordering import run_numbers, run_starts, sort
-from onnxsmith.exporter.operators.aten.padding import pad_constant
 from onnxsmith.exporter.operators.aten.scattering import tally
+from onnxsmith.exporter.operators.aten.sorting import run_numbers, run_starts, sort
 from onnxsmith.exporter.operators.registry import aten, lowers
 from onnxsmith.exporter.operators.support.axes import flat, moved, unsqueezed
 from onnxsmith.exporter.operators.support.axis_reductions import some
-from onnxsmith.exporter.operators.support.common import cast, dtype_of, numel, rank, reshape, shape
+from onnxsmith.exporter.operators.support.constants import filled
+from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of
+from onnxsmith.exporter.operators.support.padding import pad_constant
+from onnxsmith.exporter.operators.support.shapes import numel, rank, reshape, shape
 from onnxsmith.ir import DataType, Value, dims
 from onnxsmith.ops import loop, op
 

@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.creation import filled
-from onnxsmith.exporter.operators.aten.padding import pad_constant
 from onnxsmith.exporter.operators.aten.scattering import index_reduce, scatter, tally
-from onnxsmith.exporter.operators.aten.views import broadcast_to, flatten
 from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, request
 from onnxsmith.exporter.operators.support.axes import (
     flat,
+    flatten,
     positions,
     replaced,
     size_from,
     unsqueezed,
     window,
 )
-from onnxsmith.exporter.operators.support.common import axis_of, cast, dtype_of, rank, shape
+from onnxsmith.exporter.operators.support.broadcasting import broadcast_to
+from onnxsmith.exporter.operators.support.constants import filled
+from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of
+from onnxsmith.exporter.operators.support.padding import pad_constant
+from onnxsmith.exporter.operators.support.shapes import axis_of, rank, shape
 from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
 

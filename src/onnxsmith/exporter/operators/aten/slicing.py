@@ -18,7 +18,7 @@ from onnxsmith.exporter.operators.support.axes import (
     unsqueezed,
     window,
 )
-from onnxsmith.exporter.operators.support.common import axis_of, numel, rank, reshape, shape
+from onnxsmith.exporter.operators.support.shapes import axis_of, numel, rank, reshape, shape
 from onnxsmith.exporter.torch_internals import insist
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import op

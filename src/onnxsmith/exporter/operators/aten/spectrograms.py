@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from onnxsmith.exporter.operators.aten.fourier import real_part, to_real, transform
-from onnxsmith.exporter.operators.aten.padding import pad, pad_constant
+from onnxsmith.exporter.operators.aten.padding import pad
 from onnxsmith.exporter.operators.aten.slicing import unfold
-from onnxsmith.exporter.operators.aten.views import transpose_matrices
 from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers
-from onnxsmith.exporter.operators.support.axes import moved, window
+from onnxsmith.exporter.operators.support.axes import moved, transposed, window
 from onnxsmith.exporter.operators.support.axis_reductions import total
-from onnxsmith.exporter.operators.support.common import expand, full, rank, reshape, shape
 from onnxsmith.exporter.operators.support.complex_value import Complex
-from onnxsmith.exporter.operators.support.numerics import like
+from onnxsmith.exporter.operators.support.dtypes import like
+from onnxsmith.exporter.operators.support.padding import pad_constant
+from onnxsmith.exporter.operators.support.shapes import expand, full, rank, reshape, shape
 from onnxsmith.ir import Dim, Value, dims
 
 
@@ -54,7 +54,7 @@ def stft(
     frames = x.map(framed) if isinstance(x, Complex) else framed(x)
     half = not is_complex if onesided is None else onesided
     spectra = transform(frames, {rank(real_part(x)): n_fft}, False, normalized / 2, half)
-    spectra = spectra.map(transpose_matrices)
+    spectra = spectra.map(transposed)
     return spectra if return_complex or (is_complex and return_complex is None) else spectra.pack()
 
 
@@ -104,5 +104,5 @@ def istft(
         summed = window(_overlap_add(frames * weights, hop), axis - 1, start, covered)
         return pad_constant(summed / envelope, [0, length - covered], 0)
 
-    arguments = x.map(transpose_matrices), {axis: n_fft}, True, 0.5 if normalized else 1
+    arguments = x.map(transposed), {axis: n_fft}, True, 0.5 if normalized else 1
     return transform(*arguments).map(signal) if return_complex else signal(to_real(*arguments))

@@ -7,17 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.support.common import dtype_of
-from onnxsmith.exporter.operators.support.numerics import (
+from onnxsmith.exporter.operators.support.dtypes import (
+    dtype_of,
     finfo,
     is_bool,
     is_float,
     like,
-    trunc,
-    where,
     widen,
     widened,
 )
+from onnxsmith.exporter.operators.support.numerics import trunc, where
 from onnxsmith.ir import Value
 from onnxsmith.ops import op
 

@@ -8,13 +8,14 @@ from typing import Any
 from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers
 from onnxsmith.exporter.operators.support.axes import (
     flat,
+    flatten,
     moved,
     permuted,
     replaced,
-    sized,
     unsqueezed,
 )
-from onnxsmith.exporter.operators.support.common import axis_of, numel, rank, reshape, shape
+from onnxsmith.exporter.operators.support.broadcasting import broadcast_tensors, broadcast_to
+from onnxsmith.exporter.operators.support.shapes import axis_of, numel, rank, reshape, shape
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import op
 
@@ -44,10 +45,7 @@ def view_as(x: Value, other: Value) -> Value:
 lowers(aten.ravel)(flat)
 
 
-@lowers(aten.flatten.using_ints)
-def flatten(x: Value, start_dim: int, end_dim: int) -> Value:
-    sizes, start, end = shape(x), axis_of(x, start_dim), axis_of(x, end_dim) + 1
-    return reshape(x, [*sizes[:start], dims.product(sizes[start:end]), *sizes[end:]])
+lowers(aten.flatten.using_ints)(flatten)
 
 
 @lowers(aten.unflatten.int)
@@ -100,13 +98,8 @@ def movedim(x: Value, source: Any, destination: Any) -> Value:
 
 
 @lowers(aten.expand, aten.expand_copy, aten.broadcast_to)
-def broadcast_to(x: Value, sizes: Sequence[Dim], *, implicit: bool = False) -> Value:
-    old = (*[1] * (len(sizes) - rank(x)), *shape(x))
-    new = tuple(before if size == -1 else size for before, size in zip(old, sizes))
-    if old == new:
-        return unsqueezed(x, range(len(new) - rank(x)))
-    # A 1 keeps the axis as it is, so a dynamic size need not be computed.
-    return sized(op.Expand(x, [1 if a == b else b for a, b in zip(old, new)]), new)
+def expand(x: Value, sizes: Sequence[Dim], *, implicit: bool = False) -> Value:
+    return broadcast_to(x, sizes)
 
 
 @lowers(aten.expand_as)
@@ -114,16 +107,7 @@ def expand_as(x: Value, other: Value) -> Value:
     return broadcast_to(x, shape(other))
 
 
-def broadcast_shape(values: Sequence[Value]) -> list[Dim]:
-    count = max(map(rank, values))
-    padded = [(*[1] * (count - rank(x)), *shape(x)) for x in values]
-    return [dims.broadcast(*sizes) for sizes in zip(*padded)]
-
-
-@lowers(aten.broadcast_tensors)
-def broadcast_tensors(values: Sequence[Value]) -> list[Value]:
-    sizes = broadcast_shape(values)
-    return [broadcast_to(x, sizes) for x in values]
+lowers(aten.broadcast_tensors)(broadcast_tensors)
 
 
 @lowers(aten.pixel_shuffle)

@@ -6,17 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxsmith.exporter.operators.aten.slicing import diagonal
-from onnxsmith.exporter.operators.aten.views import transpose_matrices
-from onnxsmith.exporter.operators.support.axes import positions, unsqueezed
+from onnxsmith.exporter.operators.support.axes import positions, transposed, unsqueezed
 from onnxsmith.exporter.operators.support.axis_reductions import reduce, total
-from onnxsmith.exporter.operators.support.common import expand, numel, rank, shape
-from onnxsmith.exporter.operators.support.numerics import like, precise, where
+from onnxsmith.exporter.operators.support.broadcasting import batch_of, in_batch_with
+from onnxsmith.exporter.operators.support.dtypes import like, precise
+from onnxsmith.exporter.operators.support.shapes import expand, numel, rank, shape
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import loop, op
-
-
-def batch_of(a: Value) -> tuple[Dim, ...]:
-    return shape(a)[:-2]
 
 
 def short_side(a: Value) -> Dim:
@@ -60,14 +56,7 @@ def as_row(vectors: Value) -> Value:
 def mirrored(a: Value, upper: bool = False) -> Value:
     """The symmetric matrices that one triangle stands for."""
     rows, columns = numbering(a)
-    return op.Where(rows <= columns if upper else rows >= columns, a, transpose_matrices(a))
-
-
-def in_batch_with(a: Value, *others: Value) -> Value:
-    """`a`, with its batch axes broadcast against those of other matrices."""
-    count = max(map(rank, (a, *others))) - 2
-    batches = [(*[1] * count, *batch_of(x))[rank(x) - 2 :] for x in (a, *others)]
-    return expand(a, [*(dims.broadcast(*sizes) for sizes in zip(*batches)), *shape(a)[-2:]])
+    return op.Where(rows <= columns if upper else rows >= columns, a, transposed(a))
 
 
 def rows_at(a: Value, order: Value) -> Value:
@@ -79,10 +68,6 @@ def rows_at(a: Value, order: Value) -> Value:
 def exchange(rows: Value, first: Value, second: Value) -> Value:
     """The row numbers, with two of them swapped."""
     return op.Where(op.Equal(rows, first), second, op.Where(op.Equal(rows, second), first, rows))
-
-
-def nonzero_or_one(x: Value) -> Value:
-    return where(op.Equal(x, 0), 1, x)
 
 
 def largest(x: Value, axes: Any, keepdim: bool = True) -> Value:

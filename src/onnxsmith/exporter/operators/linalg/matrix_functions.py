@@ -8,31 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxsmith.exporter.operators.aten.reductions import vector_norm
-from onnxsmith.exporter.operators.linalg.elimination import inverse, invert
-from onnxsmith.exporter.operators.linalg.matrices import (
-    as_column,
-    identity_like,
-    largest,
-    sweep,
-)
-from onnxsmith.exporter.operators.linalg.spectra import singular_values
-from onnxsmith.exporter.operators.registry import (
-    Unsupported,
-    aten,
-    lowers,
-    require_at_least,
-)
+from onnxsmith.exporter.operators.linalg.lu_cholesky import inverse, invert
+from onnxsmith.exporter.operators.linalg.matrices import as_column, identity_like, largest, sweep
+from onnxsmith.exporter.operators.linalg.svd_eigh import singular_values
+from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, require_at_least
 from onnxsmith.exporter.operators.support.axes import moved, positions
 from onnxsmith.exporter.operators.support.axis_reductions import extreme, restored, total
-from onnxsmith.exporter.operators.support.common import axis_of, cast, expand, numel, rank, shape
-from onnxsmith.exporter.operators.support.numerics import (
-    INF,
-    is_finite,
-    like,
-    precise,
-    where,
-    widened,
-)
+from onnxsmith.exporter.operators.support.dtypes import cast, like, precise, widened
+from onnxsmith.exporter.operators.support.numerics import INF, is_finite, where
+from onnxsmith.exporter.operators.support.shapes import axis_of, expand, numel, rank, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import loop, op
 

@@ -7,16 +7,10 @@ from typing import Any
 
 from onnxsmith.exporter.operators.aten.arithmetic import clamp
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.special.gaussian import erf
-from onnxsmith.exporter.operators.support.common import axis_of, cast, rank, reshape, shape
-from onnxsmith.exporter.operators.support.numerics import (
-    INF,
-    is_number,
-    like,
-    log1p_exp,
-    where,
-    widened,
-)
+from onnxsmith.exporter.operators.special.error_function import erf
+from onnxsmith.exporter.operators.support.dtypes import cast, like, widened
+from onnxsmith.exporter.operators.support.numerics import INF, is_number, log1p_exp, where
+from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 

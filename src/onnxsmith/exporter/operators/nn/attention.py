@@ -6,22 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.products import transposed
 from onnxsmith.exporter.operators.nn.dropout import dropout
 from onnxsmith.exporter.operators.registry import aten, lowers, request, require_at_least
-from onnxsmith.exporter.operators.support.axes import replaced
+from onnxsmith.exporter.operators.support.axes import replaced, transposed
 from onnxsmith.exporter.operators.support.axis_reductions import log_sum_exp
-from onnxsmith.exporter.operators.support.common import expand, full, rank, reshape, shape
-from onnxsmith.exporter.operators.support.numerics import (
-    INF,
-    finfo,
-    is_bool,
-    is_number,
-    like,
-    precise,
-    where,
-    widen,
-)
+from onnxsmith.exporter.operators.support.dtypes import finfo, is_bool, like, precise, widen
+from onnxsmith.exporter.operators.support.numerics import INF, is_number, where
+from onnxsmith.exporter.operators.support.shapes import expand, full, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES

@@ -2,41 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.padding import pad_constant
 from onnxsmith.exporter.operators.registry import aten, lowers
 from onnxsmith.exporter.operators.support.axes import flat, moved, permuted, positions, unsqueezed
-from onnxsmith.exporter.operators.support.common import expand, full, numel, rank, reshape, shape
 from onnxsmith.exporter.operators.support.numerics import where
+from onnxsmith.exporter.operators.support.padding import pad_constant
+from onnxsmith.exporter.operators.support.shapes import expand, full, numel, rank, reshape, shape
+from onnxsmith.exporter.operators.support.spatial import (
+    Dims,
+    attribute,
+    batched,
+    is_static,
+    per_axis,
+)
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
-Sizes = Sequence[Dim]
 
-
-def per_axis(given: Dim | Sizes, count: int) -> list[Dim]:
-    """Torch lets one number stand for every spatial axis."""
-    listed = list(given) if isinstance(given, Sequence) else [given]
-    return listed * count if len(listed) == 1 else listed
-
-
-def is_static(*lists: Sizes) -> bool:
-    return all(isinstance(size, int) for sizes in lists for size in sizes)
-
-
-def attribute(sizes: Sizes, default: int | None = None) -> list[int] | None:
-    """Sizes for an attribute, which is left out if all have the default."""
-    return None if all(size == default for size in sizes) else list(map(dims.static, sizes))
-
-
-def batched(x: Value, count: int, build: Callable[[Value], Value]) -> Value:
-    """Build on a batch of `count` spatial axes, where torch also takes a single sample."""
-    return build(x) if rank(x) == count + 2 else op.Squeeze(build(op.Unsqueeze(x, [0])), [0])
-
-
-def padded(x: Value, before: Sizes, after: Sizes) -> Value:
+def padded(x: Value, before: Dims, after: Dims) -> Value:
     """`x` with zeros around its last axes. A negative amount crops."""
     return pad_constant(x, [n for pair in zip(before[::-1], after[::-1]) for n in pair], 0)
 
@@ -46,9 +30,9 @@ def conv(
     x: Value,
     weight: Value,
     bias: Value | None,
-    stride: Sizes,
-    padding: Sizes | str,
-    dilation: Sizes,
+    stride: Dims,
+    padding: Dims | str,
+    dilation: Dims,
     groups: Dim,
 ) -> Value:
     kernel = shape(weight)[2:]
@@ -70,7 +54,7 @@ def conv(
 
 
 def _by_product(
-    x: Value, weight: Value, bias: Value | None, stride: Sizes, dilation: Sizes, groups: Dim
+    x: Value, weight: Value, bias: Value | None, stride: Dims, dilation: Dims, groups: Dim
 ) -> Value:
     """ONNX Runtime has no convolution in float64."""
     filters, *kernel = shape(weight)
@@ -82,7 +66,7 @@ def _by_product(
     return result if bias is None else result + unsqueezed(bias, range(1, len(counts) + 1))
 
 
-def _patches(x: Value, kernel: Sizes, dilation: Sizes, stride: Sizes) -> tuple[Value, list[Dim]]:
+def _patches(x: Value, kernel: Dims, dilation: Dims, stride: Dims) -> tuple[Value, list[Dim]]:
     """`x` with axes for the kernel, then axes for its places; and how many places each has."""
     front = rank(x) - len(kernel)
     counts: list[Dim] = []
@@ -95,7 +79,7 @@ def _patches(x: Value, kernel: Sizes, dilation: Sizes, stride: Sizes) -> tuple[V
 
 
 def _transposed_by_product(
-    x: Value, weight: Value, stride: Sizes, groups: Dim, dilation: Sizes
+    x: Value, weight: Value, stride: Dims, groups: Dim, dilation: Dims
 ) -> Value:
     """A plain convolution with the mirrored kernel, over `x` with zeros between its elements."""
     channels, filters, *kernel = shape(weight)
@@ -113,7 +97,7 @@ def _transposed_by_product(
 
 
 def _settings(
-    kernel: Sizes, stride: Sizes, pads: Sizes, dilation: Sizes, groups: Dim
+    kernel: Dims, stride: Dims, pads: Dims, dilation: Dims, groups: Dim
 ) -> dict[str, Any]:
     return {
         "kernel_shape": list(kernel) if is_static(kernel) else None,
@@ -129,11 +113,11 @@ def conv_transpose(
     x: Value,
     weight: Value,
     bias: Value | None,
-    stride: Sizes,
-    padding: Sizes,
-    extra: Sizes,
+    stride: Dims,
+    padding: Dims,
+    extra: Dims,
     groups: Dim,
-    dilation: Sizes,
+    dilation: Dims,
 ) -> Value:
     count = rank(weight) - 2
     stride, padding, extra, dilation = (
@@ -166,7 +150,7 @@ def conv_time_first(x: Value, weight: Value, bias: Value, pad: Dim) -> Value:
 
 
 @lowers(aten.im2col)
-def im2col(x: Value, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Value:
+def im2col(x: Value, kernel: Dims, dilation: Dims, padding: Dims, stride: Dims) -> Value:
     *batch, channels, _, _ = shape(x)
     kernel, dilation, padding, stride = (
         per_axis(n, 2) for n in (kernel, dilation, padding, stride)
@@ -176,7 +160,7 @@ def im2col(x: Value, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Siz
 
 
 def _scattered_patches(
-    x: Value, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+    x: Value, size: Dims, kernel: Dims, dilation: Dims, padding: Dims, stride: Dims
 ) -> Value:
     """Add each element where im2col would take it from. ONNX Runtime's Col2Im lacks float64."""
     plane = [n + 2 * pad for n, pad in zip(size, padding)]
@@ -190,7 +174,7 @@ def _scattered_patches(
 
 @lowers(aten.col2im)
 def col2im(
-    x: Value, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+    x: Value, size: Dims, kernel: Dims, dilation: Dims, padding: Dims, stride: Dims
 ) -> Value:
     if x.dtype == DataType.DOUBLE:
         size, kernel, dilation, padding, stride = (

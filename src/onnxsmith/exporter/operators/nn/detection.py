@@ -6,7 +6,8 @@ from typing import Any
 
 from onnxsmith.exporter.operators.registry import Unsupported, lowers
 from onnxsmith.exporter.operators.support.axes import joined, sized, unsqueezed, window
-from onnxsmith.exporter.operators.support.common import cast, shape
+from onnxsmith.exporter.operators.support.dtypes import cast
+from onnxsmith.exporter.operators.support.shapes import shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 

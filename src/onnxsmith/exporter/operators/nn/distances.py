@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from onnxsmith.exporter.operators.aten.reductions import vector_norm
-from onnxsmith.exporter.operators.linalg.matrices import batch_of, in_batch_with
 from onnxsmith.exporter.operators.registry import aten, lowers
 from onnxsmith.exporter.operators.support.axes import sized
 from onnxsmith.exporter.operators.support.axis_reductions import total
-from onnxsmith.exporter.operators.support.common import cast, expand, rank, shape
-from onnxsmith.exporter.operators.support.numerics import widen, widened
+from onnxsmith.exporter.operators.support.broadcasting import batch_of, in_batch_with
+from onnxsmith.exporter.operators.support.dtypes import cast, widen, widened
+from onnxsmith.exporter.operators.support.shapes import expand, rank, shape
 from onnxsmith.ir import DataType, Value, dims
 from onnxsmith.ops import branch, op
 

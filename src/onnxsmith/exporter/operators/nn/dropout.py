@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, decomposes, lowers
-from onnxsmith.exporter.operators.support.common import cast, full, shape
+from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.operators.support.numerics import is_number
+from onnxsmith.exporter.operators.support.shapes import full, shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.floats import logaddexp, times_log
+from onnxsmith.exporter.operators.aten.stable_math import logaddexp, times_log
 from onnxsmith.exporter.operators.nn.activations import log_sigmoid, log_softmax
 from onnxsmith.exporter.operators.nn.distances import pairwise_distance
 from onnxsmith.exporter.operators.registry import aten, decomposes, lowers
 from onnxsmith.exporter.operators.support.axis_reductions import average, some, total
-from onnxsmith.exporter.operators.support.common import cast, rank, reshape, shape
-from onnxsmith.exporter.operators.support.numerics import INF, is_float, like, where, widened
+from onnxsmith.exporter.operators.support.dtypes import cast, is_float, like, widened
+from onnxsmith.exporter.operators.support.numerics import INF, where
+from onnxsmith.exporter.operators.support.shapes import rank, reshape, shape
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import loop, op

@@ -8,8 +8,8 @@ from typing import Any
 from onnxsmith.exporter.operators.registry import aten, decomposes, lowers
 from onnxsmith.exporter.operators.support.axes import unsqueezed
 from onnxsmith.exporter.operators.support.axis_reductions import average, total
-from onnxsmith.exporter.operators.support.common import full, rank, reshape, shape
-from onnxsmith.exporter.operators.support.numerics import finfo, like, widen
+from onnxsmith.exporter.operators.support.dtypes import finfo, like, widen
+from onnxsmith.exporter.operators.support.shapes import full, rank, reshape, shape
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op

@@ -8,8 +8,8 @@ from typing import Any
 from onnxsmith.exporter.operators.nn.attention import attention, bias_of, repeated_heads, scores_of
 from onnxsmith.exporter.operators.registry import lowers
 from onnxsmith.exporter.operators.support.axes import permuted
-from onnxsmith.exporter.operators.support.common import cast, rank, reshape, shape
-from onnxsmith.exporter.operators.support.numerics import like
+from onnxsmith.exporter.operators.support.dtypes import cast, like
+from onnxsmith.exporter.operators.support.shapes import rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 

@@ -6,18 +6,19 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from onnxsmith.exporter.operators.nn.convolution import (
-    Sizes,
+from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.support.axes import permuted, positions, unsqueezed
+from onnxsmith.exporter.operators.support.axis_reductions import average, extreme, some, total
+from onnxsmith.exporter.operators.support.dtypes import cast, is_float, like, widen
+from onnxsmith.exporter.operators.support.numerics import where
+from onnxsmith.exporter.operators.support.shapes import full, rank, reshape, shape
+from onnxsmith.exporter.operators.support.spatial import (
+    Dims,
     attribute,
     batched,
     is_static,
     per_axis,
 )
-from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.support.axes import permuted, positions, unsqueezed
-from onnxsmith.exporter.operators.support.axis_reductions import average, extreme, some, total
-from onnxsmith.exporter.operators.support.common import cast, full, rank, reshape, shape
-from onnxsmith.exporter.operators.support.numerics import is_float, like, where, widen
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
@@ -74,7 +75,7 @@ class _Slide(NamedTuple):
 
 
 def _slides(
-    x: Value, count: int, kernel: Sizes, stride: Sizes, padding: Sizes, gap: Sizes, ceil: bool
+    x: Value, count: int, kernel: Dims, stride: Dims, padding: Dims, gap: Dims, ceil: bool
 ) -> list[_Slide]:
     settings = (per_axis(sizes, count) for sizes in (kernel, stride or kernel, padding, gap))
     return [_Slide._make([*row, ceil]) for row in zip(shape(x)[-count:], *settings)]
@@ -105,7 +106,7 @@ def _adaptive_windows(size: Dim, count: Dim) -> _Windows:
     return _Windows(first, end - 1, end - first, width)
 
 
-def _even_slides(x: Value, counts: Sizes) -> list[_Slide] | None:
+def _even_slides(x: Value, counts: Dims) -> list[_Slide] | None:
     """Adaptive pooling as plain pooling, where the windows tile the input."""
     slides = []
     for size, count in zip(shape(x)[-len(counts) :], counts):
@@ -141,9 +142,9 @@ def _means(x: Value, slides: Sequence[_Slide], count_padding: bool) -> Value:
 def avg_pool(
     count: int,
     x: Value,
-    kernel: Sizes,
-    stride: Sizes,
-    padding: Sizes,
+    kernel: Dims,
+    stride: Dims,
+    padding: Dims,
     ceil: bool,
     count_padding: bool,
     divisor: Dim | None = None,
@@ -159,7 +160,7 @@ def avg_pool(
     return sums / like(functools.reduce(op.Mul, areas), sums)
 
 
-def adaptive_avg_pool(count: int, x: Value, sizes: Sizes) -> Value:
+def adaptive_avg_pool(count: int, x: Value, sizes: Dims) -> Value:
     sizes = per_axis(sizes, count)
     if tuple(sizes) == shape(x)[-count:]:
         return x
@@ -215,7 +216,7 @@ def max_pool_with_indices(count: int, x: Value, *settings: Any) -> tuple[Value, 
     return _largest(x, slides), _largest_places(x, [slide.windows() for slide in slides])
 
 
-def adaptive_max_pool(count: int, x: Value, sizes: Sizes) -> tuple[Value, Value]:
+def adaptive_max_pool(count: int, x: Value, sizes: Dims) -> tuple[Value, Value]:
     sizes = per_axis(sizes, count)
     windows = list(map(_adaptive_windows, shape(x)[-count:], sizes))
     slides = _even_slides(x, sizes)
@@ -223,7 +224,7 @@ def adaptive_max_pool(count: int, x: Value, sizes: Sizes) -> tuple[Value, Value]
 
 
 @lowers(aten.max_unpool2d, aten.max_unpool3d)
-def max_unpool(x: Value, places: Value, sizes: Sizes, *unused: Sizes) -> Value:
+def max_unpool(x: Value, places: Value, sizes: Dims, *unused: Dims) -> Value:
     front, plane = shape(x)[: -len(sizes)], shape(x)[-len(sizes) :]
     x, places = (reshape(y, [*front, dims.product(plane)]) for y in (x, places))
     zeros = full([*front, dims.product(sizes)], 0, x.dtype)

@@ -10,8 +10,9 @@ from onnxsmith.exporter.operators.aten.products import linear
 from onnxsmith.exporter.operators.nn.dropout import dropout
 from onnxsmith.exporter.operators.registry import aten, lowers, require_at_least
 from onnxsmith.exporter.operators.support.axes import joined, permuted, positions, sized, window
-from onnxsmith.exporter.operators.support.common import cast, reshape, shape
+from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.operators.support.numerics import where
+from onnxsmith.exporter.operators.support.shapes import reshape, shape
 from onnxsmith.ir import DataType, Value, dims
 from onnxsmith.ops import loop, op
 

@@ -12,8 +12,16 @@ import numpy as np
 
 from onnxsmith.exporter.operators.registry import Unsupported, aten, decomposes, lowers
 from onnxsmith.exporter.operators.support.axes import positions, replaced, sized, unsqueezed
-from onnxsmith.exporter.operators.support.common import cast, dtype_of, rank, shape
-from onnxsmith.exporter.operators.support.numerics import HALVES, is_float, like, where, widen
+from onnxsmith.exporter.operators.support.dtypes import (
+    HALVES,
+    cast,
+    dtype_of,
+    is_float,
+    like,
+    widen,
+)
+from onnxsmith.exporter.operators.support.numerics import where
+from onnxsmith.exporter.operators.support.shapes import rank, shape
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, result_dtype
 from onnxsmith.exporter.operators.support.axes import flat, unsqueezed
 from onnxsmith.exporter.operators.support.axis_reductions import extreme
-from onnxsmith.exporter.operators.support.common import (
-    axis_of,
+from onnxsmith.exporter.operators.support.dtypes import (
     cast,
     dtype_of,
-    expand,
-    rank,
-    reshape,
-    shape,
+    highest,
+    is_float,
+    like,
+    lowest,
+    widen,
 )
-from onnxsmith.exporter.operators.support.numerics import highest, is_float, like, lowest, widen
+from onnxsmith.exporter.operators.support.shapes import axis_of, expand, rank, reshape, shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.exporter.operators.registry import lowers, result_dtype
-from onnxsmith.exporter.operators.support.common import cast
-from onnxsmith.exporter.operators.support.numerics import polynomial, precise
+from onnxsmith.exporter.operators.support.dtypes import cast, precise
+from onnxsmith.exporter.operators.support.numerics import polynomial
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Value
 

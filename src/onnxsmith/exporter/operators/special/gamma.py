@@ -6,18 +6,12 @@ import math
 
 from onnxsmith.exporter.operators.registry import aten, decomposes, lowers, working_dtype
 from onnxsmith.exporter.operators.special.approximation import Fit, in_floats
-from onnxsmith.exporter.operators.special.gaussian import erfc
+from onnxsmith.exporter.operators.special.error_function import erfc
 from onnxsmith.exporter.operators.special.trigonometry import sin_pi
 from onnxsmith.exporter.operators.support.axis_reductions import some
-from onnxsmith.exporter.operators.support.common import expand, shape
-from onnxsmith.exporter.operators.support.numerics import (
-    INF,
-    NAN,
-    like,
-    polynomial,
-    precise,
-    where,
-)
+from onnxsmith.exporter.operators.support.dtypes import like, precise
+from onnxsmith.exporter.operators.support.numerics import INF, NAN, polynomial, where
+from onnxsmith.exporter.operators.support.shapes import expand, shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import loop, op
 

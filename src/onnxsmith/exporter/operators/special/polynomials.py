@@ -7,8 +7,9 @@ from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, lowers, result_dtype
 from onnxsmith.exporter.operators.support.axis_reductions import some
-from onnxsmith.exporter.operators.support.common import cast, expand, shape
-from onnxsmith.exporter.operators.support.numerics import NAN, is_finite, like, where
+from onnxsmith.exporter.operators.support.dtypes import cast, like
+from onnxsmith.exporter.operators.support.numerics import NAN, is_finite, where
+from onnxsmith.exporter.operators.support.shapes import expand, shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import loop, op
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, lowers
 from onnxsmith.exporter.operators.special.approximation import Fit, in_floats
-from onnxsmith.exporter.operators.support.numerics import sign_bit, where, widened, with_sign
+from onnxsmith.exporter.operators.support.dtypes import widened
+from onnxsmith.exporter.operators.support.numerics import sign_bit, where, with_sign
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 

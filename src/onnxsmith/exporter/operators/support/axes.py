@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from onnxsmith.exporter.operators.support.common import numel, rank, reshape, shape
+from onnxsmith.exporter.operators.support.shapes import axis_of, numel, rank, reshape, shape
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import current_builder, op
 
@@ -74,3 +74,14 @@ def joined(parts: Sequence[Value], axis: int) -> Value:
 def positions(length: Dim, axes_after: int = 0) -> Value:
     """0 to `length` - 1, laid out to broadcast along the axis that has so many after it."""
     return unsqueezed(sized(op.Range(0, length, 1), [length]), range(1, axes_after + 1))
+
+
+def flatten(x: Value, start_dim: int, end_dim: int) -> Value:
+    sizes, start, end = shape(x), axis_of(x, start_dim), axis_of(x, end_dim) + 1
+    return reshape(x, [*sizes[:start], dims.product(sizes[start:end]), *sizes[end:]])
+
+
+def transposed(x: Value) -> Value:
+    """`x` with its last two axes swapped."""
+    *batch, rows, columns = range(rank(x))
+    return permuted(x, [*batch, columns, rows])

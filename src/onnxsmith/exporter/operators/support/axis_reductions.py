@@ -7,23 +7,17 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from onnxsmith.exporter.operators.support.axes import replaced, sized
-from onnxsmith.exporter.operators.support.common import (
-    axis_of,
+from onnxsmith.exporter.operators.support.dtypes import (
     cast,
     dtype_of,
-    rank,
-    reshape,
-    shape,
-)
-from onnxsmith.exporter.operators.support.numerics import (
-    NAN,
     is_bool,
     is_float,
     like,
     truth,
-    where,
     widen,
 )
+from onnxsmith.exporter.operators.support.numerics import NAN, where
+from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 

@@ -2,66 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
-from onnxsmith.exporter.operators.registry import working_dtype
-from onnxsmith.exporter.operators.support.common import cast, dtype_of
+from onnxsmith.exporter.operators.support.dtypes import cast, is_float
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 
-HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 INF, NAN = math.inf, math.nan
-
-
-def is_float(x: Value) -> bool:
-    return dtype_of(x).is_floating_point()
-
-
-def is_bool(x: Value) -> bool:
-    return x.dtype == DataType.BOOL
-
-
-def finfo(x: Value) -> Any:
-    return ml_dtypes.finfo(dtype_of(x).numpy())
 
 
 def is_number(x: Any, number: float) -> bool:
     """Whether an argument that may be computed in the graph is this plain number."""
     return isinstance(x, int | float) and x == number
-
-
-def widen(x: Any) -> Any:
-    return cast(x, DataType.FLOAT) if isinstance(x, Value) and x.dtype in HALVES else x
-
-
-def precise(x: Any) -> Value:
-    """A number, dim or value in float32, or in float64 where the call has that type."""
-    return cast(x, working_dtype())
-
-
-def widened(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Work on half-precision tensors in float32, as torch does, so that they round only once."""
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return function(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})
-
-    return wrapper
-
-
-def like(x: Any, other: Value) -> Value:
-    """A number, dim or value in the element type of `other`."""
-    return cast(x, other.dtype)
-
-
-def truth(x: Value) -> Value:
-    return cast(x, DataType.BOOL)
 
 
 def where(condition: Value, a: Any, b: Any, dtype: DataType | None = None) -> Value:
@@ -103,9 +57,5 @@ def polynomial(x: Value, coefficients: Iterable[float]) -> Value:
     return total
 
 
-def lowest(dtype: DataType) -> Any:
-    return -INF if dtype.is_floating_point() else int(np.iinfo(dtype.numpy()).min)
-
-
-def highest(dtype: DataType) -> Any:
-    return INF if dtype.is_floating_point() else int(np.iinfo(dtype.numpy()).max)
+def nonzero_or_one(x: Value) -> Value:
+    return where(op.Equal(x, 0), 1, x)

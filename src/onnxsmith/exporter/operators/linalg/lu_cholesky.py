@@ -7,44 +7,29 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from onnxsmith.exporter.operators.aten.products import transposed
 from onnxsmith.exporter.operators.linalg.matrices import (
     as_column,
     as_row,
-    batch_of,
     column,
     exchange,
     first_failure,
     identity,
     identity_like,
-    in_batch_with,
     main_diagonal,
-    nonzero_or_one,
     numbering,
     row,
     rows_at,
     short_side,
     sweep,
 )
-from onnxsmith.exporter.operators.registry import (
-    Unsupported,
-    aten,
-    lowers,
-    require_at_least,
-)
-from onnxsmith.exporter.operators.support.axes import joined, moved, positions, window
+from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, require_at_least
+from onnxsmith.exporter.operators.support.axes import joined, moved, positions, transposed, window
 from onnxsmith.exporter.operators.support.axis_reductions import product, total
-from onnxsmith.exporter.operators.support.common import (
-    cast,
-    expand,
-    full,
-    numel,
-    rank,
-    reshape,
-    shape,
-)
+from onnxsmith.exporter.operators.support.broadcasting import batch_of, in_batch_with
 from onnxsmith.exporter.operators.support.complex_value import Complex
-from onnxsmith.exporter.operators.support.numerics import NAN, precise, where
+from onnxsmith.exporter.operators.support.dtypes import cast, precise
+from onnxsmith.exporter.operators.support.numerics import NAN, nonzero_or_one, where
+from onnxsmith.exporter.operators.support.shapes import expand, full, numel, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 from onnxsmith.ops.inference.facts import unify

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.floats import hypot
+from onnxsmith.exporter.operators.aten.stable_math import hypot
 from onnxsmith.exporter.operators.invocation import PLACEMENT, invoke
 from onnxsmith.exporter.operators.registry import (
     Request,
@@ -17,9 +17,9 @@ from onnxsmith.exporter.operators.registry import (
     result_dtype,
 )
 from onnxsmith.exporter.operators.support.axes import unsqueezed
-from onnxsmith.exporter.operators.support.common import cast, full, shape
 from onnxsmith.exporter.operators.support.complex_value import PART_TYPES, Complex
-from onnxsmith.exporter.operators.support.numerics import truth
+from onnxsmith.exporter.operators.support.dtypes import cast, truth
+from onnxsmith.exporter.operators.support.shapes import full, shape
 from onnxsmith.exporter.torch_internals import schema_of
 from onnxsmith.ir import DataType, Value
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnxsmith.exporter.operators.aten.creation import filled, spaced
+from onnxsmith.exporter.operators.aten.creation import spaced
 from onnxsmith.exporter.operators.aten.scattering import scatter_add
 from onnxsmith.exporter.operators.aten.searching import searchsorted
 from onnxsmith.exporter.operators.aten.slicing import unbind
 from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers
 from onnxsmith.exporter.operators.support.axes import flat, positions, size_from, unsqueezed, window
-from onnxsmith.exporter.operators.support.common import cast, numel, reshape
-from onnxsmith.exporter.operators.support.numerics import HALVES, is_float
+from onnxsmith.exporter.operators.support.constants import filled
+from onnxsmith.exporter.operators.support.dtypes import HALVES, cast, is_float
+from onnxsmith.exporter.operators.support.shapes import numel, reshape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 

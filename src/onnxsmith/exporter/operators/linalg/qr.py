@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from onnxsmith.exporter.operators.aten.products import transposed
 from onnxsmith.exporter.operators.linalg.matrices import (
     as_row,
-    batch_of,
     column,
     identity,
     largest,
-    nonzero_or_one,
     numbering,
     row,
     short_side,
     sweep,
 )
 from onnxsmith.exporter.operators.registry import aten, lowers, working_dtype
-from onnxsmith.exporter.operators.support.axes import positions, window
+from onnxsmith.exporter.operators.support.axes import positions, transposed, window
 from onnxsmith.exporter.operators.support.axis_reductions import total
-from onnxsmith.exporter.operators.support.common import full, rank, shape
-from onnxsmith.exporter.operators.support.numerics import precise, where, with_sign
+from onnxsmith.exporter.operators.support.broadcasting import batch_of
+from onnxsmith.exporter.operators.support.dtypes import precise
+from onnxsmith.exporter.operators.support.numerics import nonzero_or_one, where, with_sign
+from onnxsmith.exporter.operators.support.shapes import full, rank, shape
 from onnxsmith.ir import Dim, Value
 from onnxsmith.ops import op
 

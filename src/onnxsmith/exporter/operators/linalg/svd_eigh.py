@@ -7,28 +7,27 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from onnxsmith.exporter.operators.aten.products import transposed
-from onnxsmith.exporter.operators.linalg.elimination import holds_vectors
+from onnxsmith.exporter.operators.linalg.lu_cholesky import holds_vectors
 from onnxsmith.exporter.operators.linalg.matrices import (
     as_column,
-    batch_of,
     identity,
     largest,
     main_diagonal,
     mirrored,
-    nonzero_or_one,
     row,
     rows_at,
     short_side,
     sweep,
     times,
 )
-from onnxsmith.exporter.operators.linalg.reflections import q_columns, reflectors
+from onnxsmith.exporter.operators.linalg.qr import q_columns, reflectors
 from onnxsmith.exporter.operators.registry import aten, lowers, working_dtype
-from onnxsmith.exporter.operators.support.axes import joined, positions, sized, window
+from onnxsmith.exporter.operators.support.axes import joined, positions, sized, transposed, window
 from onnxsmith.exporter.operators.support.axis_reductions import reduce, total
-from onnxsmith.exporter.operators.support.common import full, numel, rank, shape
-from onnxsmith.exporter.operators.support.numerics import finfo, precise, where
+from onnxsmith.exporter.operators.support.broadcasting import batch_of
+from onnxsmith.exporter.operators.support.dtypes import finfo, precise
+from onnxsmith.exporter.operators.support.numerics import nonzero_or_one, where
+from onnxsmith.exporter.operators.support.shapes import full, numel, rank, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import loop, op
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxsmith.exporter.operators.aten.products import transposed
 from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers
-from onnxsmith.exporter.operators.support.axes import sized
-from onnxsmith.exporter.operators.support.common import cast, full, rank, shape
+from onnxsmith.exporter.operators.support.axes import sized, transposed
+from onnxsmith.exporter.operators.support.dtypes import cast
+from onnxsmith.exporter.operators.support.shapes import full, rank, shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import loop, op
 

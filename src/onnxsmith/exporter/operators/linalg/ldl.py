@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import math
 
-from onnxsmith.exporter.operators.aten.products import transposed
-from onnxsmith.exporter.operators.linalg.elimination import factor, solved, swap_count
+from onnxsmith.exporter.operators.linalg.lu_cholesky import factor, solved, swap_count
 from onnxsmith.exporter.operators.linalg.matrices import (
     as_row,
-    batch_of,
     column,
     exchange,
     first_failure,
-    in_batch_with,
     largest,
     main_diagonal,
     mirrored,
-    nonzero_or_one,
     numbering,
     row,
     rows_at,
     sweep,
 )
 from onnxsmith.exporter.operators.registry import aten, lowers, working_dtype
+from onnxsmith.exporter.operators.support.axes import transposed
 from onnxsmith.exporter.operators.support.axis_reductions import total
-from onnxsmith.exporter.operators.support.common import cast, full, rank, shape
-from onnxsmith.exporter.operators.support.numerics import precise, where
+from onnxsmith.exporter.operators.support.broadcasting import batch_of, in_batch_with
+from onnxsmith.exporter.operators.support.dtypes import cast, precise
+from onnxsmith.exporter.operators.support.numerics import nonzero_or_one, where
+from onnxsmith.exporter.operators.support.shapes import full, rank, shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 

@@ -1,13 +1,12 @@
-"""Small helpers that lowerings of every family use."""
+"""The sizes of a value, and giving it others."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from onnxsmith.exporter.operators.registry import Unsupported
+from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
 from onnxsmith.ops.inference.facts import unify
@@ -24,10 +23,6 @@ def rank(x: Value) -> int:
     return len(shape(x))
 
 
-def dtype_of(x: Value) -> DataType:
-    return x.dtype or DataType.UNDEFINED
-
-
 def numel(x: Value) -> Dim:
     return dims.product(shape(x))
 
@@ -35,15 +30,6 @@ def numel(x: Value) -> Dim:
 def axis_of(x: Value, dim: int) -> int:
     """A torch `dim` counted from the front. Torch lets a scalar have dim 0 or -1."""
     return dim % max(rank(x), 1)
-
-
-def cast(x: Any, dtype: DataType | None) -> Value:
-    """A value, number, dim or list of them as a value of `dtype`."""
-    if isinstance(x, int) and dtype is not None and dtype.is_integer():
-        x = np.array(x).astype(dtype.numpy()).item()  # wraps round, as in torch
-    if not isinstance(x, Value):
-        return current_builder().literal(x, dtype)
-    return x if dtype in (None, x.dtype) else op.Cast(x, to=dtype)
 
 
 def full(sizes: Sequence[Dim], fill: Any, dtype: DataType | None) -> Value:

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from onnxsmith.exporter.operators.aten.concatenation import roll
-from onnxsmith.exporter.operators.aten.creation import filled
 from onnxsmith.exporter.operators.aten.scattering import tally
 from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, request
 from onnxsmith.exporter.operators.support.axes import (
@@ -18,8 +17,9 @@ from onnxsmith.exporter.operators.support.axes import (
     replaced,
 )
 from onnxsmith.exporter.operators.support.axis_reductions import count_true
-from onnxsmith.exporter.operators.support.common import axis_of, cast, rank, reshape, shape
-from onnxsmith.exporter.operators.support.numerics import is_float
+from onnxsmith.exporter.operators.support.constants import filled
+from onnxsmith.exporter.operators.support.dtypes import cast, is_float
+from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
