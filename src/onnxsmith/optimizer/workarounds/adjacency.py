@@ -48,7 +48,7 @@ def _handed_on(node: Node, output: Value, past: Collection[str]) -> Iterator[Val
 def follows_transpose(value: Value | None, match: Match) -> bool:
     """Whether a Transpose may come to make `value`: the runtime pushes them past most operators."""
     cleared = match.state  # so that all the searches together visit each node once
-    pending, seen = [value], {}
+    pending, seen = [value], set[Node]()
     while pending:
         node = None if (current := pending.pop()) is None else current.producer()
         if node is None or node in seen or cleared.get(node):
@@ -56,10 +56,10 @@ def follows_transpose(value: Value | None, match: Match) -> bool:
         if node.op_type == "Transpose" or node.subgraphs or node in cleared:
             cleared.update(dict.fromkeys(seen, False))
             return True
-        seen[node] = True
+        seen.add(node)
         if node.op_type not in _STOPS_TRANSPOSES:
             pending += node.inputs
-    cleared.update(seen)
+    cleared.update(dict.fromkeys(seen, True))
     return False
 
 
