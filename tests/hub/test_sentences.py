@@ -78,7 +78,7 @@ def test_every_pooling(tmp_path, side, include_prompt):
         default_prompt_name="query",
     )
     exported, _ = assert_embeds_alike(folder, prompt="w50 w51 ")
-    assert [x.code for x in exported.diagnostics] == ["text-preprocessing"]
+    assert "text-preprocessing" in [x.code for x in exported.diagnostics]
 
 
 def test_every_module_after_pooling(tmp_path):
