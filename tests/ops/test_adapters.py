@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ops import adapters, op
-from onnxsmith.ops.adapters.call import DOWNGRADES, UPGRADES
+from onnxsmith.ops.adapters.versioned_call import DOWNGRADES, UPGRADES
 from onnxsmith.ops.builder import ONLY_WIDENED
 
 INTS = np.array([[-128, -5, -1, 0], [1, 6, 77, 127]])

@@ -8,8 +8,7 @@ from graph_kit import build, floats, op_types, run
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import BuildError
-from onnxsmith.ops import op
-from onnxsmith.ops.legalization import kernels
+from onnxsmith.ops import kernels, op
 
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.int64]
 

@@ -13,9 +13,9 @@ from onnxsmith import diagnostics, ir, ops
 from onnxsmith.cli import app
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType
+from onnxsmith.ir.deferred import elementwise
 from onnxsmith.ops import op
 from onnxsmith.optimizer.precision.blocks import Quantized, round_blocks
-from onnxsmith.optimizer.rules.deferred import elementwise
 from onnxsmith.verifier import measure_drift
 
 ERRORS = {"fp16": 0.002, "int8": 0.02, "int4": 0.15}

@@ -19,7 +19,7 @@ from onnxsmith.ir import DataType, Dim, Graph, Model, Node, SymbolicDim, Value, 
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.ops import op
 from onnxsmith.ops.inference.node import GUARD_PREFIX, infer_node
-from onnxsmith.ops.sizes import Sizes
+from onnxsmith.ops.size_tensors import SizeTensors
 from onnxsmith.sizes import scalars, solver
 from onnxsmith.sizes.answers import Outcome
 from onnxsmith.sizes.printing import format_scalar
@@ -167,8 +167,8 @@ def _sources(places: dict[SymbolicDim, list[Place]]) -> dict[SymbolicDim, Place]
     return sources
 
 
-def _sizes_from(sources: dict[SymbolicDim, Place]) -> Sizes:
-    sizes = Sizes()
+def _sizes_from(sources: dict[SymbolicDim, Place]) -> SizeTensors:
+    sizes = SizeTensors()
     for dim, (value, axis) in sources.items():
         sizes.learn_axis(dim, value, axis)
     return sizes

@@ -16,7 +16,7 @@ from onnxsmith.exporter.inputs import containers
 from onnxsmith.exporter.tensors import TORCH_TYPES, data_type, from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import make_wrapper, no_torch_function, schema_of
 from onnxsmith.ir import DataType
-from onnxsmith.optimizer.rules.deferred import elementwise
+from onnxsmith.ir.deferred import elementwise
 
 _SAME = {"alias", "detach", "clone"}
 # With these, transformers merges and splits the weights of a checkpoint as it loads them.

@@ -9,7 +9,7 @@ from onnxsmith.ops.conversion import convert_function as convert_function
 from onnxsmith.ops.conversion import convert_opset as convert_opset
 from onnxsmith.ops.inference import infer_node as infer_node
 from onnxsmith.ops.inference import infer_shapes as infer_shapes
-from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE as NEWEST_RUNNABLE
+from onnxsmith.ops.kernels import NEWEST_RUNNABLE as NEWEST_RUNNABLE
 from onnxsmith.ops.legalization.legalize import legalize as legalize
 from onnxsmith.ops.opsets import Op as Op
 from onnxsmith.ops.opsets import Opset as Opset

@@ -8,8 +8,8 @@ from contextvars import Token
 from typing import Any, Self
 
 from onnxsmith.ir.backend import active_backend
-from onnxsmith.ops.operators import apply_operator
 from onnxsmith.ops.opsets import Op
+from onnxsmith.ops.python_operators import apply_operator
 
 
 class Backend(ABC):

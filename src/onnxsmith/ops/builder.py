@@ -5,24 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnxsmith import ir, ops
 from onnxsmith.diagnostics import BuildError
-from onnxsmith.ir import DataType, Graph, Node, Origin, SymbolicDim, Value
-from onnxsmith.ir.backend import Comparable, active_backend
-from onnxsmith.ops.backend import Backend
-from onnxsmith.ops.bodies import with_bodies
-from onnxsmith.ops.inference import infer_node
-from onnxsmith.ops.literals import exact_type, literal_tensor, literal_type
-from onnxsmith.ops.opsets import Op, op
+from onnxsmith.ir import DataType, Graph, Value
+from onnxsmith.ir.backend import active_backend
+from onnxsmith.ops.graph_attributes import with_bodies
+from onnxsmith.ops.literals import literal_type
+from onnxsmith.ops.node_builder import NodeBuilder
+from onnxsmith.ops.opsets import Op
 from onnxsmith.ops.schemas import OpSignature, signature
-from onnxsmith.ops.sizes import Sizes
 
-_PLAIN = {int, float, bool, SymbolicDim, Value}
 # Newer opsets only gave these more types and attributes.
 ONLY_WIDENED = {"CastLike", "If", "Loop", "Size", "Transpose"}
 
 
-class GraphBuilder(Backend):
+class GraphBuilder(NodeBuilder):
     """Adds nodes to `graph`, at its end or ahead of the node `before`.
 
     Operators are respelled for the versions in `opset_imports`, to which new domains are added.
@@ -32,33 +28,14 @@ class GraphBuilder(Backend):
     `ops.legalize` to cast around.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        opset_imports: dict[str, int],
-        *,
-        before: Node | None = None,
-        origin: Origin | None = None,
-        strict: bool = True,
-        parent: GraphBuilder | None = None,
-    ) -> None:
-        self.graph, self.opset_imports, self.before = graph, opset_imports, before
-        self.origin, self.strict = origin, strict
-        self.sizes: Sizes = Sizes(parent.sizes if parent else None)
-        self._constants: dict[Any, Value] = parent._constants if parent else {}
-        for value in graph.inputs:
-            self.sizes.learn(value)
-
-    @property
-    def opset_version(self) -> int:
-        return self.opset_imports[""]
-
     def subgraph(self, inputs: Sequence[Value] = (), name: str | None = None) -> GraphBuilder:
-        """A builder for a new graph attribute, whose nodes may read this graph's values."""
         graph = Graph(inputs, name=name)
         return GraphBuilder(
             graph, self.opset_imports, origin=self.origin, strict=self.strict, parent=self
         )
+
+    def scratch(self, opset_version: int) -> GraphBuilder:
+        return GraphBuilder(Graph(), {"": opset_version}, strict=self.strict)
 
     def call(
         self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
@@ -76,75 +53,10 @@ class GraphBuilder(Backend):
         count = outputs or output_count(known, values, attributes)
         own = known and signature(opset.domain, operator.name, version)
         if own is not known and not _takes_unchanged(own, values, attributes):
-            return ops.adapters.adapt(self, operator, values, attributes, count)
+            from onnxsmith.ops.adapters import adapt  # most scripts never need it
+
+            return adapt(self, operator, values, attributes, count)
         return self.add_node(opset.domain, operator.name, values, attributes, count).outputs
-
-    def add_node(
-        self,
-        domain: str,
-        op_type: str,
-        inputs: Sequence[Value | None],
-        attributes: dict[str, Any],
-        outputs: int = 1,
-    ) -> Node:
-        """Add a node exactly as spelled, with no literals, checks or adaptation."""
-        node = Node(domain, op_type, inputs, attributes, num_outputs=outputs, origin=self.origin)
-        self.insert(node)
-        infer_node(node, self.opset_imports)
-        for value in node.outputs:
-            for dim in value.shape or ():
-                if type(dim) is SymbolicDim and dim.anonymous:
-                    self.sizes.learn(value)
-                    break
-        return node
-
-    def insert(self, node: Node) -> None:
-        if self.before is None:
-            self.graph.append(node)
-        else:
-            self.graph.insert_before(self.before, node)
-
-    def literal(self, data: Any, dtype: DataType | None = None) -> Value:
-        """`data` as a value of type `dtype`, or of its natural type."""
-        if isinstance(data, Value):
-            return data
-        if isinstance(data, Comparable):
-            return self.literal(data._stand_in(), dtype)
-        items = data if isinstance(data, list | tuple) else (data,)
-        kinds = set(map(type, items))
-        if not kinds <= _PLAIN and any(issubclass(kind, Comparable) for kind in kinds):
-            parts = [self.literal(x) if isinstance(x, Comparable) else x for x in items]
-            return self.literal(parts, dtype)
-        if kinds & {Value, SymbolicDim}:
-            with self:
-                made = self._dynamic(data, kinds, dtype)
-                return made if dtype in (None, made.dtype) else op.Cast(made, to=dtype)
-        if not kinds <= {int, float, bool} or len(items) > 16:
-            return ir.constant(literal_tensor(data, dtype))
-        key = repr(data), dtype  # the text tells 0.0 from -0.0 and 1 from True
-        if key not in self._constants:
-            self._constants[key] = ir.constant(literal_tensor(data, dtype))
-        return self._constants[key]
-
-    def _dynamic(self, data: Any, kinds: set[type], dtype: DataType | None) -> Value:
-        if isinstance(data, SymbolicDim):
-            return self.sizes.scalar(data)
-        if kinds <= {int, SymbolicDim}:
-            return self.sizes.vector(data)
-        pieces = [
-            (x if x.rank == 1 else op.Reshape(x, [-1])) if isinstance(x, Value) else [x]
-            for x in data
-        ]
-        if Value not in kinds:
-            pieces = [self.literal(piece, dtype or DataType.FLOAT) for piece in pieces]
-        return op.Concat(*pieces, axis=0)
-
-    def _cast(self, data: Any, like: DataType | Value) -> Value:
-        if isinstance(like, DataType):
-            return self.literal(data, like)
-        if isinstance(data, Comparable):
-            return self.literal(data)
-        return op.CastLike(self.literal(data, exact_type(data)), like)
 
 
 def current_builder() -> GraphBuilder:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import Function, Graph, Model, Node, Value, takes_model
-from onnxsmith.ops.adapters.call import Call
 from onnxsmith.ops.adapters.respell import OLDEST_TARGET, translate
+from onnxsmith.ops.adapters.versioned_call import VersionedCall
 from onnxsmith.ops.builder import GraphBuilder
 from onnxsmith.ops.inference import infer_shapes
 from onnxsmith.ops.schemas import NEWEST_OPSET, ir_version_for, signature
@@ -48,7 +48,7 @@ def convert_function(function: Function, version: int) -> None:
 class _Edit:
     node: Node
     added: Graph
-    result: Call | Sequence[Value] = ()
+    result: VersionedCall | Sequence[Value] = ()
 
 
 def _convert(owners: Sequence[Model | Function], version: int) -> None:
@@ -78,19 +78,19 @@ def _convert(owners: Sequence[Model | Function], version: int) -> None:
             owner.opset_imports[""] = version
 
 
-def _call(node: Node, version: int, builder: GraphBuilder) -> Call:
+def _call(node: Node, version: int, builder: GraphBuilder) -> VersionedCall:
     inputs, count = list(node.inputs), len(node.outputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
     if node.op_type in ("Dropout", "MaxPool", "LayerNormalization"):
         while count > 1 and not node.outputs[count - 1].use_count():
             count -= 1
-    return Call(node.op_type, inputs, node.attributes, count, version, builder)
+    return VersionedCall(node.op_type, inputs, node.attributes, count, version, builder)
 
 
 def _apply(edit: _Edit) -> None:
     node, result = edit.node, edit.result
-    if not isinstance(result, Call):
+    if not isinstance(result, VersionedCall):
         replace_node(node, edit.added, result)
         return
     _insert(edit.added, node)

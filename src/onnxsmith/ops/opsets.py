@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import numbers
 import sys
-from functools import cache
-from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,6 +13,7 @@ from onnxsmith import ir
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import AttributeType
 from onnxsmith.ir.backend import active_backend
+from onnxsmith.ops import direct_calls
 from onnxsmith.ops.frames import unpacked_count
 from onnxsmith.ops.schemas import NEWEST_OPSET, OpSignature, signature
 
@@ -47,7 +46,7 @@ class Op:
         inputs, attributes = self._bind(args, keywords)
         unpacked = unpacked_count(sys._getframe(1)) if self._open_ended and not _outputs else None
         if (backend := active_backend.get()) is None:
-            outputs = _eager().call_directly(self, inputs, attributes, _outputs or unpacked)
+            outputs = direct_calls.handler(self, inputs, attributes, _outputs or unpacked)
         else:
             outputs = backend.call(self, inputs, attributes, _outputs or unpacked)
         return outputs[0] if len(outputs) == 1 and not unpacked else tuple(outputs)
@@ -131,11 +130,6 @@ class Opset:
 
 # Lowerings and rules are written in this spelling; the builder adapts it to the model's opset.
 op = Opset("", NEWEST_OPSET)
-
-
-@cache
-def _eager() -> Any:
-    return import_module("onnxsmith.ops.runtime.eager")  # which imports this module
 
 
 def _attribute(value: Any, kind: AttributeType) -> Any:

@@ -23,7 +23,7 @@ from onnxsmith.optimizer.inlining import inline
 from onnxsmith.optimizer.interface import fix_input_shapes, forget_clashing_sizes, keeping_interface
 from onnxsmith.optimizer.rules import FINISHING, GROWTH_LIMIT, simplifying_rules
 from onnxsmith.optimizer.rules.common_subexpressions import merge_duplicate_nodes
-from onnxsmith.optimizer.sizes import recompute_sizes
+from onnxsmith.optimizer.shape_arithmetic import recompute_sizes
 from onnxsmith.optimizer.workarounds import avoid_miscompiles
 from onnxsmith.rewriter import Rewriter, Rule
 

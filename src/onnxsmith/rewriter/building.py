@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from onnxsmith.ir import Dim, Graph, Model, Node, Tensor, Value
 from onnxsmith.ops import GraphBuilder
-from onnxsmith.ops.sizes import Sizes
+from onnxsmith.ops.size_tensors import SizeTensors
 
 
-class InputSizes(Sizes):
+class InputSizes(SizeTensors):
     """Sizes computed from graph inputs alone, which no rewrite can take away.
 
     Rules may rewrite the nodes that compute them: `heirs` says what replaced which value.

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnxsmith.ir import Dim, Model, Node, Value
-
-if TYPE_CHECKING:
-    from onnxsmith.rewriter.building import ReplacementBuilder
+from onnxsmith.rewriter.building import ReplacementBuilder
 
 
 class Match:

@@ -11,7 +11,15 @@ import numpy as np
 from onnxsmith.ir import Node, RefAttr, Tensor, Value
 from onnxsmith.ops import NEWEST_OPSET, OpSignature, adapters, signature
 from onnxsmith.rewriter.constants import equals_literal, is_near, same_constant
-from onnxsmith.rewriter.patterns import Call, Either, Form, Literal, Output, Pattern, Variable
+from onnxsmith.rewriter.patterns import (
+    Either,
+    Form,
+    Literal,
+    NodePattern,
+    Output,
+    Pattern,
+    Variable,
+)
 
 _COMMUTATIVE = {
     *("Add", "Mul", "And", "Or", "Xor", "Equal", "Max", "Min", "Sum", "Mean"),
@@ -29,7 +37,7 @@ class Matcher:
 
     def __init__(self, opset_imports: Mapping[str, int]) -> None:
         self.opset_imports = opset_imports
-        self.bound: dict[Variable | Call, Any] = {}
+        self.bound: dict[Variable | NodePattern, Any] = {}
         self._accept: Callable[[], bool] = bool
         self._compared: dict[tuple[Literal, Value], bool] = {}
 
@@ -46,7 +54,7 @@ class Matcher:
 
     def nodes(self) -> list[Node]:
         """The nodes matched so far, the root first."""
-        return list({node: None for key, node in self.bound.items() if type(key) is Call})
+        return list({node: None for key, node in self.bound.items() if type(key) is NodePattern})
 
     def miss(self, node: Node, reason: str, *details: Any, complete: bool = False) -> bool:
         """Give up on one way to match, or on a `complete` match. `reason` is a format string."""
@@ -121,7 +129,12 @@ class Matcher:
         return self._inputs(call, node, inputs, known, goals)
 
     def _inputs(
-        self, call: Call, node: Node, inputs: Sequence[Any], known: OpSignature | None, goals: Goals
+        self,
+        call: NodePattern,
+        node: Node,
+        inputs: Sequence[Any],
+        known: OpSignature | None,
+        goals: Goals,
     ) -> bool:
         patterns, values = call.inputs, list(inputs)
         for start, pattern in enumerate(patterns):
@@ -141,7 +154,7 @@ class Matcher:
         return self._solve(goals)
 
     def _attributes(
-        self, call: Call, node: Node, attributes: dict[str, Any], known: OpSignature | None
+        self, call: NodePattern, node: Node, attributes: dict[str, Any], known: OpSignature | None
     ) -> bool:
         defaults, others = attribute_defaults(known), {}
         for name, given in attributes.items():
@@ -164,7 +177,7 @@ class Matcher:
         known_others = self.bound.setdefault(call.other_attributes, others)
         return _same(known_others, others) or self.miss(node, "its other attributes differ")
 
-    def _view(self, call: Call, node: Node) -> View | None:
+    def _view(self, call: NodePattern, node: Node) -> View | None:
         """The node's arguments as the pattern would spell them."""
         written = call.operator.op_signature
         if written is None:

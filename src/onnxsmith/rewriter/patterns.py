@@ -41,7 +41,7 @@ class Either(Pattern):
 
 
 @dataclass(eq=False)
-class Call:
+class NodePattern:
     """Stands for a node."""
 
     operator: Op
@@ -56,7 +56,7 @@ class Call:
 
 @dataclass(eq=False)
 class Output(Pattern):
-    call: Call
+    call: NodePattern
     index: int
 
 
@@ -84,7 +84,7 @@ class _PatternBuilder(Backend):
             required = sum(output.required for output in known.outputs) if known else 1
             outputs = parts if isinstance(parts, int) else max(1, required)
         others = attributes.pop(OTHER_ATTRIBUTES, None)
-        call = Call(operator, [_pattern(x) for x in inputs], attributes, others, outputs)
+        call = NodePattern(operator, [_pattern(x) for x in inputs], attributes, others, outputs)
         if sum(isinstance(x, Variable) and x.variadic for x in call.inputs) > 1:
             raise bad_pattern(f"{operator.name} is given variadic inputs twice")
         return [Output(call, index) for index in range(outputs)]

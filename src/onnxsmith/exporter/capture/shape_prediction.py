@@ -26,7 +26,7 @@ from onnxsmith.ir import DataType, Dim, Graph, SymbolicDim, Value, dims
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.ops import GraphBuilder
 from onnxsmith.ops.inference import facts
-from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE
+from onnxsmith.ops.kernels import NEWEST_RUNNABLE
 from onnxsmith.sizes.scalars import Condition, Formula
 
 

@@ -27,7 +27,7 @@ from onnxsmith.exporter.verification.sensitivity import Undefined, variants
 from onnxsmith.exporter.verification.sizes import Sizer
 from onnxsmith.exporter.verification.steps import Steps
 from onnxsmith.ir import dims
-from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE
+from onnxsmith.ops.kernels import NEWEST_RUNNABLE
 from onnxsmith.sizes import scalars
 from onnxsmith.verifier import reason
 from onnxsmith.verifier.randomness import random_outputs

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Value, dims
-from onnxsmith.ops.adapters.call import Call, Inexpressible, downgrade
+from onnxsmith.ops.adapters.versioned_call import Inexpressible, VersionedCall, downgrade
 from onnxsmith.ops.inference.layout import may_copy
 from onnxsmith.ops.inference.linear import REDUCTIONS
 from onnxsmith.ops.inference.rules import constant_attribute, elements
@@ -20,7 +20,7 @@ from onnxsmith.ops.inference.spatial import windows
 from onnxsmith.ops.opsets import op
 
 
-def _only(name: str, choices: str, call: Call) -> None:
+def _only(name: str, choices: str, call: VersionedCall) -> None:
     if (value := call.get(name)) not in choices.split():
         raise Inexpressible(f"its {name} is {value!r}")
 
@@ -30,13 +30,13 @@ downgrade("ScatterElements ScatterND", 18)(partial(_only, "reduction", "none add
 
 
 @downgrade("GatherND ScatterND", 29)
-def _long_indices(call: Call) -> None:
+def _long_indices(call: VersionedCall) -> None:
     if call.inputs[1].dtype != DataType.INT64:
         call.set_input(1, op.Cast(call.inputs[1], to=DataType.INT64))
 
 
 @downgrade("Gemm", 29)
-def _matrix_gemm(call: Call) -> Value | None:
+def _matrix_gemm(call: VersionedCall) -> Value | None:
     if call.attributes.get("beta") == 0:
         call.set_input(2, None)
     a, b, c = (call.input(position) for position in range(3))
@@ -48,19 +48,19 @@ def _matrix_gemm(call: Call) -> Value | None:
     return result if c is None else result + _scaled(c, call, "beta")
 
 
-def _scaled(x: Value, call: Call, name: str) -> Value:
+def _scaled(x: Value, call: VersionedCall, name: str) -> Value:
     return x if (factor := call.get(name)) == 1 else x * factor
 
 
 @downgrade("HammingWindow", 29)
-def _fixed_coefficients(call: Call) -> None:
+def _fixed_coefficients(call: VersionedCall) -> None:
     given = call.pop("alpha"), call.pop("beta")
     if np.float32(given).tolist() != np.float32((25 / 46, 21 / 46)).tolist():  # type: ignore[arg-type]
         raise Inexpressible("its coefficients are not 25/46 and 21/46")
 
 
 @downgrade("Mod", 28)
-def _floored_float_mod(call: Call) -> Value | None:
+def _floored_float_mod(call: VersionedCall) -> Value | None:
     a, b = call.inputs
     if a.dtype is None or not a.dtype.is_floating_point() or call.get("fmod"):
         return None
@@ -70,7 +70,7 @@ def _floored_float_mod(call: Call) -> Value | None:
 
 
 @downgrade("BitShift", 28)
-def _signed_shift(call: Call) -> Value | None:
+def _signed_shift(call: VersionedCall) -> Value | None:
     x, count = call.inputs
     if x.dtype is None or not x.dtype.is_signed():
         return None
@@ -88,12 +88,12 @@ def _signed_shift(call: Call) -> Value | None:
 
 
 @downgrade("MeanVarianceNormalization", 29)
-def _without_epsilon(call: Call) -> None:
+def _without_epsilon(call: VersionedCall) -> None:
     raise Inexpressible("older runtimes leave out its epsilon")
 
 
 @downgrade("MaxPool AveragePool", 22)
-def _last_window(call: Call) -> None:
+def _last_window(call: VersionedCall) -> None:
     """Older shape inference counts a window that starts in the padding; no runtime computes it."""
     if not call.attributes.get("ceil_mode") or call.get("auto_pad") != "NOTSET":
         return
@@ -123,7 +123,7 @@ def _overcounted(size: Any, extent: Any, stride: int, before: int, after: int) -
 
 
 @downgrade("QuantizeLinear", 21)
-def _type_from_zero_point(call: Call) -> None:
+def _type_from_zero_point(call: VersionedCall) -> None:
     if (code := call.pop("output_dtype")) and call.input(2) is None:
         zero = ir.constant(0, DataType(code))
         scale = call.inputs[1]
@@ -131,20 +131,20 @@ def _type_from_zero_point(call: Call) -> None:
 
 
 @downgrade("DequantizeLinear", 23)
-def _type_from_scale(call: Call) -> None:
+def _type_from_scale(call: VersionedCall) -> None:
     if call.attributes.get("output_dtype") == call.inputs[1].dtype:
         call.attributes.pop("output_dtype", None)
 
 
 @downgrade("QuantizeLinear DequantizeLinear", 13)
-def _one_scale(call: Call) -> None:
+def _one_scale(call: VersionedCall) -> None:
     if call.inputs[1].shape not in ((), (1,)):
         raise Inexpressible("it has a scale for each channel")
     call.attributes.pop("axis", None)
 
 
 @downgrade("GridSample", 20)
-def _image_modes(call: Call) -> None:
+def _image_modes(call: VersionedCall) -> None:
     if {call.inputs[0].rank, call.inputs[1].rank} - {None} != {4}:
         raise Inexpressible("its input is not known to have four axes")
     if (mode := call.pop("mode")) != "linear":
@@ -154,13 +154,13 @@ def _image_modes(call: Call) -> None:
 @downgrade("AveragePool", 19)
 @downgrade("LpPool", 18)
 @downgrade("MaxPool", 10)
-def _undilated(call: Call) -> None:
+def _undilated(call: VersionedCall) -> None:
     if any(dilation != 1 for dilation in call.pop("dilations") or ()):
         raise Inexpressible("it has dilations")
 
 
 @downgrade("Pad", 19)
-def _wrapped(call: Call) -> Value | None:
+def _wrapped(call: VersionedCall) -> Value | None:
     if call.get("mode") != "wrap":
         return None
     x, pads = call.inputs[0], op.Identity(call.inputs[1])
@@ -177,7 +177,7 @@ def _wrapped(call: Call) -> Value | None:
 
 
 @downgrade("Pad", 18)
-def _pad_every_axis(call: Call) -> None:
+def _pad_every_axis(call: VersionedCall) -> None:
     if call.input(3) is not None:
         axes, rank = call.constant(3) or [], call.rank()
         places = [axis % rank + offset for offset in (0, rank) for axis in axes]
@@ -195,13 +195,13 @@ def _scattered(value: Value, places: list[int], rest: list[Any]) -> Value:
 
 
 @downgrade("Resize", 19)
-def _asymmetric_only(call: Call) -> None:
+def _asymmetric_only(call: VersionedCall) -> None:
     if call.get("coordinate_transformation_mode") == "half_pixel_symmetric":
         raise Inexpressible("it uses half_pixel_symmetric")
 
 
 @downgrade("Resize", 18)
-def _resize_every_axis(call: Call) -> None:
+def _resize_every_axis(call: VersionedCall) -> None:
     if not (listed := call.pop("axes")):
         return
     x, roi, scales, sizes = (call.input(position) for position in range(4))
@@ -220,14 +220,14 @@ def _resize_every_axis(call: Call) -> None:
 
 
 @downgrade("Resize", 13)
-def _empty_inputs(call: Call) -> None:
+def _empty_inputs(call: VersionedCall) -> None:
     for position in (1, 2):
         if call.input(position) is None:
             call.set_input(position, ir.constant([], DataType.FLOAT))
 
 
 @downgrade("Resize", 11)
-def _plain_resize(call: Call) -> None:
+def _plain_resize(call: VersionedCall) -> None:
     _only("coordinate_transformation_mode", "asymmetric", call)
     _only("mode", "nearest linear", call)
     if call.input(3) is not None:
@@ -240,7 +240,7 @@ def _plain_resize(call: Call) -> None:
 
 
 @downgrade("Split", 18)
-def _explicit_sizes(call: Call) -> None:
+def _explicit_sizes(call: VersionedCall) -> None:
     if call.attributes.pop("num_outputs", None) is None:
         return
     x, axis, count = call.inputs[0], call.get("axis"), call.outputs
@@ -254,14 +254,14 @@ def _explicit_sizes(call: Call) -> None:
 
 
 @downgrade("RoiAlign", 16)
-def _shifted_regions(call: Call) -> None:
+def _shifted_regions(call: VersionedCall) -> None:
     # Shifting the boxes would not do: the older form also widens small ones to a pixel.
     _only("coordinate_transformation_mode", "output_half_pixel", call)
     del call.attributes["coordinate_transformation_mode"]
 
 
 @downgrade("Shape", 15)
-def _part_of_shape(call: Call) -> Value | None:
+def _part_of_shape(call: VersionedCall) -> Value | None:
     start, end = call.pop("start"), call.pop("end")
     if start == 0 and end is None:
         return None
@@ -271,13 +271,13 @@ def _part_of_shape(call: Call) -> Value | None:
 
 
 @downgrade("Identity", 14)
-def _tensors_only(call: Call) -> None:
+def _tensors_only(call: VersionedCall) -> None:
     if not isinstance(call.inputs[0].type, ir.TensorType | None):
         raise Inexpressible("its input is no tensor")
 
 
 @downgrade("RNN GRU LSTM", 14)
-def _time_first(call: Call) -> list[Value] | None:
+def _time_first(call: VersionedCall) -> list[Value] | None:
     if not call.pop("layout"):
         return None
     inputs = [
@@ -294,7 +294,7 @@ def _time_first(call: Call) -> list[Value] | None:
 
 
 @downgrade("Reshape", 14)
-def _literal_zeros(call: Call) -> Value | None:
+def _literal_zeros(call: VersionedCall) -> Value | None:
     if not call.pop("allowzero"):
         return None
     x, target = call.inputs
@@ -321,7 +321,7 @@ def _copy_is_harmless(dim: dims.Dim, source: Any, axis: int) -> bool:
 
 
 @downgrade("Softmax LogSoftmax Hardmax", 13)
-def _last_axis(call: Call) -> Value | None:
+def _last_axis(call: VersionedCall) -> Value | None:
     x, axis = call.inputs[0], call.get("axis")
     if axis == -1 or axis == call.rank() - 1:
         call.attributes["axis"] = axis
@@ -332,25 +332,25 @@ def _last_axis(call: Call) -> Value | None:
 
 
 @downgrade("Constant", 12)
-def _tensor_attribute(call: Call) -> None:
+def _tensor_attribute(call: VersionedCall) -> None:
     if not call.attributes.keys() & {"value", "sparse_value"}:
         call.attributes = {"value": constant_attribute({k: call.get(k) for k in call.attributes})}
 
 
 @downgrade("Gemm", 11)
-def _required_bias(call: Call) -> None:
+def _required_bias(call: VersionedCall) -> None:
     if call.input(2) is None:
         call.set_input(2, ir.constant([0], call.dtype()))
 
 
 @downgrade("TopK", 11)
-def _always_sorted(call: Call) -> None:
+def _always_sorted(call: VersionedCall) -> None:
     call.attributes.pop("sorted", None)
 
 
 @downgrade("ArgMax ArgMin Compress Concat Flatten Gather Hardmax LogSoftmax Softmax Split", 11)
 @downgrade(f"Slice Squeeze Unsqueeze {REDUCTIONS}", 11)
-def _axes_from_the_front(call: Call) -> None:
+def _axes_from_the_front(call: VersionedCall) -> None:
     if (axis := call.get("axis")) is not None and axis < 0:
         call.attributes["axis"] = axis + call.rank()
     axes = call.constant(3) if call.name == "Slice" else call.get("axes")
@@ -364,12 +364,12 @@ def _axes_from_the_front(call: Call) -> None:
 
 
 @downgrade("Scan", 9)
-def _batched(call: Call) -> None:
+def _batched(call: VersionedCall) -> None:
     raise Inexpressible("the older form has a batch axis")
 
 
 @downgrade("Max Mean Min Sum", 8)
-def _equal_shapes(call: Call) -> None:
+def _equal_shapes(call: VersionedCall) -> None:
     first = call.inputs[0].shape
     if first is None or None in first or any(x.shape != first for x in call.inputs):
         raise Inexpressible("it may broadcast")

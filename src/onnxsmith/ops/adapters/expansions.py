@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxsmith import ir
 from onnxsmith.ir import DataType, RefAttr, Value, dims
-from onnxsmith.ops.adapters.call import Call, Inexpressible, expansion
+from onnxsmith.ops.adapters.versioned_call import Inexpressible, VersionedCall, expansion
 from onnxsmith.ops.opsets import op
 
 _HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
@@ -24,19 +24,19 @@ def _widened(x: Value) -> Value:
     return _cast(x, DataType.FLOAT if x.dtype in _HALVES else None)
 
 
-def _number(call: Call, name: str, like: Value) -> Any:
+def _number(call: VersionedCall, name: str, like: Value) -> Any:
     if isinstance(given := call.attributes.get(name), RefAttr):
         return op.CastLike(op.Constant(value_float=given), like)
     return call.get(name)
 
 
 @expansion("CastLike")
-def _cast_like(call: Call) -> Value:
+def _cast_like(call: VersionedCall) -> Value:
     return op.Cast(call.inputs[0], to=call.dtype(1), **call.attributes)
 
 
 @expansion("BitCast")
-def _bit_cast(call: Call) -> Value:
+def _bit_cast(call: VersionedCall) -> Value:
     target = DataType(call.get("to"))
     if not (call.dtype().is_integer() and target.is_integer()):
         raise Inexpressible("it reads the bits of a float")
@@ -44,7 +44,7 @@ def _bit_cast(call: Call) -> Value:
 
 
 @expansion("Gelu")
-def _gelu(call: Call) -> Value:
+def _gelu(call: VersionedCall) -> Value:
     x = _widened(call.inputs[0])
     if call.get("approximate") == "tanh":
         odd = op.Tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
@@ -54,26 +54,26 @@ def _gelu(call: Call) -> Value:
 
 
 @expansion("Swish")
-def _swish(call: Call) -> Value:
+def _swish(call: VersionedCall) -> Value:
     x = _widened(call.inputs[0])
     scaled = x if call.attributes.get("alpha", 1) == 1 else x * _number(call, "alpha", x)
     return _cast(x * op.Sigmoid(scaled), call.inputs[0].dtype)
 
 
 @expansion("Mish")
-def _mish(call: Call) -> Value:
+def _mish(call: VersionedCall) -> Value:
     x = _widened(call.inputs[0])
     return _cast(x * op.Tanh(op.Softplus(x)), call.inputs[0].dtype)
 
 
 @expansion("HardSwish")
-def _hard_swish(call: Call) -> Value:
+def _hard_swish(call: VersionedCall) -> Value:
     x = _widened(call.inputs[0])
     return _cast(x * op.HardSigmoid(x, alpha=1 / 6, beta=0.5), call.inputs[0].dtype)
 
 
 @expansion("Log1p")
-def _log1p(call: Call) -> Value:
+def _log1p(call: VersionedCall) -> Value:
     """The ratio of x to what survives of it in 1 + x undoes the rounding of that sum."""
     x = _widened(call.inputs[0])
     total = x + 1
@@ -83,7 +83,7 @@ def _log1p(call: Call) -> Value:
 
 
 @expansion("Expm1")
-def _expm1(call: Call) -> Value:
+def _expm1(call: VersionedCall) -> Value:
     """Near 0, the ratio of x to log(exp(x)) undoes the rounding of exp(x)."""
     x = _widened(call.inputs[0])
     power = op.Exp(x)
@@ -93,7 +93,7 @@ def _expm1(call: Call) -> Value:
 
 
 @expansion("LayerNormalization RMSNormalization")
-def _layer_norm(call: Call) -> list[Value]:
+def _layer_norm(call: VersionedCall) -> list[Value]:
     x, scale, bias = (call.input(position) for position in range(3))
     axis, stash = call.get("axis"), DataType(call.get("stash_type"))
     axes = list(range(axis, 0 if axis < 0 else call.rank()))
@@ -111,7 +111,7 @@ def _layer_norm(call: Call) -> list[Value]:
 
 
 @expansion("GroupNormalization")
-def _group_norm(call: Call) -> Value:
+def _group_norm(call: VersionedCall) -> Value:
     groups, dtype, trailing = call.get("num_groups"), call.dtype(), list(range(1, call.rank() - 1))
     x, scale, bias = map(_widened, call.inputs)
     y = op.Reshape(x, [0, groups, -1])
@@ -127,7 +127,7 @@ def _group_norm(call: Call) -> Value:
 
 
 @expansion("Trilu")
-def _trilu(call: Call) -> Value:
+def _trilu(call: VersionedCall) -> Value:
     x, offset = call.inputs[0], call.input(1)
     rows, columns = (op.Range(0, op.Gather(op.Shape(x), axis), 1) for axis in (-2, -1))
     rows = op.Unsqueeze(rows if offset is None else rows + offset, [1])
@@ -136,7 +136,7 @@ def _trilu(call: Call) -> Value:
 
 
 @expansion("CumProd")
-def _cumulative_product(call: Call) -> Value:
+def _cumulative_product(call: VersionedCall) -> Value:
     x, dtype, reverse = call.inputs[0], call.dtype(), call.get("reverse")
     axis = (call.constant(1) or [0])[0] % call.rank()
     # A leading slice of ones makes the scan exclusive, and never empty.
@@ -163,12 +163,12 @@ def _cumulative_product(call: Call) -> Value:
 
 
 @expansion("BitwiseNot")
-def _bitwise_not(call: Call) -> Value:
+def _bitwise_not(call: VersionedCall) -> Value:
     return _cast(-1 - _cast(call.inputs[0], DataType.INT64), call.dtype())
 
 
 @expansion("BitwiseAnd BitwiseOr BitwiseXor")
-def _bitwise(call: Call) -> Value:
+def _bitwise(call: VersionedCall) -> Value:
     places = np.arange(call.dtype().bitwidth, dtype=np.uint64)
     a, b = (_cast(x, DataType.UINT64) for x in call.inputs)
     bits = [op.BitShift(op.Unsqueeze(x, [-1]), places, direction="RIGHT") % 2 for x in (a, b)]

@@ -6,21 +6,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import BuildError
-from onnxsmith.ir import DataType, Graph, Node, Value
-from onnxsmith.ops.adapters.bodies import expand_body, has_body
-from onnxsmith.ops.adapters.call import DOWNGRADES, EXPANSIONS, UPGRADES, Call, Inexpressible, Step
+from onnxsmith.ir import DataType, Node, Value
+from onnxsmith.ops.adapters.function_bodies import expand_body, has_body
 from onnxsmith.ops.adapters.upgrades import OBSOLETE, RENAMED
+from onnxsmith.ops.adapters.versioned_call import (
+    DOWNGRADES,
+    EXPANSIONS,
+    UPGRADES,
+    Inexpressible,
+    Step,
+    VersionedCall,
+)
 from onnxsmith.ops.inference import facts, infer_node
 from onnxsmith.ops.inference.rules import constant_of
+from onnxsmith.ops.node_builder import NodeBuilder
 from onnxsmith.ops.opsets import Op
 from onnxsmith.ops.schemas import NEWEST_OPSET, OpSignature, signature
-
-if TYPE_CHECKING:
-    from onnxsmith.ops.builder import GraphBuilder
 
 OLDEST_TARGET = 7  # the first opset with NumPy's broadcasting
 # Inside an adapter, a refusal goes up to the call that the user made.
@@ -28,7 +33,7 @@ _nested: ContextVar[bool] = ContextVar("nested", default=False)
 
 
 def adapt(
-    builder: GraphBuilder,
+    builder: NodeBuilder,
     operator: Op,
     inputs: list[Value | None],
     attributes: dict[str, Any],
@@ -38,9 +43,11 @@ def adapt(
     if domain := operator.opset.domain:
         _check_other_domain(operator, builder.opset_imports[domain], attributes)
         return builder.add_node(domain, operator.name, inputs, attributes, outputs).outputs
-    call = Call(operator.name, inputs, attributes, outputs, operator.opset.version, builder)
+    call = VersionedCall(
+        operator.name, inputs, attributes, outputs, operator.opset.version, builder
+    )
     length = len(builder.graph)
-    if not isinstance(result := translate(call), Call):
+    if not isinstance(result := translate(call), VersionedCall):
         return result
     helped = len(builder.graph) > length
     results = builder.add_node("", result.name, result.inputs, result.attributes, outputs).outputs
@@ -56,7 +63,9 @@ def modern(node: Node, version: int) -> tuple[Sequence[Value | None], dict[str, 
     """
     if node.domain or (version > 6 and not _steps(node.op_type, version, NEWEST_OPSET)):
         return node.inputs, node.attributes
-    call = Call(node.op_type, list(node.inputs), dict(node.attributes), len(node.outputs), version)
+    call = VersionedCall(
+        node.op_type, list(node.inputs), dict(node.attributes), len(node.outputs), version
+    )
     try:
         _run_steps(call, NEWEST_OPSET)
     except Inexpressible:
@@ -64,7 +73,7 @@ def modern(node: Node, version: int) -> tuple[Sequence[Value | None], dict[str, 
     return (call.inputs, call.attributes) if call.name == node.op_type else None
 
 
-def translate(call: Call) -> Call | Sequence[Value]:
+def translate(call: VersionedCall) -> VersionedCall | Sequence[Value]:
     """The same call for its builder's opset or, where that takes more nodes, their results."""
     try:
         return _translate(call)
@@ -74,7 +83,7 @@ def translate(call: Call) -> Call | Sequence[Value]:
         raise _refusal(call, str(reason)) from None
 
 
-def _translate(given: Call) -> Call | Sequence[Value]:
+def _translate(given: VersionedCall) -> VersionedCall | Sequence[Value]:
     builder = given.building()
     target, known = builder.opset_version, _available(given.name, builder.opset_version)
     if known and not _steps(given.name, given.version, target):
@@ -85,14 +94,14 @@ def _translate(given: Call) -> Call | Sequence[Value]:
                 raise
     with _adapting(builder):
         result = _respell(given, target)
-    if isinstance(result, Call):
+    if isinstance(result, VersionedCall):
         return result
     results = [result] if isinstance(result, Value) else list(result)
     _describe(results, given)
     return results
 
 
-def _respell(given: Call, target: int) -> Call | Value | Sequence[Value]:
+def _respell(given: VersionedCall, target: int) -> VersionedCall | Value | Sequence[Value]:
     try:
         if target < given.version and not _available(given.name, target):
             raise Inexpressible("")
@@ -106,7 +115,7 @@ def _respell(given: Call, target: int) -> Call | Value | Sequence[Value]:
     return expand(given)
 
 
-def expand(given: Call) -> Value | Sequence[Value]:
+def expand(given: VersionedCall) -> Value | Sequence[Value]:
     """Build the call out of other operators."""
     call = _copy(given)
     with _adapting(call.building()):
@@ -119,7 +128,7 @@ def expand(given: Call) -> Value | Sequence[Value]:
 
 
 @contextmanager
-def _adapting(builder: GraphBuilder) -> Iterator[None]:
+def _adapting(builder: NodeBuilder) -> Iterator[None]:
     token = _nested.set(True)
     try:
         # An adapter's own nodes say nothing about sizes that the call itself does not.
@@ -129,12 +138,12 @@ def _adapting(builder: GraphBuilder) -> Iterator[None]:
         _nested.reset(token)
 
 
-def _copy(call: Call) -> Call:
+def _copy(call: VersionedCall) -> VersionedCall:
     inputs, attributes = list(call.inputs), dict(call.attributes)
-    return Call(call.name, inputs, attributes, call.outputs, call.version, call.builder)
+    return VersionedCall(call.name, inputs, attributes, call.outputs, call.version, call.builder)
 
 
-def _signature(call: Call) -> OpSignature:
+def _signature(call: VersionedCall) -> OpSignature:
     known = signature("", call.name, call.version)
     assert known is not None
     return known
@@ -146,7 +155,7 @@ def _available(name: str, version: int) -> OpSignature | None:
     return None if known is None or known.schema.deprecated else known
 
 
-def _can_expand(call: Call) -> bool:
+def _can_expand(call: VersionedCall) -> bool:
     return call.name in EXPANSIONS or has_body(_signature(call))
 
 
@@ -167,7 +176,7 @@ def _steps(name: str, source: int, target: int) -> tuple[tuple[int, Step], ...]:
     return tuple(steps)
 
 
-def _run_steps(call: Call, target: int) -> Value | Sequence[Value] | None:
+def _run_steps(call: VersionedCall, target: int) -> Value | Sequence[Value] | None:
     source = call.version
     for version, step in _steps(call.name, source, target):
         call.version = version
@@ -180,7 +189,7 @@ def _run_steps(call: Call, target: int) -> Value | Sequence[Value] | None:
     return None
 
 
-def _fitted(call: Call, source: int, known: OpSignature | None) -> Call:
+def _fitted(call: VersionedCall, source: int, known: OpSignature | None) -> VersionedCall:
     """Drop the idle attributes that `known` lacks, and check the rest of the call against it."""
     if known is None:
         raise Inexpressible("")
@@ -197,14 +206,14 @@ def _fitted(call: Call, source: int, known: OpSignature | None) -> Call:
     return call
 
 
-def _is_idle(call: Call, name: str, value: Any) -> bool:
+def _is_idle(call: VersionedCall, name: str, value: Any) -> bool:
     if name in ("saturate", "round_mode"):  # they apply to types that came with them
         return True
     default = call.get(name)
     return value == default or (type(value) is float and ir.tensor(value).numpy() == default)
 
 
-def _check_types(call: Call, known: OpSignature) -> None:
+def _check_types(call: VersionedCall, known: OpSignature) -> None:
     strict = call.building().strict
     bound: dict[str | None, DataType] = {}
     for position, value in enumerate(call.inputs):
@@ -219,7 +228,7 @@ def _check_types(call: Call, known: OpSignature) -> None:
         raise Inexpressible(f"it makes {DataType(made)}")
 
 
-def _describe(results: Sequence[Value], call: Call) -> None:
+def _describe(results: Sequence[Value], call: VersionedCall) -> None:
     """An operator's own rule often tells more about its results than those of its parts."""
     node = Node("", call.name, call.inputs, call.attributes, num_outputs=call.outputs)
     infer_node(node, {"": call.version})
@@ -237,7 +246,7 @@ def _describe(results: Sequence[Value], call: Call) -> None:
                 call.building().sizes.learn(result)
 
 
-def _from_inputs(dim: Any, call: Call) -> bool:
+def _from_inputs(dim: Any, call: VersionedCall) -> bool:
     if not getattr(dim, "anonymous", False):
         return True
     sizes = [
@@ -246,7 +255,7 @@ def _from_inputs(dim: Any, call: Call) -> bool:
     return set(dim.symbols) <= {symbol for d in sizes for symbol in ir.dims.symbols_of(d)}
 
 
-def _refusal(call: Call, reason: str) -> BuildError:
+def _refusal(call: VersionedCall, reason: str) -> BuildError:
     target = call.building().opset_version
     because = f", because {reason}" if reason else ""
     if target > call.version:
@@ -257,10 +266,10 @@ def _refusal(call: Call, reason: str) -> BuildError:
     return BuildError("opset-too-low", message, fix=f"ask for opset {lowest} or newer")
 
 
-def _would_do(call: Call, version: int) -> bool:
+def _would_do(call: VersionedCall, version: int) -> bool:
     """Try the call on copies of its inputs, in a graph that is thrown away."""
-    trial, builder = _copy(call), call.building()
-    trial.builder = type(builder)(Graph(), {"": version}, strict=builder.strict)
+    trial = _copy(call)
+    trial.builder = call.building().scratch(version)
     for position, value in enumerate(call.inputs):
         if value is not None:
             trial.inputs[position] = twin = Value(const_value=constant_of(value))

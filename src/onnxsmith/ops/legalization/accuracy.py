@@ -11,15 +11,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeAlias
 
 from onnxsmith.ir import DataType, Graph, Node, Value
-from onnxsmith.ops.adapters.call import Call
+from onnxsmith.ops.adapters.versioned_call import VersionedCall
 from onnxsmith.ops.builder import GraphBuilder
 from onnxsmith.ops.conversion import replace_node
 from onnxsmith.ops.legalization import uses
-from onnxsmith.ops.legalization.dtype_expansions import again
+from onnxsmith.ops.legalization.dtype_expansions import same_operator
 from onnxsmith.ops.legalization.finiteness import Range, Ranges
 from onnxsmith.ops.opsets import op
 
-Form: TypeAlias = Callable[[Call], Value]
+Form: TypeAlias = Callable[[VersionedCall], Value]
 _HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 _LOWEST_OPSET = 13
 
@@ -31,7 +31,9 @@ def keep_accuracy(graph: Graph, opset_imports: dict[str, int], finite: Collectio
     for node, form in list(_coarse_nodes(graph, finite)):
         with GraphBuilder(Graph(), opset_imports, origin=node.origin, strict=False) as builder:
             inputs = [_widened(x) for x in node.inputs]
-            call = Call(node.op_type, inputs, dict(node.attributes), 1, opset_imports[""], builder)
+            call = VersionedCall(
+                node.op_type, inputs, dict(node.attributes), 1, opset_imports[""], builder
+            )
             result = _like(form(call), node.outputs[0])
         replace_node(node, builder.graph, [result])
     nodes = list(graph.all_nodes())
@@ -85,7 +87,7 @@ def _logistic(x: Value) -> Value:
     return op.Reciprocal(op.Exp(-x) + 1)
 
 
-def _exponential_unit(call: Call) -> Value:
+def _exponential_unit(call: VersionedCall) -> Value:
     x, alpha = call.inputs[0], call.get("alpha")
     below = op.Expm1(x / alpha if call.name == "Celu" else x)
     result = op.Where(x > 0, x, below if alpha == 1 else below * alpha)
@@ -99,18 +101,20 @@ def _may_drop_a_sign(node: Node) -> bool:
     return number == 0 and math.copysign(1, number) < 0
 
 
-def _signed_where(call: Call) -> Value:
+def _signed_where(call: VersionedCall) -> Value:
     condition, first, second = call.inputs
     plain = op.Where(condition, first, second)
     inverse = op.Where(condition, op.Reciprocal(first), op.Reciprocal(second))
     return op.Where(op.Abs(plain) > 0, plain, op.Reciprocal(inverse))
 
 
-def _max_pool(call: Call) -> Value:
+def _max_pool(call: VersionedCall) -> Value:
     """A second pool finds the kind of each window: 0 if all is -inf, 2 if any is NaN, else 1."""
     x = call.inputs[0]
-    kinds = again(call, op.Where(op.IsNaN(x), 2.0, op.Cast(x > -math.inf, to=DataType.FLOAT)))
-    return op.Where(kinds > 1, math.nan, op.Where(kinds < 1, -math.inf, again(call, x)))
+    kinds = same_operator(
+        call, op.Where(op.IsNaN(x), 2.0, op.Cast(x > -math.inf, to=DataType.FLOAT))
+    )
+    return op.Where(kinds > 1, math.nan, op.Where(kinds < 1, -math.inf, same_operator(call, x)))
 
 
 def _rounds_in_float16(node: Node) -> bool:

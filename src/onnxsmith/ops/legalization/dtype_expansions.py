@@ -13,66 +13,68 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.ir import DataType, Value, dims
-from onnxsmith.ops.adapters.call import Call, Step
+from onnxsmith.ops.adapters.versioned_call import Step, VersionedCall
 from onnxsmith.ops.opsets import Opset, op
 
 _FLOAT32_EXACT = 2**24
 _RUN_IN_FLOAT = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 
 
-def again(call: Call, *inputs: Any) -> Any:
+def same_operator(call: VersionedCall, *inputs: Any) -> Any:
     operator = getattr(Opset("", call.version), call.name)
     return operator(*inputs, _outputs=call.outputs, **call.attributes)
 
 
-def _logical(call: Call) -> Value | None:
+def _logical(call: VersionedCall) -> Value | None:
     if call.dtype() != DataType.BOOL:
         return None
     return getattr(op, call.name.removeprefix("Bitwise"))(*call.inputs)
 
 
-def _boolean_where(call: Call) -> Value | None:
+def _boolean_where(call: VersionedCall) -> Value | None:
     condition, first, second = call.inputs
     return (condition & first) | (~condition & second) if call.dtype(1) == DataType.BOOL else None
 
 
-def _already_whole(call: Call) -> Value | None:
+def _already_whole(call: VersionedCall) -> Value | None:
     return None if call.dtype().is_floating_point() else op.Identity(call.inputs[0])
 
 
-def _never_special(call: Call) -> Value | None:
+def _never_special(call: VersionedCall) -> Value | None:
     if call.dtype().is_floating_point():
         return None
     return op.Expand(False, op.Shape(call.inputs[0]))
 
 
-def _relu(call: Call) -> Value | None:
+def _relu(call: VersionedCall) -> Value | None:
     return op.Max(call.inputs[0], 0) if call.dtype().is_integer() else None
 
 
-def _non_zero(call: Call) -> Value:
+def _non_zero(call: VersionedCall) -> Value:
     return op.NonZero(op.Cast(call.inputs[0], to=DataType.BOOL))
 
 
-def _max_pool(call: Call) -> Sequence[Value] | None:
+def _max_pool(call: VersionedCall) -> Sequence[Value] | None:
     """Pool each element's rank among the distinct values, which a double holds exactly."""
     if call.dtype() != DataType.INT64:
         return None
     x = call.inputs[0]
     distinct, _, ranks = op.Unique(x, _outputs=3)
     ranks = op.Reshape(op.Cast(ranks, to=DataType.DOUBLE), op.Shape(x), allowzero=1)
-    pooled, *indices = again(call, ranks) if call.outputs > 1 else [again(call, ranks)]
+    pooled, *indices = (
+        same_operator(call, ranks) if call.outputs > 1 else [same_operator(call, ranks)]
+    )
     return [op.Gather(distinct, op.Cast(pooled, to=DataType.INT64)), *indices]
 
 
-def _global_pool(call: Call) -> Value | None:
+def _global_pool(call: VersionedCall) -> Value | None:
     if call.dtype() in _RUN_IN_FLOAT:
         return None
     reduce = op.ReduceMax if call.name == "GlobalMaxPool" else op.ReduceMean
     return reduce(call.inputs[0], list(range(2, call.rank())))
 
 
-def _sum(call: Call) -> Value | None:
+def _sum(call: VersionedCall) -> Value | None:
     if call.dtype() in _RUN_IN_FLOAT:
         return None
     total = functools.reduce(op.Add, call.inputs[1:], op.Identity(call.inputs[0]))
@@ -83,12 +85,14 @@ def _in_double(formula: Callable[[Value], Value]) -> Step:
     return lambda call: formula(call.inputs[0]) if call.dtype() == DataType.DOUBLE else None
 
 
-def _one_hot(call: Call) -> Value:
+def _one_hot(call: VersionedCall) -> Value:
     indices, depth = (op.Cast(x, to=DataType.INT64) for x in call.inputs[:2])
-    return op.Gather(call.inputs[2], again(call, indices, depth, np.arange(2, dtype=np.int64)))
+    return op.Gather(
+        call.inputs[2], same_operator(call, indices, depth, np.arange(2, dtype=np.int64))
+    )
 
 
-def _moved(call: Call) -> Value | None:
+def _moved(call: VersionedCall) -> Value | None:
     """Move the elements' positions instead of the elements."""
     cropped = call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     blends = call.name == "Resize" and (call.get("mode") != "nearest" or cropped)
@@ -97,10 +101,10 @@ def _moved(call: Call) -> Value | None:
     x, *rest = call.inputs
     positions = op.Cast(op.Range(0, op.Size(x), 1), to=DataType.INT32)
     positions = op.Reshape(positions, op.Shape(x), allowzero=1)
-    return op.Gather(op.Reshape(x, [-1]), again(call, positions, *rest))
+    return op.Gather(op.Reshape(x, [-1]), same_operator(call, positions, *rest))
 
 
-def _integer_conv(call: Call) -> Value | None:
+def _integer_conv(call: VersionedCall) -> Value | None:
     """Convolve digits so small that float32 sums their products exactly, then recombine them."""
     if not (dtype := call.dtype()).is_integer():
         return None
@@ -110,7 +114,7 @@ def _integer_conv(call: Call) -> Value | None:
     bits = int(math.log2(_FLOAT32_EXACT / max(terms, 1)) // 2) if isinstance(terms, int) else 1
     bits = min(max(bits, 1), dtype.bitwidth)
     shifts = range(0, dtype.bitwidth, bits)
-    y = again(call, _digits(x, 0, rank, shifts), _digits(weights, axis, rank, shifts))
+    y = same_operator(call, _digits(x, 0, rank, shifts), _digits(weights, axis, rank, shifts))
     count, sizes = len(shifts), op.Shape(y)
     pairs = [op.Shape(x, end=1), [count], op.Slice(sizes, [1], [2]) / count, [count]]
     y = op.Reshape(y, op.Concat(*pairs, op.Slice(sizes, [2], [rank]), axis=0), allowzero=1)
@@ -131,7 +135,7 @@ def _digits(x: Value, axis: int, rank: int, shifts: range) -> Value:
     return op.Reshape(op.Cast(digits, to=DataType.FLOAT), sizes, allowzero=1)
 
 
-DETOURS: dict[str, Step] = {
+DTYPE_EXPANSIONS: dict[str, Step] = {
     **dict.fromkeys(("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"), _logical),
     **dict.fromkeys(("Ceil", "Floor", "Round"), _already_whole),
     **dict.fromkeys(("IsInf", "IsNaN"), _never_special),

@@ -8,14 +8,14 @@ from typing import Any
 from onnxsmith import diagnostics, ir
 from onnxsmith.diagnostics import BuildError, Level
 from onnxsmith.ir import DataType, Graph, Model, Node, Value, takes_model
-from onnxsmith.ops.adapters.call import Call, Inexpressible
 from onnxsmith.ops.adapters.respell import expand
+from onnxsmith.ops.adapters.versioned_call import Inexpressible, VersionedCall
 from onnxsmith.ops.builder import GraphBuilder
 from onnxsmith.ops.conversion import replace_node
 from onnxsmith.ops.inference.rules import MAX_ELEMENTS, constant_of
+from onnxsmith.ops.kernels import opset_advice
 from onnxsmith.ops.legalization.accuracy import keep_accuracy
-from onnxsmith.ops.legalization.dtype_expansions import DETOURS
-from onnxsmith.ops.legalization.kernels import opset_advice
+from onnxsmith.ops.legalization.dtype_expansions import DTYPE_EXPANSIONS
 from onnxsmith.ops.legalization.retyping import TYPE_ATTRIBUTES, Retyping, allows, retyping
 from onnxsmith.ops.opsets import op
 from onnxsmith.ops.schemas import NEWEST_OPSET, OpSignature, signature
@@ -61,7 +61,7 @@ class _Legalizer:
     def mend(self, node: Node, known: OpSignature, plan: Retyping) -> list[Node]:
         """Replace the node, and return those of the new ones that may need the same."""
         builder = self.builder(node)
-        if (results := self.detour(node, builder, plan)) is not None:
+        if (results := self.expanded(node, builder, plan)) is not None:
             again = builder.graph.nodes()
             replace_node(node, builder.graph, results)
             return again
@@ -87,12 +87,18 @@ class _Legalizer:
     def builder(self, node: Node) -> GraphBuilder:
         return GraphBuilder(Graph(), self.opset_imports, origin=node.origin, strict=False)
 
-    def detour(self, node: Node, builder: GraphBuilder, plan: Retyping) -> Sequence[Value] | None:
+    def expanded(self, node: Node, builder: GraphBuilder, plan: Retyping) -> Sequence[Value] | None:
         inputs, count = list(node.inputs), len(node.outputs)
-        call = Call(node.op_type, inputs, dict(node.attributes), count, self.version, builder)
+        call = VersionedCall(
+            node.op_type, inputs, dict(node.attributes), count, self.version, builder
+        )
         try:
             with builder:
-                built = DETOURS[node.op_type](call) if node.op_type in DETOURS else None
+                built = (
+                    DTYPE_EXPANSIONS[node.op_type](call)
+                    if node.op_type in DTYPE_EXPANSIONS
+                    else None
+                )
             if built is None and plan.expand:
                 built = expand(call)
         except (Inexpressible, BuildError):  # a body may be written for one type only

@@ -7,8 +7,8 @@ from functools import cache
 from typing import NamedTuple
 
 from onnxsmith.ir import DataType
-from onnxsmith.ops.adapters.bodies import body_is_outdated, has_body
-from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE, Kernel, kernels, runs_everywhere
+from onnxsmith.ops.adapters.function_bodies import body_is_outdated, has_body
+from onnxsmith.ops.kernels import NEWEST_RUNNABLE, Kernel, kernels, runs_everywhere
 from onnxsmith.ops.legalization.uses import names
 from onnxsmith.ops.schemas import OpSignature
 

@@ -15,7 +15,7 @@ from onnxsmith.ops.adapters import modern
 from onnxsmith.ops.conversion import convert_opset
 from onnxsmith.ops.inference import infer_node
 from onnxsmith.ops.inference.rules import INDEX_TYPES, constant_of
-from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE, runnable_opset
+from onnxsmith.ops.kernels import NEWEST_RUNNABLE, runnable_opset
 from onnxsmith.ops.legalization.legalize import legalize
 from onnxsmith.ops.runtime.numpy_kernels import KERNELS
 from onnxsmith.ops.runtime.session import Session

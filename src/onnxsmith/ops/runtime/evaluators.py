@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith import ir, ops
+from onnxsmith import ir
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType, SequenceType, TensorType, Value
 from onnxsmith.ops.builder import GraphBuilder
+from onnxsmith.ops.kernels import NEWEST_RUNNABLE
 from onnxsmith.ops.opsets import Op
+from onnxsmith.ops.schemas import ir_version_for
 
 _MAX_CACHED = 512
 Runner = Callable[[list[Any]], Sequence[Any]]
@@ -70,16 +72,21 @@ class ORTEvaluator(ModelEvaluator):
     """ONNX Runtime on the CPU."""
 
     def prepare(self, model: ir.Model) -> Runner:
-        node, inputs = model.graph.nodes()[-1], model.graph.inputs
+        # Scripts that are only translated never get here, and need not load these.
+        from onnxsmith.ops.runtime.evaluation import evaluate
+        from onnxsmith.ops.runtime.session import Session
+
+        node = model.graph.nodes()[-1]
+        inputs = model.graph.inputs
 
         def carefully(arrays: list[Any]) -> Sequence[Any]:
             given: dict[Value | None, Any] = dict(zip(inputs, arrays))
-            return ops.evaluate(node, [given.get(x) for x in node.inputs], model.opset_imports)
+            return evaluate(node, [given.get(x) for x in node.inputs], model.opset_imports)
 
         if node.op_type in ("Div", "Mod") and any(x.dtype and x.dtype.is_integer() for x in inputs):
             return carefully  # dividing by zero would end the process
         try:
-            session = ops.Session(model, threads=1)
+            session = Session(model, threads=1)
         except OnnxsmithError:  # it has no kernel for this version or these types
             return carefully
         names = session.input_names
@@ -164,8 +171,8 @@ def _model(op: Op, args: Sequence[Any], attributes: dict[str, Any]) -> ir.Model:
     count = attributes.pop("_outputs", None)
     graph = ir.Graph(value for value in inputs if value is not None)
     imports = {op.opset.domain: op.opset.version}
-    imports.setdefault("", ops.NEWEST_RUNNABLE)
+    imports.setdefault("", NEWEST_RUNNABLE)
     with GraphBuilder(graph, imports) as builder:
         for index, output in enumerate(builder.call(op, inputs, attributes, count)):
             graph.add_output(output, f"output{index}")
-    return ir.Model(graph, opset_imports=imports, ir_version=max(ops.ir_version_for(imports), 10))
+    return ir.Model(graph, opset_imports=imports, ir_version=max(ir_version_for(imports), 10))

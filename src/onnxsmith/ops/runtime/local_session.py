@@ -106,7 +106,7 @@ def _memory(value: Any) -> Any:
 
 def _explained(error: Exception, action: str) -> OnnxsmithError:
     # This loads onnx, which a worker process needs for nothing else.
-    from onnxsmith.ops.legalization.kernels import NEWEST_RUNNABLE, opset_advice
+    from onnxsmith.ops.kernels import NEWEST_RUNNABLE, opset_advice
 
     if missing := _NO_KERNEL.search(str(error)):
         name, version = missing[1], int(missing[2])

@@ -12,7 +12,7 @@ from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions import masks
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor, fits, is_last_axis, once
 from onnxsmith.optimizer.fusions.nans import nan_sources
-from onnxsmith.optimizer.rules.shared import made_by
+from onnxsmith.optimizer.rules.graph_queries import made_by
 from onnxsmith.rewriter import Match, either, get_dim, int_list, rule, same_dim, same_shape
 
 _SWAP = [0, 1, 3, 2]

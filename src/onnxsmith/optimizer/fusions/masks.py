@@ -13,7 +13,7 @@ import numpy as np
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions.common import once, size_of
-from onnxsmith.optimizer.rules.shared import made_by
+from onnxsmith.optimizer.rules.graph_queries import made_by
 from onnxsmith.rewriter import Match, constant_array, get_dim, same_dim
 
 LOWEST = float(np.finfo(np.float32).min)

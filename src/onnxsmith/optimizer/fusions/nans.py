@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxsmith.ir import Node, Value
-from onnxsmith.optimizer.rules.shared import VIEWS, made_by
+from onnxsmith.optimizer.rules.graph_queries import VIEWS, made_by
 from onnxsmith.rewriter import Match, single_element
 
 _KEEP_SIGN = (*VIEWS, "Cast", "Expand", "Sqrt", "Reciprocal", "ReduceMean", "ReduceSum")

@@ -16,7 +16,7 @@ from onnxsmith.optimizer.fusions.common import (
     once,
     size_of,
 )
-from onnxsmith.optimizer.rules.shared import made_by
+from onnxsmith.optimizer.rules.graph_queries import made_by
 from onnxsmith.rewriter import Match, constant_array, get_dim, int_list, rule, same_dim
 
 _ELEMENTWISE = ("Cos", "Sin", "Cast", "Identity", "Neg")

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from onnxsmith.ir import DataType, LazyTensor, Tensor
+from onnxsmith.ir.deferred import SideBySide, Transposed
 from onnxsmith.ir.tensors import Array, blocks_of
-from onnxsmith.optimizer.rules.deferred import SideBySide, Transposed
 
 BLOCKS = {4: 32, 8: 64}
 _BALANCED_BLOCK = 64  # about as exact as half that without balancing, and a tenth smaller

@@ -12,8 +12,8 @@ import numpy as np
 
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Graph, Model, Node, Value
-from onnxsmith.optimizer.rules.deferred import elementwise
-from onnxsmith.optimizer.rules.shared import VIEWS, held
+from onnxsmith.ir.deferred import elementwise
+from onnxsmith.optimizer.rules.graph_queries import VIEWS, held
 from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
 
 _FULL, _HALF = DataType.FLOAT, DataType.FLOAT16

@@ -16,7 +16,7 @@ from onnxsmith.ops.conversion import replace_node
 from onnxsmith.optimizer.constants import used_constants
 from onnxsmith.optimizer.precision.balancing import balance
 from onnxsmith.optimizer.precision.blocks import BLOCKS, Quantized, columns_of
-from onnxsmith.optimizer.rules.shared import derived_name, held
+from onnxsmith.optimizer.rules.graph_queries import derived_name, held
 from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES, runtime, typed
 
 _SMALLEST = 1024

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxsmith.ir import DataType, Node, Value
 from onnxsmith.ops import adapters, op
-from onnxsmith.optimizer.rules.shared import held, made_by
+from onnxsmith.optimizer.rules.graph_queries import held, made_by
 from onnxsmith.rewriter import Match, either, rule, single_element
 
 _WIDE_FLOATS = (DataType.FLOAT, DataType.DOUBLE)

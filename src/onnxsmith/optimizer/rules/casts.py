@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxsmith.ir import DataType, Node, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.rules.shared import made_by
+from onnxsmith.optimizer.rules.graph_queries import made_by
 from onnxsmith.rewriter import rule
 
 # For each float, the bits of its significand and of its exponent.

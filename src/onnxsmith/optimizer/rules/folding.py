@@ -13,8 +13,8 @@ from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import Node, Tensor, Value, dims
 from onnxsmith.ops import adapters
 from onnxsmith.ops.inference import elements
-from onnxsmith.optimizer.rules.deferred import deferred
-from onnxsmith.optimizer.rules.shared import derived_name, held, is_tied
+from onnxsmith.optimizer.rules.deferred_operators import deferred
+from onnxsmith.optimizer.rules.graph_queries import derived_name, held, is_tied
 from onnxsmith.rewriter import Match, Rule, rule, single_element
 
 GROWTH_LIMIT = 1 << 20

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxsmith.ir import DataType, Node, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.rules.shared import fits_in, made_by, uniform
+from onnxsmith.optimizer.rules.graph_queries import fits_in, made_by, uniform
 from onnxsmith.optimizer.rules.transposes import permutation
 from onnxsmith.rewriter import Match, get_dim, int_list, rule, same_dim, same_shape
 

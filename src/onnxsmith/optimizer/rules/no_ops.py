@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxsmith.ir import Node, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.rules.shared import VIEWS, fits_in, made_by, uniform
+from onnxsmith.optimizer.rules.graph_queries import VIEWS, fits_in, made_by, uniform
 from onnxsmith.optimizer.rules.zero_signs import clears_zero_sign, zero_sign_matters
 from onnxsmith.rewriter import Match, int_list, is_scalar, rule, same_shape
 

@@ -8,7 +8,7 @@ from typing import Any
 from onnxsmith.ir import Dim, Node, Shape, Value, dims
 from onnxsmith.ops import op
 from onnxsmith.ops.inference import elements
-from onnxsmith.optimizer.rules.shared import VIEWS, fits_in, held, made_by
+from onnxsmith.optimizer.rules.graph_queries import VIEWS, fits_in, held, made_by
 from onnxsmith.rewriter import Match, int_list, rule, same_dim, same_shape
 
 _ALLOWZERO_SINCE = 14

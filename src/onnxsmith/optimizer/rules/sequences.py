@@ -7,7 +7,7 @@ from typing import Any
 from onnxsmith.ir import Node, Value
 from onnxsmith.ops import op
 from onnxsmith.ops.inference import elements
-from onnxsmith.optimizer.rules.shared import made_by
+from onnxsmith.optimizer.rules.graph_queries import made_by
 from onnxsmith.rewriter import rule, single_element
 
 _MOST_ITEMS = 256  # so that a long chain of insertions does not cost its square

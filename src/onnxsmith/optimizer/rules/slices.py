@@ -10,7 +10,7 @@ from onnxsmith.ir import DataType, Node, Value
 from onnxsmith.ir.dims import INT64_MAX
 from onnxsmith.ops import adapters, op
 from onnxsmith.ops.inference import elements
-from onnxsmith.optimizer.rules.shared import held, made_by
+from onnxsmith.optimizer.rules.graph_queries import held, made_by
 from onnxsmith.rewriter import Match, get_dim, rule, same_shape
 
 _FEW_READERS = 16

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxsmith.ir import Node, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.rules.shared import UNARY, made_by
+from onnxsmith.optimizer.rules.graph_queries import UNARY, made_by
 from onnxsmith.rewriter import Match, rule
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")

@@ -10,9 +10,16 @@ import numpy as np
 
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Node, Tensor, Value
+from onnxsmith.ir.deferred import elementwise, is_shallow
 from onnxsmith.ir.tensors import Array
-from onnxsmith.optimizer.rules.deferred import elementwise, is_shallow
-from onnxsmith.optimizer.rules.shared import FLOATS, VIEWS, derived_name, held, is_tied, made_by
+from onnxsmith.optimizer.rules.graph_queries import (
+    FLOATS,
+    VIEWS,
+    derived_name,
+    held,
+    is_tied,
+    made_by,
+)
 from onnxsmith.rewriter import Match, has_rank, rule
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")

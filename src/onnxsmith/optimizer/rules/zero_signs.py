@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnxsmith.ir import DataType, Value
-from onnxsmith.optimizer.rules.shared import UNARY, VIEWS
+from onnxsmith.optimizer.rules.graph_queries import UNARY, VIEWS
 from onnxsmith.rewriter import Match, is_scalar
 
 # What these give does not depend on the sign of a zero, or does so only as the runtime pleases.

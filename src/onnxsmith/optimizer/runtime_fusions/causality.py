@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from onnxsmith.ir import DataType, Dim, Node, Value, dims
-from onnxsmith.optimizer.rules.shared import made_by, uniform
+from onnxsmith.optimizer.rules.graph_queries import made_by, uniform
 from onnxsmith.optimizer.runtime_fusions.ramps import Ramp, axis_moves, ramp_of, ramp_sum
 from onnxsmith.rewriter import same_dim, single_element
 

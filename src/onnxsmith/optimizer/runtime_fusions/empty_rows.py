@@ -12,7 +12,7 @@ from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions.common import is_last_axis
 from onnxsmith.optimizer.fusions.masks import ABOVE_LOWEST, LOWEST
-from onnxsmith.optimizer.rules.shared import fits_in
+from onnxsmith.optimizer.rules.graph_queries import fits_in
 from onnxsmith.rewriter import either, int_list, rule
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from onnxsmith import ir
 from onnxsmith.ir import Node, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.rules.deferred import deferred
-from onnxsmith.optimizer.rules.shared import derived_name, held, is_tied, made_by
+from onnxsmith.optimizer.rules.deferred_operators import deferred
+from onnxsmith.optimizer.rules.graph_queries import derived_name, held, is_tied, made_by
 from onnxsmith.optimizer.runtime_fusions.common import DOMAIN, runtime, typed
 from onnxsmith.rewriter import either, get_dim, rule, same_dim
 

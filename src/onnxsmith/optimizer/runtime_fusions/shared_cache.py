@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxsmith.ir import Graph, Model, Origin, SymbolicDim, Value
 from onnxsmith.ops import GraphBuilder
-from onnxsmith.ops.sizes import Sizes
+from onnxsmith.ops.size_tensors import SizeTensors
 from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
 
 
@@ -32,7 +32,7 @@ def share_cache(model: Model) -> bool:
         return False
     origin = Origin(rule="share_cache")
     builder = GraphBuilder(graph, model.opset_imports, before=next(iter(graph)), origin=origin)
-    builder.sizes = sizes = Sizes()
+    builder.sizes = sizes = SizeTensors()
     for value in graph.inputs:
         if value not in caches:
             sizes.learn(value)

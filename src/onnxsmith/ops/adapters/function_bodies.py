@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx
 
 from onnxsmith import ir
 from onnxsmith.ir import Function, Graph, RefAttr, Value
-from onnxsmith.ops.adapters.call import Call, Inexpressible
+from onnxsmith.ops.adapters.versioned_call import Inexpressible, VersionedCall
 from onnxsmith.ops.inference.fallback import node_proto, type_bytes
 from onnxsmith.ops.inference.rules import constant_attribute
-from onnxsmith.ops.legalization.kernels import kernels
+from onnxsmith.ops.kernels import kernels
+from onnxsmith.ops.node_builder import NodeBuilder
 from onnxsmith.ops.opsets import Opset
 from onnxsmith.ops.schemas import OpSignature, signature
-
-if TYPE_CHECKING:
-    from onnxsmith.ops.builder import GraphBuilder
 
 
 def has_body(known: OpSignature) -> bool:
@@ -39,7 +37,7 @@ def body_is_outdated(known: OpSignature, version: int) -> bool:
     return False
 
 
-def expand_body(call: Call, known: OpSignature) -> list[Value]:
+def expand_body(call: VersionedCall, known: OpSignature) -> list[Value]:
     node = b""
     types: tuple[bytes, ...] = ()
     if not known.schema.has_function:  # the body depends on the attributes and types
@@ -84,7 +82,7 @@ class _Replay:
         self.opset, self.arguments = opset, arguments
         self.values: dict[Value | None, Any] = {None: None}
 
-    def graph(self, graph: Graph, builder: GraphBuilder) -> list[Value]:
+    def graph(self, graph: Graph, builder: NodeBuilder) -> list[Value]:
         for node in graph:
             given = {name: self.attribute(x, builder) for name, x in node.attributes.items()}
             attributes = {name: x for name, x in given.items() if x is not None}
@@ -100,7 +98,7 @@ class _Replay:
             self.values.update(zip(node.outputs, made))
         return [self.values.get(x, x) for x in graph.outputs]
 
-    def attribute(self, value: Any, builder: GraphBuilder) -> Any:
+    def attribute(self, value: Any, builder: NodeBuilder) -> Any:
         if isinstance(value, RefAttr):
             return self.arguments[value.name]
         if not isinstance(value, Graph):

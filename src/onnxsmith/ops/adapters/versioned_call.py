@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from onnxsmith.ir import DataType, RefAttr, Value
 from onnxsmith.ops.inference.rules import constant_of, elements
+from onnxsmith.ops.node_builder import NodeBuilder
 from onnxsmith.ops.schemas import signature
-
-if TYPE_CHECKING:
-    from onnxsmith.ops.builder import GraphBuilder
 
 
 class Inexpressible(Exception):
@@ -19,7 +17,7 @@ class Inexpressible(Exception):
 
 
 @dataclass(slots=True)
-class Call:
+class VersionedCall:
     """`version` is the opset whose spelling the arguments are in. Without a builder, a step may
     only change them; with one, which is then active, it may add nodes too."""
 
@@ -28,7 +26,7 @@ class Call:
     attributes: dict[str, Any]
     outputs: int
     version: int
-    builder: GraphBuilder | None = None
+    builder: NodeBuilder | None = None
 
     def get(self, name: str) -> Any:
         """An attribute, or its default."""
@@ -77,14 +75,14 @@ class Call:
             raise Inexpressible(f"the type of its input {position} is unknown")
         return dtype
 
-    def building(self) -> GraphBuilder:
+    def building(self) -> NodeBuilder:
         if self.builder is None:
             raise Inexpressible("it takes several nodes")
         return self.builder
 
 
 # A step changes the call and returns None, or builds something equal and returns the results.
-Step: TypeAlias = Callable[[Call], Value | Sequence[Value] | None]
+Step: TypeAlias = Callable[[VersionedCall], Value | Sequence[Value] | None]
 
 # Each is keyed by an operator and the opset in which its spelling or meaning changed.
 UPGRADES: dict[tuple[str, int], list[Step]] = {}

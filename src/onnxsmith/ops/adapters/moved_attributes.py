@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onnxsmith import ir
 from onnxsmith.ir import AttributeType, DataType, RefAttr
-from onnxsmith.ops.adapters.call import Call, Inexpressible, downgrade, upgrade
+from onnxsmith.ops.adapters.versioned_call import Inexpressible, VersionedCall, downgrade, upgrade
 from onnxsmith.ops.inference.linear import REDUCTIONS
 from onnxsmith.ops.inference.rules import constant_of
 from onnxsmith.ops.opsets import op
@@ -46,7 +46,7 @@ _WITHOUT_AXES: dict[str, Any] = {
 }
 
 
-def _to_inputs(moves: list[_Moved], call: Call) -> None:
+def _to_inputs(moves: list[_Moved], call: VersionedCall) -> None:
     for name, position, dtype, _ in moves:
         if (data := call.attributes.pop(name, None)) is None:
             continue
@@ -64,7 +64,7 @@ def _to_inputs(moves: list[_Moved], call: Call) -> None:
         call.set_input(position, value)
 
 
-def _to_attributes(moves: list[_Moved], call: Call) -> None:
+def _to_attributes(moves: list[_Moved], call: VersionedCall) -> None:
     for name, position, dtype, scalar in moves:
         value = call.input(position)
         source = None if value is None else value.producer()
@@ -90,21 +90,21 @@ def _single(number: Any) -> float:
     return float(number)
 
 
-def _reduce_nothing(call: Call) -> Any:
+def _reduce_nothing(call: VersionedCall) -> Any:
     if call.pop("noop_with_empty_axes") and not call.constant(1):
         return _WITHOUT_AXES.get(call.name, op.Identity)(call.inputs[0])
     return None
 
 
 @downgrade("Slice", 10)
-def _unit_steps(call: Call) -> None:
+def _unit_steps(call: VersionedCall) -> None:
     if any(step != 1 for step in call.constant(4) or ()):
         raise Inexpressible("it has steps")
     call.set_input(4, None)
 
 
 @downgrade("Clip", 11)
-def _clip_by_tensors(call: Call) -> Any:
+def _clip_by_tensors(call: VersionedCall) -> Any:
     x, low, high = (call.input(position) for position in range(3))
     lowest, highest = constant_of(low), constant_of(high)
     if lowest and highest and lowest.numpy() <= highest.numpy():
@@ -115,7 +115,7 @@ def _clip_by_tensors(call: Call) -> Any:
 
 
 @downgrade("Dropout", 12)
-def _inference_only(call: Call) -> None:
+def _inference_only(call: VersionedCall) -> None:
     if any(call.constant(2) or ()):
         raise Inexpressible("it is in training mode")
     if call.outputs > 1:
@@ -125,12 +125,12 @@ def _inference_only(call: Call) -> None:
 
 
 @upgrade("DFT", 20)
-def _old_dft_axis(call: Call) -> None:
+def _old_dft_axis(call: VersionedCall) -> None:
     call.attributes.setdefault("axis", 1)
 
 
 @downgrade("DFT", 20)
-def _new_dft_axis(call: Call) -> None:
+def _new_dft_axis(call: VersionedCall) -> None:
     (axis,) = call.constant(2) or [-2]
     call.set_input(2, axis if axis >= 0 or call.inputs[0].rank is None else axis + call.rank())
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import DataType, Graph, SequenceType, TensorType, Type, Value
 from onnxsmith.ops.inference.control import assign, map_sizes
 from onnxsmith.ops.inference.model import without_axis
+from onnxsmith.ops.node_builder import NodeBuilder
 from onnxsmith.ops.opsets import Op
-
-if TYPE_CHECKING:
-    from onnxsmith.ops.builder import GraphBuilder
 
 
 def with_bodies(
-    builder: GraphBuilder, operator: Op, inputs: list[Value | None], attributes: dict[str, Any]
+    builder: NodeBuilder, operator: Op, inputs: list[Value | None], attributes: dict[str, Any]
 ) -> dict[str, Any]:
     """The attributes, with each function among them built into a graph."""
     if not any(map(callable, attributes.values())):
@@ -30,7 +28,7 @@ def with_bodies(
 
 
 def _body(
-    builder: GraphBuilder,
+    builder: NodeBuilder,
     function: Callable[..., Any],
     types: Sequence[Type | None] | None,
     attribute: str,

@@ -13,10 +13,10 @@ from onnxsmith.ir import DataType, Dim, SymbolicDim, Value, dims
 from onnxsmith.ops.opsets import op
 
 
-class Sizes:
+class SizeTensors:
     """The sizes that one builder can compute. A subgraph's also sees those of its parent."""
 
-    def __init__(self, parent: Sizes | None = None) -> None:
+    def __init__(self, parent: SizeTensors | None = None) -> None:
         self._sources: ChainMap[SymbolicDim, tuple[Value, int | None]] = (
             parent._sources.new_child() if parent else ChainMap()
         )
