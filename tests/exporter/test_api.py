@@ -126,7 +126,7 @@ def test_the_module_is_unchanged(fails, tmp_path):
         ({"input_names": "x"}, "list of strings"),
         ({"f": "no/such/folder/m.onnx"}, "does not exist"),
         ({"f": io.StringIO()}, "binary"),
-        ({"training": torch.onnx.TrainingMode.TRAINING}, "training="),
+        ({"training": "yes"}, "training must be"),
         ({"optimise": True}, "'optimise'"),
     ],
 )

@@ -23,9 +23,11 @@ from onnxsmith.exporter.inputs.dynamic_shapes import (
     varying_axes,
 )
 from onnxsmith.exporter.inputs.models import declared_by, source_of
+from onnxsmith.exporter.inputs.modes import in_mode, keep_merged_weights
 from onnxsmith.exporter.inputs.signature import Signature
 from onnxsmith.exporter.program import CheckAdded, Program
 from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.trace.checks import Cause
 from onnxsmith.optimizer.deployment import check_deployment, least_opset
 from onnxsmith.verifier.tolerance import Tolerance
 
@@ -47,6 +49,8 @@ def export(
     keep_initializers_as_inputs: bool | None = False,
     custom_translation_table: Mapping[Any, Any] | None = None,
     export_modules_as_functions: bool | Collection[type] = False,
+    training: torch.onnx.TrainingMode | None = None,
+    input_checks: bool = True,
     optimize: bool = True,
     target: str = "onnx",
     precision: str | None = None,
@@ -68,14 +72,20 @@ def export(
     So does `examples`, and each axis that differs in them is dynamic too. `rtol` and `atol` set
     NumPy's test in place of the default tolerance.
 
+    The model is put in eval mode, unless `training` says otherwise. With `input_checks=False`
+    the file has no guards against inputs that the model rejects.
+
     With `target="onnxruntime"`, that runtime's own fused operators are used. With a `precision`
     of "fp16", "int8" or "int4", the float graph is verified, and the new one may drift from it by
     `max_drift` at most.
     """
     title = "onnxsmith export"
-    with diagnostics.reporting(
-        report, artifacts_dir=artifacts_dir, title=title, verbose=verbose
-    ) as context:
+    with (
+        diagnostics.reporting(
+            report, artifacts_dir=artifacts_dir, title=title, verbose=verbose
+        ) as context,
+        ExitStack() as stack,
+    ):
         options.check_torch_options(torch_options)
         options.check_names(input_names=input_names, output_names=output_names)
         options.check_destination(f)
@@ -90,6 +100,7 @@ def export(
         tolerance = Tolerance(rtol, atol)
         custom = options.checked_translations(custom_translation_table)
         source = source_of(model, args, kwargs)
+        stack.enter_context(in_mode(source.model, options.checked_training(training)))
         signature = Signature(*source, input_names)
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(*source)
@@ -99,7 +110,8 @@ def export(
         axes = Axes(signature.inputs, declared)
         with collector_paused():
             with diagnostics.stage("capture"):
-                trace = capture(source.model, signature, axes, opset_version, custom)
+                trace = capture(source.model, signature, axes, opset_version, custom, input_checks)
+            keep_merged_weights(source.model, trace)
             assembly = Assembly(
                 *(trace, signature, axes, opset_version),
                 name=getattr(source.model, "__name__", type(source.model).__name__),
@@ -110,9 +122,14 @@ def export(
                 keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
                 optimize=optimize,
                 target=target,
+                input_checks=input_checks,
                 functions=chosen_modules(source.model, export_modules_as_functions),
             )
             program = Program(assembly)
+        if any(check.cause is Cause.MODEL for check in trace.checks):
+            from onnxsmith.exporter.verification.claims import confirm_checks
+
+            confirm_checks(source.model, assembly, program.model.graph)
         program.diagnostics = context.diagnostics
         calls = [*examples, *verify_inputs]
         check: Callable[[Path | None], None] | None = None

@@ -20,7 +20,6 @@ _HARMLESS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(
         ["profile", "dump_exported_program", "custom_opsets", "fallback"], lambda value: not value
     ),
-    "training": lambda value: getattr(value, "name", None) in ("EVAL", "PRESERVE"),
     "operator_export_type": lambda value: getattr(value, "name", None) == "ONNX",
 }
 
@@ -33,6 +32,14 @@ def check_torch_options(options: Mapping[str, Any]) -> None:
             raise bad_call(
                 f"{name}={value!r} is an option of torch.onnx that onnxsmith lacks", "leave it out"
             )
+
+
+def checked_training(mode: object) -> bool | None:
+    """What to give `Module.train`, or None to leave the modes as they are."""
+    modes = {"EVAL": False, "TRAINING": True, "PRESERVE": None}
+    if (name := "EVAL" if mode is None else getattr(mode, "name", "")) not in modes:
+        raise bad_call(f"training must be a torch.onnx.TrainingMode, not {mode!r}")
+    return modes[name]
 
 
 def checked_opset(version: int | None) -> int:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 from onnxsmith.diagnostics import ExportError
@@ -231,6 +232,7 @@ def running_plainly() -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(_BelowAutograd())
         stack.callback(torch.clear_autocast_cache)
+        stack.enter_context(no_fused_attention())
         yield
 
 
@@ -241,5 +243,41 @@ def exporting() -> Iterator[None]:
 
     with running_plainly(), ExitStack() as stack:
         for owner, name in [*_FLAGS, (_flags, "_is_onnx_exporting")]:
-            stack.enter_context(patched(owner, name, True))
+            flag = _ThreadFlag(getattr(owner, name))
+            stack.callback(flag.lower)
+            stack.enter_context(patched(owner, name, flag))
+        # The flags reach code that has imported these by name. All other code gets a real bool.
+        stack.enter_context(_answering(torch.compiler, "is_compiling", True))
+        stack.enter_context(_answering(torch.compiler, "is_exporting", True))
+        stack.enter_context(_answering(torch.onnx, "is_in_onnx_export", True))
         yield
+
+
+def no_fused_attention() -> AbstractContextManager[None]:
+    """The fused TransformerEncoder is not the model as written: it zeroes padded positions."""
+    return _answering(torch.backends.mha, "get_fastpath_enabled", False)
+
+
+def _answering(owner: object, name: str, answer: bool) -> AbstractContextManager[None]:
+    """Fix a function's answer, for this thread only."""
+    plain, thread = getattr(owner, name), threading.get_ident()
+
+    @wraps(plain)
+    def function() -> bool:
+        return answer if threading.get_ident() == thread else bool(plain())
+
+    return patched(owner, name, function)
+
+
+class _ThreadFlag:
+    """True in the thread that made it, and as it was before in all others."""
+
+    def __init__(self, before: object) -> None:
+        self._before = before
+        self._thread: int | None = threading.get_ident()
+
+    def lower(self) -> None:
+        self._thread = None
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() == self._thread or bool(self._before)

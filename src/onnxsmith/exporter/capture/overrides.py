@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from onnxsmith.exporter.capture import aliasing
 from onnxsmith.exporter.capture.control.higher_order import as_tensor
-from onnxsmith.exporter.capture.symbolic import SYMBOLIC
+from onnxsmith.exporter.capture.python.frames import outwards
+from onnxsmith.exporter.capture.symbolic import SYMBOLIC, from_torch, to_torch
 from onnxsmith.exporter.capture.tensors import Traced, owner
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.operators.registry import aten
@@ -32,6 +34,7 @@ class Overrides(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        self._tracer.watcher.meet(sys._getframe(1))
         if (repair := REPAIRS.get(function)) is None:
             return function(*args, **kwargs) if kwargs else function(*args)
         return repair(self._tracer, function, *args, **(kwargs or {}))
@@ -83,7 +86,9 @@ def _tolist(tracer: Tracer, function: Any, tensor: Any) -> Any:
     if (value := tracer.value_of(tensor)) is not None:
         with untraced():
             return value.tolist()
-    return [_tolist(tracer, function, row) for row in tensor] if tensor.ndim else tensor.item()
+    if not tensor.ndim:
+        return _handed_over(tracer, tensor.item())
+    return [_tolist(tracer, function, row) for row in tensor]
 
 
 @repairs(torch.Tensor.numpy, torch.Tensor.__array__)
@@ -99,7 +104,20 @@ def _numpy(tracer: Tracer, function: Any, tensor: Any, *args: Any, **options: An
 
 @repairs(torch.Tensor.__repr__, torch.Tensor.__format__)
 def _show(tracer: Tracer, function: Any, tensor: Any, *args: Any, **options: Any) -> str:
-    return repr(tracer.memory.stand_in(tensor))
+    text = tracer.watcher.tensor_text(tensor, args[0] if args else None)
+    return f"traced({tracer.memory.read(tensor).meta})" if text is None else text
+
+
+@repairs(torch.Tensor.item)
+def _item(tracer: Tracer, function: Any, tensor: Any) -> Any:
+    return _handed_over(tracer, function(tensor))
+
+
+def _handed_over(tracer: Tracer, number: Any) -> Any:
+    if not isinstance(number, torch.SymBool):
+        return number
+    caller = next(f for f in outwards(sys._getframe()) if f.f_globals is not globals())
+    return to_torch(tracer.watcher.handed_over(from_torch(number), caller))
 
 
 def _selected(tensor: Any, index: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:

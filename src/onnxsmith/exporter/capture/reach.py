@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+CACHE = type(functools.cache(print))
 _NOT_MODELS = {"torch", "onnxsmith", "numpy", *sys.stdlib_module_names} - {"__main__"}
 
 
@@ -30,6 +31,8 @@ def functions_reached(
             pending.append((item.__func__, type(item.__self__)))
         elif isinstance(item, staticmethod | classmethod):
             pending.append((item.__func__, owner))
+        elif type(item) is CACHE:
+            pending.append((item.__wrapped__, owner))
         elif isinstance(item, functools.partial):
             pending.append((item.func, owner))
         elif type(item) is types.FunctionType and (item, owner) not in seen:
@@ -56,6 +59,31 @@ def _named(
                 yield from ((vars(value)[name], None) for name in names & vars(value).keys())
         else:
             yield value, None
+
+
+def named_by_frame(frame: types.FrameType) -> list[object]:
+    """The globals and functions that running code names, through its variables' attributes too."""
+    code = frame.f_code
+    names = names_in(code) | {code.co_name}  # its own name may be that of a cache around it
+    found = [frame.f_globals[name] for name in names & frame.f_globals.keys()]
+    layer = [*frame.f_locals.values(), *found]
+    for _ in range(3):
+        found += filter(_is_routine, layer)
+        owners = [value for value in layer if is_model_code(_home_of(value))]
+        holders = [each for value in owners for each in (value, *type(value).__mro__[:-1])]
+        states = [getattr(holder, "__dict__", {}) for holder in holders]
+        layer = [state[name] for state in states for name in state.keys() & names]
+    return found
+
+
+def _is_routine(value: object) -> bool:
+    return type(value) in (types.FunctionType, types.MethodType, CACHE)
+
+
+def _home_of(value: Any) -> str:
+    if type(value) is types.ModuleType:
+        return value.__name__
+    return (value if type(value) is type else type(value)).__module__
 
 
 def closed_over(function: types.FunctionType) -> list[Any]:

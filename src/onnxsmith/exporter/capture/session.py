@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,7 +13,10 @@ from typing import Any
 from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError, report, shorten
 from onnxsmith.exporter.capture.checks import simplified
 from onnxsmith.exporter.capture.control.higher_order import as_tensor
+from onnxsmith.exporter.capture.control.python_state import GeneratorState
 from onnxsmith.exporter.capture.overrides import attention
+from onnxsmith.exporter.capture.python import repetition
+from onnxsmith.exporter.capture.python.randomness import PythonDraws
 from onnxsmith.exporter.capture.shape_env import ShapeEnv, bound_check
 from onnxsmith.exporter.capture.shims import Shims
 from onnxsmith.exporter.capture.signals import Abort, Restart
@@ -55,6 +59,7 @@ class Trace:
     checks: list[Check]  # on the sizes of the inputs
     data_checks: dict[str, str]  # the reason for each guard on data, by its condition's text
     branches: dict[Condition, Origin]
+    comparisons: dict[Condition, Origin]  # of sizes, that the model made and never branched on
     examined: set[Symbol]  # the axes that Python tested, or set against themselves
 
     @property
@@ -76,7 +81,8 @@ def capture(
         while True:
             shape_env = ShapeEnv(Record(), axes.example, axes.unnamed, axes.bounds)
             shape_env.checks = {bound: bound_check(bound) for bound in axes.built_in_bounds}
-            with Shims() as shims:
+            draws = PythonDraws()
+            with Shims() as shims, draws.installed():
                 tracer = Tracer(
                     shape_env, shims, _weight_names(model), opset_version, custom, guards
                 )
@@ -98,6 +104,7 @@ def capture(
                 raise _frozen(*shape_env.pins[0], shape_env)
             else:
                 refuse_unsupported(Schedule(trace.record).everything(trace.results))
+                _refuse_unrepeatable(model, signature, axes, trace, tracer, draws.location)
                 trace.checks = simplified(shape_env.checks.values(), axes.example)
                 _report_assumptions(shape_env, trace)
                 return trace
@@ -114,6 +121,7 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
     tracer.shims.prepare(type(model) if isinstance(model, torch.nn.Module) else model)
 
     buffers = saved_buffers(model)
+    tracer.watcher.handlers.outermost = sys._getframe().f_code
 
     def run() -> Any:
         args, kwargs = signature.call_with(tensors)
@@ -161,9 +169,39 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
         written=written,
         checks=[],
         data_checks=tracer.guards.checks,
+        comparisons=tracer.watcher.comparisons,
         examined=shape_env.examined,
         branches=shape_env.branches,
     )
+
+
+def _refuse_unrepeatable(
+    model: Any,
+    signature: Signature,
+    axes: Axes,
+    trace: Trace,
+    tracer: Tracer,
+    drawn_at: Location | None,
+) -> None:
+    snapshot, codes = tracer.branches.snapshot, tracer.shims.codes
+    carried = [ref.weight for ref in trace.updates if ref.weight is not None]
+    uncarried = [x for x in trace.written if not any(x is each for each in carried)]
+    may_draw = (
+        drawn_at is not None
+        or any(isinstance(container, GeneratorState) for container, _ in snapshot.changed)
+        or any(not repetition.ENTROPY.isdisjoint(code.co_names) for code in codes)
+    )
+    may_remember = snapshot.changed or uncarried or not snapshot.is_whole
+    is_dataless = any(ref.weight is not None and ref.weight.is_meta for ref in trace.weights)
+    if not (may_draw or may_remember) or is_dataless:
+        return
+    calls = repetition.Repetition(model, signature, trace.written, carried)
+    names = snapshot.names_of_changed(uncarried)
+    if may_draw and calls.depends_on_draws():
+        location = drawn_at or repetition.line_naming(names | repetition.ENTROPY, codes)
+        raise repetition.random_result(location)
+    if may_remember and calls.depends_on_history(axes):
+        raise repetition.hidden_state(names, repetition.line_naming(names or {"next"}, codes))
 
 
 @contextmanager

@@ -12,13 +12,14 @@ import itertools
 import math
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
-from onnxsmith.exporter.capture.reach import functions_reached
+from onnxsmith.exporter.capture.python.identity import plain_class, tests_in
+from onnxsmith.exporter.capture.reach import codes_in, functions_reached
 from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, SYMBOLIC, from_torch, to_torch
 from onnxsmith.exporter.capture.tensors import Traced
 from onnxsmith.exporter.torch_internals import patched, torch
@@ -104,6 +105,7 @@ class _TypeType(_NumberType):
     def __call__(cls, *args: Any, **options: Any) -> Any:
         found = type(*args, **options)
         found = type(PLAIN_TWINS[found]) if found in PLAIN_TWINS else found
+        found = torch.Tensor if found is Traced else found
         is_number = found is int or found is float
         return sys._getframe(1).f_globals.get(found.__name__, found) if is_number else found
 
@@ -164,20 +166,55 @@ class Shims(ExitStack):
         super().__init__()
         self._prepared: set[type] = set()
         self._reached: set[Any] = set()
+        self.codes: set[types.CodeType] = set()  # of the model, as far as it is known
+        self.tests_identity = False
+        self._shows_plain_classes = False
         # NumPy's functions look for methods of these names on objects that are not its own.
         for kind, name in itertools.product(SYMBOLIC[:2], ("sqrt", "exp", "log", "log2", "log10")):
             self.enter_context(patched(kind, name, _MATH[name]))
+        for kind in SYMBOLIC:
+            self.enter_context(patched(kind, "__format__", lambda n, spec: n.node.formatted(spec)))
+        self._shadow(np.isscalar.__globals__, "isinstance", _isinstance)
 
     def prepare(self, source: Any) -> None:
         """Put the harmless shims around what a function, or a module class, may call."""
         if source not in self._prepared:
             self._prepared.add(source)
-            for function, names in functions_reached(source, self._reached):
-                namespace = function.__globals__
-                for name in (_HARMLESS.keys() & names) - namespace.keys():
+            for function, _ in functions_reached(source, self._reached):
+                self._prepare_code(function.__code__, function.__globals__)
+
+    def prepare_running(self, frame: types.FrameType) -> bool:
+        """The same for running code. Returns whether it may already hold one of Python's own."""
+        before = len(frame.f_globals)
+        self._prepare_code(frame.f_code, frame.f_globals)
+        return len(frame.f_globals) > before
+
+    def prepare_functions(self, values: Iterable[object]) -> None:
+        for value in values:
+            if isinstance(value, types.FunctionType | types.MethodType):
+                self.prepare(getattr(value, "__func__", value))
+                if hasattr(value, "dispatch"):  # `functools.singledispatch`
+                    self._show_plain_classes()
+
+    def _prepare_code(self, outer: types.CodeType, namespace: dict[str, Any]) -> None:
+        for code in codes_in(outer):
+            self.codes.add(code)
+            for name in _HARMLESS:
+                if name in code.co_names and name not in namespace:
                     self._shadow(namespace, name, _HARMLESS[name])
-                if "type" in names and "type" not in namespace and names & {"int", "float"}:
-                    self._shadow(namespace, "type", _TYPE)
+            tests = tests_in(code)
+            self.tests_identity |= tests.identity
+            if tests.calls_type and "type" not in namespace:
+                self._shadow(namespace, "type", _TYPE)
+            if tests.classes:
+                self._show_plain_classes()
+
+    def _show_plain_classes(self) -> None:
+        """Only on demand, as it slows down each use of a symbolic number."""
+        if not self._shows_plain_classes:
+            self._shows_plain_classes = True
+            for kind in SYMBOLIC:
+                self.enter_context(patched(kind, "__getattribute__", plain_class))
 
     def repair(self, frame: Any, *, for_number: bool) -> bool:
         """Shim what the code that asked a question names. Returns whether that is anything new."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from onnxsmith.exporter.capture.attempts import attempts
+from onnxsmith.exporter.capture.python.randomness import TorchDraws
 from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
@@ -113,7 +115,8 @@ def _run(
     }
     if any(formal.name == "device" and formal.keyword_only for formal in schema.arguments):
         kwargs["device"] = device
-    keeping_seed = torch.random.fork_rng([], enabled=schema.random)
+    is_drawing = fill is not _META and draws(operator, args, kwargs)
+    keeping_seed = TorchDraws() if is_drawing else nullcontext()
     with warnings.catch_warnings(action="ignore"), keeping_seed:
         if operator is aten.view.default:  # our strides are approximate, so view might refuse
             return Rehearsal(aten.reshape.default(*args), [0], hints)

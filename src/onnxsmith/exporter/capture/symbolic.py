@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -77,7 +78,17 @@ class ScalarNode(SymNode):
     def str(self) -> Any:
         return format_scalar(self.scalar)
 
-    __str__ = __repr__ = _graph_repr = str
+    __str__ = __repr__ = str
+
+    def _graph_repr(self) -> Any:
+        """What `str` and `repr` give for the number."""
+        return self.formatted("")
+
+    def formatted(self, spec: Any) -> Any:
+        number = self.constant
+        if number is None and (tracer := active_tracer.get()):
+            number = tracer.watcher.number_for_text(self.scalar)
+        return self.str() if number is None else format(number, spec)
 
     def clone(self) -> ScalarNode:
         return self
@@ -102,7 +113,12 @@ class ScalarNode(SymNode):
         return current_tracer().branches.decide(self.scalar)
 
     def guard_int(self, *_: Any) -> Any:
-        return self.constant if self.constant is not None else current_tracer().pin(self.scalar)
+        if self.constant is not None:
+            return self.constant
+        tracer = current_tracer()
+        if tracer.watcher.is_for_a_report():
+            return tracer.shape_env.hint(self.scalar)
+        return tracer.pin(self.scalar)
 
     bool_ = guard_size_oblivious = guard_bool
     int_ = guard_float = guard_int
@@ -221,15 +237,27 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., ScalarNode]:
+_COMPARING = {"eq", "ne", "ge", "gt", "le", "lt"}
+_DIVIDING = {name for name in _METHODS if name.endswith(("div", "mod"))}
+_PARTIAL = {f"sym_{name}" for name in ("sqrt", "log2", "acos", "asin")}
+
+
+def _method(name: str, function: Callable[..., Any]) -> Callable[..., ScalarNode]:
     def method(*nodes: ScalarNode) -> ScalarNode:
         operands = [node.scalar for node in nodes]
-        if tracer := active_tracer.get():
-            operands = tracer.operands(operands)
-        return ScalarNode(function(*operands))
+        if not (tracer := active_tracer.get()):
+            return ScalarNode(function(*operands))
+        result = function(*tracer.operands(operands))
+        if name in _COMPARING:
+            result = tracer.watcher.compared(result, sys._getframe(1))
+        elif name in _DIVIDING and nodes[1].constant is None:
+            tracer.watcher.check_failure(ZeroDivisionError, "a division")
+        elif name in _PARTIAL:
+            tracer.watcher.check_failure(ValueError, name.removeprefix("sym_"))
+        return ScalarNode(result)
 
     return method
 
 
 for _name, _function in _METHODS.items():
-    setattr(ScalarNode, _name, _method(_function))
+    setattr(ScalarNode, _name, _method(_name, _function))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from onnxsmith.exporter.capture import weights
 from onnxsmith.exporter.capture.aliasing import PossibleAliases
 from onnxsmith.exporter.capture.signals import Restart
-from onnxsmith.exporter.capture.symbolic import current_tracer, to_torch
+from onnxsmith.exporter.capture.symbolic import active_tracer, current_tracer, to_torch
 from onnxsmith.exporter.nesting import walk
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import (
@@ -70,7 +70,8 @@ class Traced(torch.Tensor):
         return all(isinstance(size, int) for size in sizes)
 
     def __repr__(self, **_: Any) -> str:
-        return f"traced({self.ref.meta})"
+        tracer = active_tracer.get()
+        return (tracer and tracer.watcher.tensor_text(self, None)) or f"traced({self.ref.meta})"
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.clone()

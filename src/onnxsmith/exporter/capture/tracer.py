@@ -20,6 +20,7 @@ from onnxsmith.exporter.capture.control.equivalence import in_one_spelling
 from onnxsmith.exporter.capture.data_guards import DataGuards
 from onnxsmith.exporter.capture.mutation import for_each, mutate, pure_form
 from onnxsmith.exporter.capture.overrides import Overrides
+from onnxsmith.exporter.capture.python.watching import Watcher
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.capture.shape_prediction import Prediction, ShapePredictor, needs_opset
 from onnxsmith.exporter.capture.shims import Shims
@@ -81,6 +82,7 @@ class Tracer(DispatchMode):
         self.log: list[Call] = []  # the calls of this run, in order, repeated ones too
         self.memory = Memory(self.record, self.apply, self.log, names)
         self.branches = Branches(self)
+        self.watcher = Watcher(self)
         self.constants = Interpreter(self.record)  # computes what only weights decide
         self.guards = DataGuards(self.memory, self.record, self.control, guards)
         self._predictor = ShapePredictor(shape_env, opset_version, custom)
@@ -249,6 +251,8 @@ class Tracer(DispatchMode):
 
     def require(self, truth: Truth, reason: str, origin: Origin, cause: Cause) -> None:
         """Make it an input check that `truth` holds here."""
+        if cause is Cause.TORCH and truth is not True:
+            self.watcher.check_failure(RuntimeError, "one of torch's checks")
         if (on_data := self.shape_env.require(truth, reason, origin, cause)) is not True:
             self.guards.add(on_data, reason)
 
@@ -319,6 +323,7 @@ class Tracer(DispatchMode):
                 new_symbols=symbols,
             )
             call.refusal = prediction.refusal
+        self.watcher.check_call(call)
         # Once a size has been made a plain number, it only seems to have to equal that number.
         for left, right, or_one in prediction.equalities:
             self.shape_env.equate(left, right, call.origin, or_one=or_one)

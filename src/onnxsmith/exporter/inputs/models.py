@@ -37,7 +37,6 @@ def source_of(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Source
             f"the model must be a module, a function or an ExportedProgram, not {model!r:.60}"
         )
     model = uncompiled(model)
-    _warn_if_training(model)
     if not kwargs and _ends_with_keywords(model, args):
         *positional, kwargs = args
         args = tuple(positional)
@@ -104,20 +103,3 @@ class NamedAxis:
 
     def __init__(self, name: str, low: int, high: int | None) -> None:
         self.__name__, self.min, self.max = name, low, high
-
-
-def _warn_if_training(model: Any) -> None:
-    for path, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
-        kind = type(module).__name__
-        if module.training and (
-            "BatchNorm" in kind or ("Dropout" in kind and getattr(module, "p", 1))
-        ):
-            message = f"a {kind} is in training mode, and is exported as it is"
-            report(
-                "training-mode",
-                message,
-                level=Level.WARNING,
-                module_path=path,
-                fix="call model.eval() first",
-            )
-            return

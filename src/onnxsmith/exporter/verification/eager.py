@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
-
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.capture.control.higher_order import as_tensor
 from onnxsmith.exporter.capture.control.snapshot import Snapshot
+from onnxsmith.exporter.capture.python.randomness import PythonDraws, TorchDraws
 from onnxsmith.exporter.capture.session import LOCK
 from onnxsmith.exporter.inputs.signature import named_results
 from onnxsmith.exporter.tensors import to_numpy
-from onnxsmith.exporter.torch_internals import running_plainly, saved_buffers, torch
+from onnxsmith.exporter.torch_internals import DispatchMode, running_plainly, saved_buffers, torch
 from onnxsmith.exporter.verification.noise import FixedNoise
 from onnxsmith.ir.tensors import Array
 
@@ -25,17 +23,8 @@ _SMALL = 2**16
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Run torch operators, then put the random generators back."""
-    with LOCK, ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-        stack.enter_context(torch.random.fork_rng(devices))
-        # The fused TransformerEncoder is not the model as written: it zeroes padded positions.
-        attention = torch.backends.mha
-        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
-        attention.set_fastpath_enabled(False)
-        stack.enter_context(running_plainly())
+    """Run the model's code without a change to the process's random streams or flags."""
+    with LOCK, PythonDraws().installed(), running_plainly():
         yield
 
 
@@ -43,7 +32,9 @@ class Eager:
     """The model as a pure function, from the graph's inputs to its outputs."""
 
     def __init__(self, model: Any, assembly: Assembly, is_random: bool = False) -> None:
-        self._noise = FixedNoise(assembly.opset_version) if is_random else None
+        self._noise: DispatchMode | None = FixedNoise(assembly.opset_version) if is_random else None
+        if not is_random and any(call.is_random for call in assembly.trace.record.calls.values()):
+            self._noise = TorchDraws()  # for draws that reach no output
         self._model, self._signature, self._trace = model, assembly.signature, assembly.trace
         buffers = model.buffers() if isinstance(model, torch.nn.Module) else ()
         small = [x for x in buffers if x.numel() <= _SMALL and x.layout == torch.strided]

@@ -9,6 +9,7 @@ from typing import Any
 from onnxsmith import diagnostics, ops
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.capture import capture
+from onnxsmith.exporter.capture.python.randomness import TorchDraws
 from onnxsmith.exporter.inputs.axes import Axes
 from onnxsmith.exporter.inputs.signature import Signature
 from onnxsmith.exporter.nesting import flatten, walk
@@ -42,7 +43,8 @@ class FixedNoise(DispatchMode):
             return operator(*args, **kwargs)
         given = [x.clone() for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor)]
         # PyTorch's own call checks the arguments, and gives the results their types and layouts.
-        result = operator(*args, **kwargs)
+        with TorchDraws():
+            result = operator(*args, **kwargs)
         outline = walk(lambda x: (x.dtype, x.shape) if torch.is_tensor(x) else x, (args, kwargs))
         if (key := repr((operator, outline))) not in self._sessions:
             self._sessions[key] = self._session(operator, (args, kwargs), given)

@@ -13,6 +13,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from onnxsmith.diagnostics import ExportError, OnnxsmithError, shorten
@@ -64,6 +65,12 @@ class Branches:
         self._branching: set[type] = set()
         self._unjoinable: set[type] = set()
         self._renumbered: set[type] = set()  # whose sides' Python numbers became symbolic ones
+        self._by_class: dict[type, Snapshot] = {}
+        self.snapshot = Snapshot([])  # of the whole model
+
+    def watch(self, state: Iterable[Any]) -> None:
+        """Put back, with the model's state, some that was only found while it ran."""
+        self.snapshot.add(state)
 
     def module_path(self) -> str | None:
         paths = (self.paths_of.get(id(module)) for module in reversed(self._modules))
@@ -72,6 +79,7 @@ class Branches:
     def call_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = python_source(module)
         self._tracer.shims.prepare(type(module))
+        self._tracer.watcher.check_bools()
         self._modules.append(module)
         try:
             if type(module) not in self._branching:
@@ -85,6 +93,7 @@ class Branches:
 
     def decide(self, condition: Condition) -> bool:
         shape_env, scope = self._shape_env, self._scopes[-1]
+        self._tracer.watcher.asked.add(condition)
         # Not before it is asked for, so that what comes earlier is the same on both sides.
         for side in (condition, opposite(condition)):
             if side in scope.forced:
@@ -132,7 +141,12 @@ class Branches:
         """
         tracer, shape_env = self._tracer, self._shape_env
         scope = _Scope(module_class, len(self._modules), tracer.memory.now())
-        snapshot, outer = Snapshot(state), shape_env.path
+        snapshot = Snapshot(state, self._by_class) if self._scopes else self.snapshot
+        outer = shape_env.path
+        if not self._scopes:
+            snapshot.add(state)
+            snapshot.watched.clear()
+            tracer.shims.prepare_functions(snapshot.reached(FunctionType))
         after = outer.fork()
         if module_class and not snapshot.is_whole:
             self._give_up(module_class)

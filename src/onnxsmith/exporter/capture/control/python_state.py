@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import dis
 import functools
-import sys
+import pickle
+import random
 import types
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from onnxsmith.exporter.capture.python.frames import offsets_of
 from onnxsmith.exporter.capture.reach import codes_in, functions_reached, is_model_code
 
 _ABSENT = object()
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LARGEST_ARRAY = 1 << 16  # in bytes; a larger one is taken for data, which forward only reads
 
 
@@ -21,13 +24,13 @@ class Holder:
     """Some attributes of an object, to be read and put back as the contents of a container."""
 
     def __init__(self, target: Any, names: Iterable[str]) -> None:
-        self._target, self._names = target, sorted(names)
+        self._target, self.names = target, sorted(names)
 
     def contents(self) -> list[Any]:
-        return [self._get(name) for name in self._names]
+        return list(map(self._get, self.names))
 
     def refill(self, contents: list[Any]) -> None:
-        for name, value in zip(self._names, contents):
+        for name, value in zip(self.names, contents):
             if value is not self._get(name):
                 self._set(name, value)
 
@@ -62,21 +65,50 @@ class _Elements(Holder):
         self._last = value
 
 
-def holders_in(item: Any) -> list[Any]:
-    """Holders of what can change in an object besides its `__dict__`, and what its code names."""
+class GeneratorState(Holder):
+    _last = b""
+
+    def _get(self, name: str) -> Any:
+        target = self._target
+        if isinstance(target, np.random.Generator):
+            state: object = target.bit_generator.state
+        else:
+            state = target.getstate() if isinstance(target, random.Random) else target.get_state()
+        if (now := pickle.dumps(state)) != self._last:
+            self._last = now
+        return self._last
+
+    def _set(self, name: str, value: Any) -> None:
+        target, state, self._last = self._target, pickle.loads(value), value
+        if isinstance(target, np.random.Generator):
+            target.bit_generator.state = state
+        elif isinstance(target, random.Random):
+            target.setstate(state)
+        else:
+            target.set_state(state)
+
+
+def holders_in(item: Any, followed: set[Any]) -> list[Any]:
+    """Holders of what can change in an object besides its `__dict__`, and what its code names.
+
+    `followed` gathers the functions whose code has been read.
+    """
     kind = type(item)
     if kind is types.FunctionType:
         cells = [Holder(cell, ["cell_contents"]) for cell in item.__closure__ or ()]
-        is_own = _is_own(item.__globals__.get("__name__"))
-        return [*cells, item.__defaults__, item.__kwdefaults__, *_named_by(item)] if is_own else []
+        if not is_model_code(item.__globals__.get("__name__")):
+            return []
+        return [*cells, item.__defaults__, item.__kwdefaults__, *_named_by(item, followed)]
+    if isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
+        return [GeneratorState(item, ["generator state"])]
     if kind is np.ndarray:
         is_state = item.flags.writeable and item.nbytes <= _LARGEST_ARRAY
         return [_Elements(item, ["flat"])] if is_state and item.dtype.kind in "biufc" else []
     if isinstance(item, type):
-        if not _is_own(item.__module__):
+        if not is_model_code(item.__module__):
             return []
         data = (n for n, x in vars(item).items() if n[:2] != "__" and not hasattr(x, "__get__"))
-        return [Holder(item, data), *item.__bases__, *_named_by(item)]
+        return [Holder(item, data), *item.__bases__, *_named_by(item, followed)]
     if not is_model_code(kind.__module__):
         return []
     if not hasattr(kind, "__slots__"):
@@ -85,28 +117,23 @@ def holders_in(item: Any) -> list[Any]:
     return [kind, Holder(item, (n for n, x in members if type(x) is types.MemberDescriptorType))]
 
 
-def _named_by(source: Any) -> list[Any]:
+def _named_by(source: Any, followed: set[Any]) -> list[Any]:
     found: list[Any] = []
-    for function, names in functions_reached(source, set(), _is_own):
+    for function, names in functions_reached(source, followed):
         namespace = function.__globals__
-        found += [function, _Globals(namespace, _assigned_globals(function.__code__))]
+        found.append(function)
+        if assigned := _assigned_globals(function.__code__):
+            found.append(_Globals(namespace, assigned))
         for value in (namespace[name] for name in sorted(names & namespace.keys())):
             if type(value) is not types.ModuleType:
                 found.append(value)
-            elif _is_own(value.__name__):
+            elif is_model_code(value.__name__):
                 found.append(_Globals(vars(value), names & vars(value).keys()))
     return found
 
 
 @functools.lru_cache(4096)
 def _assigned_globals(code: types.CodeType) -> set[str]:
-    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
+    storing = [each for each in codes_in(code) if any(offsets_of(each, "STORE_GLOBAL"))]
+    steps = (step for each in storing for step in dis.get_instructions(each))
     return {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
-
-
-def _is_own(module_name: Any) -> bool:
-    """Installed libraries' globals and classes hold registries, which are large and stay put."""
-    file = getattr(sys.modules.get(module_name), "__file__", None) or ""
-    return (
-        is_model_code(module_name) and "site-packages" not in file and "dist-packages" not in file
-    )

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
+import gc
+import inspect
 import operator
 import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-from onnxsmith.exporter.capture.control.python_state import Holder, holders_in
-from onnxsmith.exporter.capture.reach import closed_over
+from onnxsmith.exporter.capture.control.python_state import GeneratorState, Holder, holders_in
+from onnxsmith.exporter.capture.control.sharing import lists_of_other_threads
+from onnxsmith.exporter.capture.reach import CACHE, closed_over
 from onnxsmith.exporter.capture.symbolic import SYMBOLIC, from_torch, to_torch
+from onnxsmith.exporter.capture.tensors import Traced
 from onnxsmith.exporter.torch_internals import FORWARD_HOOKS, MODULE_BOOKKEEPING, torch
+
+T = TypeVar("T")
 
 _PLAIN = {type(None), bool, float, str, bytes, complex, torch.dtype, torch.device, slice, range}
 _MUTABLE = (dict, list, set, deque)
@@ -21,13 +27,24 @@ _NUMBERS = dict(zip((int, float, bool, *SYMBOLIC), (int, float, bool) * 2))
 
 
 class Snapshot:
-    """The contents of each container that can be reached from `roots`."""
+    """The contents of each container that can be reached from `roots`.
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    Snapshots that share `by_class` read the code of each class only once.
+    """
+
+    def __init__(self, roots: Iterable[Any], by_class: dict[type, Snapshot] | None = None) -> None:
+        self._by_class = by_class
         self._saved: dict[int, tuple[Any, list[Any]]] = {}
         self._seen: dict[int, Any] = {}
         self.watched: set[int] = set()  # containers that count as changed in any case
         self.is_whole = True  # an iterator cannot be put back
+        self.changed: list[tuple[Any, list[str]]] = []  # what `undo` has put back, and which keys
+        self._caches: list[Any] = []
+        self._followed: set[Any] = set()
+        self._shared = lists_of_other_threads()
+        self.add(roots)
+
+    def add(self, roots: Iterable[Any]) -> None:
         pending = list(roots)
         while pending:
             item = pending.pop()
@@ -36,29 +53,84 @@ class Snapshot:
             self._seen[id(item)] = item
             if isinstance(item, (*_MUTABLE, Holder)):
                 self._saved[id(item)] = item, _contents(item)
+            elif isinstance(item, type) and self._by_class is not None:
+                if item not in self._by_class:
+                    self._by_class[item] = Snapshot([item])
+                pending += self._adopt(self._by_class[item])
+            elif type(item) is CACHE:
+                self._caches.append(item)
+                pending.append(item.__wrapped__)
+                continue
             elif not isinstance(item, torch.Tensor):
                 self.is_whole &= not hasattr(type(item), "__next__")
-                pending += holders_in(item)
+                pending += holders_in(item, self._followed)
             if isinstance(item, torch.nn.Module):
                 state = self._seen[id(vars(item))] = vars(item)
                 # A model may add hooks on its first call, and set a flag to say that it has.
                 for held in (state, *(state[key] for key in FORWARD_HOOKS if key in state)):
                     self._saved[id(held)] = held, _contents(held)
+                    pending += held.values() if held is not state else ()
                 pending += [value for key, value in state.items() if key not in MODULE_BOOKKEEPING]
             else:
                 pending += _parts(item)
 
-    def undo(self) -> list[tuple[Any, list[Any]]]:
-        """Put everything back. Returns the containers that had changed, with what they held."""
+    def _adopt(self, earlier: Snapshot) -> list[Any]:
+        """Save what another snapshot has found, as it is now. Returns what may be new in it."""
+        unvisited = []
+        for key, (container, old) in earlier._saved.items():
+            if key not in self._saved:
+                self._saved[key] = container, (now := _contents(container))
+                unvisited += () if _same(now, old) else now
+        self._seen |= earlier._seen
+        self._caches += earlier._caches
+        self.is_whole &= earlier.is_whole
+        return unvisited
+
+    def reached(self, kind: type[T]) -> list[T]:
+        return [item for item in self._seen.values() if issubclass(type(item), kind)]
+
+    def changes(self) -> list[tuple[Any, list[Any]]]:
+        """The containers that have changed or are watched, with what they hold now."""
         changes = []
         for container, old in self._saved.values():
-            new = _contents(container)
-            if len(new) != len(old) or not all(map(operator.is_, new, old)):
-                changes.append((container, new))
-                refill(container, old)
-            elif id(container) in self.watched:
+            if not _same(new := _contents(container), old) or id(container) in self.watched:
                 changes.append((container, new))
         return changes
+
+    def undo(self, keeping_generators: bool = False) -> list[tuple[Any, list[Any]]]:
+        """Put everything back. Returns the containers that had changed, with what they held."""
+        changes = []
+        if found := self.changes():
+            self._shared |= lists_of_other_threads()
+        for container, new in found:
+            old = self._saved[id(container)][1]
+            if id(container) in self._shared and not _drop_tensors(container, old):
+                continue
+            changes.append((container, new))
+            is_kept = keeping_generators and isinstance(container, GeneratorState)
+            if not (is_kept or id(container) in self._shared or _same(new, old)):
+                refill(container, old)
+                self.changed.append((container, _changed_keys(container, old, new)))
+        for cache in self._caches:
+            if cache.cache_info().currsize and _holds(_entries(cache), (Traced, *SYMBOLIC)):
+                cache.cache_clear()
+        return changes
+
+    def names_of_changed(self, tensors: Iterable[object] = ()) -> set[str]:
+        """The attributes and variables that `undo` has had to put back, or that hold `tensors`."""
+        names = {key for _, keys in self.changed for key in keys}
+        held = {id(getattr(each, "_target", each)) for each, _ in self.changed}
+        held.update(map(id, tensors))
+        for container, old in self._saved.values():
+            names.update(key for key, value in _by_name(container, old) if id(value) in held)
+        for function in self.reached(types.FunctionType):
+            code, namespace = function.__code__, function.__globals__
+            names.update(name for name in code.co_names if id(namespace.get(name)) in held)
+            for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+                is_filled = cell != types.CellType()
+                if id(cell) in held or (is_filled and id(cell.cell_contents) in held):
+                    names.add(name)
+        return names - {"flat", "cell_contents", "_buffers", "generator state"}
 
     def describe(self, roots: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """What is new among `roots` and their parts: its structure, tensors and numbers."""
@@ -112,6 +184,48 @@ class Snapshot:
         return [visit(root) for root in roots]
 
 
+def _same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _by_name(container: Any, contents: list[Any]) -> list[tuple[str, Any]]:
+    if isinstance(container, Holder):
+        return list(zip(container.names, contents))
+    half = len(contents) // 2 if isinstance(container, dict) else 0
+    return [pair for pair in zip(contents[:half], contents[half:]) if type(pair[0]) is str]
+
+
+def _changed_keys(container: Any, old: list[Any], new: list[Any]) -> list[str]:
+    before = dict(_by_name(container, old))
+    return [key for key, value in _by_name(container, new) if before.get(key, old) is not value]
+
+
+def _entries(cache: Any) -> list[Any]:
+    """The keys and results of a `functools.cache`, which only the collector can see."""
+    return [x for x in gc.get_referents(cache) if x is not vars(cache) and not inspect.isroutine(x)]
+
+
+def _holds(roots: Iterable[Any], kinds: tuple[type, ...]) -> bool:
+    pending, seen = list(roots), set()
+    while pending:
+        if issubclass(type(item := pending.pop()), kinds):
+            return True
+        if type(item) not in _PLAIN and id(item) not in seen:
+            seen.add(id(item))
+            pending += _parts(item)
+    return False
+
+
+def _drop_tensors(shared: Any, old: list[Any]) -> bool:
+    """Take out of a list that another thread uses what the model is likely to have added."""
+    known = set(map(id, old))
+    added = [(index, item) for index, item in enumerate(list(shared)) if id(item) not in known]
+    ours = [index for index, item in added if _holds([item], (torch.Tensor, *SYMBOLIC))]
+    for index in reversed(ours):
+        del shared[index]
+    return bool(ours)
+
+
 def refill(container: Any, contents: list[Any]) -> None:
     if isinstance(container, Holder):
         container.refill(contents)
@@ -142,7 +256,7 @@ def _parts(item: Any) -> list[Any]:
         return [item.func, item.args, item.keywords]
     # Other threads may be using the standard library's objects, such as loggers and queues.
     foreign = str(type(item).__module__).partition(".")[0] in sys.stdlib_module_names
-    if isinstance(item, torch.Tensor | type) or (
+    if isinstance(item, torch.Tensor | type | types.ModuleType) or (
         foreign and type(item) is not types.SimpleNamespace
     ):
         return []

@@ -1,0 +1,152 @@
+"""Whether the model would catch the failure of a call. A graph has no way to do that."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import itertools
+from collections.abc import Sequence
+from types import CodeType, FrameType
+
+from onnxsmith.exporter.capture.python import frames
+from onnxsmith.exporter.nesting import flatten
+from onnxsmith.exporter.torch_internals import schema_of, torch
+from onnxsmith.exporter.trace.record import Call, Ref
+from onnxsmith.sizes.scalars import Varying
+
+Errors = tuple[type[BaseException], ...]
+
+_FACTORING = {"cholesky", "cholesky_inverse", "inverse", "inv", "solve", "tensorinv", "tensorsolve"}
+_FACTORING |= {"lu", "lu_factor", "ldl_factor", "svd", "svdvals", "pinv", "pinverse", "lstsq"}
+_FACTORING |= {"eig", "eigh", "eigvals", "eigvalsh", "matrix_power", "check_errors"}
+_INDEXING = {"index", "index_select", "index_put", "index_add", "index_copy", "index_fill"}
+_INDEXING |= {"index_reduce", "gather", "scatter", "scatter_add", "scatter_reduce", "take", "put"}
+_INDEXING |= {"take_along_dim", "embedding", "embedding_bag", "one_hot", "bincount"}
+_INDEXING |= {"nll_loss", "nll_loss_nd", "cross_entropy_loss", "repeat_interleave"}
+_CHECKING = {"multinomial", "bernoulli", "poisson", "normal", "binary_cross_entropy", "histc"}
+_CHECKING |= {"masked_scatter", "quantile", "nanquantile"}
+_DIVIDING = {"floor_divide", "remainder", "fmod", "div"}
+_PICKING = {"select", "narrow", "max", "min", "amax", "amin", "argmax", "argmin", "median"}
+# These take tensors of any size.
+_TOTAL = {"to", "to_copy", "clone", "alias", "detach", "contiguous", "type_as", "dropout", "slice"}
+_TOTAL |= {"t", "transpose", "permute", "unsqueeze", "flatten", "flip", "sum", "mean", "cumsum"}
+_TOTAL |= {"softmax", "log_softmax", "zeros_like", "ones_like", "full_like", "any", "all", "sort"}
+_TOTAL |= {"tril", "triu", "nonzero", "relu", "gelu", "silu"}
+_ANY_ERROR = (torch.linalg.LinAlgError, IndexError, ZeroDivisionError, ValueError)
+_BY_LAST_AXIS = {"linear", "layer_norm", "rms_norm"}
+
+
+def possible_errors(call: Call) -> Errors:
+    """What the call may raise on other data, or at other sizes."""
+    name = schema_of(call.operator).name.lstrip("_").removeprefix("linalg_")
+    given = flatten([call.args, call.kwargs])
+    tensors = [item for item in given if type(item) is Ref]
+    varying = [tensor for tensor in tensors if not tensor.constant]
+    if name in _FACTORING and varying:
+        return (torch.linalg.LinAlgError,)
+    whole = [x for x in varying if not x.meta.dtype.is_floating_point]
+    if name in _INDEXING and any(x.meta.dtype != torch.bool for x in whole):
+        return RuntimeError, IndexError
+    is_floored = name in _DIVIDING and (name != "div" or call.kwargs.get("rounding_mode"))
+    if (name in _CHECKING and varying) or (is_floored and call.args[1] in whole):
+        return (RuntimeError,)
+    shapes = [tensor.meta.dims for tensor in tensors]
+    if not any(isinstance(item, Varying) for item in (*given, *flatten(shapes))) or name in _TOTAL:
+        return ()
+    if torch.Tag.pointwise in call.operator.tags:
+        aligned = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+        return () if all(len({*sizes} - {1}) <= 1 for sizes in aligned) else (RuntimeError,)
+    if name in _BY_LAST_AXIS and all(type(size) is int for s in shapes for size in s[-1:]):
+        return ()
+    if name == "select" and type(shapes[0][call.args[1]]) is type(call.args[2]) is int:
+        return ()
+    return (RuntimeError, IndexError) if name in _INDEXING | _PICKING else (RuntimeError,)
+
+
+class Handlers:
+    def __init__(self) -> None:
+        self.outermost: CodeType | None = None  # what called the model
+        self._trying: dict[tuple[int, int], bool] = {}
+        self._verdicts: dict[tuple[int, int, Errors], tuple[CodeType, bool]] = {}
+
+    def around(self, frame: FrameType | None) -> list[FrameType]:
+        """The model's frames that are inside a `try` and could recover from some error."""
+        found = []
+        while frame and (code := frame.f_code) is not self.outermost:
+            if code.co_exceptiontable and self._may_catch(frame):
+                found.append(frame)
+            frame = frame.f_back
+        return found
+
+    def _may_catch(self, frame: FrameType) -> bool:
+        if (verdict := self._trying.get(key := (id(frame.f_code), frame.f_lasti))) is None:
+            verdict = self._trying[key] = self.catches(frame, _ANY_ERROR)
+        return verdict
+
+    def catches(self, frame: FrameType, errors: Errors) -> bool:
+        if (key := (id(frame.f_code), frame.f_lasti, errors)) not in self._verdicts:
+            self._verdicts[key] = frame.f_code, frames.is_models(frame) and _recovers(frame, errors)
+        return self._verdicts[key][1]
+
+
+def _recovers(frame: FrameType, errors: Errors) -> bool:
+    """Whether some way through the handlers of the running instruction ends without raising."""
+    code = dis.Bytecode(frame.f_code)
+    entries = code.exception_entries  # type: ignore[attr-defined]
+
+    def handler_of(offset: int) -> list[int]:
+        return [entry.target for entry in entries if entry.start <= offset < entry.end]
+
+    pending, seen = handler_of(frame.f_lasti), set()
+    steps = list(code) if pending else []
+    index_of = {step.offset: index for index, step in enumerate(steps)}
+    while pending:
+        if (offset := pending.pop()) in seen:
+            continue
+        seen.add(offset)
+        step, following = steps[index := index_of[offset]], steps[index + 1 : index + 5]
+        if step.opname in ("RAISE_VARARGS", "RERAISE"):
+            pending += handler_of(offset)
+        elif step.opname == "POP_EXCEPT" and following[0].opname != "RERAISE":
+            return True
+        elif step.opname == "WITH_EXCEPT_START":
+            if _suppresses(frame.f_code, errors):
+                return True
+            pending.append(next(s.offset for s in following if s.opname == "RERAISE"))
+        elif step.opname == "CHECK_EXC_MATCH":
+            jump = next(s for s in following if s.opcode in dis.hasjrel)
+            is_caught = _matches(frame, steps[:index], errors)
+            pending += [jump.argval, *([steps[index_of[jump.offset] + 1].offset] * is_caught)]
+        elif step.opname == "LOAD_CONST" and "out of memory" in str(step.argval).lower():
+            continue  # the handler is for another error
+        else:
+            if step.opcode in dis.hasjrel:
+                pending.append(step.argval)
+            if not step.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN")):
+                pending.append(following[0].offset)
+    return False
+
+
+def _suppresses(code: CodeType, errors: Errors) -> bool:
+    known = vars(builtins) | {"LinAlgError": torch.linalg.LinAlgError}
+    named = [known.get(name) for name in code.co_names if name.endswith(("Error", "Exception"))]
+    return "suppress" in code.co_names and _any_caught(errors, named)
+
+
+def _matches(frame: FrameType, before: Sequence[dis.Instruction], errors: Errors) -> bool:
+    """Whether the `except` clause that the last of these instructions load takes an error."""
+    clause = itertools.takewhile(
+        lambda step: step.opname.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED")), reversed(before)
+    )
+    values: list[object] = []
+    for step in reversed(list(clause)):
+        if step.opname == "LOAD_ATTR" and values:
+            values.append(frames.attribute(values.pop(), step.argval))
+        elif step.opname.startswith("LOAD_"):
+            values.append(frames.variable(frame, step.argval))
+    kinds = flatten(values)
+    return not kinds or not all(isinstance(x, type) for x in kinds) or _any_caught(errors, kinds)
+
+
+def _any_caught(errors: Errors, kinds: Sequence[object]) -> bool:
+    return any(isinstance(k, type) and issubclass(error, k) for error in errors for k in kinds)
