@@ -66,7 +66,9 @@ def test_float32_weights_beside_a_half_input():
 def test_training_returns_the_new_running_statistics(kind):
     layer = trained(kind(4, affine=True, track_running_stats=True)).train()
     twin, x = copy.deepcopy(layer), randn(5, 4, 6)
-    program = onnxsmith.export(layer, (randn(3, 4, 6),), dynamic_shapes=BATCH)
+    program = onnxsmith.export(
+        layer, (randn(3, 4, 6),), dynamic_shapes=BATCH, training=torch.onnx.TrainingMode.PRESERVE
+    )
     session = onnxsmith.ops.Session(program.model)
     got = dict(zip(session.output_names, session.run(program.feeds([x]))))
     torch.testing.assert_close(torch.from_numpy(next(iter(got.values()))), twin(x).detach())

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 CACHE = type(functools.cache(print))
-_NOT_MODELS = {"torch", "onnxsmith", "numpy", *sys.stdlib_module_names} - {"__main__"}
+_TOOLS = ("torch", "onnxsmith", "numpy", "sympy", "mpmath")
+_NOT_MODELS = {*_TOOLS, *sys.stdlib_module_names} - {"__main__"}
 
 
 def is_model_code(module_name: Any) -> bool:

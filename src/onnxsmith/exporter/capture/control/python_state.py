@@ -113,8 +113,9 @@ def holders_in(item: Any, followed: set[Any]) -> list[Any]:
         return []
     if not hasattr(kind, "__slots__"):
         return [kind]
-    members = (member for base in kind.__mro__ for member in vars(base).items())
-    return [kind, Holder(item, (n for n, x in members if type(x) is types.MemberDescriptorType))]
+    members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
+    slots = (name for name, x in members.items() if type(x) is types.MemberDescriptorType)
+    return [kind, Holder(item, slots)]
 
 
 def _named_by(source: Any, followed: set[Any]) -> list[Any]:

@@ -39,7 +39,7 @@ def tests_in(code: CodeType) -> Tests:
     if "__class__" in code.co_names or "type" in code.co_names:
         steps = list(dis.get_instructions(code))
         for index, step in enumerate(steps):
-            if step.argval == "__class__":
+            if step.argval == "__class__" and steps[index - 1].argval != "self":
                 classes |= any(each.opname in _COMPARING for each in steps[index : index + 5])
             calls_type |= step.argval == "type" and step.opname == "LOAD_GLOBAL"
     identity = not all(map(follows_none, frames.offsets_of(code, "IS_OP")))
