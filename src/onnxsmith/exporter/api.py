@@ -23,8 +23,8 @@ from onnxsmith.exporter.inputs.dynamic_shapes import (
     varying_axes,
 )
 from onnxsmith.exporter.inputs.models import declared_by, source_of
-from onnxsmith.exporter.inputs.modes import in_mode, keep_merged_weights
 from onnxsmith.exporter.inputs.signature import Signature
+from onnxsmith.exporter.modes import in_mode, keep_merged_weights
 from onnxsmith.exporter.program import CheckAdded, Program
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.checks import Cause

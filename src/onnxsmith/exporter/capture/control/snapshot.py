@@ -76,7 +76,7 @@ class Snapshot:
 
     def _adopt(self, earlier: Snapshot) -> list[Any]:
         """Save what another snapshot has found, as it is now. Returns what may be new in it."""
-        unvisited = []
+        unvisited: list[object] = []
         for key, (container, old) in earlier._saved.items():
             if key not in self._saved:
                 self._saved[key] = container, (now := _contents(container))
