@@ -137,6 +137,7 @@ def test_state_that_changes_no_result(forward):
     check_export(stateful(forward), *ROWS, **N)
 
 
+IMPORTED = random.random
 OWN, NUMPY = random.Random(0), np.random.default_rng(0)
 
 
@@ -149,6 +150,7 @@ OWN, NUMPY = random.Random(0), np.random.default_rng(0)
         lambda: torch.from_numpy(np.random.randn(2)).float(),
         lambda: OWN.random() < 0.001,
         lambda: NUMPY.normal(),
+        lambda: IMPORTED(),
         lambda: np.random.default_rng().random(),
     ],
 )

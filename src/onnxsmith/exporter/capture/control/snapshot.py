@@ -121,6 +121,9 @@ class Snapshot:
         names = {key for _, keys in self.changed for key in keys}
         held = {id(getattr(each, "_target", each)) for each, _ in self.changed}
         held.update(map(id, tensors))
+        methods: list[types.MethodType | types.BuiltinMethodType]
+        methods = [*self.reached(types.MethodType), *self.reached(types.BuiltinMethodType)]
+        held.update([id(method) for method in methods if id(method.__self__) in held])
         for container, old in self._saved.values():
             names.update(key for key, value in _by_name(container, old) if id(value) in held)
         for function in self.reached(types.FunctionType):

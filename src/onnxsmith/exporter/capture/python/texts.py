@@ -166,7 +166,8 @@ class _Flow:
         source = frames.source_of(code)
         for function in source.nodes:
             if isinstance(function, ast.FunctionDef) and code.co_firstlineno in (
-                each.lineno for each in (function, *function.decorator_list)
+                function.lineno,
+                *(each.lineno for each in function.decorator_list),
             ):
                 flow = _Flow(source, None)
                 names = _receivers(function, call, node)
