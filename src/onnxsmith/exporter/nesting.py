@@ -8,10 +8,10 @@ from typing import Any
 _SEQUENCES = (tuple, list)
 
 
-def flatten(nested: Any) -> list[Any]:
+def flatten(nested: object) -> list[Any]:
     if type(nested) is dict:
-        nested = nested.values()
-    elif not isinstance(nested, _SEQUENCES):
+        nested = list(nested.values())
+    if not isinstance(nested, _SEQUENCES):
         return [nested]
     leaves = []
     for item in nested:
@@ -22,7 +22,7 @@ def flatten(nested: Any) -> list[Any]:
     return leaves
 
 
-def walk(function: Callable[[Any], Any], nested: Any, sequence: type = tuple) -> Any:
+def walk(function: Callable[[Any], object], nested: object, sequence: type = tuple) -> Any:
     """Apply `function` to the leaves of arguments."""
     if isinstance(nested, _SEQUENCES):
         return sequence([walk(function, item, sequence) for item in nested])

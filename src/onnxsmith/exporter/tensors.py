@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -50,8 +49,11 @@ def from_numpy(array: Array) -> torch.Tensor:
 
 
 def evaluate_node(
-    operator: Op, inputs: Sequence[Any], attributes: dict[str, Any], count: int
-) -> list[Any]:
+    operator: Op,
+    inputs: Sequence[torch.Tensor | None],
+    attributes: Mapping[str, object],
+    count: int,
+) -> list[torch.Tensor]:
     """Run one ONNX operator on tensors."""
     arrays = [x if x is None else to_numpy(x) for x in inputs]
     results = operator(*arrays, _outputs=count, **attributes)
@@ -62,9 +64,11 @@ class TorchTensor(ir.Tensor):
     """A weight, by reference. It refuses to be read once it has been changed in place."""
 
     def __init__(self, tensor: torch.Tensor, name: str | None = None) -> None:
-        self.tensor, self.name, self._version = tensor.detach(), name, version_of(tensor)
+        self.tensor = tensor.detach()
+        self.name = name
+        self._version = version_of(tensor)
         self.dtype = data_type(tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype)
-        self.shape = (*tensor.shape, *[2] * tensor.is_complex())
+        self.shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
         self.available = not tensor.is_meta
 
     def check_unchanged(self) -> None:

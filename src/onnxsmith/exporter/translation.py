@@ -12,9 +12,9 @@ from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.guards import guard
 from onnxsmith.exporter.nesting import flatten, walk
+from onnxsmith.exporter.operators.complex_value import Complex
 from onnxsmith.exporter.operators.invocation import Number, invoke
 from onnxsmith.exporter.operators.registry import Request, Unsupported
-from onnxsmith.exporter.operators.support.complex_value import Complex
 from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.scalar_nodes import ScalarNodes
 from onnxsmith.exporter.tensors import data_type

@@ -16,9 +16,9 @@ from onnxsmith.diagnostics import BuildError, OnnxsmithError
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.capture.stand_ins import rehearse, sizes_ignore_data, sizes_in
 from onnxsmith.exporter.nesting import flatten, walk
+from onnxsmith.exporter.operators.complex_value import PART_TYPES, Complex
 from onnxsmith.exporter.operators.invocation import Number, invoke
 from onnxsmith.exporter.operators.registry import Request, Unsupported
-from onnxsmith.exporter.operators.support.complex_value import PART_TYPES, Complex
 from onnxsmith.exporter.tensors import data_type
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.record import Meta, Ref, contiguous_strides

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnxsmith.diagnostics import recorded
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.operators import registry
-from onnxsmith.exporter.operators.registry import Lowering, Request, Unsupported
-from onnxsmith.exporter.operators.support.complex_value import PART_TYPES, Complex
+from onnxsmith.exporter.operators.complex_value import PART_TYPES, Complex
+from onnxsmith.exporter.operators.registry import (
+    Lowering,
+    LoweringFunction,
+    OperatorKey,
+    Request,
+    Result,
+    Results,
+    Scalar,
+    Unsupported,
+)
 from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of
 from onnxsmith.exporter.operators.support.shapes import rank
 from onnxsmith.exporter.tensors import TORCH_TYPES, data_type
-from onnxsmith.exporter.torch_internals import Argument, schema_of, torch
+from onnxsmith.exporter.torch_internals import Argument, OpOverload, schema_of, torch
 from onnxsmith.ir import DataType, SymbolicDim, Value
 from onnxsmith.ops import op
 
+# Arguments that say where and how a tensor is stored or drawn. No lowering gets them.
 PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
 _DOUBLES = {DataType.DOUBLE, DataType.COMPLEX128}
+
+
+_DEFAULT_DTYPES = {4: torch.int64, 6: torch.float32}  # schemas give these by their enum number
+Translations: TypeAlias = Mapping[OperatorKey, LoweringFunction]  # the user's own lowerings
 
 
 @dataclass(frozen=True)
@@ -32,33 +45,34 @@ class Number:
 
 @recorded
 def invoke(
-    request: Request,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    custom: dict[Any, Callable[..., Any]],
-) -> list[Value | Complex | Unsupported | None]:
+    request: Request, args: Sequence[object], kwargs: Mapping[str, object], custom: Translations
+) -> list[Result]:
     """Build the nodes for one call, under the active builder."""
     token = registry.request.set(request)
     try:
-        if translation := custom and registry.find(custom, request.operator):
+        if custom and (translation := registry.find(custom, request.operator)):
             kept = {name: value for name, value in kwargs.items() if name not in PLACEMENT}
             results = translation(*map(_packed, args), **{k: _packed(v) for k, v in kept.items()})
         else:
             results = _invoke_own(request, args, kwargs)
     finally:
         registry.request.reset(token)
-    results = flatten(results)
-    if len(results) != len(request.dtypes):
-        raise Unsupported(f"its lowering gives {len(results)} results, not {len(request.dtypes)}")
-    return [_result(*pair) for pair in zip(results, request.dtypes)]
+    leaves = flatten(results)
+    if len(leaves) != len(request.dtypes):
+        raise Unsupported(f"its lowering gives {len(leaves)} results, not {len(request.dtypes)}")
+    return [_result(leaf, dtype) for leaf, dtype in zip(leaves, request.dtypes)]
 
 
-def has_lowering(operator: Any, custom: dict[Any, Callable[..., Any]]) -> bool:
-    tables: list[dict[Any, Any]] = [custom, registry.LOWERINGS, registry.COMPLEX_LOWERINGS]
+def has_lowering(operator: OpOverload, custom: Translations) -> bool:
+    tables: list[Mapping[OperatorKey, object]] = [
+        custom,
+        registry.LOWERINGS,
+        registry.COMPLEX_LOWERINGS,
+    ]
     return any(registry.find(table, operator) for table in tables)
 
 
-def _invoke_own(request: Request, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _invoke_own(request: Request, args: Sequence[object], kwargs: Mapping[str, object]) -> Results:
     items = flatten([args, *kwargs.values()])
     is_complex = any(dtype in PART_TYPES for dtype in request.dtypes) or any(
         isinstance(item, Complex | complex) for item in items
@@ -69,7 +83,9 @@ def _invoke_own(request: Request, args: Sequence[Any], kwargs: Mapping[str, Any]
     request.in_double = not _DOUBLES.isdisjoint([*request.dtypes, *(x.dtype for x in tensors)])
     table = registry.COMPLEX_LOWERINGS if is_complex else registry.LOWERINGS
     if (lowering := registry.find(table, request.operator)) is None:
-        raise Unsupported("it has no lowering" + " for complex tensors" * is_complex)
+        if is_complex:
+            raise Unsupported("it has no lowering for complex tensors")
+        raise Unsupported("it has no lowering")
     formals = schema_of(request.operator).arguments
     given = [*args, *(kwargs.get(formal.name, formal.default) for formal in formals[len(args) :])]
     if lowering.promote:
@@ -82,8 +98,8 @@ def _invoke_own(request: Request, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _promoted(
-    lowering: Lowering, formals: Sequence[Argument], given: list[Any], dtype: DataType | None
-) -> list[Any]:
+    lowering: Lowering, formals: Sequence[Argument], given: list[object], dtype: DataType | None
+) -> list[object]:
     takes_part = [
         ("Tensor" in formal.type or "number" in formal.type) and formal.name not in lowering.keep
         for formal in formals
@@ -91,7 +107,7 @@ def _promoted(
     if lowering.promote == "common":
         dtype = _common_type(flatten([value for value, part in zip(given, takes_part) if part]))
 
-    def promote(value: Any, is_tensor: bool) -> Any:
+    def promote(value: Any, is_tensor: bool) -> object:
         if isinstance(value, list | tuple):
             return [promote(item, is_tensor) for item in value]
         if value is None or not (is_tensor or isinstance(value, Number)):
@@ -104,30 +120,31 @@ def _promoted(
     ]
 
 
-def _common_type(operands: list[Any]) -> DataType:
+def _common_type(operands: Sequence[Scalar | complex | Complex | Number | None]) -> DataType:
     """Torch's promotion: tensors with axes outrank scalar tensors, which outrank numbers."""
-
-    def stand_in(operand: Any) -> Any:
-        if isinstance(operand, Number):
-            return operand.value.dtype == DataType.BOOL or 0.0
-        if isinstance(operand, Complex):
-            return torch.empty_like(real := stand_in(operand.real), dtype=real.dtype.to_complex())
-        if isinstance(operand, Value):
-            return torch.empty(
-                [0] * rank(operand), dtype=TORCH_TYPES[dtype_of(operand)], device="cpu"
-            )
-        return 0 if isinstance(operand, SymbolicDim) else operand
-
-    def join(a: Any, b: Any) -> Any:
-        axes = max(getattr(a, "ndim", 0), getattr(b, "ndim", 0))
-        return torch.empty([0] * axes, dtype=torch.result_type(a, b), device="cpu")
-
-    stand_ins = [stand_in(operand) for operand in operands if operand is not None]
+    stand_ins = [_stand_in(operand) for operand in operands if operand is not None]
     stand_ins.sort(key=lambda item: -getattr(item, "ndim", -1))
-    return data_type(functools.reduce(join, stand_ins).dtype)
+    common = stand_ins[0]
+    for other in stand_ins[1:]:
+        axes = max(getattr(common, "ndim", 0), getattr(other, "ndim", 0))
+        common = torch.empty([0] * axes, dtype=torch.result_type(common, other), device="cpu")
+    assert isinstance(common, torch.Tensor)
+    return data_type(common.dtype)
 
 
-def _converted(value: Any, dtype: DataType | None) -> Any:
+def _stand_in(operand: Scalar | complex | Complex | Number) -> torch.Tensor | complex:
+    """An empty tensor or a plain number that torch promotes as it would `operand`."""
+    if isinstance(operand, Number):
+        return True if operand.value.dtype == DataType.BOOL else 0.0
+    if isinstance(operand, Complex):
+        dtype = TORCH_TYPES[dtype_of(operand.real)].to_complex()
+        return torch.empty([0] * rank(operand.real), dtype=dtype, device="cpu")
+    if isinstance(operand, Value):
+        return torch.empty([0] * rank(operand), dtype=TORCH_TYPES[dtype_of(operand)], device="cpu")
+    return 0 if isinstance(operand, SymbolicDim) else operand
+
+
+def _converted(value: Scalar | complex | Complex, dtype: DataType | None) -> Value | Complex:
     if dtype not in PART_TYPES:
         return value if isinstance(value, Complex) else cast(value, dtype)
     part = PART_TYPES[dtype]
@@ -137,23 +154,23 @@ def _converted(value: Any, dtype: DataType | None) -> Any:
     return Complex(real, op.Expand(cast(0, part), op.Shape(real)))
 
 
-def _plain(value: Any, formal: Argument | None = None) -> Any:
+def _plain(value: object, formal: Argument | None = None) -> object:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, torch.dtype):
         return data_type(value)
     if formal is not None and formal.name == "dtype" and type(value) is int:
-        return data_type({4: torch.int64, 6: torch.float32}[value])  # a default, as torch's enum
+        return data_type(_DEFAULT_DTYPES[value])
     return value.value if isinstance(value, Number) else value
 
 
-def _packed(value: Any) -> Any:
+def _packed(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_packed(item) for item in value]
     return value.pack() if isinstance(value, Complex) else _plain(value)
 
 
-def _result(result: Any, dtype: DataType | None) -> Value | Complex | Unsupported | None:
+def _result(result: Result, dtype: DataType | None) -> Result:
     if result is None or dtype is None:
         return None
     if isinstance(result, Unsupported):

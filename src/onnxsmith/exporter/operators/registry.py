@@ -2,39 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
-from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.ir import DataType, Dim
+from onnxsmith.exporter.operators.complex_value import Complex
+from onnxsmith.exporter.torch_internals import OpOverload, OpOverloadPacket, torch
+from onnxsmith.ir import DataType, Dim, SymbolicDim, Value
 
 aten = torch.ops.aten
-Function = TypeVar("Function", bound=Callable[..., Any])
+
+# One overload, all the overloads of an operator, or a name such as "torchvision::nms".
+OperatorKey: TypeAlias = OpOverload | OpOverloadPacket | str
+Promotion: TypeAlias = Literal["result", "common"] | None
+# A number that the graph computes is a value of rank 0, and an int may be a symbolic size.
+Float: TypeAlias = float | Value
+Scalar: TypeAlias = int | float | SymbolicDim | Value
 
 
 class Unsupported(Exception):
     """Raised by a lowering that cannot honour an argument. Torch's decomposition is tried next."""
 
 
+Result: TypeAlias = Value | Complex | Unsupported | None
+Results: TypeAlias = "Result | Sequence[Results]"
+LoweringFunction: TypeAlias = Callable[..., Results]
+Decomposition: TypeAlias = Callable[..., object]
+SomeLowering = TypeVar("SomeLowering", bound=LoweringFunction)
+SomeDecomposition = TypeVar("SomeDecomposition", bound=Decomposition)
+Entry = TypeVar("Entry")
+
+
 class Lowering(NamedTuple):
-    function: Callable[..., Any]
-    promote: Literal["result", "common"] | None = None
+    function: LoweringFunction
+    promote: Promotion = None
     keep: Collection[str] = ()
 
 
-LOWERINGS: dict[Any, Lowering] = {}
-COMPLEX_LOWERINGS: dict[Any, Lowering] = {}
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+LOWERINGS: dict[OperatorKey, Lowering] = {}
+COMPLEX_LOWERINGS: dict[OperatorKey, Lowering] = {}
+DECOMPOSITIONS: dict[OperatorKey, Decomposition] = {}
 
 
 def lowers(
-    *operators: Any,
-    promote: Literal["result", "common"] | None = None,
+    *operators: OperatorKey,
+    promote: Promotion = None,
     keep: Collection[str] = (),
     complex: bool = False,
-) -> Callable[[Function], Function]:
+) -> Callable[[SomeLowering], SomeLowering]:
     """Register a function that builds ONNX nodes for overloads, or for all of an operator's.
 
     It gets the arguments of the operator's schema with defaults filled in, the keyword-only ones
@@ -51,39 +67,49 @@ def lowers(
     With `complex`, it serves the calls that take or give a complex tensor, each as a `Complex`.
     """
     table = COMPLEX_LOWERINGS if complex else LOWERINGS
-    return lambda function: _enter(table, operators, Lowering(function, promote, keep), function)
+
+    def register(function: SomeLowering) -> SomeLowering:
+        _enter(table, operators, Lowering(function, promote, keep))
+        return function
+
+    return register
 
 
-def decomposes(*operators: Any) -> Callable[[Function], Function]:
+def decomposes(*operators: OperatorKey) -> Callable[[SomeDecomposition], SomeDecomposition]:
     """Register a function that writes an operator with other torch operators, while tracing.
 
     It gets the arguments as they were passed, and comes before any lowering. It may branch on
     sizes, and may return NotImplemented to decline.
     """
-    return lambda function: _enter(DECOMPOSITIONS, operators, function, function)
+
+    def register(function: SomeDecomposition) -> SomeDecomposition:
+        decomposition: Decomposition = function
+        _enter(DECOMPOSITIONS, operators, decomposition)
+        return function
+
+    return register
 
 
-def find(table: dict[Any, Any], operator: Any) -> Any:
-    """The entry for an overload, else for its operator, else for a name such as "vision::nms"."""
+def find(table: Mapping[OperatorKey, Entry], operator: OpOverload) -> Entry | None:
+    """The entry for an overload, else for its operator, else for its name."""
     for key in (operator, operator.overloadpacket, operator.name().partition(".")[0]):
         if key in table:
             return table[key]
     return None
 
 
-def _enter(table: dict[Any, Any], operators: Any, entry: Any, function: Function) -> Function:
+def _enter(table: dict[OperatorKey, Entry], operators: Iterable[OperatorKey], entry: Entry) -> None:
     for operator in operators:
         if operator in table:
             raise ValueError(f"{operator} is registered twice")
         table[operator] = entry
-    return function
 
 
 @dataclass
 class Request:
     """The call that is being lowered."""
 
-    operator: Any
+    operator: OpOverload
     dtypes: list[DataType | None]
     requirements: list[tuple[Dim, str]] = field(default_factory=list)
     in_double: bool = False  # whether a tensor that it takes or gives holds float64

@@ -6,12 +6,10 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from onnxsmith.ir import DataType, Dim, Value
+from onnxsmith.ir import Dim, Value
 from onnxsmith.ops import op
+from onnxsmith.ops.fused_types import FUSED_TYPES as FUSED_TYPES
 from onnxsmith.rewriter import Match, either, get_dim, same_dim, single_element
-
-# Fused operators hold their parameters, and may compute, in float32: float64 would lose digits.
-FUSED_TYPES = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 
 
 def product(*factors: Any) -> Any:

@@ -8,53 +8,15 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
-from onnxsmith.ir import DataType, Value
+from onnxsmith.ir import Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions.common import once, size_of
-from onnxsmith.optimizer.rules.graph_queries import made_by
-from onnxsmith.rewriter import Match, constant_array, get_dim, same_dim
-
-LOWEST = float(np.finfo(np.float32).min)
-ABOVE_LOWEST = float(np.nextafter(np.float32(LOWEST), np.float32(0)))
-_MOVE_ELEMENTS = ("Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze", "Transpose", "Identity")
-_ORDINARY = 64  # added to a half-precision score, anything larger rounds most of it away
-
-
-def extremes(mask: Value | None) -> set[float] | None:
-    """The very large elements that `mask` may hold, or None if it may hold anything."""
-    found: set[float] = set()
-    stack, seen = [mask], set()
-    while stack:
-        if (value := stack.pop()) in seen:
-            continue
-        seen.add(value)
-        if node := made_by(value, "Where", "Trilu", *_MOVE_ELEMENTS):
-            stack += node.inputs[1:] if node.op_type == "Where" else node.inputs[:1]
-        elif node := made_by(value, "ConstantOfShape"):
-            found.update(np.ravel(node.attributes.get("value", 0)).tolist())
-        elif (array := constant_array(value)) is not None:
-            found.update(np.unique(array[abs(array) > _ORDINARY]).tolist())
-        else:
-            return None
-    return {element for element in found if abs(element) > _ORDINARY}
-
-
-def _may_hold(mask: Value, number: float) -> bool:
-    return (found := extremes(mask)) is None or number in found
-
-
-def is_exact(mask: Value) -> bool:
-    """Whether the precision in which the mask is added makes no visible difference."""
-    return mask.dtype == DataType.FLOAT or extremes(mask) in (set(), {-math.inf})
-
-
-def above_lowest(mask: Value) -> Value:
-    """The mask with the next number in place of the lowest, so that no row of it gives zeros."""
-    if mask.dtype != DataType.FLOAT or not _may_hold(mask, LOWEST):
-        return mask
-    return op.Where(op.Equal(mask, LOWEST), ABOVE_LOWEST, mask)
+from onnxsmith.rewriter import Match, get_dim, same_dim
+from onnxsmith.rewriter.attention_masks import ABOVE_LOWEST as ABOVE_LOWEST
+from onnxsmith.rewriter.attention_masks import LOWEST as LOWEST
+from onnxsmith.rewriter.attention_masks import above_lowest, may_hold
+from onnxsmith.rewriter.attention_masks import extremes as extremes
+from onnxsmith.rewriter.attention_masks import is_exact as is_exact
 
 
 def for_attention(match: Match, mask: Value, q: Value, k: Value) -> Value:
@@ -72,6 +34,6 @@ def for_attention(match: Match, mask: Value, q: Value, k: Value) -> Value:
 
 def with_nan_rows(match: Match, result: Value, mask: Value) -> Value:
     """`result`, with NaN again wherever the mask leaves a query no key."""
-    if not _may_hold(mask, -math.inf):
+    if not may_hold(mask, -math.inf):
         return result
     return result + once(match, (mask, "nan"), lambda: op.ReduceMax(mask, [-1]) * 0)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import math
+from typing import TypeGuard
 
-from onnxsmith.exporter.operators.registry import aten, lowers, result_dtype
+from onnxsmith.exporter.operators.registry import Scalar, aten, lowers, result_dtype
 from onnxsmith.exporter.operators.support.dtypes import (
     HALVES,
     cast,
+    cast_like,
     dtype_of,
     finfo,
     highest,
     is_bool,
     is_float,
-    like,
-    truth,
+    to_bool,
     widen,
-    widened,
+    widens_halves,
 )
 from onnxsmith.exporter.operators.support.numerics import is_number, trunc, where
 from onnxsmith.ir import DataType, Value
@@ -27,8 +28,8 @@ _POSITION_MAKERS = {"Add", "Cast", "Div", "Expand", "Mul", "Reshape", "Slice", "
 _POSITION_STEPS = 8  # how far back to look, which keeps the cost linear
 
 
-def _scaled(x: Value, alpha: Any) -> Value:
-    return x if is_number(alpha, 1) else like(mul(x, alpha), x)
+def _scaled(x: Value, alpha: Scalar) -> Value:
+    return x if is_number(alpha, 1) else cast_like(mul(x, alpha), x)
 
 
 def _is_position(x: Value) -> bool:
@@ -40,7 +41,7 @@ def _is_position(x: Value) -> bool:
     return not is_float(x) or x.const_value is not None
 
 
-def _with_factor(x: Value, factor: Any) -> tuple[Value, Value]:
+def _with_factor(x: Value, factor: Scalar) -> tuple[Value, Value]:
     """Both in one type. Torch does not round a number that scales a half-precision tensor."""
     if x.dtype in HALVES:
         if isinstance(factor, int | float):
@@ -49,33 +50,33 @@ def _with_factor(x: Value, factor: Any) -> tuple[Value, Value]:
         else:
             fits = isinstance(factor, Value) and (factor.dtype == x.dtype or factor.shape != ())
         x = x if fits else widen(x)
-    return x, like(factor, x)
+    return x, cast_like(factor, x)
 
 
 @lowers(aten.add, promote="result")
-def add(x: Value, other: Any, alpha: Any = 1) -> Value:
-    other = _scaled(like(other, x), alpha)
+def add(x: Value, other: Scalar, alpha: Scalar = 1) -> Value:
+    other = _scaled(cast_like(other, x), alpha)
     return x | other if is_bool(x) else x + other
 
 
 @lowers(aten.sub, aten.subtract, promote="result")
-def sub(x: Value, other: Any, alpha: Any = 1) -> Value:
-    return x - _scaled(like(other, x), alpha)
+def sub(x: Value, other: Scalar, alpha: Scalar = 1) -> Value:
+    return x - _scaled(cast_like(other, x), alpha)
 
 
 @lowers(aten.rsub, promote="result")
-def rsub(x: Value, other: Any, alpha: Any = 1) -> Value:
-    return sub(like(other, x), x, alpha)
+def rsub(x: Value, other: Scalar, alpha: Scalar = 1) -> Value:
+    return sub(cast_like(other, x), x, alpha)
 
 
 @lowers(aten.mul, aten.multiply, promote="result", keep=("other",))
-def mul(x: Value, other: Any) -> Value:
+def mul(x: Value, other: Scalar) -> Value:
     x, other = _with_factor(x, other)
     return x & other if is_bool(x) else x * other
 
 
 @lowers(aten.div, aten.divide, aten.true_divide, promote="result", keep=("other",))
-def div(x: Value, other: Any, *, rounding_mode: str | None = None) -> Value:
+def div(x: Value, other: Scalar, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(x, other)
     x, other = _with_factor(x, other)
@@ -83,37 +84,37 @@ def div(x: Value, other: Any, *, rounding_mode: str | None = None) -> Value:
 
 
 @lowers(aten.floor_divide, promote="result", keep=("other",))
-def floor_divide(x: Value, other: Any) -> Value:
+def floor_divide(x: Value, other: Scalar) -> Value:
     if not is_float(x):
         fits = type(other) is int and 0 < other <= highest(result_dtype())
-        return x // (other if fits else like(other, x))  # a plain number takes fewer nodes
+        return x // (other if fits else cast_like(other, x))  # a plain number takes fewer nodes
     x, other = map(widen, _with_factor(x, other))
     # x / other may round up to a whole number, so divide what is left after the remainder.
     rest = op.Mod(x, other, fmod=1)
-    quotient = (x - rest) / other - like(op.Sign(rest) * other < 0, x)
+    quotient = (x - rest) / other - cast_like(op.Sign(rest) * other < 0, x)
     whole, plain = op.Floor(quotient), x / other
-    whole = op.Where(op.Abs(quotient) > 0, whole + like(quotient - whole > 0.5, x), plain * 0)
+    whole = op.Where(op.Abs(quotient) > 0, whole + cast_like(quotient - whole > 0.5, x), plain * 0)
     return op.Where(op.Equal(other, 0), plain, whole)
 
 
 @lowers(aten.remainder, promote="result")
-def remainder(x: Any, other: Any) -> Value:
+def remainder(x: Scalar, other: Scalar) -> Value:
     x, other = cast(x, result_dtype()), cast(other, result_dtype())
     return x % other
 
 
 @lowers(aten.fmod, promote="result")
-def fmod(x: Value, other: Any) -> Value:
-    other = like(other, x)
+def fmod(x: Value, other: Scalar) -> Value:
+    other = cast_like(other, x)
     # ONNX Runtime's fmod takes integers through float64.
     return op.Mod(x, other, fmod=1) if is_float(x) else x - x / other * other
 
 
 @lowers(aten.pow, aten.float_power, promote="result")
-def power(base: Any, exponent: Any) -> Value:
+def power(base: Scalar, exponent: Scalar) -> Value:
     base = cast(base, result_dtype())
     if is_bool(base):
-        return base | ~truth(exponent)
+        return base | ~to_bool(exponent)
     if not is_float(base):
         return _integer_power(base, exponent)
     if is_number(exponent, 0.5):  # unlike Pow, NaN at -inf
@@ -122,7 +123,7 @@ def power(base: Any, exponent: Any) -> Value:
         return op.Reciprocal(op.Sqrt(base))
     if isinstance(exponent, float) and not exponent.is_integer():
         base = widen(base)
-    return op.Pow(base, like(exponent, base))
+    return op.Pow(base, cast_like(exponent, base))
 
 
 @lowers(aten.square, promote="result")
@@ -130,20 +131,22 @@ def square(x: Value) -> Value:
     return x * x
 
 
-def _integer_power(base: Value, exponent: Any) -> Value:
+def _integer_power(base: Value, exponent: Scalar) -> Value:
     """By repeated squaring, which wraps round as torch does. Pow would go through float64."""
     if isinstance(exponent, int):
         factors = []
         for place in range(exponent.bit_length()):
             base = base * base if place else base
-            factors += [base] * (exponent >> place & 1)
+            if exponent >> place & 1:
+                factors.append(base)
         return functools.reduce(op.Mul, factors) if factors else base * 0 + 1
 
     def step(_: Value, result: Value, factor: Value, left: Value) -> list[Value]:
         result = op.Where(op.Equal(left % 2, 1), result * factor, result)
-        return [_any_positive(left := left / 2), result, factor * factor, left]
+        left = left / 2
+        return [_any_positive(left), result, factor * factor, left]
 
-    exponent = cast(like(exponent, base), DataType.INT64)
+    exponent = cast(cast_like(exponent, base), DataType.INT64)
     base = cast(base, DataType.INT64)
     # Under a negative exponent only the bases 1 and -1 give more than 0.
     start = cast((exponent >= 0) | op.Equal(op.Abs(base), 1), DataType.INT64)
@@ -167,29 +170,29 @@ def gcd(a: Value, b: Value) -> Value:
 
 @lowers(aten.lcm, promote="result")
 def lcm(a: Value, b: Value) -> Value:
-    return op.Abs(a / like(op.Max(gcd(a, b), 1), a) * b)
+    return op.Abs(a / cast_like(op.Max(gcd(a, b), 1), a) * b)
 
 
 @lowers(aten.addcmul, promote="result")
-@widened
-def addcmul(x: Value, a: Value, b: Value, *, value: Any) -> Value:
+@widens_halves
+def addcmul(x: Value, a: Value, b: Value, *, value: Scalar) -> Value:
     return x + _scaled(a, value) * b
 
 
 @lowers(aten.addcdiv, promote="result")
-@widened
-def addcdiv(x: Value, a: Value, b: Value, *, value: Any) -> Value:
+@widens_halves
+def addcdiv(x: Value, a: Value, b: Value, *, value: Scalar) -> Value:
     return x + _scaled(a, value) / b
 
 
 @lowers(aten.lerp, promote="result")
-@widened
-def lerp(start: Value, end: Value, weight: Any) -> Value:
+@widens_halves
+def lerp(start: Value, end: Value, weight: Scalar) -> Value:
     """From the nearer end, so that the weights 0 and 1 are exact."""
     span = end - start
     if isinstance(weight, int | float):
         return start + span * weight if abs(weight) < 0.5 else end + span * (weight - 1)
-    weight = like(weight, start)
+    weight = cast_like(weight, start)
     near_start = op.Abs(weight) < 0.5
     return op.Where(near_start, start, end) + span * op.Where(near_start, weight, weight - 1)
 
@@ -221,17 +224,21 @@ def fmin(a: Value, b: Value) -> Value:
     return minimum(*_numbers_first(a, b))
 
 
+def _is_plain_bound(bound: Scalar | None) -> TypeGuard[float]:
+    return isinstance(bound, int | float) and not math.isnan(bound)
+
+
 @lowers(aten.clamp, aten.clip, aten.clamp_min, promote="result")
-def clamp(x: Value, low: Any, high: Any = None) -> Value:
+def clamp(x: Value, low: Scalar | None, high: Scalar | None = None) -> Value:
     # Clip ignores a bound that is NaN, and takes the largest finite number for a missing one.
-    if not is_bool(x) and all(isinstance(end, int | float) and end == end for end in (low, high)):
-        return op.Clip(x, like(low, x), like(high, x))
-    x = x if low is None else maximum(x, like(low, x))
-    return x if high is None else minimum(x, like(high, x))
+    if not is_bool(x) and _is_plain_bound(low) and _is_plain_bound(high):
+        return op.Clip(x, cast_like(low, x), cast_like(high, x))
+    x = x if low is None else maximum(x, cast_like(low, x))
+    return x if high is None else minimum(x, cast_like(high, x))
 
 
 @lowers(aten.clamp_max, promote="result")
-def clamp_max(x: Value, high: Any) -> Value:
+def clamp_max(x: Value, high: Scalar) -> Value:
     return clamp(x, None, high)
 
 

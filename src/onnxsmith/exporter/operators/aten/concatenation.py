@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.support.axes import flat, joined, sized, unsqueezed, window
+from onnxsmith.exporter.operators.support.axes import (
+    concatenated,
+    flat,
+    narrowed,
+    unsqueezed,
+    with_shape,
+)
 from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import op
@@ -14,13 +20,13 @@ from onnxsmith.ops import op
 @lowers(aten.cat, aten.concat, aten.concatenate, promote="result")
 def cat(parts: Sequence[Value], dim: int) -> Value:
     count = max(map(rank, parts))  # an empty vector may stand among tensors of any rank
-    return joined([part for part in parts if rank(part) == count], dim % count)
+    return concatenated([part for part in parts if rank(part) == count], dim % count)
 
 
 @lowers(aten.stack, promote="result")
 def stack(parts: Sequence[Value], dim: int) -> Value:
     axis = dim % (rank(parts[0]) + 1)
-    return joined([unsqueezed(part, [axis]) for part in parts], axis)
+    return concatenated([unsqueezed(part, [axis]) for part in parts], axis)
 
 
 @lowers(aten.repeat, aten.tile)
@@ -36,7 +42,7 @@ def flip(x: Value, flipped: Sequence[int]) -> Value:
     if not (count := len(axes)):
         return x
     backward = op.Slice(x, [-1] * count, [-dims.INT64_MAX] * count, axes, [-1] * count)
-    return sized(backward, shape(x))
+    return with_shape(backward, shape(x))
 
 
 @lowers(aten.roll)
@@ -46,5 +52,5 @@ def roll(x: Value, shifts: Sequence[Dim], rolled: Sequence[int]) -> Value:
     for shift, dim in zip(shifts, rolled):
         axis, size = axis_of(x, dim), shape(x)[dim]
         if (cut := -shift % dims.maximum(size, 1)) != 0:
-            x = joined([window(x, axis, cut, size - cut), window(x, axis, 0, cut)], axis)
+            x = concatenated([narrowed(x, axis, cut, size - cut), narrowed(x, axis, 0, cut)], axis)
     return x

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from onnxsmith.exporter.operators.aten.slicing import unbind
 from onnxsmith.exporter.operators.aten.views import unflatten
@@ -17,7 +16,7 @@ from onnxsmith.ops import op
 
 
 @lowers(aten.to, aten._to_copy, aten.type_as)
-def to(x: Value, *target: Any, **options: Any) -> Value:
+def to(x: Value, *target: object, **options: object) -> Value:
     return cast(x, result_dtype())
 
 

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from onnxsmith.exporter.operators.aten.stable_math import logaddexp
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.support.dtypes import cast, is_bool, is_float, widen, widened
+from onnxsmith.exporter.operators.support.dtypes import (
+    cast,
+    is_bool,
+    is_float,
+    widen,
+    widens_halves,
+)
 from onnxsmith.exporter.operators.support.numerics import is_finite, where
 from onnxsmith.exporter.operators.support.shapes import axis_of, expand, rank, reshape, shape
 from onnxsmith.ir import DataType, Value, dims
-from onnxsmith.ops import loop, op
+from onnxsmith.ops import Op, loop, op
 
 _SHORT_SUM = 1024
 
 
 @lowers(aten.cumsum, promote="result")
-def cumsum(x: Value, dim: int, *, dtype: Any = None) -> Value:
+def cumsum(x: Value, dim: int, *, dtype: DataType | None = None) -> Value:
     if rank(x) == 0:
         return x
     axis = axis_of(x, dim)
@@ -37,12 +42,12 @@ def _compensated_sums(x: Value, axis: int, rounds: int) -> Value:
 
 
 @lowers(aten.cumprod, promote="result")
-@widened
-def cumprod(x: Value, dim: int, *, dtype: Any = None) -> Value:
+@widens_halves
+def cumprod(x: Value, dim: int, *, dtype: DataType | None = None) -> Value:
     return op.CumProd(x, axis_of(x, dim)) if rank(x) else x
 
 
-def _running(
+def _prefix_scan(
     combine: Callable[..., Sequence[Value]], starts: Sequence[Value], axis: int
 ) -> Sequence[Value]:
     """A prefix scan in log2(n) rounds, each of which doubles the span that an element covers.
@@ -62,7 +67,7 @@ def _running(
     return loop(None, step, [1, *starts], condition=True)[1:]
 
 
-def _running_extreme(x: Value, dim: int, beats: Any) -> Sequence[Value]:
+def _running_extreme(x: Value, dim: int, beats: Op) -> Sequence[Value]:
     if rank(x) == 0:
         return x, cast(0, DataType.INT64)
 
@@ -74,7 +79,7 @@ def _running_extreme(x: Value, dim: int, beats: Any) -> Sequence[Value]:
     axis, sizes = axis_of(x, dim), shape(x)
     index = reshape(op.Range(0, sizes[axis], 1), [sizes[axis], *[1] * (rank(x) - axis - 1)])
     values = cast(x, DataType.INT32) if is_bool(x) else x
-    return _running(combine, [values, expand(index, sizes)], axis)
+    return _prefix_scan(combine, [values, expand(index, sizes)], axis)
 
 
 lowers(aten.cummax)(lambda x, dim: _running_extreme(x, dim, op.GreaterOrEqual))
@@ -82,11 +87,11 @@ lowers(aten.cummin)(lambda x, dim: _running_extreme(x, dim, op.LessOrEqual))
 
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp)
-@widened
+@widens_halves
 def logcumsumexp(x: Value, dim: int) -> Value:
     if rank(x) == 0:
         return x
-    return _running(lambda a, b: [logaddexp(a, b)], [x], axis_of(x, dim))[0]
+    return _prefix_scan(lambda a, b: [logaddexp(a, b)], [x], axis_of(x, dim))[0]
 
 
 @lowers(aten.diff, promote="result")

@@ -5,21 +5,27 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.exporter.operators.aten.concatenation import roll
-from onnxsmith.exporter.operators.registry import aten, lowers, require_at_least, result_dtype
+from onnxsmith.exporter.operators.complex_value import PART_TYPES, Complex
+from onnxsmith.exporter.operators.registry import (
+    Scalar,
+    aten,
+    lowers,
+    require_at_least,
+    result_dtype,
+)
 from onnxsmith.exporter.operators.support.axes import (
     moved,
+    narrowed,
     positions,
     replaced,
     size_from,
-    sized,
     unsqueezed,
-    window,
+    with_shape,
 )
-from onnxsmith.exporter.operators.support.complex_value import PART_TYPES, Complex
-from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of, like, precise
+from onnxsmith.exporter.operators.support.axis_reductions import Axes
+from onnxsmith.exporter.operators.support.dtypes import cast, cast_like, dtype_of, to_working_dtype
 from onnxsmith.exporter.operators.support.numerics import where
 from onnxsmith.exporter.operators.support.padding import pad_constant
 from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
@@ -27,7 +33,8 @@ from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
 
 # ONNX Runtime's DFT is slow at a length that is no power of two, and in float32 loses three
-# digits at a length of 1000. Up to this length a matrix product is faster; past it, a chirp.
+# digits at a length of 1000. Up to this length a matrix product is faster. Past it,
+# Bluestein's algorithm turns the transform into some whose length is a power of two.
 _LONGEST_PRODUCT = 512
 Lengths = dict[int, Dim]  # the length of the transform along each axis
 
@@ -35,11 +42,11 @@ Lengths = dict[int, Dim]  # the length of the transform along each axis
 def _by_product(x: Value, axis: int, length: Dim, inverse: bool, bins: Dim) -> Value:
     x = moved(x, [axis], [-2])
     *batch, count, parts = shape(x)
-    turns = precise(positions(count, 3) * positions(bins, 1) % length)
-    angles = turns * (2 * math.pi if inverse else -2 * math.pi) / like(length, turns)
+    turns = to_working_dtype(positions(count, 3) * positions(bins, 1) % length)
+    angles = turns * (2 * math.pi if inverse else -2 * math.pi) / cast_like(length, turns)
     # From each part to each part: cos and sin, then -sin and cos, as shifts of the sine.
-    shifts = precise([1, 0, 2, 1][: 2 * dims.static(parts)]) * (math.pi / 2)
-    basis = like(op.Sin(angles + reshape(shifts, [parts, 1, 2])), x)
+    shifts = to_working_dtype([1, 0, 2, 1][: 2 * dims.static(parts)]) * (math.pi / 2)
+    basis = cast_like(op.Sin(angles + reshape(shifts, [parts, 1, 2])), x)
     y = reshape(x, [*batch, count * parts]) @ reshape(basis, [count * parts, bins * 2])
     return moved(reshape(y, [*batch, bins, 2]), [-2], [axis])
 
@@ -63,53 +70,56 @@ def _times(x: Value, factor: Value) -> Value:
     return real * factor + imaginary * (op.Gather(factor, [1, 0], axis=-1) * [-1.0, 1.0])
 
 
-def _by_chirp(x: Value, axis: int, length: Dim, inverse: bool, bins: Dim) -> Value:
-    """Bluestein's way: as 2jk = j² + k² - (k - j)², the transform is a convolution with a chirp."""
+def _by_bluestein(x: Value, axis: int, length: Dim, inverse: bool, bins: Dim) -> Value:
+    """As 2jk = j² + k² - (k - j)², the transform is a convolution with a chirp."""
     x = moved(x, [axis], [-2])
     count, last = shape(x)[-2], rank(x) - 2
     size = _power_of_two_from(count + bins)
 
     def chirp(places: Value, is_rising: bool) -> Value:
         """Whole turns are taken off in integers, which keeps the angles exact."""
-        angles = precise(places * places % (2 * length)) / precise(length) * math.pi
+        angles = (
+            to_working_dtype(places * places % (2 * length)) / to_working_dtype(length) * math.pi
+        )
         return op.Concat(op.Cos(angles), op.Sin(angles if is_rising else -angles), axis=-1)
 
     def transformed(signal: Value, backward: bool = False) -> Value:
-        return sized(op.DFT(signal, None, -2, inverse=int(backward)), shape(signal))
+        return with_shape(op.DFT(signal, None, -2, inverse=int(backward)), shape(signal))
 
     places = positions(size, 1)
     response = chirp(op.Where(places < bins, places, size - places), not inverse)
     signal = _padded(_times(x, chirp(positions(count, 1), inverse)), last, size)
     spectrum = _times(transformed(signal), op.Squeeze(transformed(unsqueezed(response, [0])), [0]))
-    result = window(transformed(spectrum, backward=True), last, 0, bins)
+    result = narrowed(transformed(spectrum, backward=True), last, 0, bins)
     return moved(_times(result, chirp(positions(bins, 1), inverse)), [-2], [axis])
 
 
-def _along(x: Value, axis: int, length: Dim, inverse: bool, bins: Dim) -> Value:
+def _dft_along(x: Value, axis: int, length: Dim, inverse: bool, bins: Dim) -> Value:
     """The first `bins` results of an unscaled transform of `x`, cut or padded to `length`."""
     require_at_least(length, 1, "a Fourier transform has at least one point")
-    x = window(x, axis, 0, dims.minimum(shape(x)[axis], length))
+    x = narrowed(x, axis, 0, dims.minimum(shape(x)[axis], length))
     is_power = isinstance(length, int) and length.bit_count() == 1
     is_short = isinstance(length, int) and length <= _LONGEST_PRODUCT and not is_power
     if is_short or current_builder().opset_version < 17:
         return _by_product(x, axis, length, inverse, bins)
     if not is_power and x.dtype != DataType.DOUBLE:
-        return like(_by_chirp(precise(x), axis, length, inverse, bins), x)
+        return cast_like(_by_bluestein(to_working_dtype(x), axis, length, inverse, bins), x)
     sizes = replaced(shape(x), axis, length)
     is_half = bins != length and sizes[-1] == 1 and not inverse
     y = op.DFT(_padded(x, axis, length), None, axis, inverse=int(inverse), onesided=int(is_half))
-    y = window(
-        sized(y, replaced((*sizes[:-1], 2), axis, bins if is_half else length)), axis, 0, bins
-    )
-    return like(y * like(length, y) if inverse else y, x)
+    y = with_shape(y, replaced((*sizes[:-1], 2), axis, bins if is_half else length))
+    y = narrowed(y, axis, 0, bins)
+    return cast_like(y * cast_like(length, y) if inverse else y, x)
 
 
 def _scaled(x: Value, lengths: Lengths, power: float) -> Value:
     """`x` divided by a power of the number of points."""
     count = dims.product(lengths.values())
-    if isinstance(count, int) or not power:
-        return x * dims.static(count) ** -power if power else x
-    return x / (like(count, x) if power == 1 else op.Sqrt(like(count, x)))
+    if not power:
+        return x
+    if isinstance(count, int):
+        return x * count**-power
+    return x / (cast_like(count, x) if power == 1 else op.Sqrt(cast_like(count, x)))
 
 
 def _packed(x: Value | Complex) -> Value:
@@ -135,7 +145,7 @@ def transform(
         last, length = bins.popitem()
         bins[last] = length // 2 + 1
     for axis in reversed(lengths):
-        y = _along(y, axis, lengths[axis], inverse, bins[axis])
+        y = _dft_along(y, axis, lengths[axis], inverse, bins[axis])
     z = Complex.unpack(_scaled(y, lengths, power))
     if isinstance(x, Complex):
         return z
@@ -146,13 +156,16 @@ def transform(
 
 def to_real(x: Value | Complex, lengths: Lengths, inverse: bool, power: float) -> Value:
     """The transform of a spectrum whose last axis holds one of two mirrored halves."""
-    y, (*others, last) = _packed(x), lengths
+    y = _packed(x)
+    *others, last = lengths
     count = dims.minimum(shape(y)[last], lengths[last] // 2 + 1)
-    y = window(y, last, 0, count)
+    y = narrowed(y, last, 0, count)
     for axis in others:
-        y = _along(y, axis, lengths[axis], inverse, lengths[axis])
+        y = _dft_along(y, axis, lengths[axis], inverse, lengths[axis])
     is_single = _is_own_mirror(lengths[last], count, rank(y) - 1 - last)
-    y = _along(y * where(is_single, 1, 2, dtype_of(y)), last, lengths[last], inverse, lengths[last])
+    y = _dft_along(
+        y * where(is_single, 1, 2, dtype_of(y)), last, lengths[last], inverse, lengths[last]
+    )
     return _scaled(op.Gather(y, 0, axis=-1), lengths, power)
 
 
@@ -160,20 +173,32 @@ def real_part(x: Value | Complex) -> Value:
     return x.real if isinstance(x, Complex) else x
 
 
-def _lengths(x: Value, sizes: Any, dim: Any, from_half: bool = False) -> Lengths:
+def _lengths(
+    x: Value, sizes: Dim | Sequence[Dim] | None, dim: Axes, from_half: bool = False
+) -> Lengths:
+    """What the arguments `n` or `s`, and `dim`, ask for. A size of -1 asks for the default."""
+    if isinstance(sizes, Dim):
+        sizes = [sizes]
     if isinstance(dim, int):
-        sizes, dim = None if sizes is None else [sizes], [dim]
-    if dim is None:
+        dim = [dim]
+    elif dim is None:
         dim = range(-(rank(x) if sizes is None else len(sizes)), 0)
     axes = [axis_of(x, d) for d in dim]
-    usual = [shape(x)[axis] for axis in axes]
+    defaults = [shape(x)[axis] for axis in axes]
     if from_half:
-        usual[-1] = 2 * (usual[-1] - 1)
-    return {a: u if n == -1 else n for a, u, n in zip(axes, usual, sizes or usual)}
+        defaults[-1] = 2 * (defaults[-1] - 1)
+    return {
+        axis: default if size == -1 else size
+        for axis, default, size in zip(axes, defaults, sizes or defaults)
+    }
 
 
-def _family(name: str, inverse: bool, *, from_half: bool = False, to_half: bool = False) -> None:
-    def lowering(x: Value | Complex, sizes: Any, dim: Any, norm: str | None) -> Value | Complex:
+def _register_fft(
+    name: str, inverse: bool, *, from_half: bool = False, to_half: bool = False
+) -> None:
+    def lowering(
+        x: Value | Complex, sizes: Dim | Sequence[Dim] | None, dim: Axes, norm: str | None
+    ) -> Value | Complex:
         lengths = _lengths(real_part(x), sizes, dim, from_half)
         power = 0.5 if norm == "ortho" else float((norm == "forward") != inverse)
         if from_half:
@@ -186,12 +211,12 @@ def _family(name: str, inverse: bool, *, from_half: bool = False, to_half: bool 
         lowers(*operators)(lowering)
 
 
-_family("fft", False)
-_family("ifft", True)
-_family("rfft", False, to_half=True)
-_family("ihfft", True, to_half=True)
-_family("hfft", False, from_half=True)
-_family("irfft", True, from_half=True)
+_register_fft("fft", inverse=False)
+_register_fft("ifft", inverse=True)
+_register_fft("rfft", inverse=False, to_half=True)
+_register_fft("ihfft", inverse=True, to_half=True)
+_register_fft("hfft", inverse=False, from_half=True)
+_register_fft("irfft", inverse=True, from_half=True)
 
 
 @lowers(aten._fft_c2c, complex=True)
@@ -218,17 +243,17 @@ lowers(aten.fft_fftshift)(lambda x, dim: _shifted(x, dim, 1))
 lowers(aten.fft_ifftshift)(lambda x, dim: _shifted(x, dim, -1))
 
 
-def _frequencies(cycles: Value, length: Dim, spacing: Any) -> Value:
-    cycles = precise(cycles)
-    return cycles / (like(length, cycles) * like(spacing, cycles))
+def _frequencies(cycles: Value, length: Dim, spacing: Scalar) -> Value:
+    cycles = to_working_dtype(cycles)
+    return cycles / (cast_like(length, cycles) * cast_like(spacing, cycles))
 
 
 @lowers(aten.fft_fftfreq)
-def frequencies(length: Dim, spacing: Any, *, dtype: Any) -> Value:
+def frequencies(length: Dim, spacing: Scalar, *, dtype: DataType | None) -> Value:
     cycles = positions(length)
     return _frequencies(op.Where(cycles * 2 < length, cycles, cycles - length), length, spacing)
 
 
 @lowers(aten.fft_rfftfreq)
-def half_frequencies(length: Dim, spacing: Any, *, dtype: Any) -> Value:
+def half_frequencies(length: Dim, spacing: Scalar, *, dtype: DataType | None) -> Value:
     return _frequencies(positions(length // 2 + 1), length, spacing)

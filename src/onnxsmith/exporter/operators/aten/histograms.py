@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.exporter.operators.aten.creation import spaced
 from onnxsmith.exporter.operators.aten.scattering import scatter_add
 from onnxsmith.exporter.operators.aten.searching import searchsorted
 from onnxsmith.exporter.operators.aten.slicing import unbind
-from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers
-from onnxsmith.exporter.operators.support.axes import flat, positions, size_from, unsqueezed, window
+from onnxsmith.exporter.operators.registry import Scalar, Unsupported, aten, lowers
+from onnxsmith.exporter.operators.support.axes import (
+    flat,
+    narrowed,
+    positions,
+    size_from,
+    unsqueezed,
+)
 from onnxsmith.exporter.operators.support.constants import filled
 from onnxsmith.exporter.operators.support.dtypes import HALVES, cast, is_float
 from onnxsmith.exporter.operators.support.shapes import numel, reshape
@@ -41,7 +46,7 @@ def bincount(labels: Value, weights: Value | None, minlength: Dim) -> Value:
     return _totals(labels, weights, _classes(labels, minlength))
 
 
-def _range(x: Value, given: Sequence[Any] | None, margin: float) -> tuple[Value, Value]:
+def _range(x: Value, given: Sequence[Scalar] | None, margin: float) -> tuple[Value, Value]:
     """The given range, or else that of the data, widened by `margin` if it is a point."""
     if given is None:
         is_empty = op.Equal(cast(numel(x), INT64), 0)
@@ -60,19 +65,20 @@ def _binned(
 ) -> Value:
     """Totals on a grid. Each axis has the coordinates, their bins, and its two outer edges.
 
-    The last bin includes its upper edge. What lies outside goes to one more, and is dropped.
+    The last bin includes its upper edge. What lies outside goes to an extra bin, which is dropped.
     """
-    cells: Any = 0
-    inside: Any = True
+    cells: int | Value = 0
+    inside: bool | Value = True
     for (x, bins, low, high), count in zip(points, counts):
-        cells, inside = op.Min(bins, count - 1) + cells * count, (x >= low) & (x <= high) & inside
+        cells = op.Min(bins, count - 1) + cells * count
+        inside = (x >= low) & (x <= high) & inside
     total = dims.product(counts)
     totals = _totals(op.Where(inside, cells, total), weights, total + 1)
-    return reshape(window(totals, 0, 0, total), counts)
+    return reshape(narrowed(totals, 0, 0, total), counts)
 
 
 @lowers(aten.histc)
-def histc(x: Value, count: Dim, least: Any, most: Any) -> Value:
+def histc(x: Value, count: Dim, least: Scalar, most: Scalar) -> Value:
     if x.dtype in HALVES:
         raise Unsupported("torch rounds its bins in half precision; call .float() first")
     x = flat(x) if is_float(x) else cast(flat(x), DataType.DOUBLE)
@@ -85,13 +91,24 @@ def histc(x: Value, count: Dim, least: Any, most: Any) -> Value:
 
 
 @lowers(aten.histogram)
-def histogram(x: Value, bins: Any, *, range: Any = None, weight: Any, density: bool) -> Any:
+def histogram(
+    x: Value,
+    bins: Dim | Value,
+    *,
+    range: Sequence[Scalar] | None = None,
+    weight: Value | None,
+    density: bool,
+) -> tuple[Value, list[Value]]:
     return histogramdd(unsqueezed(flat(x), [1]), [bins], range, weight, density)
 
 
 @lowers(aten.histogramdd)
 def histogramdd(
-    x: Value, bins: Any, ranges: Any, weights: Value | None, density: bool
+    x: Value,
+    bins: Dim | Value | list[Dim | Value],
+    ranges: Sequence[Scalar] | None,
+    weights: Value | None,
+    density: bool,
 ) -> tuple[Value, list[Value]]:
     points, all_edges = [], []
     for axis, column in enumerate(map(flat, unbind(x, -1))):
@@ -107,6 +124,6 @@ def histogramdd(
     if density:
         totals = totals / op.ReduceSum(totals)
         for axis, (edges, count) in enumerate(zip(all_edges, counts)):
-            widths = window(edges, 0, 1, count) - window(edges, 0, 0, count)
+            widths = narrowed(edges, 0, 1, count) - narrowed(edges, 0, 0, count)
             totals = totals / unsqueezed(widths, range(1, len(counts) - axis))
     return totals, all_edges

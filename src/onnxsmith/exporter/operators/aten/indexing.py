@@ -5,19 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from onnxsmith.exporter.operators.registry import aten, decomposes, lowers
+from onnxsmith.exporter.operators.registry import Scalar, aten, decomposes, lowers
 from onnxsmith.exporter.operators.support.axes import (
     at_least_1d,
+    concatenated,
     flat,
     flatten,
-    joined,
     moved,
+    narrowed,
     positions,
     replaced,
     unsqueezed,
-    window,
 )
 from onnxsmith.exporter.operators.support.broadcasting import (
     broadcast_shape,
@@ -64,7 +64,7 @@ class Selection(NamedTuple):
         return moved(x, self.axes, range(len(self.axes)))
 
     def coordinates(self) -> Value:
-        return joined([unsqueezed(i, [-1]) for i in broadcast_tensors(self.indices)], -1)
+        return concatenated([unsqueezed(i, [-1]) for i in broadcast_tensors(self.indices)], -1)
 
 
 def is_mask(index: Value) -> bool:
@@ -83,7 +83,9 @@ def true_positions(mask: Value) -> Value:
 
 
 @decomposes(aten.index.Tensor, aten.index_put)
-def count_masks_first(x: Any, indices: Sequence[Any], *rest: Any) -> Any:
+def count_masks_first(
+    x: torch.Tensor, indices: Sequence[torch.Tensor | None], *rest: torch.Tensor | bool
+) -> torch.Tensor:
     """A mask beside other indices broadcasts by its count, which the tracer must see as a size."""
     masks = [i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices]
     if not any(masks) or sum(i is not None for i in indices) == 1:
@@ -113,12 +115,12 @@ def masked_select(x: Value, mask: Value) -> Value:
 
 
 @lowers(aten.masked_fill)
-def masked_fill(x: Value, mask: Value, number: Any) -> Value:
+def masked_fill(x: Value, mask: Value, number: Scalar) -> Value:
     return op.Where(cast(mask, DataType.BOOL), element(number, dtype_of(x)), x)
 
 
 @decomposes(aten.fill_diagonal_)
-def fill_diagonal(x: Any, number: Any, wrap: bool = False) -> Any:
+def fill_diagonal(x: torch.Tensor, number: float, wrap: bool = False) -> torch.Tensor:
     rows, *others = (
         torch.arange(n).view(n, *[1] * (x.ndim - 1 - i)) for i, n in enumerate(x.shape)
     )
@@ -136,7 +138,7 @@ def index_select(x: Value, dim: int, indices: Value) -> Value:
 @lowers(aten.gather)
 def gather(x: Value, dim: int, indices: Value, *, sparse_grad: bool = False) -> Value:
     if 0 in shape(indices):  # then torch takes any rank
-        return reshape(window(flat(x), 0, 0, 0), shape(indices))
+        return reshape(narrowed(flat(x), 0, 0, 0), shape(indices))
     taken = op.GatherElements(at_least_1d(x), at_least_1d(indices), axis=axis_of(x, dim))
     return reshape(taken, shape(indices))
 
@@ -158,20 +160,20 @@ def take(x: Value, indices: Value) -> Value:
 
 
 @lowers(aten.embedding)
-def embedding(weight: Value, indices: Value, *gradient_options: Any) -> Value:
+def embedding(weight: Value, indices: Value, *gradient_options: Dim) -> Value:
     return op.Gather(weight, indices)
 
 
 @lowers(aten.nonzero, aten.argwhere)
 def nonzero(x: Value) -> Value:
     places = moved(op.NonZero(at_least_1d(x)), [0], [1])
-    return window(places, 1, 0, rank(x))
+    return narrowed(places, 1, 0, rank(x))
 
 
 @lowers(aten.combinations)
 def combinations(x: Value, count: int, with_replacement: bool) -> Value:
     if count <= 1:
-        return unsqueezed(x, [1]) if count else window(x, 0, 0, 0)
+        return unsqueezed(x, [1]) if count else narrowed(x, 0, 0, 0)
     grids = [positions(shape(x)[0], after) for after in reversed(range(count))]
     rising = [a <= b if with_replacement else a < b for a, b in itertools.pairwise(grids)]
     return op.Gather(x, nonzero(functools.reduce(op.And, rising)))
@@ -179,7 +181,7 @@ def combinations(x: Value, count: int, with_replacement: bool) -> Value:
 
 @lowers(aten.nonzero_static)
 def nonzero_static(x: Value, *, size: Dim, fill_value: int) -> Value:
-    return window(pad_constant(nonzero(x), [0, 0, 0, size], fill_value), 0, 0, size)
+    return narrowed(pad_constant(nonzero(x), [0, 0, 0, size], fill_value), 0, 0, size)
 
 
 @lowers(aten.nonzero_numpy, aten.where.default)

@@ -4,51 +4,50 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
-from onnxsmith.exporter.operators.registry import aten, lowers, result_dtype
+from onnxsmith.exporter.operators.registry import OperatorKey, Scalar, aten, lowers, result_dtype
 from onnxsmith.exporter.operators.support.dtypes import (
     cast,
+    cast_like,
     dtype_of,
     is_bool,
     is_float,
-    like,
-    truth,
+    to_bool,
 )
 from onnxsmith.exporter.operators.support.numerics import is_finite, sign_bit
 from onnxsmith.exporter.operators.support.shapes import full, shape
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 
-Binary = Callable[[Any, Any], Value]
+Binary = Callable[[Value, Value], Value]
 
 
 @lowers(aten.eq, promote="common")
-def equal(a: Value, b: Any) -> Value:
-    return op.Equal(a, like(b, a))
+def equal(a: Value, b: Scalar) -> Value:
+    return op.Equal(a, cast_like(b, a))
 
 
 @lowers(aten.ne, aten.not_equal, promote="common")
-def not_equal(a: Value, b: Any) -> Value:
+def not_equal(a: Value, b: Scalar) -> Value:
     return ~equal(a, b)
 
 
-def _ordering(compare: Binary, *operators: Any) -> None:
+def _register_comparison(compare: Binary, *operators: OperatorKey) -> None:
     @lowers(*operators, promote="common")
-    def ordering(a: Value, b: Any) -> Value:
+    def ordering(a: Value, b: Scalar) -> Value:
         dtype = DataType.INT32 if is_bool(a) else a.dtype
         return compare(cast(a, dtype), cast(b, dtype))
 
 
-_ordering(operator.lt, aten.lt, aten.less)
-_ordering(operator.le, aten.le, aten.less_equal)
-_ordering(operator.gt, aten.gt, aten.greater)
-_ordering(operator.ge, aten.ge, aten.greater_equal)
+_register_comparison(operator.lt, aten.lt, aten.less)
+_register_comparison(operator.le, aten.le, aten.less_equal)
+_register_comparison(operator.gt, aten.gt, aten.greater)
+_register_comparison(operator.ge, aten.ge, aten.greater_equal)
 
 
-def _bitwise(combine: Binary, *operators: Any) -> None:
+def _register_bitwise(combine: Binary, *operators: OperatorKey) -> None:
     @lowers(*operators, promote="result")
-    def bitwise(a: Any, b: Any) -> Value:
+    def bitwise(a: Scalar, b: Scalar) -> Value:
         return combine(cast(a, result_dtype()), cast(b, result_dtype()))
 
 
@@ -68,16 +67,16 @@ def _shift(direction: str) -> Binary:
     return shift
 
 
-_bitwise(operator.and_, aten.bitwise_and, aten.__and__)
-_bitwise(operator.or_, aten.bitwise_or, aten.__or__)
-_bitwise(operator.xor, aten.bitwise_xor, aten.__xor__)
-_bitwise(_shift("left"), aten.bitwise_left_shift, aten.__lshift__)
-_bitwise(_shift("right"), aten.bitwise_right_shift, aten.__rshift__)
+_register_bitwise(operator.and_, aten.bitwise_and, aten.__and__)
+_register_bitwise(operator.or_, aten.bitwise_or, aten.__or__)
+_register_bitwise(operator.xor, aten.bitwise_xor, aten.__xor__)
+_register_bitwise(_shift("left"), aten.bitwise_left_shift, aten.__lshift__)
+_register_bitwise(_shift("right"), aten.bitwise_right_shift, aten.__rshift__)
 lowers(aten.bitwise_not)(operator.invert)
-lowers(aten.logical_not)(lambda x: ~truth(x))
-lowers(aten.logical_and)(lambda a, b: truth(a) & truth(b))
-lowers(aten.logical_or)(lambda a, b: truth(a) | truth(b))
-lowers(aten.logical_xor)(lambda a, b: truth(a) ^ truth(b))
+lowers(aten.logical_not)(lambda x: ~to_bool(x))
+lowers(aten.logical_and)(lambda a, b: to_bool(a) & to_bool(b))
+lowers(aten.logical_or)(lambda a, b: to_bool(a) | to_bool(b))
+lowers(aten.logical_xor)(lambda a, b: to_bool(a) ^ to_bool(b))
 
 
 @lowers(
@@ -88,22 +87,24 @@ lowers(aten.logical_xor)(lambda a, b: truth(a) ^ truth(b))
     promote="result",
     keep=("condition",),
 )
-def choose(condition: Value, a: Any, b: Any) -> Value:
-    condition, a, b = truth(condition), cast(a, result_dtype()), cast(b, result_dtype())
+def choose(condition: Value, a: Scalar, b: Scalar) -> Value:
+    condition, a, b = to_bool(condition), cast(a, result_dtype()), cast(b, result_dtype())
     return (condition & a) | (~condition & b) if is_bool(a) else op.Where(condition, a, b)
 
 
-def _float_test(test: Callable[[Value], Value], *operators: Any, otherwise: bool = False) -> None:
+def _register_float_test(
+    test: Callable[[Value], Value], *operators: OperatorKey, otherwise: bool = False
+) -> None:
     lowers(*operators)(
         lambda x: test(x) if is_float(x) else full(shape(x), otherwise, DataType.BOOL)
     )
 
 
-_float_test(op.IsNaN, aten.isnan)
-_float_test(op.IsInf, aten.isinf)
-_float_test(lambda x: op.IsInf(x, detect_negative=0), aten.isposinf)
-_float_test(lambda x: op.IsInf(x, detect_positive=0), aten.isneginf)
-_float_test(is_finite, aten.isfinite, otherwise=True)
+_register_float_test(op.IsNaN, aten.isnan)
+_register_float_test(op.IsInf, aten.isinf)
+_register_float_test(lambda x: op.IsInf(x, detect_negative=0), aten.isposinf)
+_register_float_test(lambda x: op.IsInf(x, detect_positive=0), aten.isneginf)
+_register_float_test(is_finite, aten.isfinite, otherwise=True)
 lowers(aten.isreal)(lambda x: full(shape(x), True, DataType.BOOL))
 
 

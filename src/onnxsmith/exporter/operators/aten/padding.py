@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from onnxsmith.exporter.operators.registry import aten, lowers, require_at_least
-from onnxsmith.exporter.operators.support.axes import joined, positions, window
+from onnxsmith.exporter.operators.registry import Float, aten, lowers, require_at_least
+from onnxsmith.exporter.operators.support.axes import concatenated, narrowed, positions
 from onnxsmith.exporter.operators.support.padding import margins_by_axis, pad_constant, pad_in_mode
 from onnxsmith.exporter.operators.support.shapes import shape
 from onnxsmith.ir import Dim, Value, dims
@@ -18,7 +17,7 @@ def _only_grows(amounts: Sequence[Dim]) -> bool:
 
 
 @lowers(aten.pad)
-def pad(x: Value, amounts: Sequence[Dim], mode: str, number: Any) -> Value:
+def pad(x: Value, amounts: Sequence[Dim], mode: str, number: Float | None) -> Value:
     if mode == "constant":
         return pad_constant(x, amounts, 0 if number is None else number)
     modes = {"reflect": pad_reflect, "replicate": pad_replicate, "circular": pad_circular}
@@ -56,6 +55,8 @@ def pad_circular(x: Value, amounts: Sequence[Dim]) -> Value:
         before, after = (dims.maximum(amount, 0) for amount in margin)
         size = shape(x)[axis] + sum(dims.minimum(amount, 0) for amount in margin)
         require_at_least(size, dims.maximum(before, after), "circular padding wraps at most once")
-        x = window(x, axis, before - margin[0], size)
-        x = joined([window(x, axis, size - before, before), x, window(x, axis, 0, after)], axis)
+        x = narrowed(x, axis, before - margin[0], size)
+        x = concatenated(
+            [narrowed(x, axis, size - before, before), x, narrowed(x, axis, 0, after)], axis
+        )
     return x

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import string
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
-from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.registry import Scalar, aten, lowers
 from onnxsmith.exporter.operators.support.axes import (
     moved,
     permuted,
@@ -24,7 +24,8 @@ from onnxsmith.exporter.operators.support.shapes import axis_of, expand, rank, r
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
-Term = tuple[Value, Sequence[Any]]  # a tensor, and a label for each of its axes
+Label: TypeAlias = str | int
+Term = tuple[Value, Sequence[Label]]  # a tensor, and a label for each of its axes
 
 
 @lowers(aten.matmul, aten.linalg_matmul, aten.mm, aten.bmm, aten.mv, promote="result")
@@ -44,7 +45,7 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     return product if bias is None else product + bias
 
 
-def _accumulated(start: Value, product: Value, beta: Any, alpha: Any) -> Value:
+def _accumulated(start: Value, product: Value, beta: Scalar, alpha: Scalar) -> Value:
     """beta * start + alpha * product. A beta of 0 hides even a NaN in `start`."""
     dtype = dtype_of(product)
     if is_bool(product):
@@ -57,19 +58,19 @@ def _accumulated(start: Value, product: Value, beta: Any, alpha: Any) -> Value:
 
 
 @lowers(aten.addmm.default, promote="result")
-def addmm(start: Value, a: Value, b: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
+def addmm(start: Value, a: Value, b: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
     if is_float(a) and is_number(beta, 1) and is_number(alpha, 1):
         return op.Gemm(a, b, start)
     return batched_addmm(start, a, b, beta=beta, alpha=alpha)
 
 
 @lowers(aten.baddbmm.default, aten.addmv, promote="result")
-def batched_addmm(start: Value, a: Value, b: Value, *, beta: Any, alpha: Any) -> Value:
+def batched_addmm(start: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
     return _accumulated(start, matmul(a, b), beta, alpha)
 
 
 @lowers(aten.addbmm, promote="result")
-def addbmm(start: Value, a: Value, b: Value, *, beta: Any, alpha: Any) -> Value:
+def addbmm(start: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
     return _accumulated(start, tensordot(a, b, [0, 2], [0, 1]), beta, alpha)
 
 
@@ -83,7 +84,7 @@ def outer(a: Value, b: Value) -> Value:
 
 
 @lowers(aten.addr, promote="result")
-def addr(start: Value, a: Value, b: Value, *, beta: Any, alpha: Any) -> Value:
+def addr(start: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
     return _accumulated(start, outer(a, b), beta, alpha)
 
 
@@ -119,51 +120,62 @@ def tensordot(a: Value, b: Value, a_dims: Sequence[int], b_dims: Sequence[int]) 
 @lowers(aten.bilinear, promote="result")
 def bilinear(a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
     batch = range(rank(a) - 1)
-    terms = [(a, [*batch, "i"]), (weight, ["o", "i", "j"]), (b, [*batch, "j"])]
+    terms: list[Term] = [(a, [*batch, "i"]), (weight, ["o", "i", "j"]), (b, [*batch, "j"])]
     product = contracted(terms, [*batch, "o"])
     return product if bias is None else product + bias
 
 
 @lowers(aten._trilinear)
-def trilinear(a: Value, b: Value, c: Value, *lists: Any) -> Value:
-    *added, summed, _ = lists
-    count = rank(a) + len(added[0])
+def trilinear(
+    a: Value,
+    b: Value,
+    c: Value,
+    added_to_a: Sequence[int],
+    added_to_b: Sequence[int],
+    added_to_c: Sequence[int],
+    summed: Sequence[int],
+    unroll_dim: int,
+) -> Value:
+    count = rank(a) + len(added_to_a)
 
     def others(axes: Sequence[int]) -> list[int]:
         return sorted(set(range(count)) - {axis % count for axis in axes})
 
-    return contracted(list(zip((a, b, c), map(others, added))), others(summed))
+    terms = [(a, others(added_to_a)), (b, others(added_to_b)), (c, others(added_to_c))]
+    return contracted(terms, others(summed))
 
 
 @lowers(aten.einsum, promote="result")
-def einsum(equation: str, operands: Sequence[Value], *, path: Any = None) -> Value:
+def einsum(equation: str, operands: Sequence[Value], *, path: Sequence[int] | None = None) -> Value:
     given, arrow, wanted = equation.replace(" ", "").partition("->")
 
-    def labels(term: str, count: int) -> list[Hashable]:
+    def labels(term: str, count: int) -> list[Label]:
         """The axes under an ellipsis are numbered from its end, as they broadcast."""
         before, _, after = term.partition("...")
         return [*before, *range(len(before + after) - count, 0), *after]
 
     terms = [(x, labels(term, rank(x))) for x, term in zip(operands, given.split(","))]
-    spread = max(sum(isinstance(label, int) for label in term) for _, term in terms)
+    ellipsis_rank = max(sum(isinstance(label, int) for label in term) for _, term in terms)
     if not arrow:
         once = [name for name, count in Counter(given).items() if count == 1 and name.isalpha()]
         wanted = "..." + "".join(sorted(once))
-    return contracted(terms, labels(wanted, len(wanted) + (spread - 3) * ("..." in wanted)))
+    result_rank = len(wanted) - len("...") + ellipsis_rank if "..." in wanted else len(wanted)
+    return contracted(terms, labels(wanted, result_rank))
 
 
-def contracted(terms: Sequence[Term], result: Sequence[Any]) -> Value:
+def contracted(terms: Sequence[Term], result: Sequence[Label]) -> Value:
     """The product of tensors with labelled axes, summed over the labels that `result` lacks."""
-    sizes: dict[Any, Dim] = {}
+    sizes: dict[Label, Dim] = {}
     for x, labels in terms:
         for label, size in zip(labels, shape(x)):
             sizes[label] = dims.broadcast(sizes.get(label, 1), size)
     terms = [(expand(x, [sizes[label] for label in labels]), labels) for x, labels in terms]
     # ONNX Runtime's Einsum takes no scalars, and an empty operand can crash it.
-    filled = all(dims.less_equal(1, size) for size in sizes.values())
-    if filled and len(sizes) <= 26 and all(labels for _, labels in terms):
+    none_empty = all(dims.less_equal(1, size) for size in sizes.values())
+    if none_empty and len(sizes) <= 26 and all(labels for _, labels in terms):
         letters = dict(zip(sizes, string.ascii_lowercase))
-        *given, wanted = ("".join(map(letters.__getitem__, t)) for _, t in [*terms, (None, result)])
+        given = ["".join(letters[label] for label in labels) for _, labels in terms]
+        wanted = "".join(letters[label] for label in result)
         return op.Einsum(*(x for x, _ in terms), equation=f"{','.join(given)}->{wanted}")
     done, *pending = (_diagonals(*term) for term in terms)
     while pending:
@@ -172,7 +184,7 @@ def contracted(terms: Sequence[Term], result: Sequence[Any]) -> Value:
     return _arranged(done, result)
 
 
-def _arranged(term: Term, wanted: Sequence[Any]) -> Value:
+def _arranged(term: Term, wanted: Sequence[Label]) -> Value:
     """A term's axes in the wanted order, summed over the others."""
     x, labels = term
     if others := [axis for axis, label in enumerate(labels) if label not in wanted]:
@@ -180,7 +192,7 @@ def _arranged(term: Term, wanted: Sequence[Any]) -> Value:
     return permuted(x, map(labels.index, wanted))
 
 
-def _diagonals(x: Value, labels: Sequence[Any]) -> Term:
+def _diagonals(x: Value, labels: Sequence[Label]) -> Term:
     """The term with each label once."""
     for label, count in Counter(labels).items():
         if count > 1:
@@ -193,14 +205,16 @@ def _diagonals(x: Value, labels: Sequence[Any]) -> Term:
     return x, labels
 
 
-def _multiplied(left: Term, right: Term, needed: set[Any]) -> Term:
+def _multiplied(left: Term, right: Term, needed: set[Label]) -> Term:
     """The contraction of two terms, as one batched matrix product."""
     sizes = dict(zip([*left[1], *right[1]], [*shape(left[0]), *shape(right[0])]))
     shared = [label for label in left[1] if label in right[1]]
-    batch, depth = ([n for n in shared if (n in needed) == keep] for keep in (True, False))
-    rows, columns = ([n for n in t if n in needed and n not in shared] for _, t in (left, right))
+    batch = [label for label in shared if label in needed]
+    depth = [label for label in shared if label not in needed]
+    rows = [label for label in left[1] if label in needed and label not in shared]
+    columns = [label for label in right[1] if label in needed and label not in shared]
 
-    def matrices(term: Term, down: list[Any], across: list[Any]) -> Value:
+    def matrices(term: Term, down: list[Label], across: list[Label]) -> Value:
         merged = [dims.product(sizes[label] for label in group) for group in (down, across)]
         return reshape(
             _arranged(term, batch + down + across), [*(sizes[n] for n in batch), *merged]

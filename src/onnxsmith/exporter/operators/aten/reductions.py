@@ -2,52 +2,57 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers
+from onnxsmith.exporter.operators.registry import Results, Scalar, Unsupported, aten, lowers
 from onnxsmith.exporter.operators.support.axis_reductions import (
     Axes,
+    all_true,
+    any_true,
     average,
     axes_of,
     count_of,
     count_true,
-    every,
     extreme,
-    gathered,
     is_long_sum,
     log_sum_exp,
+    merged_axes,
     product,
     reduce,
-    restored,
-    some,
     total,
+    with_kept_axes,
 )
 from onnxsmith.exporter.operators.support.dtypes import (
     cast,
+    cast_like,
     is_bool,
     is_float,
-    like,
-    truth,
-    widened,
+    to_bool,
+    widens_halves,
 )
 from onnxsmith.exporter.operators.support.numerics import INF, where
 from onnxsmith.exporter.operators.support.shapes import shape
+from onnxsmith.exporter.torch_internals import OpOverloadPacket
 from onnxsmith.ir import DataType, Value
-from onnxsmith.ops import op
+from onnxsmith.ops import Op, op
 
 
 @lowers(aten.sum, promote="result")
-def sum_(x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
-    return some(x, dim, keepdim) if is_bool(x) else total(x, dim, keepdim)
+def sum_(
+    x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: DataType | None = None
+) -> Value:
+    return any_true(x, dim, keepdim) if is_bool(x) else total(x, dim, keepdim)
 
 
 @lowers(aten.mean, promote="result")
-def mean(x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+def mean(
+    x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: DataType | None = None
+) -> Value:
     return average(x, dim, keepdim)
 
 
 @lowers(aten.prod, promote="result")
-def prod(x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+def prod(
+    x: Value, dim: Axes = None, keepdim: bool = False, *, dtype: DataType | None = None
+) -> Value:
     return product(x, dim, keepdim)
 
 
@@ -59,14 +64,14 @@ def nansum(x: Value, dim: Axes, keepdim: bool, *, dtype: DataType | None) -> Val
 
 
 @lowers(aten.nanmean, promote="result")
-@widened
-def nanmean(x: Value, dim: Axes, keepdim: bool, *, dtype: Any) -> Value:
-    return nansum(x, dim, keepdim, dtype=None) / total(like(~op.IsNaN(x), x), dim, keepdim)
+@widens_halves
+def nanmean(x: Value, dim: Axes, keepdim: bool, *, dtype: DataType | None) -> Value:
+    return nansum(x, dim, keepdim, dtype=None) / total(cast_like(~op.IsNaN(x), x), dim, keepdim)
 
 
 @lowers(aten.count_nonzero)
 def count_nonzero(x: Value, dim: Axes) -> Value:
-    return count_true(truth(x), dim)
+    return count_true(to_bool(x), dim)
 
 
 @lowers(aten.hash_tensor)
@@ -74,7 +79,7 @@ def hash_tensor(x: Value, dim: Axes, *, keepdim: bool, mode: int) -> Value:
     """The exclusive or of the elements' 64 bits: each bit is the parity of its count."""
     bits = op.BitCast(cast(x, DataType.DOUBLE), to=DataType.INT64) if is_float(x) else x
     places = [*(1 << place for place in range(63)), -(1 << 63)]
-    is_set = truth(op.Unsqueeze(cast(bits, DataType.INT64), [-1]) & places)
+    is_set = to_bool(op.Unsqueeze(cast(bits, DataType.INT64), [-1]) & places)
     counts = (
         count_true(is_set, axes_of(x, dim), keepdim) if shape(x) else cast(is_set, DataType.INT64)
     )
@@ -83,17 +88,17 @@ def hash_tensor(x: Value, dim: Axes, *, keepdim: bool, mode: int) -> Value:
 
 @lowers(aten.any)
 def any_(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
-    return truth(x) if dim == [] else some(x, dim, keepdim)
+    return to_bool(x) if dim == [] else any_true(x, dim, keepdim)
 
 
 @lowers(aten.all)
 def all_(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
-    return truth(x) if dim == [] else every(x, dim, keepdim)
+    return to_bool(x) if dim == [] else all_true(x, dim, keepdim)
 
 
-lowers(aten._is_any_true)(some)
-lowers(aten._is_all_true)(every)
-lowers(aten.logsumexp, aten.special_logsumexp, promote="result")(widened(log_sum_exp))
+lowers(aten._is_any_true)(any_true)
+lowers(aten._is_all_true)(all_true)
+lowers(aten.logsumexp, aten.special_logsumexp, promote="result")(widens_halves(log_sum_exp))
 
 
 @lowers(aten.amax, aten.max.default)
@@ -111,15 +116,15 @@ def aminmax(x: Value, dim: Axes = None, keepdim: bool = False) -> tuple[Value, V
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
-def _position(operator: Any, x: Value, dim: int | None, keepdim: bool) -> Value:
+def _position(operator: Op, x: Value, dim: int | None, keepdim: bool) -> Value:
     """Where the first extreme element is. As in torch, a NaN beats every number."""
-    flat, axis = gathered(cast(x, DataType.INT32) if is_bool(x) else x, dim)
+    flat, axis = merged_axes(cast(x, DataType.INT32) if is_bool(x) else x, dim)
     position = operator(flat, axis=axis, keepdims=0)
     if is_float(x):
         nans = cast(op.IsNaN(flat), DataType.INT32)
         has_nan = op.ReduceMax(nans, [axis], keepdims=0) > 0
         position = op.Where(has_nan, op.ArgMax(nans, axis=axis, keepdims=0), position)
-    return restored(position, x, dim, keepdim)
+    return with_kept_axes(position, x, dim, keepdim)
 
 
 @lowers(aten.argmax)
@@ -142,18 +147,18 @@ def min_with_index(x: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
     return amin(x, dim, keepdim), argmin(x, dim, keepdim)
 
 
-@widened
-def _variance(x: Value, dim: Axes, correction: Any, keepdim: bool) -> Value:
+@widens_halves
+def _variance(x: Value, dim: Axes, correction: Scalar | None, keepdim: bool) -> Value:
     deviation = x - average(x, dim, True)
     correction = 1 if correction is None else correction
     if isinstance(correction, int | float) and correction == 0:
         return average(deviation * deviation, dim, keepdim)
-    freedom = op.Max(like(count_of(x, dim), x) - like(correction, x), 0)
+    freedom = op.Max(cast_like(count_of(x, dim), x) - cast_like(correction, x), 0)
     return total(deviation * deviation, dim, keepdim) / freedom
 
 
-def _moments(operator: Any, *, root: bool, with_mean: bool) -> None:
-    def moments(x: Value, dim: Axes, correction: Any, keepdim: bool) -> Any:
+def _register_moments(operator: OpOverloadPacket, *, root: bool, with_mean: bool) -> None:
+    def moments(x: Value, dim: Axes, correction: Scalar | None, keepdim: bool) -> Results:
         variance = _variance(x, dim, correction, keepdim)
         spread = op.Sqrt(variance) if root else variance
         return (spread, average(x, dim, keepdim)) if with_mean else spread
@@ -167,16 +172,21 @@ def _moments(operator: Any, *, root: bool, with_mean: bool) -> None:
     lowers(operator.default)(lambda x, unbiased: moments(x, None, int(unbiased), False))
 
 
-_moments(aten.var, root=False, with_mean=False)
-_moments(aten.std, root=True, with_mean=False)
-_moments(aten.var_mean, root=False, with_mean=True)
-_moments(aten.std_mean, root=True, with_mean=True)
+_register_moments(aten.var, root=False, with_mean=False)
+_register_moments(aten.std, root=True, with_mean=False)
+_register_moments(aten.var_mean, root=False, with_mean=True)
+_register_moments(aten.std_mean, root=True, with_mean=True)
 
 
 @lowers(aten.linalg_vector_norm, aten.norm, promote="result", keep=("ord", "p"))
-@widened
+@widens_halves
 def vector_norm(
-    x: Value, order: Any = None, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None
+    x: Value,
+    order: Scalar | None = None,
+    dim: Axes = None,
+    keepdim: bool = False,
+    *,
+    dtype: DataType | None = None,
 ) -> Value:
     order = 2 if order is None else order
     if not isinstance(order, int | float):
@@ -186,7 +196,7 @@ def vector_norm(
     if order == 2 and shape(x):
         return reduce(op.ReduceL2, x, dim, keepdim)
     if order == 0:
-        return total(like(truth(x), x), dim, keepdim)
+        return total(cast_like(to_bool(x), x), dim, keepdim)
     size = op.Abs(x)
     if order == 1:
         return total(size, dim, keepdim)
@@ -196,5 +206,5 @@ def vector_norm(
 
 
 @lowers(aten.dist, promote="result", keep=("p",))
-def dist(a: Value, b: Value, order: Any) -> Value:
+def dist(a: Value, b: Value, order: Scalar) -> Value:
     return vector_norm(a - b, order)

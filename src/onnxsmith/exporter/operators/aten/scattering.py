@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.exporter.operators.aten.indexing import Selection, only_mask, true_positions
-from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.registry import Scalar, aten, lowers
 from onnxsmith.exporter.operators.support.axes import (
     at_least_1d,
     flat,
     flatten,
     moved,
+    narrowed,
     replaced,
     unsqueezed,
-    window,
 )
 from onnxsmith.exporter.operators.support.broadcasting import (
     broadcast_shape,
@@ -22,7 +21,7 @@ from onnxsmith.exporter.operators.support.broadcasting import (
     broadcast_to,
 )
 from onnxsmith.exporter.operators.support.constants import element, filled
-from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of, is_bool, like, widen
+from onnxsmith.exporter.operators.support.dtypes import cast, cast_like, dtype_of, is_bool, widen
 from onnxsmith.exporter.operators.support.numerics import is_number
 from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value
@@ -44,7 +43,7 @@ def scatter(
     x: Value,
     dim: int,
     indices: Value,
-    source: Any,
+    source: Scalar,
     reduce: str | None = None,
     *,
     include_self: bool = True,
@@ -56,12 +55,14 @@ def scatter(
     if rank(source) == 0:
         source = broadcast_to(source, shape(indices))
     for other, size in enumerate(shape(indices)):  # the source may be larger
-        source = window(source, other, 0, size)
+        source = narrowed(source, other, 0, size)
     if reduce is None:
         return reshape(op.ScatterElements(at_least_1d(x), indices, source, axis=axis), shape(x))
     wide = cast(x, DataType.INT64) if is_bool(x) else widen(x)
-    result = _reduced(at_least_1d(wide), indices, like(source, wide), axis, reduce, include_self)
-    return reshape(like(result, x), shape(x))
+    result = _reduced(
+        at_least_1d(wide), indices, cast_like(source, wide), axis, reduce, include_self
+    )
+    return reshape(cast_like(result, x), shape(x))
 
 
 def _reduced(
@@ -87,7 +88,7 @@ def _reduced(
 
 
 @lowers(aten.scatter_add)
-def scatter_add(x: Value, dim: int, indices: Value, source: Any) -> Value:
+def scatter_add(x: Value, dim: int, indices: Value, source: Scalar) -> Value:
     return scatter(x, dim, indices, source, "sum")
 
 
@@ -101,7 +102,7 @@ def index_reduce(
     x: Value,
     dim: int,
     indices: Value,
-    source: Any,
+    source: Scalar,
     reduce: str | None = None,
     *,
     include_self: bool = True,
@@ -113,7 +114,7 @@ def index_reduce(
 
 
 @lowers(aten.index_add)
-def index_add(x: Value, dim: int, indices: Value, source: Value, *, alpha: Any = 1) -> Value:
+def index_add(x: Value, dim: int, indices: Value, source: Value, *, alpha: Scalar = 1) -> Value:
     if not is_number(alpha, 1):
         scale = element(alpha, dtype_of(x))
         source = source & scale if is_bool(x) else source * scale

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from onnxsmith.exporter.operators.aten.indexing import true_positions
 from onnxsmith.exporter.operators.aten.scattering import tally
 from onnxsmith.exporter.operators.aten.sorting import run_numbers, run_starts, sort
-from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.registry import Results, Scalar, aten, lowers
 from onnxsmith.exporter.operators.support.axes import flat, moved, unsqueezed
-from onnxsmith.exporter.operators.support.axis_reductions import some
+from onnxsmith.exporter.operators.support.axis_reductions import any_true
 from onnxsmith.exporter.operators.support.constants import filled
 from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of
 from onnxsmith.exporter.operators.support.padding import pad_constant
@@ -34,7 +33,7 @@ def _bisect(rows: Value, wanted: Value, lies_before: Callable[[Value, Value], Va
         return [op.Where(go_right, middle + 1, low), op.Where(go_right, high, middle)]
 
     if isinstance(length, int):
-        steps: Any = length.bit_length()
+        steps: int | Value = length.bit_length()
     else:
         steps = cast(op.Log(cast(length + 1, DataType.FLOAT)) / math.log(2), INT64) + 2
     return loop(steps, halve, [filled(shape(wanted), end, INT64) for end in (0, length)])[0]
@@ -43,7 +42,7 @@ def _bisect(rows: Value, wanted: Value, lies_before: Callable[[Value, Value], Va
 @lowers(aten.searchsorted, promote="common", keep=["sorter"])
 def searchsorted(
     rows: Value,
-    wanted: Any,
+    wanted: Scalar,
     *,
     out_int32: bool = False,
     right: bool = False,
@@ -59,16 +58,16 @@ def searchsorted(
 
 
 @lowers(aten.bucketize, promote="common")
-def bucketize(x: Any, boundaries: Value, *, out_int32: bool, right: bool) -> Value:
+def bucketize(x: Scalar, boundaries: Value, *, out_int32: bool, right: bool) -> Value:
     return searchsorted(boundaries, x, right=right)
 
 
 @lowers(aten.isin, promote="common")
-def isin(x: Any, candidates: Any, *, assume_unique: bool, invert: bool) -> Value:
-    dtype = (x if isinstance(x, Value) else candidates).dtype
+def isin(x: Scalar, candidates: Scalar, *, assume_unique: bool, invert: bool) -> Value:
+    dtype = next(operand.dtype for operand in (x, candidates) if isinstance(operand, Value))
     x, candidates = cast(x, dtype), flat(cast(candidates, dtype))
     if dims.less_equal(numel(candidates), _FEW):
-        found = some(op.Equal(unsqueezed(x, [-1]), candidates), -1)
+        found = any_true(op.Equal(unsqueezed(x, [-1]), candidates), -1)
     else:
         ordered, _ = sort(candidates)
         below, up_to = (_bisect(ordered, flat(x), test) for test in (op.Less, op.LessOrEqual))
@@ -82,12 +81,12 @@ def _runs(x: Value, axis: int, starts: Value) -> tuple[Value, Value, Value]:
     return op.Gather(x, firsts, axis=axis), runs, tally(runs, numel(firsts))
 
 
-def _asked(results: Any, inverse: bool, counts: bool) -> list[Value | None]:
+def _asked(results: Sequence[Value], inverse: bool, counts: bool) -> list[Value | None]:
     return [results[0], results[1] if inverse else None, results[2] if counts else None]
 
 
 def _distinct(x: Value) -> tuple[Value, Value, Value]:
-    """ONNX's Unique would do, but for NaN: torch tells each from all others."""
+    """Not ONNX's Unique, because torch counts each NaN as a value of its own."""
     ordered, order = sort(flat(x))
     values, runs, counts = _runs(ordered, 0, run_starts(ordered))
     return values, reshape(op.ScatterElements(runs, order, runs), shape(x)), counts
@@ -110,8 +109,9 @@ def unique_slices(x: Value, dim: int, in_order: bool, *asked: bool) -> list[Valu
 
 
 @lowers(aten.unique_consecutive)
-def unique_consecutive(x: Value, inverse: bool, counts: bool, dim: int | None) -> Any:
-    if dim is not None and rank(x) > (dim == 0):  # torch reads dim 0 of a vector as no dim
+def unique_consecutive(x: Value, inverse: bool, counts: bool, dim: int | None) -> Results:
+    is_flat = rank(x) == 0 or (rank(x) == 1 and dim == 0)  # torch reads that as no dim
+    if dim is not None and not is_flat:
         return unique_consecutive_slices(x, dim)
     values, runs, lengths = _runs(flat(x), 0, run_starts(flat(x)))
     return _asked([values, reshape(runs, shape(x)), lengths], inverse, counts)
@@ -120,4 +120,4 @@ def unique_consecutive(x: Value, inverse: bool, counts: bool, dim: int | None) -
 @lowers(aten.unique_dim_consecutive)
 def unique_consecutive_slices(x: Value, dim: int, *asked: bool) -> tuple[Value, Value, Value]:
     columns = op.Flatten(moved(x, [dim], [-1]), axis=rank(x) - 1)
-    return _runs(x, dim % rank(x), some(run_starts(columns), 0))
+    return _runs(x, dim % rank(x), any_true(run_starts(columns), 0))

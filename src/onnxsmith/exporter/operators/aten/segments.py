@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from onnxsmith.exporter.operators.aten.scattering import index_reduce, scatter, tally
-from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, request
+from onnxsmith.exporter.operators.registry import Scalar, Unsupported, aten, lowers, request
 from onnxsmith.exporter.operators.support.axes import (
     flat,
     flatten,
+    narrowed,
     positions,
     replaced,
     size_from,
     unsqueezed,
-    window,
 )
 from onnxsmith.exporter.operators.support.broadcasting import broadcast_to
 from onnxsmith.exporter.operators.support.constants import filled
@@ -36,7 +35,7 @@ _SEGMENT_REDUCTIONS = {
 def _segment_of_each(ends: Value, total: Dim) -> Value:
     """For each position below `total`, how many segments have ended by then."""
     last = rank(ends) - 1
-    return window(op.CumSum(tally(ends, total + 1), last), last, 0, total)
+    return narrowed(op.CumSum(tally(ends, total + 1), last), last, 0, total)
 
 
 @lowers(aten.repeat_interleave.Tensor)
@@ -47,7 +46,9 @@ def repeated_positions(repeats: Value, *, output_size: Dim | None) -> Value:
 
 
 @lowers(aten.repeat_interleave.self_int, aten.repeat_interleave.self_Tensor)
-def repeat_interleave(x: Value, repeats: Any, dim: int | None, *, output_size: Dim | None) -> Value:
+def repeat_interleave(
+    x: Value, repeats: Dim | Value, dim: int | None, *, output_size: Dim | None
+) -> Value:
     x, axis = (flat(x), 0) if dim is None else (x, axis_of(x, dim))
     if isinstance(repeats, Value):
         each = broadcast_to(repeats, [shape(x)[axis]])
@@ -58,14 +59,22 @@ def repeat_interleave(x: Value, repeats: Any, dim: int | None, *, output_size: D
 
 @lowers(aten.segment_reduce)
 def segment_reduce(
-    x: Value, reduce: str, *, lengths: Any, offsets: Any, axis: int, initial: Any, **_: Any
+    x: Value,
+    reduce: str,
+    *,
+    lengths: Value | None,
+    offsets: Value | None,
+    axis: int,
+    initial: Scalar | None,
+    indices: Value | None,
+    unsafe: bool,
 ) -> Value:
     axis = axis_of(x, axis)
     if offsets is not None and not isinstance(shape(x)[axis], int):
         raise Unsupported("torch does not check offsets against a length that varies")
     if offsets is None:
         offsets = pad_constant(op.CumSum(lengths, axis), [1, 0], 0)
-    # What lies before or after all segments goes to one more, which is thrown away.
+    # What lies before or after all segments goes to an extra one, which is thrown away.
     segments = _segment_of_each(offsets, shape(x)[axis]) - 1
     segments = broadcast_to(unsqueezed(segments, range(axis + 1, rank(x))), shape(x))
     sizes = replaced(shape(x), axis, shape(offsets)[axis])
@@ -76,7 +85,7 @@ def segment_reduce(
     if reduce == "mean":
         counts = scatter(filled(sizes, 0), axis, segments, 1, "sum")
         result = result / (counts if initial is None else op.Max(counts, 1))
-    return window(result, axis, 0, sizes[axis] - 1)
+    return narrowed(result, axis, 0, sizes[axis] - 1)
 
 
 @lowers(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
@@ -91,8 +100,9 @@ def embedding_bag(
     include_last_offset: bool,
     padding_idx: Dim | None = None,
 ) -> list[Value | None]:
-    indices, bags = flat(indices), shape(offsets)[0] - include_last_offset
-    bag = _segment_of_each(window(offsets, 0, 0, bags), shape(indices)[0]) - 1
+    indices = flat(indices)
+    bags = shape(offsets)[0] - 1 if include_last_offset else shape(offsets)[0]
+    bag = _segment_of_each(narrowed(offsets, 0, 0, bags), shape(indices)[0]) - 1
     if padding_idx is not None and padding_idx < 0:
         from_end = request.get().operator.overloadpacket is aten.embedding_bag
         padding_idx = padding_idx + shape(weight)[0] if from_end else None
@@ -111,12 +121,13 @@ def embedding_bag(
         rows = rows * unsqueezed(flat(per_sample_weights), [1])
     zeros = filled([bags + 1, shape(weight)[1]], 0, dtype_of(weight))
     pooled = index_reduce(zeros, 0, bag, rows, reduce, include_self=reduce == "sum")
-    return [window(pooled, 0, 0, bags), None, None, None]
+    return [narrowed(pooled, 0, 0, bags), None, None, None]
 
 
 @lowers(aten.embedding_renorm)
 def embedding_renorm(weight: Value, indices: Value, max_norm: float, power: float) -> Value:
-    rows = op.Gather(weight, indices := flat(indices))
+    indices = flat(indices)
+    rows = op.Gather(weight, indices)
     if power == float("inf"):
         norms = op.ReduceMax(op.Abs(rows), [1])
     else:

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, decomposes, lowers, require_at_least
 from onnxsmith.exporter.operators.support.axes import (
     at_least_1d,
+    concatenated,
     flat,
     from_front,
-    joined,
     moved,
+    narrowed,
     positions,
-    sized,
     unsqueezed,
-    window,
+    with_shape,
 )
 from onnxsmith.exporter.operators.support.shapes import axis_of, numel, rank, reshape, shape
-from onnxsmith.exporter.torch_internals import insist
+from onnxsmith.exporter.torch_internals import insist, torch
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import op
 
@@ -45,7 +44,7 @@ def narrow(x: Value, dim: int, start: Dim, length: Dim) -> Value:
     axis = axis_of(x, dim)
     start = from_front(start, shape(x)[axis])
     require_at_least(shape(x)[axis], start + length, "narrow stays inside the axis")
-    return window(x, axis, start, length)
+    return narrowed(x, axis, start, length)
 
 
 @lowers(aten.split_with_sizes, aten.split_with_sizes_copy, aten.unsafe_split_with_sizes)
@@ -57,29 +56,31 @@ def split_with_sizes(x: Value, sizes: Sequence[Dim], dim: int) -> Sequence[Value
 
 
 @decomposes(aten.split.Tensor, aten.unsafe_split.Tensor)
-def split(x: Any, step: Any, dim: int = 0) -> Any:
-    """How many parts there are is a branch if their size is dynamic, and else must be fixed."""
+def split(x: torch.Tensor, step: int | torch.SymInt, dim: int = 0) -> Sequence[torch.Tensor]:
+    """With a dynamic `step` the tracer branches on the number of parts. Else that must be fixed."""
     size, count = x.shape[dim], 1
     insist((step > 0) | (size == 0), "split_size can only be 0 on an empty axis")
     if isinstance(step, int):
         count = max(int((size + step - 1) // max(step, 1)), 1)
     while count * step < size:
         count += 1
-    return _parts(x, dim, step, count)
+    return _split_into(x, dim, step, count)
 
 
 @decomposes(aten.chunk, aten.unsafe_chunk)
-def chunk(x: Any, count: int, dim: int = 0) -> Any:
+def chunk(x: torch.Tensor, count: int, dim: int = 0) -> Sequence[torch.Tensor]:
     """A short axis gives fewer parts than were asked for, which is a branch if it is dynamic."""
     insist(count > 0, "chunk expects `chunks` to be greater than 0")
     size = x.shape[dim]
     step = (size + count - 1) // count
     while count > 1 and (size > 0) & ((count - 1) * step >= size):
         count -= 1
-    return _parts(x, dim, step, count)
+    return _split_into(x, dim, step, count)
 
 
-def _parts(x: Any, dim: int, step: Any, count: int) -> Any:
+def _split_into(
+    x: torch.Tensor, dim: int, step: int | torch.SymInt, count: int
+) -> Sequence[torch.Tensor]:
     return x.split_with_sizes([*[step] * (count - 1), x.shape[dim] - step * (count - 1)], dim)
 
 
@@ -100,7 +101,7 @@ def split_at(x: Value, indices: Sequence[Dim], dim: int) -> list[Value]:
 
 
 @decomposes(aten.tensor_split.tensor_indices_or_sections)
-def split_at_tensor(x: Any, indices: Any, dim: int = 0) -> Any:
+def split_at_tensor(x: torch.Tensor, indices: torch.Tensor, dim: int = 0) -> Sequence[torch.Tensor]:
     return aten.tensor_split(x, indices.tolist(), dim) if indices.ndim else NotImplemented
 
 
@@ -111,13 +112,13 @@ def diagonal(x: Value, offset: int, dim1: int, dim2: int) -> Value:
     row, column = max(-offset, 0), max(offset, 0)
     length = dims.maximum(dims.minimum(rows - row, columns - column), 0)
     elements = reshape(matrices, [*batch, rows * columns])
-    return window(elements, len(batch), row * columns + column, length, columns + 1)
+    return narrowed(elements, len(batch), row * columns + column, length, columns + 1)
 
 
 @lowers(aten.unfold, aten.unfold_copy)
 def unfold(x: Value, dim: int, size: Dim, step: Dim) -> Value:
     if rank(x) == 0:
-        return window(at_least_1d(x), 0, 0, size)
+        return narrowed(at_least_1d(x), 0, 0, size)
     axis = axis_of(x, dim)
     require_at_least(shape(x)[axis], size, "the axis holds one window of unfold")
     starts = positions((shape(x)[axis] - size) // step + 1, 1) * step
@@ -170,10 +171,10 @@ def select_scatter(x: Value, source: Value, dim: int, index: Dim) -> Value:
 def _spliced(x: Value, part: Value, axis: int, start: Dim) -> Value:
     """`x` with `part` written over it from `start` on."""
     end = start + shape(part)[axis]
-    before = [] if start == 0 else [window(x, axis, 0, start)]
-    after = [] if end == shape(x)[axis] else [window(x, axis, end, shape(x)[axis] - end)]
-    whole = joined([*before, part, *after], axis)
-    return whole if whole is part else sized(whole, shape(x))
+    before = [] if start == 0 else [narrowed(x, axis, 0, start)]
+    after = [] if end == shape(x)[axis] else [narrowed(x, axis, end, shape(x)[axis] - end)]
+    whole = concatenated([*before, part, *after], axis)
+    return whole if whole is part else with_shape(whole, shape(x))
 
 
 @lowers(aten.diagonal_scatter, promote="result")

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from onnxsmith.exporter.operators.aten.concatenation import roll
 from onnxsmith.exporter.operators.aten.scattering import tally
-from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, request
+from onnxsmith.exporter.operators.registry import (
+    Results,
+    Scalar,
+    Unsupported,
+    aten,
+    lowers,
+    request,
+)
 from onnxsmith.exporter.operators.support.axes import (
     at_least_1d,
+    concatenated,
     flat,
-    joined,
     moved,
     positions,
     replaced,
@@ -27,31 +33,34 @@ INT64 = DataType.INT64
 Pair = tuple[Value, Value]
 
 
-def _first(x: Value, k: Dim, dim: int, largest: bool) -> Pair:
+def _top_k(x: Value, k: Dim, dim: int, largest: bool) -> Pair:
     axis = axis_of(x, dim)
     if rank(x) == 0:
         return x, cast(0, INT64)
     if k == 0:  # which ONNX's checker rejects
-        return filled(sizes := replaced(shape(x), axis, 0), 0, x.dtype), filled(sizes, 0, INT64)
+        sizes = replaced(shape(x), axis, 0)
+        return filled(sizes, 0, x.dtype), filled(sizes, 0, INT64)
     # ONNX Runtime keeps ties in order and takes NaN as the largest, as torch does.
     values, order = op.TopK(x, [k], axis=axis, largest=int(largest))
     return values, order
 
 
-def _selected(x: Value, values: Value, indices: Value) -> tuple[Value, Value | Unsupported]:
+def _refusing_tied_indices(
+    x: Value, values: Value, indices: Value
+) -> tuple[Value, Value | Unsupported]:
     """Torch picks among equal elements in no set order, and integers are often equal."""
     reason = "torch's choice among equal integers cannot be repeated; use sort(stable=True)"
     return values, indices if is_float(x) else Unsupported(reason)
 
 
 @lowers(aten.topk)
-def topk(x: Value, k: Dim, dim: int, largest: bool, in_order: bool) -> Any:
-    return _selected(x, *_first(x, k, dim, largest))
+def topk(x: Value, k: Dim, dim: int, largest: bool, in_order: bool) -> Results:
+    return _refusing_tied_indices(x, *_top_k(x, k, dim, largest))
 
 
 @lowers(aten.sort.default, aten.sort.stable)
 def sort(x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Pair:
-    return _first(x, shape(x)[dim] if rank(x) else 1, dim, descending)
+    return _top_k(x, shape(x)[dim] if rank(x) else 1, dim, descending)
 
 
 lowers(aten.argsort)(lambda *args, **options: sort(*args, **options)[1])
@@ -64,10 +73,13 @@ def _sorted_rows(x: Value, dim: int) -> Pair:
 
 
 def _reduced_shape(x: Value, dim: int, keepdim: bool) -> tuple[Dim, ...]:
-    return replaced(shape(x), axis_of(x, dim), *[1] * keepdim) if rank(x) else ()
+    if rank(x) == 0:
+        return ()
+    kept = [1] if keepdim else []
+    return replaced(shape(x), axis_of(x, dim), *kept)
 
 
-def _picked(rows: Pair, place: Any, sizes: tuple[Dim, ...]) -> list[Value]:
+def _picked(rows: Pair, place: Dim | Value, sizes: tuple[Dim, ...]) -> list[Value]:
     """One element of each row: the same for all if `place` is a size, else each row's own."""
     take = op.GatherElements if isinstance(place, Value) else op.Gather
     return [reshape(take(part, place, axis=-1), sizes) for part in rows]
@@ -78,15 +90,17 @@ def _skips_nan() -> bool:
 
 
 @lowers(aten.kthvalue)
-def kthvalue(x: Value, k: Dim, dim: int, keepdim: bool) -> Any:
-    return _selected(x, *_picked(_sorted_rows(x, dim), k - 1, _reduced_shape(x, dim, keepdim)))
+def kthvalue(x: Value, k: Dim, dim: int, keepdim: bool) -> Results:
+    return _refusing_tied_indices(
+        x, *_picked(_sorted_rows(x, dim), k - 1, _reduced_shape(x, dim, keepdim))
+    )
 
 
 @lowers(aten.median.dim, aten.nanmedian.dim)
 def median(x: Value, dim: int, keepdim: bool) -> list[Value]:
     rows = _sorted_rows(x, dim)
     length = shape(rows[0])[-1]
-    place: Any = (length - 1) // 2
+    place: Dim | Value = (length - 1) // 2
     if is_float(x):
         numbers = count_true(~op.IsNaN(rows[0]), -1, True)
         if _skips_nan():
@@ -98,9 +112,10 @@ def median(x: Value, dim: int, keepdim: bool) -> list[Value]:
 
 @lowers(aten.median.default, aten.nanmedian.default)
 def median_of_all(x: Value) -> Value:
-    (length,) = shape(x := flat(x))
+    x = flat(x)
+    (length,) = shape(x)
     if_empty = filled([dims.maximum(1 - length, 0)], math.nan, x.dtype)
-    return median(joined([x, if_empty], 0), 0, keepdim=False)[0]
+    return median(concatenated([x, if_empty], 0), 0, keepdim=False)[0]
 
 
 def run_starts(x: Value) -> Value:
@@ -113,18 +128,21 @@ def run_numbers(starts: Value) -> Value:
 
 
 @lowers(aten.mode)
-def mode(x: Value, dim: int, keepdim: bool) -> Any:
+def mode(x: Value, dim: int, keepdim: bool) -> Results:
     rows = _sorted_rows(x, dim)
     runs = run_numbers(run_starts(rows[0]))
     longest = op.ArgMax(tally(runs, shape(runs)[-1]), axis=rank(runs) - 1)
     last = count_true(runs <= longest, -1, True) - 1
-    return _selected(x, *_picked(rows, last, _reduced_shape(x, dim, keepdim)))
+    return _refusing_tied_indices(x, *_picked(rows, last, _reduced_shape(x, dim, keepdim)))
 
 
 @lowers(aten.quantile, aten.nanquantile)
-def quantile(x: Value, q: Any, dim: int | None, keepdim: bool, *, interpolation: str) -> Value:
+def quantile(x: Value, q: Scalar, dim: int | None, keepdim: bool, *, interpolation: str) -> Value:
     q = cast(q, x.dtype)
-    sizes = (1,) * (rank(x) * keepdim) if dim is None else _reduced_shape(x, dim, keepdim)
+    if dim is not None:
+        sizes = _reduced_shape(x, dim, keepdim)
+    else:
+        sizes = (1,) * rank(x) if keepdim else ()
     rows, _ = sort(flat(x)) if dim is None else _sorted_rows(x, dim)
     length, numbers = shape(rows)[-1], count_true(~op.IsNaN(rows), -1, True)
     ranks = flat(q) * cast(op.Max(numbers - 1, 0), x.dtype)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.registry import OperatorKey, aten, lowers
 from onnxsmith.exporter.operators.support.dtypes import (
+    cast_like,
     dtype_of,
     finfo,
     is_bool,
     is_float,
-    like,
     widen,
-    widened,
+    widens_halves,
 )
 from onnxsmith.exporter.operators.support.numerics import trunc, where
 from onnxsmith.ir import Value
@@ -23,31 +22,31 @@ from onnxsmith.ops import op
 Unary = Callable[[Value], Value]
 
 
-def _unary(function: Unary, *operators: Any) -> None:
+def _register_unary(function: Unary, *operators: OperatorKey) -> None:
     lowers(*operators, promote="result")(function)
 
 
-def _rounding(function: Unary, *operators: Any) -> None:
+def _register_rounding(function: Unary, *operators: OperatorKey) -> None:
     lowers(*operators)(lambda x: function(x) if is_float(x) else x)
 
 
-_unary(op.Exp, aten.exp)
-_unary(op.Log, aten.log)
-_unary(op.Expm1, aten.expm1, aten.special_expm1)
-_unary(op.Log1p, aten.log1p, aten.special_log1p)
-_unary(op.Sqrt, aten.sqrt)
-_unary(op.Reciprocal, aten.reciprocal)
-_unary(op.Sin, aten.sin)
-_unary(op.Cos, aten.cos)
-_unary(op.Tanh, aten.tanh)
-_unary(lambda x: op.Reciprocal(op.Sqrt(x)), aten.rsqrt)
-_unary(lambda x: op.Pow(like(2, x), x), aten.exp2, aten.special_exp2)
-_unary(widened(lambda x: x * (math.pi / 180)), aten.deg2rad)
-_unary(widened(lambda x: x * (180 / math.pi)), aten.rad2deg)
-_rounding(op.Floor, aten.floor)
-_rounding(op.Ceil, aten.ceil)
-_rounding(op.Round, aten.round.default)
-_rounding(trunc, aten.trunc, aten.fix)
+_register_unary(op.Exp, aten.exp)
+_register_unary(op.Log, aten.log)
+_register_unary(op.Expm1, aten.expm1, aten.special_expm1)
+_register_unary(op.Log1p, aten.log1p, aten.special_log1p)
+_register_unary(op.Sqrt, aten.sqrt)
+_register_unary(op.Reciprocal, aten.reciprocal)
+_register_unary(op.Sin, aten.sin)
+_register_unary(op.Cos, aten.cos)
+_register_unary(op.Tanh, aten.tanh)
+_register_unary(lambda x: op.Reciprocal(op.Sqrt(x)), aten.rsqrt)
+_register_unary(lambda x: op.Pow(cast_like(2, x), x), aten.exp2, aten.special_exp2)
+_register_unary(widens_halves(lambda x: x * (math.pi / 180)), aten.deg2rad)
+_register_unary(widens_halves(lambda x: x * (180 / math.pi)), aten.rad2deg)
+_register_rounding(op.Floor, aten.floor)
+_register_rounding(op.Ceil, aten.ceil)
+_register_rounding(op.Round, aten.round.default)
+_register_rounding(trunc, aten.trunc, aten.fix)
 lowers(aten.frac)(lambda x: x - trunc(x))
 lowers(aten.abs, aten.absolute)(op.Abs)
 
@@ -70,7 +69,7 @@ def angle(x: Value) -> Value:
 
 
 @lowers(aten.round.decimals)
-@widened
+@widens_halves
 def round_to(x: Value, *, decimals: int) -> Value:
     if not is_float(x):
         return x
@@ -81,12 +80,13 @@ def round_to(x: Value, *, decimals: int) -> Value:
 def _logarithm(base: int) -> Unary:
     def logarithm(x: Value) -> Value:
         """Exact at the powers of the base, so that floor and ceil of it are right."""
-        reach = int(-math.log(float(finfo(x := widen(x)).tiny), base))
+        x = widen(x)
+        reach = int(-math.log(float(finfo(x).tiny), base))
         whole = op.Clip(op.Round(op.Log(x) / math.log(base)), -reach, reach)
-        return whole + op.Log(x / op.Pow(like(base, x), whole)) / math.log(base)
+        return whole + op.Log(x / op.Pow(cast_like(base, x), whole)) / math.log(base)
 
     return logarithm
 
 
-_unary(_logarithm(2), aten.log2)
-_unary(_logarithm(10), aten.log10)
+_register_unary(_logarithm(2), aten.log2)
+_register_unary(_logarithm(10), aten.log10)

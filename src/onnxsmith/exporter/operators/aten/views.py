@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers
 from onnxsmith.exporter.operators.support.axes import (
@@ -21,7 +20,7 @@ from onnxsmith.ops import op
 
 
 @lowers(aten.clone, aten.contiguous, aten.alias, aten.alias_copy, aten.detach, aten.detach_copy)
-def same(x: Value) -> Value:
+def identity(x: Value) -> Value:
     return x
 
 
@@ -33,7 +32,7 @@ def _resolved(sizes: Sequence[Dim], total: Dim) -> list[Dim]:
 
 @lowers(aten.view.default, aten.view_copy.default, aten.reshape, aten._unsafe_view)
 @lowers(aten._reshape_copy, aten._reshape_alias)
-def view(x: Value, sizes: Sequence[Dim], strides: Any = None) -> Value:
+def view(x: Value, sizes: Sequence[Dim], strides: Sequence[Dim] | None = None) -> Value:
     return reshape(x, _resolved(sizes, numel(x)))
 
 
@@ -91,10 +90,10 @@ def transpose_matrices(x: Value) -> Value:
 
 
 @lowers(aten.movedim, aten.moveaxis)
-def movedim(x: Value, source: Any, destination: Any) -> Value:
-    if isinstance(source, int):
-        source, destination = [source], [destination]
-    return moved(x, source, destination)
+def movedim(x: Value, source: int | Sequence[int], destination: int | Sequence[int]) -> Value:
+    sources = [source] if isinstance(source, int) else source
+    destinations = [destination] if isinstance(destination, int) else destination
+    return moved(x, sources, destinations)
 
 
 @lowers(aten.expand, aten.expand_copy, aten.broadcast_to)

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
 from onnxsmith.exporter.operators.registry import aten, decomposes
 from onnxsmith.exporter.torch_internals import torch
 
+Spacing: TypeAlias = float | torch.Tensor  # a step, or the coordinates along an axis
+
 
 @decomposes(aten.cov)
-def cov(x: Any, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
+def cov(
+    x: torch.Tensor,
+    *,
+    correction: int = 1,
+    fweights: torch.Tensor | None = None,
+    aweights: torch.Tensor | None = None,
+) -> torch.Tensor:
     rows = x if x.dim() == 2 else x.reshape(1, x.numel())
     weights = rows.real.new_ones(rows.shape[1])
     for given in (fweights, aweights):
@@ -23,7 +32,7 @@ def cov(x: Any, *, correction: int = 1, fweights: Any = None, aweights: Any = No
 
 
 @decomposes(aten.corrcoef)
-def corrcoef(x: Any) -> Any:
+def corrcoef(x: torch.Tensor) -> torch.Tensor:
     covariance = cov(x)
     if covariance.dim() == 0:
         return covariance / covariance
@@ -35,8 +44,15 @@ def corrcoef(x: Any) -> Any:
 
 
 @decomposes(aten.gradient)
-def gradient(x: Any, *, spacing: Any = None, dim: Any = None, edge_order: int = 1) -> list[Any]:
-    axes = range(x.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
+def gradient(
+    x: torch.Tensor,
+    *,
+    spacing: Spacing | list[Spacing] | tuple[Spacing, ...] | None = None,
+    dim: int | Sequence[int] | None = None,
+    edge_order: int = 1,
+) -> list[torch.Tensor]:
+    listed = [dim] if isinstance(dim, int) else dim
+    axes = range(x.dim()) if listed is None else listed
     if not isinstance(spacing, list | tuple):
         spacing = [1 if spacing is None else spacing] * len(axes)
     if edge_order not in (1, 2) or len(spacing) != len(axes):
@@ -47,7 +63,7 @@ def gradient(x: Any, *, spacing: Any = None, dim: Any = None, edge_order: int = 
     ]
 
 
-def _slopes(y: Any, spacing: Any, edge_order: int) -> Any:
+def _slopes(y: torch.Tensor, spacing: Spacing, edge_order: int) -> torch.Tensor:
     """Along the last axis, those of the parabola through each point and its two neighbours."""
     if not isinstance(spacing, torch.Tensor):
         inner = (y[..., 2:] - y[..., :-2]) / 2 / spacing

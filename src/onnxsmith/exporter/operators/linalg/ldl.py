@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onnxsmith.exporter.operators.linalg.lu_cholesky import factor, solved, swap_count
+from onnxsmith.exporter.operators.linalg.lu_cholesky import lu_decompose, solve_with_lu, swap_count
 from onnxsmith.exporter.operators.linalg.matrices import (
     as_row,
     column,
@@ -22,7 +22,7 @@ from onnxsmith.exporter.operators.registry import aten, lowers, working_dtype
 from onnxsmith.exporter.operators.support.axes import transposed
 from onnxsmith.exporter.operators.support.axis_reductions import total
 from onnxsmith.exporter.operators.support.broadcasting import batch_of, in_batch_with
-from onnxsmith.exporter.operators.support.dtypes import cast, precise
+from onnxsmith.exporter.operators.support.dtypes import cast, to_working_dtype
 from onnxsmith.exporter.operators.support.numerics import nonzero_or_one, where
 from onnxsmith.exporter.operators.support.shapes import full, rank, shape
 from onnxsmith.ir import DataType, Value
@@ -75,7 +75,7 @@ def ldl_factor(a: Value, *, hermitian: bool, check_errors: bool = False) -> list
     _, packed, pivots, _ = sweep(
         size,
         step,
-        mirrored(precise(a)),
+        mirrored(to_working_dtype(a)),
         full(shape(a), 0, working_dtype()),
         full([*batch_of(a), 1, size], 0, DataType.INT64),
         full([*batch_of(a), 1, 1], False, DataType.BOOL),
@@ -91,7 +91,7 @@ lowers(aten.linalg_ldl_factor)(lambda a, hermitian: ldl_factor(a, hermitian=herm
 def ldl_solve(packed: Value, pivots: Value, b: Value, *, hermitian: bool) -> Value:
     """Undo the lower factor column by column, then the diagonal blocks, then its transpose."""
     rows, columns = numbering(packed)
-    packed, pivots = precise(packed), as_row(cast(pivots, DataType.INT64))
+    packed, pivots = to_working_dtype(packed), as_row(cast(pivots, DataType.INT64))
     in_pair = cast(pivots < 0, DataType.INT64)
     opens_pair = in_pair * (op.CumSum(in_pair, rank(pivots) - 1) % 2)
     block_ends = columns + opens_pair
@@ -110,5 +110,5 @@ def ldl_solve(packed: Value, pivots: Value, b: Value, *, hermitian: bool) -> Val
         return [with_swap(k, op.Where(op.Equal(rows, k), x - known, x))]
 
     count, blocks = swap_count(pivots, b), mirrored(where(rows > block_ends, 0, packed))
-    (x,) = sweep(count, down, in_batch_with(precise(b), packed))
-    return sweep(count, up, solved(factor(blocks), x), backward=True)[0]
+    (x,) = sweep(count, down, in_batch_with(to_working_dtype(b), packed))
+    return sweep(count, up, solve_with_lu(lu_decompose(blocks), x), backward=True)[0]

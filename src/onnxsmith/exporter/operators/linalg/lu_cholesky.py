@@ -5,8 +5,9 @@ Where torch raises, for a matrix that is singular or not positive definite, thes
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from onnxsmith.exporter.operators.complex_value import Complex
 from onnxsmith.exporter.operators.linalg.matrices import (
     as_column,
     as_row,
@@ -22,12 +23,23 @@ from onnxsmith.exporter.operators.linalg.matrices import (
     short_side,
     sweep,
 )
-from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, require_at_least
-from onnxsmith.exporter.operators.support.axes import joined, moved, positions, transposed, window
+from onnxsmith.exporter.operators.registry import (
+    Results,
+    Unsupported,
+    aten,
+    lowers,
+    require_at_least,
+)
+from onnxsmith.exporter.operators.support.axes import (
+    concatenated,
+    moved,
+    narrowed,
+    positions,
+    transposed,
+)
 from onnxsmith.exporter.operators.support.axis_reductions import product, total
 from onnxsmith.exporter.operators.support.broadcasting import batch_of, in_batch_with
-from onnxsmith.exporter.operators.support.complex_value import Complex
-from onnxsmith.exporter.operators.support.dtypes import cast, precise
+from onnxsmith.exporter.operators.support.dtypes import cast, to_working_dtype
 from onnxsmith.exporter.operators.support.numerics import NAN, nonzero_or_one, where
 from onnxsmith.exporter.operators.support.shapes import expand, full, numel, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
@@ -48,7 +60,7 @@ def _row_numbers(a: Value) -> Value:
     return expand(positions(shape(a)[-2], 1), [*shape(a)[:-1], 1])
 
 
-def factor(a: Value) -> LU:
+def lu_decompose(a: Value) -> LU:
     """Gaussian elimination with the pivots of LAPACK's getrf."""
     rows, columns = numbering(a)
     steps = positions(short_side(a))
@@ -65,7 +77,7 @@ def factor(a: Value) -> LU:
         return [a, pivots, rows_at(order, swap)]
 
     pivots = full([*batch_of(a), short_side(a)], 0, DataType.INT64)
-    return LU(*sweep(short_side(a), step, precise(a), pivots, _row_numbers(a)))
+    return LU(*sweep(short_side(a), step, to_working_dtype(a), pivots, _row_numbers(a)))
 
 
 def swap_count(pivots: Value, b: Value) -> Dim:
@@ -79,24 +91,24 @@ def _given_factors(packed: Value, pivots: Value, count: Dim) -> LU:
     def step(k: Value, order: Value) -> list[Value]:
         return [rows_at(order, exchange(rows, k, column(swaps, k)))]
 
-    return LU(precise(packed), pivots, *sweep(count, step, _row_numbers(packed)))
+    return LU(to_working_dtype(packed), pivots, *sweep(count, step, _row_numbers(packed)))
 
 
 def _permutation(lu: LU) -> Value:
-    return precise(op.Equal(positions(shape(lu.packed)[-2], 1), transposed(lu.order)))
+    return to_working_dtype(op.Equal(positions(shape(lu.packed)[-2], 1), transposed(lu.order)))
 
 
 def _triangles(packed: Value) -> tuple[Value, Value]:
     size, last = short_side(packed), rank(packed) - 1
-    lower = op.Trilu(window(packed, last, 0, size), -1, upper=0)
-    return lower + identity(shape(packed)[-2], size), op.Trilu(window(packed, last - 1, 0, size))
+    lower = op.Trilu(narrowed(packed, last, 0, size), -1, upper=0)
+    return lower + identity(shape(packed)[-2], size), op.Trilu(narrowed(packed, last - 1, 0, size))
 
 
 @lowers(aten.linalg_lu_factor_ex, aten._lu_with_info)
 def lu_factor(a: Value, pivot: bool, check_errors: bool = False) -> tuple[Value, Value, Value]:
     if not pivot:
         raise Unsupported("LU without pivoting has no CPU kernel to be checked against")
-    lu = factor(a)
+    lu = lu_decompose(a)
     return lu.packed, lu.pivots, lu.info()
 
 
@@ -105,19 +117,21 @@ lowers(aten.linalg_lu_factor)(lambda a, pivot: lu_factor(a, pivot)[:2])
 
 @lowers(aten.linalg_lu)
 def lu_matrices(a: Value, *, pivot: bool) -> list[Value]:
-    return lu_unpack(*lu_factor(a, pivot)[:2], True, True)
+    packed, pivots, _ = lu_factor(a, pivot)
+    return lu_unpack(packed, pivots, with_data=True, with_pivots=True)
 
 
 @lowers(aten.lu_unpack)
 def lu_unpack(packed: Value, pivots: Value, with_data: bool, with_pivots: bool) -> list[Value]:
-    lu, nothing = _given_factors(packed, pivots, shape(pivots)[-1]), full([0], 0, packed.dtype)
+    lu = _given_factors(packed, pivots, shape(pivots)[-1])
+    nothing = full([0], 0, packed.dtype)
     triangles = _triangles(lu.packed) if with_data else (nothing, nothing)
     return [_permutation(lu) if with_pivots else nothing, *triangles]
 
 
-def substitute(a: Value, b: Value, upper: bool, unit: bool = False) -> Value:
+def substitute_triangular(a: Value, b: Value, upper: bool, unit: bool = False) -> Value:
     """The x of a @ x = b. Only one triangle of `a` is read, and if `unit` not its diagonal."""
-    a, rows = precise(a), positions(shape(a)[-1], 1)
+    a, rows = to_working_dtype(a), positions(shape(a)[-1], 1)
 
     def step(k: Value, x: Value) -> list[Value]:
         factors = column(a, k)
@@ -125,34 +139,45 @@ def substitute(a: Value, b: Value, upper: bool, unit: bool = False) -> Value:
         x = op.Where(rows < k if upper else rows > k, x - factors * found, x)
         return [x if unit else op.Where(op.Equal(rows, k), found, x)]
 
-    return sweep(shape(a)[-1], step, in_batch_with(precise(b), a), backward=upper)[0]
+    return sweep(shape(a)[-1], step, in_batch_with(to_working_dtype(b), a), backward=upper)[0]
 
 
 @lowers(aten.linalg_solve_triangular)
 def solve_triangular(a: Value, b: Value, *, upper: bool, left: bool, unitriangular: bool) -> Value:
     if left:
-        return substitute(a, b, upper, unitriangular)
-    return transposed(substitute(transposed(a), transposed(b), not upper, unitriangular))
+        return substitute_triangular(a, b, upper, unitriangular)
+    return transposed(substitute_triangular(transposed(a), transposed(b), not upper, unitriangular))
 
 
 @lowers(aten.triangular_solve)
 def triangular_solve(b: Value, a: Value, upper: bool, flip: bool, unit: bool) -> list[Value]:
-    return [substitute(transposed(a) if flip else a, b, upper != flip, unit), in_batch_with(a, b)]
+    return [
+        substitute_triangular(transposed(a) if flip else a, b, upper != flip, unit),
+        in_batch_with(a, b),
+    ]
 
 
-def solved(lu: LU, b: Value, transpose: bool = False) -> Value:
+def solve_with_lu(lu: LU, b: Value, transpose: bool = False) -> Value:
     """The x of a @ x = b, or with `transpose` of a.T @ x = b."""
     if transpose:
         packed = transposed(lu.packed)
-        x = substitute(packed, substitute(packed, b, False), True, unit=True)
-        sources = total(_permutation(lu) * precise(positions(shape(packed)[-1])), -1, True)
+        x = substitute_triangular(
+            packed, substitute_triangular(packed, b, upper=False), upper=True, unit=True
+        )
+        sources = total(_permutation(lu) * to_working_dtype(positions(shape(packed)[-1])), -1, True)
         return rows_at(x, cast(sources, DataType.INT64))
     b = rows_at(in_batch_with(b, lu.packed), lu.order)
-    return substitute(lu.packed, substitute(lu.packed, b, False, unit=True), True)
+    return substitute_triangular(
+        lu.packed, substitute_triangular(lu.packed, b, upper=False, unit=True), upper=True
+    )
 
 
 def _solved_on_side(lu: LU, b: Value, left: bool, adjoint: bool = False) -> Value:
-    return solved(lu, b, adjoint) if left else transposed(solved(lu, transposed(b), not adjoint))
+    return (
+        solve_with_lu(lu, b, adjoint)
+        if left
+        else transposed(solve_with_lu(lu, transposed(b), not adjoint))
+    )
 
 
 @lowers(aten.linalg_lu_solve)
@@ -183,8 +208,10 @@ def holds_vectors(b: Value, a: Value) -> bool:
 
 
 @lowers(aten._linalg_solve_ex)
-def solve(a: Value, b: Value, *, left: bool = True, check_errors: bool = False) -> list[Any]:
-    lu = factor(a)
+def solve(
+    a: Value, b: Value, *, left: bool = True, check_errors: bool = False
+) -> list[Value | None]:
+    lu = lu_decompose(a)
     if holds_vectors(b, a):
         x = op.Squeeze(_solved_on_side(lu, as_column(b), left), [rank(a) - 1])
     else:
@@ -193,13 +220,18 @@ def solve(a: Value, b: Value, *, left: bool = True, check_errors: bool = False) 
 
 
 lowers(aten.linalg_solve)(lambda a, b, left: solve(a, b, left=left)[0])
-lowers(aten.linalg_solve_ex)(lambda a, b, **options: solve(a, b, **options)[::3])
+
+
+@lowers(aten.linalg_solve_ex)
+def solve_with_info(a: Value, b: Value, *, left: bool, check_errors: bool) -> Results:
+    x, _, _, info = solve(a, b, left=left)
+    return x, info
 
 
 @lowers(aten.linalg_inv_ex)
 def invert(a: Value, *, check_errors: bool = False) -> tuple[Value, Value]:
-    lu = factor(a)
-    return solved(lu, identity_like(a)), lu.info()
+    lu = lu_decompose(a)
+    return solve_with_lu(lu, identity_like(a)), lu.info()
 
 
 @lowers(aten.linalg_inv, aten.inverse)
@@ -210,7 +242,7 @@ def inverse(a: Value) -> Value:
 def _real_form(a: Complex) -> Value:
     """The real matrices that act on a real part above an imaginary part as `a` does."""
     halves = [[a.real, -a.imag], [a.imag, a.real]]
-    return joined([joined(half, rank(a.real) - 1) for half in halves], rank(a.real) - 2)
+    return concatenated([concatenated(half, rank(a.real) - 1) for half in halves], rank(a.real) - 2)
 
 
 @lowers(aten.linalg_solve, promote="result", complex=True)
@@ -219,8 +251,8 @@ def solve_complex(a: Complex, b: Complex, *, left: bool = True) -> Complex:
         return solve_complex(a.map(transposed), b.map(transposed)).map(transposed)
     is_vectors, size = holds_vectors(b.real, a.real), shape(a.real)[-1]
     b = b.map(as_column) if is_vectors else b
-    x = solved(factor(_real_form(a)), joined([b.real, b.imag], rank(b.real) - 2))
-    parts = Complex(*(window(x, rank(x) - 2, start, size) for start in (0, size)))
+    x = solve_with_lu(lu_decompose(_real_form(a)), concatenated([b.real, b.imag], rank(b.real) - 2))
+    parts = Complex(*(narrowed(x, rank(x) - 2, start, size) for start in (0, size)))
     return parts.map(lambda part: op.Squeeze(part, [rank(x) - 1])) if is_vectors else parts
 
 
@@ -239,12 +271,12 @@ def tensor_inverse(a: Value, split: int) -> Value:
 @lowers(aten.linalg_tensorsolve)
 def tensor_solve(a: Value, b: Value, last: list[int] | None) -> Value:
     a, size = moved(a, last or (), range(-len(last or ()), 0)), numel(b)
-    x = solved(factor(reshape(a, [size, size])), reshape(b, [size, 1]))
+    x = solve_with_lu(lu_decompose(reshape(a, [size, size])), reshape(b, [size, 1]))
     return reshape(x, shape(a)[rank(b) :])
 
 
 def _determinant_factors(a: Value) -> Value:
-    lu = factor(a)
+    lu = lu_decompose(a)
     factors = main_diagonal(lu.packed)
     return op.Where(op.Equal(lu.pivots, positions(shape(a)[-1]) + 1), factors, -factors)
 
@@ -280,7 +312,7 @@ def cholesky(a: Value, upper: bool) -> Value:
         a = op.Where(columns > k, a - found * transposed(found), a)
         return [op.Where(op.Equal(columns, k), found, a)]
 
-    (packed,) = sweep(shape(a)[-1], step, precise(transposed(a) if upper else a))
+    (packed,) = sweep(shape(a)[-1], step, to_working_dtype(transposed(a) if upper else a))
     lower = where(rows >= columns, packed, 0)
     return transposed(lower) if upper else lower
 
@@ -294,7 +326,7 @@ def cholesky_with_info(a: Value, *, upper: bool, check_errors: bool) -> tuple[Va
 @lowers(aten.cholesky_solve)
 def cholesky_solve(b: Value, root: Value, upper: bool) -> Value:
     first, second = (transposed(root), root) if upper else (root, transposed(root))
-    return substitute(second, substitute(first, b, False), True)
+    return substitute_triangular(second, substitute_triangular(first, b, upper=False), upper=True)
 
 
 @lowers(aten.cholesky_inverse)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from onnxsmith.exporter.operators.aten.slicing import diagonal
 from onnxsmith.exporter.operators.support.axes import positions, transposed, unsqueezed
-from onnxsmith.exporter.operators.support.axis_reductions import reduce, total
+from onnxsmith.exporter.operators.support.axis_reductions import Axes, reduce, total
 from onnxsmith.exporter.operators.support.broadcasting import batch_of, in_batch_with
-from onnxsmith.exporter.operators.support.dtypes import like, precise
+from onnxsmith.exporter.operators.support.dtypes import cast_like, to_working_dtype
 from onnxsmith.exporter.operators.support.shapes import expand, numel, rank, shape
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import loop, op
@@ -25,7 +24,7 @@ def numbering(a: Value) -> tuple[Value, Value]:
 
 
 def identity(rows: Dim, columns: Dim, batch: Sequence[Dim] = ()) -> Value:
-    ones = precise(op.Equal(positions(rows, 1), positions(columns)))
+    ones = to_working_dtype(op.Equal(positions(rows, 1), positions(columns)))
     return expand(ones, [*batch, rows, columns])
 
 
@@ -70,16 +69,16 @@ def exchange(rows: Value, first: Value, second: Value) -> Value:
     return op.Where(op.Equal(rows, first), second, op.Where(op.Equal(rows, second), first, rows))
 
 
-def largest(x: Value, axes: Any, keepdim: bool = True) -> Value:
+def largest(x: Value, axes: Axes, keepdim: bool = True) -> Value:
     """The largest of numbers that are not negative, or 0 if there are none."""
     return op.Max(reduce(op.ReduceMax, x, axes, keepdim), 0)
 
 
 def first_failure(failed: Value) -> Value:
     """LAPACK's `info`: the first true place along the last axis, counted from 1, or else 0."""
-    flags = precise(failed)
-    is_first = flags * like(op.Equal(op.CumSum(flags, rank(flags) - 1), 1), flags)
-    return total(is_first * precise(positions(shape(flags)[-1]) + 1), -1)
+    flags = to_working_dtype(failed)
+    is_first = flags * cast_like(op.Equal(op.CumSum(flags, rank(flags) - 1), 1), flags)
+    return total(is_first * to_working_dtype(positions(shape(flags)[-1]) + 1), -1)
 
 
 def sweep(
@@ -98,6 +97,6 @@ def sweep(
     return loop(trips, body, carried)
 
 
-def times(a: Value, b: Value) -> Value:
+def batched_matmul(a: Value, b: Value) -> Value:
     """a @ b. ONNX Runtime's MatMul goes wrong where it broadcasts over an empty batch."""
     return in_batch_with(a, b) @ in_batch_with(b, a)

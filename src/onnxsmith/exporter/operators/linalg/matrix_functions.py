@@ -5,16 +5,26 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.exporter.operators.aten.reductions import vector_norm
 from onnxsmith.exporter.operators.linalg.lu_cholesky import inverse, invert
 from onnxsmith.exporter.operators.linalg.matrices import as_column, identity_like, largest, sweep
 from onnxsmith.exporter.operators.linalg.svd_eigh import singular_values
-from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, require_at_least
+from onnxsmith.exporter.operators.registry import (
+    Scalar,
+    Unsupported,
+    aten,
+    lowers,
+    require_at_least,
+)
 from onnxsmith.exporter.operators.support.axes import moved, positions
-from onnxsmith.exporter.operators.support.axis_reductions import extreme, restored, total
-from onnxsmith.exporter.operators.support.dtypes import cast, like, precise, widened
+from onnxsmith.exporter.operators.support.axis_reductions import extreme, total, with_kept_axes
+from onnxsmith.exporter.operators.support.dtypes import (
+    cast,
+    cast_like,
+    to_working_dtype,
+    widens_halves,
+)
 from onnxsmith.exporter.operators.support.numerics import INF, is_finite, where
 from onnxsmith.exporter.operators.support.shapes import axis_of, expand, numel, rank, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
@@ -24,9 +34,14 @@ _TAYLOR_TERMS = 18  # enough for float64 where the norm is at most 1
 
 
 @lowers(aten.linalg_matrix_norm, promote="result", keep=("ord",))
-@widened
+@widens_halves
 def matrix_norm(
-    x: Value, order: Any, dim: Sequence[int] = (-2, -1), keepdim: bool = False, *, dtype: Any = None
+    x: Value,
+    order: Scalar | str,
+    dim: Sequence[int] = (-2, -1),
+    keepdim: bool = False,
+    *,
+    dtype: DataType | None = None,
 ) -> Value:
     if order == "fro":
         return vector_norm(x, 2, dim, keepdim)
@@ -38,15 +53,24 @@ def matrix_norm(
     else:
         sizes = total(op.Abs(a), -2 if order in (1, -1) else -1)
     if isinstance(order, str):
-        return restored(total(sizes, -1), x, dim, keepdim)
-    return restored(op.Max(extreme(sizes, -1, largest=order > 0), 0), x, dim, keepdim)
+        return with_kept_axes(total(sizes, -1), x, dim, keepdim)
+    return with_kept_axes(op.Max(extreme(sizes, -1, largest=order > 0), 0), x, dim, keepdim)
 
 
 @lowers(aten.linalg_norm, promote="result", keep=("ord",))
-def norm(x: Value, order: Any, dim: Any, keepdim: bool, *, dtype: Any) -> Value:
+def norm(
+    x: Value,
+    order: Scalar | str | None,
+    dim: Sequence[int] | None,
+    keepdim: bool,
+    *,
+    dtype: DataType | None,
+) -> Value:
     axes = range(rank(x)) if dim is None else dim
     if order is not None and len(axes) == 2:
         return matrix_norm(x, order, list(axes), keepdim)
+    if isinstance(order, str):
+        raise Unsupported(f"the order {order!r} needs two axes")
     return vector_norm(x, order, dim, keepdim)
 
 
@@ -55,15 +79,15 @@ lowers(aten.nuclear_norm.default)(lambda x, keepdim: matrix_norm(x, "nuc", keepd
 
 
 @lowers(aten.linalg_cond)
-def condition_number(a: Value, order: Any) -> Value:
+def condition_number(a: Value, order: Scalar | str | None) -> Value:
     if numel(a) == 0:
         return total(a, [-2, -1])
-    if order in (None, 2, -2):
+    if order is None or order in (2, -2):
         values = singular_values(a)
         ends = [op.Gather(values, end, axis=-1) for end in (0, -1)]
         return ends[1] / ends[0] if order == -2 else ends[0] / ends[1]
     inverted, info = invert(a)
-    result = matrix_norm(precise(a), order) * matrix_norm(inverted, order)
+    result = matrix_norm(to_working_dtype(a), order) * matrix_norm(inverted, order)
     return where((info > 0) | op.IsNaN(result), INF, result)
 
 
@@ -71,33 +95,35 @@ def condition_number(a: Value, order: Any) -> Value:
 def matrix_power(a: Value, exponent: int) -> Value:
     if dims.static(exponent) == 0:
         return identity_like(a)
-    a, factors = inverse(a) if exponent < 0 else a, []
+    a = inverse(a) if exponent < 0 else a
+    factors = []
     for place in range(abs(exponent).bit_length()):
         a = a @ a if place else a
-        factors += [a] * (abs(exponent) >> place & 1)
+        if abs(exponent) >> place & 1:
+            factors.append(a)
     return functools.reduce(op.MatMul, factors)
 
 
 @lowers(aten.linalg_matrix_exp, aten.matrix_exp)
 def matrix_exp(a: Value) -> Value:
     """Halve each matrix until it is small, sum the series, and square as often."""
-    a, ones = precise(a), identity_like(a)
+    a, ones = to_working_dtype(a), identity_like(a)
     size = largest(total(op.Abs(a), -2, True), -1)
     halvings = where(is_finite(size), op.Ceil(op.Log(op.Max(size, 1)) / math.log(2)), 0)
-    small = a * op.Pow(precise(0.5), halvings)
+    small = a * op.Pow(to_working_dtype(0.5), halvings)
 
     def add_term(k: Value, rest: Value) -> list[Value]:
-        return [ones + small @ rest / precise(k + 1)]
+        return [ones + small @ rest / to_working_dtype(k + 1)]
 
     def square(index: Value, power: Value) -> list[Value]:
-        return [op.Where(precise(index) < halvings, power @ power, power)]
+        return [op.Where(to_working_dtype(index) < halvings, power @ power, power)]
 
     series = sweep(_TAYLOR_TERMS, add_term, ones, backward=True)
     return loop(cast(largest(halvings, None, False), DataType.INT64), square, series)[0]
 
 
 @lowers(aten.linalg_cross, aten.cross)
-@widened
+@widens_halves
 def cross(a: Value, b: Value, dim: int | None) -> Value:
     if dim is None:
         dim = next((i for i, size in enumerate(shape(a)) if size == 3), None)
@@ -122,4 +148,4 @@ def vandermonde(x: Value, N: Dim | None, increasing: bool = True) -> Value:
     def multiply(k: Value, powers: Value) -> list[Value]:
         return [op.Where(exponents > k, powers * base, powers)]
 
-    return sweep(count, multiply, expand(like(1, x), [*shape(x), count]))[0]
+    return sweep(count, multiply, expand(cast_like(1, x), [*shape(x), count]))[0]

@@ -13,10 +13,10 @@ from onnxsmith.exporter.operators.linalg.matrices import (
     sweep,
 )
 from onnxsmith.exporter.operators.registry import aten, lowers, working_dtype
-from onnxsmith.exporter.operators.support.axes import positions, transposed, window
+from onnxsmith.exporter.operators.support.axes import narrowed, positions, transposed
 from onnxsmith.exporter.operators.support.axis_reductions import total
 from onnxsmith.exporter.operators.support.broadcasting import batch_of
-from onnxsmith.exporter.operators.support.dtypes import precise
+from onnxsmith.exporter.operators.support.dtypes import to_working_dtype
 from onnxsmith.exporter.operators.support.numerics import nonzero_or_one, where, with_sign
 from onnxsmith.exporter.operators.support.shapes import full, rank, shape
 from onnxsmith.ir import Dim, Value
@@ -25,7 +25,7 @@ from onnxsmith.ops import op
 
 def _reflected(a: Value, stored: Value, tau: Value, rows: Value, k: Value) -> Value:
     """(1 - tau v v.T) @ a, where v is 1 in row k and the `stored` column below it."""
-    v = op.Where(rows > k, stored, precise(op.Equal(rows, k)))
+    v = op.Where(rows > k, stored, to_working_dtype(op.Equal(rows, k)))
     return a - (tau * v) * (transposed(v) @ a)
 
 
@@ -48,7 +48,7 @@ def reflectors(a: Value) -> tuple[Value, Value]:
         return [a, op.Where(op.Equal(steps, k), op.Squeeze(tau, [rank(a) - 1]), taus)]
 
     taus = full([*batch_of(a), short_side(a)], 0, working_dtype())
-    packed, taus = sweep(short_side(a), step, precise(a), taus)
+    packed, taus = sweep(short_side(a), step, to_working_dtype(a), taus)
     return packed, taus
 
 
@@ -56,12 +56,16 @@ def reflectors(a: Value) -> tuple[Value, Value]:
 def times_q(packed: Value, taus: Value, a: Value, left: bool, transpose: bool) -> Value:
     if not left:
         return transposed(times_q(packed, taus, transposed(a), True, not transpose))
-    packed, taus, rows = precise(packed), as_row(precise(taus)), positions(shape(packed)[-2], 1)
+    packed, taus, rows = (
+        to_working_dtype(packed),
+        as_row(to_working_dtype(taus)),
+        positions(shape(packed)[-2], 1),
+    )
 
     def step(k: Value, a: Value) -> list[Value]:
         return [_reflected(a, column(packed, k), column(taus, k), rows, k)]
 
-    return sweep(shape(taus)[-1], step, precise(a), backward=not transpose)[0]
+    return sweep(shape(taus)[-1], step, to_working_dtype(a), backward=not transpose)[0]
 
 
 @lowers(aten.linalg_householder_product, aten.orgqr)
@@ -76,7 +80,7 @@ def qr(a: Value, mode: str) -> tuple[Value, Value]:
     packed, taus = reflectors(a)
     size = shape(a)[-2] if mode == "complete" else short_side(a)
     q = full([0], 0, a.dtype) if mode == "r" else q_columns(packed, taus, size)
-    return q, op.Trilu(window(packed, rank(a) - 2, 0, size))
+    return q, op.Trilu(narrowed(packed, rank(a) - 2, 0, size))
 
 
 lowers("aten::qr")(lambda a, some: qr(a, "reduced" if some else "complete"))

@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.exporter.operators.nn.dropout import dropout
-from onnxsmith.exporter.operators.registry import aten, lowers, request, require_at_least
+from onnxsmith.exporter.operators.registry import (
+    Float,
+    Results,
+    aten,
+    lowers,
+    request,
+    require_at_least,
+)
 from onnxsmith.exporter.operators.support.axes import replaced, transposed
 from onnxsmith.exporter.operators.support.axis_reductions import log_sum_exp
-from onnxsmith.exporter.operators.support.dtypes import finfo, is_bool, like, precise, widen
+from onnxsmith.exporter.operators.support.dtypes import (
+    cast_like,
+    finfo,
+    is_bool,
+    to_working_dtype,
+    widen,
+)
 from onnxsmith.exporter.operators.support.numerics import INF, is_number, where
 from onnxsmith.exporter.operators.support.shapes import expand, full, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
-from onnxsmith.optimizer.fusions.common import FUSED_TYPES
-from onnxsmith.optimizer.fusions.masks import above_lowest, is_exact
+from onnxsmith.ops.fused_types import FUSED_TYPES
+from onnxsmith.rewriter.attention_masks import above_lowest, is_exact
 
 
 @lowers(aten.scaled_dot_product_attention)
@@ -25,10 +37,10 @@ def attention(
     k: Value,
     v: Value,
     mask: Value | None = None,
-    dropout_p: Any = 0.0,
+    dropout_p: Float = 0.0,
     is_causal: bool = False,
     *,
-    scale: Any = None,
+    scale: Float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
     if is_number(dropout_p, 0) and _fits_operator(q, k, v, mask, scale):
@@ -56,7 +68,7 @@ def _with_live_rows(bias: Value) -> Value:
     return bias - op.Max(peak, float(finfo(bias).min))
 
 
-def _fits_operator(q: Value, k: Value, v: Value, mask: Value | None, scale: Any) -> bool:
+def _fits_operator(q: Value, k: Value, v: Value, mask: Value | None, scale: Float | None) -> bool:
     """Attention broadcasts only the mask, reads a scale of 0 as none, and takes its root."""
     if current_builder().opset_version < 23 or q.dtype not in FUSED_TYPES:
         return False
@@ -83,26 +95,26 @@ def repeated_heads(x: Value, heads: Dim) -> Value:
 def bias_of(q: Value, k: Value, mask: Value | None, is_causal: bool) -> Value:
     """What is added to the scores. It reads only sizes of `q` and `k`, so layers share it."""
     if mask is not None:
-        mask = where(mask, 0, -INF, q.dtype) if is_bool(mask) else like(mask, q)
+        mask = where(mask, 0, -INF, q.dtype) if is_bool(mask) else cast_like(mask, q)
         if not is_causal:
             return mask
     future = op.Trilu(full([shape(q)[-2], shape(k)[-2]], -INF, q.dtype), 1)
     return future if mask is None else mask + future
 
 
-def scores_of(q: Value, k: Value, scale: Any) -> Value:
+def scores_of(q: Value, k: Value, scale: Float | None) -> Value:
     if scale is None and isinstance(width := shape(q)[-1], int):
         scale = 1 / math.sqrt(width or 1)
     elif scale is None:
-        scale = op.Reciprocal(op.Sqrt(precise(dims.maximum(width, 1))))
+        scale = op.Reciprocal(op.Sqrt(to_working_dtype(dims.maximum(width, 1))))
     # Scaling the queries keeps half-precision products in range.
-    return (q if is_number(scale, 1) else q * like(scale, q)) @ transposed(k)
+    return (q if is_number(scale, 1) else q * cast_like(scale, q)) @ transposed(k)
 
 
 def _weights(
-    q: Value, k: Value, mask: Value | None, is_causal: bool, scale: Any
+    q: Value, k: Value, mask: Value | None, is_causal: bool, scale: Float | None
 ) -> tuple[Value, Value | None]:
-    """The attention weights, and a factor that is 0 for the queries whose weights are void."""
+    """The attention weights, and a factor that is 0 for the queries whose mask hides every key."""
     scores, live = scores_of(q, k, scale), None
     if mask is not None:
         bias = bias_of(q, k, mask, is_causal)
@@ -115,9 +127,17 @@ def _weights(
 
 @lowers(aten._scaled_dot_product_attention_math)
 def attention_with_weights(
-    q: Value, k: Value, v: Value, mask: Value | None, *settings: Any, scale: Any, enable_gqa: bool
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    dropout_p: Float,
+    is_causal: bool,
+    kept: Value | None,
+    *,
+    scale: Float | None,
+    enable_gqa: bool,
 ) -> Sequence[Value]:
-    dropout_p, is_causal, kept = settings
     if enable_gqa:
         k, v = (repeated_heads(x, shape(q)[-3]) for x in (k, v))
     weights, live = _weights(q, k, mask, is_causal, scale)
@@ -125,13 +145,21 @@ def attention_with_weights(
     if kept is None:
         weights = dropout(weights, dropout_p)
     elif dropout_p:
-        return (weights := weights * like(kept, weights)) @ v / (1 - dropout_p), weights
+        weights = weights * cast_like(kept, weights)
+        return weights @ v / (1 - dropout_p), weights
     return weights @ v, weights
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
 def flash_attention_for_cpu(
-    q: Value, k: Value, v: Value, dropout_p: Any, is_causal: bool, *, attn_mask: Any, scale: Any
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout_p: Float,
+    is_causal: bool,
+    *,
+    attn_mask: Value | None,
+    scale: Float | None,
 ) -> Sequence[Value]:
     result = attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True)
     q, k = widen(q), widen(repeated_heads(k, shape(q)[-3]))
@@ -143,13 +171,32 @@ def flash_attention_for_cpu(
 
 
 @lowers(aten._scaled_dot_product_flash_attention.default)
-def flash_attention(q: Value, k: Value, v: Value, *settings: Any, scale: Any) -> Sequence[Any]:
-    result = attention(q, k, v, None, *settings[:2], scale=scale, enable_gqa=True)
+def flash_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout_p: Float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    *,
+    scale: Float | None,
+) -> Results:
+    result = attention(q, k, v, None, dropout_p, is_causal, scale=scale, enable_gqa=True)
     return result, *[None] * 8  # the rest serves the backward pass
 
 
 @lowers(aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention)
-def efficient_attention(q: Value, k: Value, v: Value, *settings: Any, scale: Any) -> Sequence[Any]:
-    mask, _, dropout_p, is_causal = settings[:4]
+def efficient_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    compute_log_sumexp: bool,
+    dropout_p: Float,
+    is_causal: bool,
+    return_debug_mask: bool = False,
+    *,
+    scale: Float | None,
+) -> Results:
     result = attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=True)
     return result, *[None] * (len(request.get().dtypes) - 1)

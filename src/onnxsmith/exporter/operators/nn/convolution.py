@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from onnxsmith.exporter.operators.registry import aten, lowers
 from onnxsmith.exporter.operators.support.axes import flat, moved, permuted, positions, unsqueezed
 from onnxsmith.exporter.operators.support.numerics import where
 from onnxsmith.exporter.operators.support.padding import pad_constant
 from onnxsmith.exporter.operators.support.shapes import expand, full, numel, rank, reshape, shape
 from onnxsmith.exporter.operators.support.spatial import (
+    Attributes,
     Dims,
-    attribute,
-    batched,
     is_static,
     per_axis,
+    sizes_attribute,
+    with_batch_axis,
 )
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
@@ -44,13 +43,13 @@ def conv(
         before = after = per_axis(0 if isinstance(padding, str) else padding, len(kernel))
     if x.dtype == DataType.DOUBLE:
         x = padded(x, before, after)
-        return batched(
+        return with_batch_axis(
             x, len(kernel), lambda x: _by_product(x, weight, bias, stride, dilation, groups)
         )
     if not is_static(before, after):
         x, before, after = padded(x, before, after), [], []
     settings = _settings(kernel, stride, before + after, dilation, groups)
-    return batched(x, len(kernel), lambda x: op.Conv(x, weight, bias, **settings))
+    return with_batch_axis(x, len(kernel), lambda x: op.Conv(x, weight, bias, **settings))
 
 
 def _by_product(
@@ -72,7 +71,8 @@ def _patches(x: Value, kernel: Dims, dilation: Dims, stride: Dims) -> tuple[Valu
     counts: list[Dim] = []
     for size, gap, step in zip(kernel, dilation, stride):
         axis = front + 2 * len(counts)
-        counts.append(count := (shape(x)[axis] - (size - 1) * gap - 1) // step + 1)
+        count = (shape(x)[axis] - (size - 1) * gap - 1) // step + 1
+        counts.append(count)
         x = op.Gather(x, positions(size, 1) * gap + positions(count) * step, axis=axis)
     order = [*range(front), *range(front, rank(x), 2), *range(front + 1, rank(x), 2)]
     return permuted(x, order), counts
@@ -96,14 +96,12 @@ def _transposed_by_product(
     return conv(x, weight, None, [1], reach, dilation, groups)
 
 
-def _settings(
-    kernel: Dims, stride: Dims, pads: Dims, dilation: Dims, groups: Dim
-) -> dict[str, Any]:
+def _settings(kernel: Dims, stride: Dims, pads: Dims, dilation: Dims, groups: Dim) -> Attributes:
     return {
         "kernel_shape": list(kernel) if is_static(kernel) else None,
-        "strides": attribute(stride),
-        "pads": attribute(pads),
-        "dilations": attribute(dilation),
+        "strides": sizes_attribute(stride),
+        "pads": sizes_attribute(pads),
+        "dilations": sizes_attribute(dilation),
         "group": dims.static(groups),
     }
 
@@ -127,8 +125,8 @@ def conv_transpose(
         whole = _transposed_by_product(x, weight, stride, groups, dilation)
     elif is_static(padding, extra) and all(n < step for n, step in zip(extra, stride)):
         settings = _settings(shape(weight)[2:], stride, padding * 2, dilation, groups)
-        settings["output_padding"] = attribute(extra, 0)
-        return batched(x, count, lambda x: op.ConvTranspose(x, weight, bias, **settings))
+        settings["output_padding"] = sizes_attribute(extra, 0)
+        return with_batch_axis(x, count, lambda x: op.ConvTranspose(x, weight, bias, **settings))
     else:
         whole = conv_transpose(x, weight, None, stride, [0], [0], groups, dilation)
     result = padded(whole, [-n for n in padding], [e - n for e, n in zip(extra, padding)])
@@ -136,9 +134,19 @@ def conv_transpose(
 
 
 @lowers(aten.convolution, aten._convolution, promote="result")
-def convolution(x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
-    stride, padding, dilation, transposed, extra, groups = settings[:6]
-    if transposed:
+def convolution(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Dims,
+    padding: Dims,
+    dilation: Dims,
+    is_transposed: bool,
+    extra: Dims,
+    groups: Dim,
+    *cudnn_flags: bool,
+) -> Value:
+    if is_transposed:
         return conv_transpose(x, weight, bias, stride, padding, extra, groups, dilation)
     return conv(x, weight, bias, stride, padding, dilation, groups)
 
@@ -169,7 +177,8 @@ def _scattered_patches(
     x = reshape(x, [*front, numel(places)])
     zeros = full([*front, dims.product(plane)], 0, x.dtype)
     sums = op.ScatterElements(zeros, expand(flat(places), shape(x)), x, axis=-1, reduction="add")
-    return padded(reshape(sums, [*front, *plane]), *[[-pad for pad in padding]] * 2)
+    crops = [-pad for pad in padding]
+    return padded(reshape(sums, [*front, *plane]), crops, crops)
 
 
 @lowers(aten.col2im)
@@ -181,9 +190,11 @@ def col2im(
             per_axis(n, 2) for n in (size, kernel, dilation, padding, stride)
         )
         return _scattered_patches(x, size, kernel, dilation, padding, stride)
-    settings: dict[str, Any] = {
-        "dilations": attribute(per_axis(dilation, 2)),
-        "pads": attribute(per_axis(padding, 2) * 2),
-        "strides": attribute(per_axis(stride, 2)),
+    settings: Attributes = {
+        "dilations": sizes_attribute(per_axis(dilation, 2)),
+        "pads": sizes_attribute(per_axis(padding, 2) * 2),
+        "strides": sizes_attribute(per_axis(stride, 2)),
     }
-    return batched(x, 1, lambda x: op.Col2Im(x, per_axis(size, 2), per_axis(kernel, 2), **settings))
+    return with_batch_axis(
+        x, 1, lambda x: op.Col2Im(x, per_axis(size, 2), per_axis(kernel, 2), **settings)
+    )

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from onnxsmith.exporter.operators.registry import Unsupported, lowers
-from onnxsmith.exporter.operators.support.axes import joined, sized, unsqueezed, window
+from onnxsmith.exporter.operators.registry import Scalar, Unsupported, lowers
+from onnxsmith.exporter.operators.support.axes import concatenated, narrowed, unsqueezed, with_shape
 from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.operators.support.shapes import shape
+from onnxsmith.exporter.operators.support.spatial import sizes_attribute
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
 
 @lowers("torchvision::nms")
-def nms(boxes: Value, scores: Value, threshold: Any) -> Value:
+def nms(boxes: Value, scores: Value, threshold: Scalar) -> Value:
     if isinstance(threshold, float) and threshold < 0:
         raise Unsupported("its threshold is negative")
     # A box that is inside out overlaps nothing, where ONNX would turn it the right way.
-    starts, ends = window(boxes, 1, 0, 2), window(boxes, 1, 2, 2)
-    boxes = joined([starts, op.Max(starts, ends)], 1)
+    starts, ends = narrowed(boxes, 1, 0, 2), narrowed(boxes, 1, 2, 2)
+    boxes = concatenated([starts, op.Max(starts, ends)], 1)
     kept = op.NonMaxSuppression(
         unsqueezed(cast(boxes, DataType.FLOAT), [0]),
         unsqueezed(cast(scores, DataType.FLOAT), [0, 1]),
@@ -34,7 +33,7 @@ def roi_align(
 ) -> Value:
     return op.RoiAlign(
         x,
-        window(regions, 1, 1, 4),
+        narrowed(regions, 1, 1, 4),
         cast(op.Gather(regions, 0, axis=1), DataType.INT64),
         coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
         output_height=dims.static(height),
@@ -48,21 +47,36 @@ def roi_align(
 def roi_pool(x: Value, regions: Value, scale: float, height: Dim, width: Dim) -> tuple[Value, None]:
     sizes = [dims.static(height), dims.static(width)]
     pooled = op.MaxRoiPool(x, regions, pooled_shape=sizes, spatial_scale=scale)
-    return sized(pooled, [shape(regions)[0], shape(x)[1], *sizes]), None
+    return with_shape(pooled, [shape(regions)[0], shape(x)[1], *sizes]), None
 
 
 @lowers("torchvision::deform_conv2d")
 def deform_conv2d(
-    x: Value, weight: Value, offset: Value, mask: Value, bias: Value, *settings: Any
+    x: Value,
+    weight: Value,
+    offset: Value,
+    mask: Value,
+    bias: Value,
+    stride_h: Dim,
+    stride_w: Dim,
+    pad_h: Dim,
+    pad_w: Dim,
+    dilation_h: Dim,
+    dilation_w: Dim,
+    groups: Dim,
+    offset_groups: Dim,
+    use_mask: bool,
 ) -> Value:
-    *geometry, groups, offset_groups, use_mask = settings
-    geometry = list(map(dims.static, geometry))
     convolved = op.DeformConv(
-        *(x, weight, offset, bias, mask if use_mask else None),
-        strides=geometry[:2],
-        pads=geometry[2:4] * 2,
-        dilations=geometry[4:],
+        x,
+        weight,
+        offset,
+        bias,
+        mask if use_mask else None,
+        strides=sizes_attribute([stride_h, stride_w]),
+        pads=sizes_attribute([pad_h, pad_w, pad_h, pad_w]),
+        dilations=sizes_attribute([dilation_h, dilation_w]),
         group=dims.static(groups),
         offset_group=dims.static(offset_groups),
     )
-    return sized(convolved, [shape(x)[0], shape(weight)[0], *shape(offset)[2:]])
+    return with_shape(convolved, [shape(x)[0], shape(weight)[0], *shape(offset)[2:]])

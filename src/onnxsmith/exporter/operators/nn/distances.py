@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from onnxsmith.exporter.operators.aten.reductions import vector_norm
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.support.axes import sized
+from onnxsmith.exporter.operators.support.axes import with_shape
 from onnxsmith.exporter.operators.support.axis_reductions import total
 from onnxsmith.exporter.operators.support.broadcasting import batch_of, in_batch_with
-from onnxsmith.exporter.operators.support.dtypes import cast, widen, widened
+from onnxsmith.exporter.operators.support.dtypes import cast, widen, widens_halves
 from onnxsmith.exporter.operators.support.shapes import expand, rank, shape
 from onnxsmith.ir import DataType, Value, dims
 from onnxsmith.ops import branch, op
@@ -17,13 +17,13 @@ _ALWAYS_MULTIPLY, _NEVER_MULTIPLY = 1, 2
 
 
 @lowers(aten.pairwise_distance, promote="result")
-@widened
+@widens_halves
 def pairwise_distance(a: Value, b: Value, p: float, eps: float, keepdim: bool = False) -> Value:
     return vector_norm(a - b + eps, p, -1, keepdim)
 
 
 @lowers(aten.cosine_similarity, promote="result")
-@widened
+@widens_halves
 def cosine_similarity(a: Value, b: Value, dim: int, eps: float) -> Value:
     sizes = shape(a * b)
     a, b = (x / op.Max(vector_norm(expand(x, sizes), 2, dim, True), eps) for x in (a, b))
@@ -53,7 +53,7 @@ def cdist(a: Value, b: Value, p: float, compute_mode: int | None) -> Value:
         return by_product()[0]
     # The product loses the small distances, which torch keeps for few rows.
     (result,) = branch(cast(rows, DataType.INT64) > _FEW_ROWS, by_product, by_differences)
-    return sized(result, [*batch_of(in_batch_with(a, b)), shape(a)[-2], shape(b)[-2]])
+    return with_shape(result, [*batch_of(in_batch_with(a, b)), shape(a)[-2], shape(b)[-2]])
 
 
 @lowers(aten.pdist, aten._pdist_forward)

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from onnxsmith.exporter.operators.registry import aten, decomposes, lowers
+from onnxsmith.exporter.operators.registry import Float, aten, decomposes, lowers
 from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.operators.support.numerics import is_number
 from onnxsmith.exporter.operators.support.shapes import full, shape
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 
 
 @decomposes(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 @decomposes(aten.dropout_, aten.feature_dropout_, aten.alpha_dropout_, aten.feature_alpha_dropout_)
-def idle_dropout(x: Any, p: float, train: bool) -> Any:
+def idle_dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     return NotImplemented if train and p else x
 
 
 @lowers(aten.native_dropout)
-def dropout_with_mask(x: Value, p: Any, train: bool | None) -> Sequence[Value]:
+def dropout_with_mask(x: Value, p: Float, train: bool | None) -> Sequence[Value]:
     if train is False:
         return x, full(shape(x), True, DataType.BOOL)
     if is_number(p, 1):  # ONNX takes only a ratio below 1
@@ -29,7 +29,7 @@ def dropout_with_mask(x: Value, p: Any, train: bool | None) -> Sequence[Value]:
 
 
 @lowers(aten.dropout)
-def dropout(x: Value, p: Any, train: bool = True) -> Value:
+def dropout(x: Value, p: Float, train: bool = True) -> Value:
     return dropout_with_mask(x, p, train)[0] if train and not is_number(p, 0) else x
 
 

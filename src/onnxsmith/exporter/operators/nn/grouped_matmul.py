@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers
-from onnxsmith.exporter.operators.support.axes import sized, transposed
+from onnxsmith.exporter.operators.support.axes import transposed, with_shape
 from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.operators.support.shapes import full, rank, shape
 from onnxsmith.ir import DataType, Value
@@ -35,7 +35,7 @@ def grouped_mm(
         start, end = (op.Gather(bounds, [group]) for bounds in (starts, ends))
         return [op.Slice(a, start, end, [1]) @ op.Slice(b, start, end, [0])]
 
-    return sized(loop(shape(ends)[0], product)[0], [shape(ends)[0], shape(a)[0], shape(b)[1]])
+    return with_shape(loop(shape(ends)[0], product)[0], [shape(ends)[0], shape(a)[0], shape(b)[1]])
 
 
 def _by_rows(tokens: Value, experts: Value, starts: Value, ends: Value) -> Value:
@@ -50,4 +50,4 @@ def _by_rows(tokens: Value, experts: Value, starts: Value, ends: Value) -> Value
 
     (done,) = loop(op.Size(busy), append, [full([0, width], 0, tokens.dtype)], same_shapes=False)
     missing = op.Sub([count], op.Shape(done, end=1))
-    return sized(op.Pad(done, [0, 0, missing, 0]), [count, width])
+    return with_shape(op.Pad(done, [0, 0, missing, 0]), [count, width])

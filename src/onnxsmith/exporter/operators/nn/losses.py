@@ -3,61 +3,76 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
-from onnxsmith.exporter.operators.aten.stable_math import logaddexp, times_log
+from onnxsmith.exporter.operators.aten.stable_math import logaddexp, xlogy
 from onnxsmith.exporter.operators.nn.activations import log_sigmoid, log_softmax
 from onnxsmith.exporter.operators.nn.distances import pairwise_distance
-from onnxsmith.exporter.operators.registry import aten, decomposes, lowers
-from onnxsmith.exporter.operators.support.axis_reductions import average, some, total
-from onnxsmith.exporter.operators.support.dtypes import cast, is_float, like, widened
+from onnxsmith.exporter.operators.registry import (
+    OperatorKey,
+    Results,
+    Scalar,
+    aten,
+    decomposes,
+    lowers,
+)
+from onnxsmith.exporter.operators.support.axis_reductions import any_true, average, total
+from onnxsmith.exporter.operators.support.dtypes import cast, cast_like, is_float, widens_halves
 from onnxsmith.exporter.operators.support.numerics import INF, where
 from onnxsmith.exporter.operators.support.shapes import rank, reshape, shape
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.ir import DataType, Value
+from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import loop, op
 
 NONE, MEAN, SUM = range(3)  # torch's `reduction`
+Parameters = ParamSpec("Parameters")
+Loss = TypeVar("Loss", bound=Results)
 
 
-def _loss(*operators: Any, keep: tuple[str, ...] = ()) -> Any:
-    return lambda function: lowers(*operators, promote="result", keep=keep)(widened(function))
+def _lowers_loss(
+    *operators: OperatorKey, keep: tuple[str, ...] = ()
+) -> Callable[[Callable[Parameters, Loss]], Callable[Parameters, Loss]]:
+    """Register a loss. It is computed in the result's type, but in at least float32."""
+    return lambda function: lowers(*operators, promote="result", keep=keep)(widens_halves(function))
 
 
 def _reduced(loss: Value, reduction: int, weight: Value | None = None) -> Value:
     loss = loss if weight is None else loss * weight
-    return loss if reduction == NONE else average(loss) if reduction == MEAN else total(loss)
+    if reduction == NONE:
+        return loss
+    return average(loss) if reduction == MEAN else total(loss)
 
 
-@_loss(aten.mse_loss)
+@_lowers_loss(aten.mse_loss)
 def mse(x: Value, target: Value, reduction: int) -> Value:
     error = x - target
     return _reduced(error * error, reduction)
 
 
-@_loss(aten.l1_loss)
+@_lowers_loss(aten.l1_loss)
 def l1(x: Value, target: Value, reduction: int) -> Value:
     return _reduced(op.Abs(x - target), reduction)
 
 
-@_loss(aten.smooth_l1_loss)
-def smooth_l1(x: Value, target: Value, reduction: int, beta: Any) -> Value:
-    error, beta = op.Abs(x - target), like(beta, x)
+@_lowers_loss(aten.smooth_l1_loss)
+def smooth_l1(x: Value, target: Value, reduction: int, beta: Scalar) -> Value:
+    error, beta = op.Abs(x - target), cast_like(beta, x)
     return _reduced(op.Where(error < beta, error * error / (beta * 2), error - beta / 2), reduction)
 
 
-@_loss(aten.huber_loss)
-def huber(x: Value, target: Value, reduction: int, delta: Any) -> Value:
-    return smooth_l1(x, target, reduction, delta) * like(delta, x)
+@_lowers_loss(aten.huber_loss)
+def huber(x: Value, target: Value, reduction: int, delta: Scalar) -> Value:
+    return smooth_l1(x, target, reduction, delta) * cast_like(delta, x)
 
 
-@_loss(aten.binary_cross_entropy)
+@_lowers_loss(aten.binary_cross_entropy)
 def binary_cross_entropy(x: Value, target: Value, weight: Value | None, reduction: int) -> Value:
     loss = (target - 1) * op.Max(op.Log1p(-x), -100) - target * op.Max(op.Log(x), -100)
     return _reduced(loss, reduction, weight)
 
 
-@_loss(aten.binary_cross_entropy_with_logits)
+@_lowers_loss(aten.binary_cross_entropy_with_logits)
 def binary_cross_entropy_with_logits(
     x: Value, target: Value, weight: Value | None, positive_weight: Value | None, reduction: int
 ) -> Value:
@@ -67,14 +82,14 @@ def binary_cross_entropy_with_logits(
     return _reduced((1 - target) * x - log_chance, reduction, weight)
 
 
-@_loss(aten.kl_div)
+@_lowers_loss(aten.kl_div)
 def kl_div(x: Value, target: Value, reduction: int, *, log_target: bool) -> Value:
     if log_target:
         return _reduced(op.Exp(target) * (target - x), reduction)
-    return _reduced(times_log(target, target) - target * x, reduction)
+    return _reduced(xlogy(target, target) - target * x, reduction)
 
 
-@_loss(aten.poisson_nll_loss)
+@_lowers_loss(aten.poisson_nll_loss)
 def poisson_nll(
     x: Value, target: Value, log_input: bool, full: bool, eps: float, reduction: int
 ) -> Value:
@@ -85,30 +100,30 @@ def poisson_nll(
     return _reduced(loss, reduction)
 
 
-@_loss(aten.soft_margin_loss)
+@_lowers_loss(aten.soft_margin_loss)
 def soft_margin(x: Value, target: Value, reduction: int) -> Value:
     return _reduced(op.Log1p(op.Exp(-x * target)), reduction)
 
 
-@_loss(aten.margin_ranking_loss)
-def margin_ranking(a: Value, b: Value, target: Value, margin: Any, reduction: int) -> Value:
-    return _reduced(op.Relu(like(margin, a) - target * (a - b)), reduction)
+@_lowers_loss(aten.margin_ranking_loss)
+def margin_ranking(a: Value, b: Value, target: Value, margin: Scalar, reduction: int) -> Value:
+    return _reduced(op.Relu(cast_like(margin, a) - target * (a - b)), reduction)
 
 
-@_loss(aten.hinge_embedding_loss)
+@_lowers_loss(aten.hinge_embedding_loss)
 def hinge_embedding(x: Value, target: Value, margin: float, reduction: int) -> Value:
     apart = where(op.Equal(target, 1), 0, op.Relu(margin - x))
     return _reduced(apart + where(op.Equal(target, -1), 0, x), reduction)
 
 
-@_loss(aten.cosine_embedding_loss)
+@_lowers_loss(aten.cosine_embedding_loss)
 def cosine_embedding(a: Value, b: Value, target: Value, margin: float, reduction: int) -> Value:
     cosine = total(a * b, -1) / op.Sqrt((total(a * a, -1) + 1e-12) * (total(b * b, -1) + 1e-12))
     apart = where(op.Equal(target, -1), op.Relu(cosine - margin), 0)
     return _reduced(op.Where(op.Equal(target, 1), 1 - cosine, apart), reduction)
 
 
-@_loss(aten.triplet_margin_loss)
+@_lowers_loss(aten.triplet_margin_loss)
 def triplet_margin(
     anchor: Value,
     positive: Value,
@@ -157,17 +172,17 @@ def _likelihood_loss(
         loss = loss * (1 - smoothing) - spread * smoothing
     loss = where(ignored, 0, loss)
     if reduction == NONE:
-        return loss, total(share) if rank(scores) == 1 else like(0, scores)
+        return loss, total(share) if rank(scores) == 1 else cast_like(0, scores)
     return total(loss) / total(share) if reduction == MEAN else total(loss), total(share)
 
 
-_loss(aten.nll_loss_forward, aten.nll_loss2d_forward, keep=("target",))(_likelihood_loss)
-_loss(aten.nll_loss, aten.nll_loss2d, aten.nll_loss_nd, keep=("target",))(
+_lowers_loss(aten.nll_loss_forward, aten.nll_loss2d_forward, keep=("target",))(_likelihood_loss)
+_lowers_loss(aten.nll_loss, aten.nll_loss2d, aten.nll_loss_nd, keep=("target",))(
     lambda *args: _likelihood_loss(*args)[0]
 )
 
 
-@_loss(aten.cross_entropy_loss, keep=("target",))
+@_lowers_loss(aten.cross_entropy_loss, keep=("target",))
 def cross_entropy(
     x: Value,
     target: Value,
@@ -180,16 +195,23 @@ def cross_entropy(
     scores = log_softmax(x, axis)
     if not is_float(target):
         return _likelihood_loss(scores, target, weight, reduction, ignore_index, smoothing)[0]
-    target = like(target, x)
+    target = cast_like(target, x)
     if smoothing:
-        target = target * (1 - smoothing) + smoothing / like(shape(x)[axis], x)
+        target = target * (1 - smoothing) + smoothing / cast_like(shape(x)[axis], x)
     return _reduced(-total(_class_weighted(scores * target, weight), axis), reduction)
 
 
 @decomposes("torch_nn::_linear_cross_entropy_batch_chunked")
 def _linear_cross_entropy(
-    x: Any, matrix: Any, target: Any, bias: Any, weight: Any, reduction: str, ignore: int, *_: Any
-) -> Any:
+    x: torch.Tensor,
+    matrix: torch.Tensor,
+    target: torch.Tensor,
+    bias: torch.Tensor | None,
+    weight: torch.Tensor | None,
+    reduction: str,
+    ignore: int,
+    *chunking: object,
+) -> tuple[torch.Tensor, None, None, None]:
     """Chunks only save memory in training. The last three results are gradients."""
     logits = torch.nn.functional.linear(x, matrix, bias)
     code = {"none": NONE, "mean": MEAN, "sum": SUM}[reduction]
@@ -197,34 +219,42 @@ def _linear_cross_entropy(
 
 
 @decomposes("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")
-def _linear_cross_entropy_by_row(*args: Any) -> Any:
-    return _linear_cross_entropy(*args[:5], "none", args[5])[0]
+def _linear_cross_entropy_by_row(
+    x: torch.Tensor,
+    matrix: torch.Tensor,
+    target: torch.Tensor,
+    bias: torch.Tensor | None,
+    weight: torch.Tensor | None,
+    ignore: int,
+    *chunking: object,
+) -> torch.Tensor:
+    return _linear_cross_entropy(x, matrix, target, bias, weight, "none", ignore)[0]
 
 
 def _rows(x: Value) -> Value:
     return reshape(x, [1, 1, *shape(x)][-2:])
 
 
-@_loss(aten.multi_margin_loss, keep=("target", "p"))
+@_lowers_loss(aten.multi_margin_loss, keep=("target", "p"))
 def multi_margin(
-    x: Value, target: Value, p: int, margin: Any, weight: Value | None, reduction: int
+    x: Value, target: Value, p: int, margin: Scalar, weight: Value | None, reduction: int
 ) -> Value:
     rows = _rows(x)
     count, classes = shape(rows)
     column = reshape(target, [count, 1])
-    excess = rows - op.GatherElements(rows, column, axis=1) + like(margin, x)
+    excess = rows - op.GatherElements(rows, column, axis=1) + cast_like(margin, x)
     counts = (excess > 0) & ~op.Equal(op.Range(0, classes, 1), column)
     excess = where(counts, excess if p == 1 else excess * excess, 0)
     loss = average(excess if weight is None else excess * op.Gather(weight, column), 1)
     return _reduced(loss if rank(target) else reshape(loss, []), reduction)
 
 
-@_loss(aten.multilabel_margin_loss_forward, keep=("target",))
+@_lowers_loss(aten.multilabel_margin_loss_forward, keep=("target",))
 def multilabel_margin(x: Value, target: Value, reduction: int) -> tuple[Value, Value]:
     rows, labels = _rows(x), _rows(target)
     listed = op.Equal(op.CumSum(cast(labels < 0, DataType.INT64), 1), 0)  # up to the first -1
     matches = op.Equal(op.Unsqueeze(labels, [2]), op.Range(0, shape(rows)[1], 1))
-    is_target = some(matches & op.Unsqueeze(listed, [2]), 1, True)
+    is_target = any_true(matches & op.Unsqueeze(listed, [2]), 1, True)
     wanted = op.GatherElements(rows, op.Where(listed, labels, 0), axis=1)
     excess = 1 - op.Unsqueeze(wanted, [2]) + op.Unsqueeze(rows, [1])
     counts = op.Unsqueeze(listed, [2]) & ~is_target & (excess > 0)
@@ -233,11 +263,19 @@ def multilabel_margin(x: Value, target: Value, reduction: int) -> tuple[Value, V
     return _reduced(loss, reduction), reshape(is_target, shape(target))
 
 
-_loss(aten.multilabel_margin_loss, keep=("target",))(lambda *args: multilabel_margin(*args)[0])
+_lowers_loss(aten.multilabel_margin_loss, keep=("target",))(
+    lambda *args: multilabel_margin(*args)[0]
+)
 
 
 @decomposes(aten.ctc_loss.Tensor)
-def _ctc_in_rows(scores: Any, targets: Any, frames: Any, lengths: Any, *rest: Any) -> Any:
+def _ctc_in_rows(
+    scores: torch.Tensor,
+    targets: torch.Tensor,
+    frames: torch.Tensor,
+    lengths: torch.Tensor,
+    *rest: int,
+) -> torch.Tensor:
     """Torch checks joined targets against the values in `lengths`, which tracing does not have."""
     if targets.dim() != 1:
         return NotImplemented
@@ -247,12 +285,12 @@ def _ctc_in_rows(scores: Any, targets: Any, frames: Any, lengths: Any, *rest: An
     return aten.ctc_loss.Tensor(scores, rows, frames, lengths, *rest)
 
 
-@_loss(aten.ctc_loss, keep=("targets", "input_lengths", "target_lengths"))
+@_lowers_loss(aten.ctc_loss, keep=("targets", "input_lengths", "target_lengths"))
 def ctc(
     scores: Value,
     targets: Value,
-    input_lengths: Any,
-    target_lengths: Any,
+    input_lengths: Value | Sequence[Dim],
+    target_lengths: Value | Sequence[Dim],
     blank: int,
     reduction: int,
     zero_infinity: bool,
@@ -289,5 +327,5 @@ def ctc(
     on_blank, on_label = (op.GatherElements(paths, lengths * 2 - back, axis=1) for back in (0, 1))
     loss = -logaddexp(on_blank, where(lengths > 0, on_label, -INF))
     loss = where(op.Equal(loss, INF), 0, loss) if zero_infinity else loss
-    loss = loss / like(op.Max(lengths, 1), loss) if reduction == MEAN else loss
+    loss = loss / cast_like(op.Max(lengths, 1), loss) if reduction == MEAN else loss
     return _reduced(reshape(loss, [batch] if rank(scores) == 3 else []), reduction)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.exporter.operators.nn.attention import attention, bias_of, repeated_heads, scores_of
-from onnxsmith.exporter.operators.registry import lowers
+from onnxsmith.exporter.operators.registry import Float, lowers
 from onnxsmith.exporter.operators.support.axes import permuted
-from onnxsmith.exporter.operators.support.dtypes import cast, like
+from onnxsmith.exporter.operators.support.dtypes import cast, cast_like
 from onnxsmith.exporter.operators.support.shapes import rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
@@ -32,7 +31,7 @@ def onnx_attention(
     kv_num_heads: Dim,
     q_num_heads: Dim,
     qk_matmul_output_mode: int,
-    scale: Any,
+    scale: Float | None,
     softcap: float,
     softmax_precision: int | None,
 ) -> Sequence[Value]:
@@ -45,7 +44,7 @@ def onnx_attention(
     masked = raw if mask is None and not is_causal else raw + bias_of(q, k, mask, is_causal)
     capped = op.Tanh(masked / softcap) * softcap if softcap > 0 else masked
     precise = cast(capped, DataType(softmax_precision) if softmax_precision else None)
-    weights = like(op.Softmax(precise, axis=-1), q)
+    weights = cast_like(op.Softmax(precise, axis=-1), q)
     if softcap or softmax_precision or qk_matmul_output_mode:
         result = weights @ repeated_heads(v, heads)
     else:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from onnxsmith.exporter.operators.registry import aten, lowers
+from onnxsmith.exporter.operators.registry import LoweringFunction, aten, lowers
 from onnxsmith.exporter.operators.support.axes import permuted, positions, unsqueezed
-from onnxsmith.exporter.operators.support.axis_reductions import average, extreme, some, total
-from onnxsmith.exporter.operators.support.dtypes import cast, is_float, like, widen
+from onnxsmith.exporter.operators.support.axis_reductions import any_true, average, extreme, total
+from onnxsmith.exporter.operators.support.dtypes import cast, cast_like, is_float, widen
 from onnxsmith.exporter.operators.support.numerics import where
 from onnxsmith.exporter.operators.support.shapes import full, rank, reshape, shape
 from onnxsmith.exporter.operators.support.spatial import (
+    Attributes,
     Dims,
-    attribute,
-    batched,
     is_static,
     per_axis,
+    sizes_attribute,
+    with_batch_axis,
 )
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
@@ -40,7 +41,7 @@ class _Windows(NamedTuple):
         return op.Min(wanted, self.last), wanted <= self.last
 
 
-class _Slide(NamedTuple):
+class _SlidingKernel(NamedTuple):
     """How a kernel moves along one axis."""
 
     size: Dim
@@ -76,12 +77,12 @@ class _Slide(NamedTuple):
 
 def _slides(
     x: Value, count: int, kernel: Dims, stride: Dims, padding: Dims, gap: Dims, ceil: bool
-) -> list[_Slide]:
+) -> list[_SlidingKernel]:
     settings = (per_axis(sizes, count) for sizes in (kernel, stride or kernel, padding, gap))
-    return [_Slide._make([*row, ceil]) for row in zip(shape(x)[-count:], *settings)]
+    return [_SlidingKernel._make([*row, ceil]) for row in zip(shape(x)[-count:], *settings)]
 
 
-def _attributes(slides: Sequence[_Slide]) -> dict[str, Any] | None:
+def _attributes(slides: Sequence[_SlidingKernel]) -> Attributes | None:
     """The attributes of an ONNX pooling operator, if it finds the same windows in every opset."""
     _, kernel, stride, pads, gaps, _ = zip(*slides)
     if not is_static(kernel, stride, pads, gaps):
@@ -93,7 +94,7 @@ def _attributes(slides: Sequence[_Slide]) -> dict[str, Any] | None:
         "kernel_shape": list(kernel),
         "strides": list(stride),
         "pads": list(pads) * 2,
-        "dilations": attribute(gaps, 1),
+        "dilations": sizes_attribute(gaps, 1),
         "ceil_mode": int(ceil) or None,
     }
 
@@ -106,27 +107,28 @@ def _adaptive_windows(size: Dim, count: Dim) -> _Windows:
     return _Windows(first, end - 1, end - first, width)
 
 
-def _even_slides(x: Value, counts: Dims) -> list[_Slide] | None:
+def _even_slides(x: Value, counts: Dims) -> list[_SlidingKernel] | None:
     """Adaptive pooling as plain pooling, where the windows tile the input."""
     slides = []
     for size, count in zip(shape(x)[-len(counts) :], counts):
         if count != 1 and not (is_static([size, count]) and count and size % count == 0):
             return None
-        slides.append(_Slide(size, size // count, size // count))
+        slides.append(_SlidingKernel(size, size // count, size // count))
     return slides
 
 
 def _sums(x: Value, windows: Sequence[_Windows], divide: bool = True) -> Value:
     for axis, along in enumerate(windows, rank(x) - len(windows)):
-        (places, inside), after = along.places(), range(2, rank(x) - axis + 1)
+        places, inside = along.places()
+        after = range(2, rank(x) - axis + 1)
         taken = where(unsqueezed(inside, after), op.Gather(x, places, axis=axis), 0)
         x = total(taken, axis + 1)
         if divide:
-            x = x / reshape(like(along.area, x), [shape(x)[axis], *[1] * len(after)])
+            x = x / reshape(cast_like(along.area, x), [shape(x)[axis], *[1] * len(after)])
     return x
 
 
-def _means(x: Value, slides: Sequence[_Slide], count_padding: bool) -> Value:
+def _means(x: Value, slides: Sequence[_SlidingKernel], count_padding: bool) -> Value:
     if all(slide.is_whole for slide in slides):
         is_long = dims.less_equal(_LONG_MEAN, dims.product(shape(x)[-len(slides) :]))
         if rank(x) == len(slides) + 2 and not is_long:
@@ -136,7 +138,7 @@ def _means(x: Value, slides: Sequence[_Slide], count_padding: bool) -> Value:
     if attributes is None or x.dtype == DataType.DOUBLE:
         return _sums(widen(x), [slide.windows(count_padding) for slide in slides])
     pool = functools.partial(op.AveragePool, count_include_pad=int(count_padding), **attributes)
-    return batched(x, len(slides), pool)
+    return with_batch_axis(x, len(slides), pool)
 
 
 def avg_pool(
@@ -155,9 +157,9 @@ def avg_pool(
     windows = [slide.windows(count_padding) for slide in slides]
     sums = _sums(widen(x), windows, divide=False)
     if divisor is not None:
-        return sums / like(divisor, sums)
+        return sums / cast_like(divisor, sums)
     areas = [reshape(w.area, [shape(w.area)[0], *[1] * i]) for i, w in enumerate(windows[::-1])]
-    return sums / like(functools.reduce(op.Mul, areas), sums)
+    return sums / cast_like(functools.reduce(op.Mul, areas), sums)
 
 
 def adaptive_avg_pool(count: int, x: Value, sizes: Dims) -> Value:
@@ -185,7 +187,7 @@ def _largest_places(x: Value, windows: Sequence[_Windows]) -> Value:
     if is_float(x):
         nans = cast(op.IsNaN(elements), DataType.INT32)
         last = op.ArgMax(nans, axis=-1, keepdims=0, select_last_index=1)
-        best = op.Where(some(nans, -1), last, best)
+        best = op.Where(any_true(nans, -1), last, best)
     places = _in_windows(reshape(positions(dims.product(plane)), plane), windows)
     *counts, width = shape(places)
     rows = reshape(positions(dims.product(counts)) * width, counts)
@@ -198,21 +200,25 @@ def _maxima(x: Value, windows: Sequence[_Windows]) -> Value:
     return x
 
 
-def _largest(x: Value, slides: Sequence[_Slide]) -> Value:
+def _largest(x: Value, slides: Sequence[_SlidingKernel]) -> Value:
     if (attributes := _attributes(slides)) and all(slide.pad < slide.kernel for slide in slides):
-        return batched(x, len(slides), lambda x: op.MaxPool(x, **attributes))
+        return with_batch_axis(x, len(slides), lambda x: op.MaxPool(x, **attributes))
     if all(slide.is_whole for slide in slides):
         return extreme(x, range(-len(slides), 0), True)
     return _maxima(x, [slide.windows() for slide in slides])
 
 
-def max_pool(count: int, x: Value, *settings: Any) -> Value:
-    return _largest(x, _slides(x, count, *settings))
+def max_pool(
+    count: int, x: Value, kernel: Dims, stride: Dims, padding: Dims, dilation: Dims, ceil: bool
+) -> Value:
+    return _largest(x, _slides(x, count, kernel, stride, padding, dilation, ceil))
 
 
-def max_pool_with_indices(count: int, x: Value, *settings: Any) -> tuple[Value, Value]:
-    """MaxPool's own indices are void for a window of NaN or -inf. Unused ones cost nothing."""
-    slides = _slides(x, count, *settings)
+def max_pool_with_indices(
+    count: int, x: Value, kernel: Dims, stride: Dims, padding: Dims, dilation: Dims, ceil: bool
+) -> tuple[Value, Value]:
+    """MaxPool's own indices are invalid for a window of NaN or -inf. Unused ones cost nothing."""
+    slides = _slides(x, count, kernel, stride, padding, dilation, ceil)
     return _largest(x, slides), _largest_places(x, [slide.windows() for slide in slides])
 
 
@@ -220,7 +226,8 @@ def adaptive_max_pool(count: int, x: Value, sizes: Dims) -> tuple[Value, Value]:
     sizes = per_axis(sizes, count)
     windows = list(map(_adaptive_windows, shape(x)[-count:], sizes))
     slides = _even_slides(x, sizes)
-    return _largest(x, slides) if slides else _maxima(x, windows), _largest_places(x, windows)
+    values = _largest(x, slides) if slides else _maxima(x, windows)
+    return values, _largest_places(x, windows)
 
 
 @lowers(aten.max_unpool2d, aten.max_unpool3d)
@@ -231,7 +238,7 @@ def max_unpool(x: Value, places: Value, sizes: Dims, *unused: Dims) -> Value:
     return reshape(op.ScatterElements(zeros, places, x, axis=-1), [*front, *sizes])
 
 
-_FAMILIES: dict[str, Callable[..., Any]] = {
+_FAMILIES: dict[str, LoweringFunction] = {
     "avg_pool{}d": avg_pool,
     "adaptive_avg_pool{}d": adaptive_avg_pool,
     "_adaptive_avg_pool{}d": adaptive_avg_pool,

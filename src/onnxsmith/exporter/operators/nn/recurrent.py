@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onnxsmith.exporter.operators.aten.products import linear
 from onnxsmith.exporter.operators.nn.dropout import dropout
-from onnxsmith.exporter.operators.registry import aten, lowers, require_at_least
-from onnxsmith.exporter.operators.support.axes import joined, permuted, positions, sized, window
+from onnxsmith.exporter.operators.registry import Float, aten, lowers, require_at_least
+from onnxsmith.exporter.operators.support.axes import (
+    concatenated,
+    narrowed,
+    permuted,
+    positions,
+    with_shape,
+)
 from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.operators.support.numerics import where
 from onnxsmith.exporter.operators.support.shapes import reshape, shape
@@ -26,7 +32,8 @@ def _lstm_step(given: Value, fed_back: Value, state: State) -> State:
 
 
 def _gru_step(given: Value, fed_back: Value, state: State) -> State:
-    (reset, keep, new), old = (op.Split(x, axis=-1, num_outputs=3) for x in (given, fed_back))
+    reset, keep, new = op.Split(given, axis=-1, num_outputs=3)
+    old = op.Split(fed_back, axis=-1, num_outputs=3)
     new = op.Tanh(new + op.Sigmoid(reset + old[0]) * old[2])
     return [new + op.Sigmoid(keep + old[1]) * (state[0] - new)]
 
@@ -56,8 +63,16 @@ class _Weights(NamedTuple):
     projection: Value | None = None
 
 
-def cell(kind: _Kind, x: Value, state: Value | State, *parameters: Any) -> State:
-    weights, state = _Weights(*parameters), [state] if isinstance(state, Value) else state
+def _weights_of(parameters: Sequence[Value], has_biases: bool) -> _Weights:
+    if has_biases:
+        return _Weights(*parameters)
+    projection = parameters[2] if len(parameters) > 2 else None
+    return _Weights(parameters[0], parameters[1], projection=projection)
+
+
+def cell(kind: _Kind, x: Value, state: Value | State, *parameters: Value) -> State:
+    weights = _Weights(*parameters)
+    state = [state] if isinstance(state, Value) else state
     return _step(kind, linear(x, weights.input, weights.input_bias), state, weights)
 
 
@@ -74,19 +89,24 @@ def _by_operator(
 
     def stacked(*names: str) -> Value:
         parts = [getattr(weights, name) for weights in directions for name in names]
-        gates = [window(part, 0, gate * size, size) for part in parts for gate in kind.gates]
+        gates = [narrowed(part, 0, gate * size, size) for part in parts for gate in kind.gates]
         rows = len(names) * len(kind.gates) * size
-        return reshape(joined(gates, 0), [len(directions), rows, *shape(parts[0])[1:]])
+        return reshape(concatenated(gates, 0), [len(directions), rows, *shape(parts[0])[1:]])
 
     lengths = None if lengths is None else cast(lengths, DataType.INT32)
     bias = None if directions[0].input_bias is None else stacked("input_bias", "hidden_bias")
+    gru_attributes = {"linear_before_reset": 1} if kind.operator == "GRU" else {}
     outputs, *state = getattr(op, kind.operator)(
-        *(x, stacked("input"), stacked("hidden"), bias, lengths),
+        x,
+        stacked("input"),
+        stacked("hidden"),
+        bias,
+        lengths,
         *state,
         hidden_size=size,
         direction="bidirectional" if len(directions) == 2 else None,
         activations=kind.activation and [kind.activation] * len(directions),
-        **{"linear_before_reset": 1} if kind.operator == "GRU" else {},
+        **gru_attributes,
         _outputs=1 + len(state),
     )
     if len(directions) == 1:
@@ -108,7 +128,7 @@ def _one_direction(
         return [*(op.Where(running, *pair) for pair in zip(new, old)), where(running, new[0], 0)]
 
     *last, outputs = loop(steps, advance, [op.Gather(part, int(back)) for part in state])
-    outputs = sized(outputs, [steps, *shape(last[0])])
+    outputs = with_shape(outputs, [steps, *shape(last[0])])
     if back:
         outputs = op.Gather(outputs, op.Sub(steps - 1, positions(steps)))
     return outputs, *(op.Unsqueeze(part, [0]) for part in last)
@@ -120,32 +140,56 @@ def _by_loop(
     outputs, *last = zip(
         *(_one_direction(kind, x, lengths, state, w, i == 1) for i, w in enumerate(directions))
     )
-    return joined(outputs, 2), *(joined(parts, 0) for parts in last)
+    return concatenated(outputs, 2), *(concatenated(parts, 0) for parts in last)
 
 
 def layers(
-    kind: _Kind, lengths: Value | None, x: Value, state: Any, parameters: State, *settings: Any
+    kind: _Kind,
+    lengths: Value | None,
+    x: Value,
+    state: Value | State,
+    parameters: Sequence[Value],
+    has_biases: bool,
+    depth: int,
+    p: Float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool = False,
 ) -> State:
-    has_biases, depth, p, train, bidirectional, batch_first = settings
-    state, ways = [state] if isinstance(state, Value) else state, 1 + bidirectional
+    state = [state] if isinstance(state, Value) else state
+    ways = 2 if bidirectional else 1
     each = len(parameters) // (depth * ways)
     groups = [list(parameters[i : i + each]) for i in range(0, len(parameters), each)]
-    weights = [_Weights(*g[:2], *[None] * (0 if has_biases else 2), *g[2:]) for g in groups]
+    weights = [_weights_of(group, has_biases) for group in groups]
     looped = weights[0].projection is not None or x.dtype == DataType.DOUBLE or 0 in shape(x)
-    order, ends = [1, 0, 2] if batch_first else [0, 1, 2], []
+    order = [1, 0, 2] if batch_first else [0, 1, 2]
+    ends = []
     x = permuted(x, order)
     for first in range(0, depth * ways, ways):
         x = dropout(x, p, train and first > 0)
-        start = [window(part, 0, first, ways) for part in state]
+        start = [narrowed(part, 0, first, ways) for part in state]
         layer = _by_loop if looped else _by_operator
         x, *end = layer(kind, x, lengths, start, weights[first : first + ways])
         ends.append(end)
-    return permuted(x, order), *(joined(parts, 0) for parts in zip(*ends))
+    return permuted(x, order), *(concatenated(parts, 0) for parts in zip(*ends))
 
 
 @lowers("onnxsmith::padded_rnn", promote="result", keep=["lengths"])
-def padded_layers(name: str, lengths: Value, *arguments: Any) -> State:
-    return layers(KINDS[name], lengths, *arguments, False)
+def padded_layers(
+    name: str,
+    lengths: Value,
+    x: Value,
+    state: Value | State,
+    parameters: Sequence[Value],
+    has_biases: bool,
+    depth: int,
+    p: Float,
+    train: bool,
+    bidirectional: bool,
+) -> State:
+    return layers(
+        KINDS[name], lengths, x, state, parameters, has_biases, depth, p, train, bidirectional
+    )
 
 
 for _name, _kind in KINDS.items():

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxsmith.exporter.operators.registry import Unsupported, aten, decomposes, lowers
-from onnxsmith.exporter.operators.support.axes import positions, replaced, sized, unsqueezed
+from onnxsmith.exporter.operators.registry import Float, Unsupported, aten, decomposes, lowers
+from onnxsmith.exporter.operators.support.axes import positions, replaced, unsqueezed, with_shape
 from onnxsmith.exporter.operators.support.dtypes import (
     HALVES,
     cast,
+    cast_like,
     dtype_of,
     is_float,
-    like,
     widen,
 )
 from onnxsmith.exporter.operators.support.numerics import where
 from onnxsmith.exporter.operators.support.shapes import rank, shape
-from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.torch_internals import OpOverload, torch
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
@@ -47,7 +47,7 @@ class _Axis(NamedTuple):
     position: int
     size: Dim
     length: Dim  # of the result
-    factor: Any  # a float or a value if the caller gave one, which then spaces the samples
+    factor: Float | None  # if the caller gave a scale factor, it spaces the samples
 
     @property
     def exact_factor(self) -> float | None:
@@ -69,30 +69,42 @@ class _Axis(NamedTuple):
             return cast(self.size, dtype) / cast(self.length, dtype)
         return cast(1 / self.factor, dtype)
 
-    def kept(self, times: int = 1) -> Value:
+    def is_scaled_by(self, times: int) -> Value:
         return op.Equal(cast(self.length - self.size * times, INT64), 0)
 
 
-def _axes(x: Value, lengths: Sequence[Dim], factors: Sequence[Any]) -> list[_Axis]:
+def _axes(x: Value, lengths: Sequence[Dim], factors: Sequence[Float | None]) -> list[_Axis]:
     return list(map(_Axis, range(2, rank(x)), shape(x)[2:], lengths, factors))
 
 
-def _resized(x: Value, axes: Sequence[_Axis], factors: Sequence[Any], **attributes: Any) -> Value:
+def _resized(
+    x: Value,
+    axes: Sequence[_Axis],
+    factors: Sequence[float | None],
+    mode: str,
+    spacing: str,
+    rounding: str | None = None,
+) -> Value:
     lengths = [axis.length for axis in axes]
-    if None in factors:
-        result = op.Resize(x, None, None, lengths, axes=list(range(2, rank(x))), **attributes)
-    else:
-        result = op.Resize(x, None, [1.0, 1.0, *factors], **attributes)
-    return sized(result, [*shape(x)[:2], *lengths])
+    by_lengths = None in factors
+    result = op.Resize(
+        x,
+        scales=None if by_lengths else [1.0, 1.0, *factors],
+        sizes=lengths if by_lengths else None,
+        axes=list(range(2, rank(x))) if by_lengths else None,
+        mode=mode,
+        coordinate_transformation_mode=spacing,
+        nearest_mode=rounding,
+    )
+    return with_shape(result, [*shape(x)[:2], *lengths])
 
 
-def nearest(offset: float, x: Value, lengths: Sequence[Dim], *given: Any) -> Value:
+def nearest(offset: float, x: Value, lengths: Sequence[Dim], *given: Float | None) -> Value:
     axes = _axes(x, lengths, given)
     factors = [axis.exact_factor for axis in axes]
     # Torch multiplies by a float32 reciprocal. If that is too small, samples slip by one.
     if all(f and f.is_integer() and float(np.float32(1 / f)) * f >= 1 for f in factors):
-        rounding = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return _resized(x, axes, factors, mode="nearest", **rounding)
+        return _resized(x, axes, factors, "nearest", "asymmetric", rounding="floor")
     for axis in reversed(axes):
         if axis.exact_factor == 1:
             continue
@@ -106,14 +118,15 @@ def nearest(offset: float, x: Value, lengths: Sequence[Dim], *given: Any) -> Val
             small = cast(sum(lengths), INT64) <= 128
             places = places if places is plain else op.Where(small, plain, places)
             # It ignores a factor that leaves a size as it is, or doubles it.
-            for times in (1, 2) if axis.factor is not None and not offset else ():
-                places = op.Where(small & axis.kept(times), targets / times, places)
+            if axis.factor is not None and not offset:
+                for times in (1, 2):
+                    places = op.Where(small & axis.is_scaled_by(times), targets / times, places)
         x = op.Gather(x, op.Min(places, axis.size - 1), axis=axis.position)
     return x
 
 
 def _nearest_places(targets: Value, offset: float, step: Value) -> Value:
-    spots = like(targets, step) + offset if offset else like(targets, step)
+    spots = cast_like(targets, step) + offset if offset else cast_like(targets, step)
     return cast(cast(spots * step, FLOAT), INT64)
 
 
@@ -138,8 +151,13 @@ def _resize_factor(axis: _Axis) -> float | None:
     return axis.factor if agrees else None
 
 
-def smooth(
-    kernel: str, antialias: bool, x: Value, lengths: Sequence[Dim], corners: bool, *given: Any
+def interpolate(
+    kernel: str,
+    antialias: bool,
+    x: Value,
+    lengths: Sequence[Dim],
+    corners: bool,
+    *given: Float | None,
 ) -> Value:
     if not is_float(x):
         raise Unsupported("it blends integers")
@@ -148,7 +166,7 @@ def smooth(
     by_sizes = all(axis.factor is None or axis.exact_factor for axis in axes)
     if not antialias and x.dtype != DOUBLE and (by_sizes or None not in factors):
         spacing = "align_corners" if corners else "half_pixel"
-        return _resized(x, axes, factors, mode=kernel, coordinate_transformation_mode=spacing)
+        return _resized(x, axes, factors, kernel, spacing)
     x = widen(x)
     for axis in reversed(axes):
         if axis.exact_factor != 1:
@@ -157,7 +175,7 @@ def smooth(
             weights = unsqueezed(weights, range(2, rank(x) - axis.position + 1))
             blended = op.Gather(x, places, axis=axis.position) * weights
             result = op.ReduceSum(blended, [axis.position + 1], keepdims=0)
-            x = sized(result, replaced(shape(x), axis.position, axis.length))
+            x = with_shape(result, replaced(shape(x), axis.position, axis.length))
     return x
 
 
@@ -177,34 +195,34 @@ def _weight(kernel: str, distance: Value, sharpness: float) -> Value:
 
 def _taps(kernel: str, axis: _Axis, step: Value, corners: bool) -> tuple[Value, Value]:
     """For each sample, a row of the places that it blends and a row of their weights."""
-    targets = like(positions(axis.length, 1), step)
+    targets = cast_like(positions(axis.length, 1), step)
     spots = targets * step if corners else (targets + 0.5) * step - 0.5
     if kernel == "linear":
-        spots = op.Where(axis.kept(), targets, op.Relu(spots))
+        spots = op.Where(axis.is_scaled_by(1), targets, op.Relu(spots))
     around = op.Floor(spots) + [float(n + 1) for n in range(-_REACH[kernel], _REACH[kernel])]
     return op.Clip(cast(around, INT64), 0, axis.size - 1), _weight(kernel, around - spots, -0.75)
 
 
 def _smoothing_taps(kernel: str, axis: _Axis, step: Value, corners: bool) -> tuple[Value, Value]:
     """As `_taps`, with a kernel that widens with the step and ends at the border."""
-    step = where(axis.kept(), 1, step)
+    step = where(axis.is_scaled_by(1), 1, step)
     stretch = op.Max(step, 1)
     reach = stretch * _REACH[kernel]
-    centers = (like(positions(axis.length, 1), step) + 0.5) * step
+    centers = (cast_like(positions(axis.length, 1), step) + 0.5) * step
     first = op.Max(cast(centers - reach + 0.5, INT64), 0)
     last = op.Min(cast(centers + reach + 0.5, INT64), axis.size) - 1
     around = first + op.Range(0, cast(op.Ceil(reach), INT64) * 2 + 1, 1)
-    weights = _weight(kernel, (like(around, step) - centers + 0.5) / stretch, -0.5)
+    weights = _weight(kernel, (cast_like(around, step) - centers + 0.5) / stretch, -0.5)
     weights = where(around <= last, weights, 0)
     totals = op.ReduceSum(weights, [1])
     return op.Min(around, last), weights / where(op.Equal(totals, 0), 1, totals)
 
 
-def scaled_sizes(x: Any, factors: Sequence[Any]) -> list[Any]:
+def scaled_sizes(x: torch.Tensor, factors: Sequence[float]) -> list[int | torch.SymInt]:
     return [_scaled_size(size, factor) for size, factor in zip(x.shape[2:], factors)]
 
 
-def _scaled_size(size: Any, factor: Any) -> Any:
+def _scaled_size(size: int, factor: float) -> int | torch.SymInt:
     """int(size * factor), in integers where the factor is a simple fraction that allows it.
 
     Only a product that should be whole can round to the wrong side, and it does not if the float
@@ -217,9 +235,12 @@ def _scaled_size(size: Any, factor: Any) -> Any:
     return torch.sym_int(size * factor)
 
 
-def _with_sizes(operator: Any, x: Any, sizes: Any, *settings: Any) -> Any:
+def _with_sizes(
+    operator: OpOverload, x: torch.Tensor, sizes: Sequence[int] | None, *settings: Any
+) -> torch.Tensor:
+    """The `vec` overload by the default one. Only some modes have `align_corners`."""
     *corners, factors = settings
-    return operator(x, sizes or scaled_sizes(x, factors), *corners, *factors or ())
+    return operator(x, sizes or scaled_sizes(x, factors), *corners, *(factors or ()))
 
 
 for (_mode, _antialias, _), _name in OPERATORS.items():
@@ -227,18 +248,20 @@ for (_mode, _antialias, _), _name in OPERATORS.items():
         continue
     decomposes(_operator.vec)(functools.partial(_with_sizes, _operator.default))
     if _kernel := next((kernel for kernel in _REACH if _mode.endswith(kernel)), None):
-        lowers(_operator.default)(functools.partial(smooth, _kernel, _antialias))
+        lowers(_operator.default)(functools.partial(interpolate, _kernel, _antialias))
     else:
-        lowers(_operator.default)(functools.partial(nearest, 0.5 * (_mode != "nearest")))
+        lowers(_operator.default)(functools.partial(nearest, 0.0 if _mode == "nearest" else 0.5))
 
 
 def _at_rounded_pixels(grid: Value, space: Sequence[Dim], corners: bool, whole: bool) -> Value:
     """A float32 grid that points where torch samples, which finds the pixels in half precision."""
     spans = [size - 1 if corners else size for size in space]
-    sizes = like(cast(spans, INT64), grid)
+    sizes = cast_like(cast(spans, INT64), grid)
     pixels = widen((grid + 1) / 2 * sizes if corners else ((grid + 1) * sizes - 1) / 2)
     pixels = op.Round(pixels) if whole else pixels
-    return (pixels * 2 + float(not corners)) / op.Max(like(cast(spans, INT64), pixels), 1) - 1
+    return (pixels * 2 + (0.0 if corners else 1.0)) / op.Max(
+        cast_like(cast(spans, INT64), pixels), 1
+    ) - 1
 
 
 @lowers(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d, promote="result")
@@ -265,6 +288,6 @@ def affine_grid(theta: Value, sizes: Sequence[Dim], corners: bool) -> Value:
     grid = op.Gather(columns, len(space), axis=-1)
     for column, size in enumerate(reversed(space)):
         offsets = cast(positions(size, column + 1) * 2 - (size - 1), dtype_of(theta))
-        spots = offsets / like(dims.maximum(size - 1, 1) if corners else size, offsets)
+        spots = offsets / cast_like(dims.maximum(size - 1, 1) if corners else size, offsets)
         grid = grid + spots * op.Gather(columns, column, axis=-1)
     return grid

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from onnxsmith.exporter.operators.registry import Unsupported, aten, lowers, result_dtype
+from onnxsmith.exporter.operators.registry import Scalar, Unsupported, aten, lowers, result_dtype
 from onnxsmith.exporter.operators.support.axes import flat, unsqueezed
 from onnxsmith.exporter.operators.support.axis_reductions import extreme
 from onnxsmith.exporter.operators.support.dtypes import (
     cast,
+    cast_like,
     dtype_of,
     highest,
     is_float,
-    like,
     lowest,
     widen,
 )
-from onnxsmith.exporter.operators.support.shapes import axis_of, expand, rank, reshape, shape
-from onnxsmith.ir import DataType, Value
+from onnxsmith.exporter.operators.support.shapes import axis_of, expand, numel, rank, reshape, shape
+from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
 
 FLOAT, BYTES = DataType.FLOAT, (DataType.UINT8, DataType.INT8)
@@ -31,8 +31,8 @@ class Grid(NamedTuple):
 
     scale: Value
     zero: Value
-    low: Any
-    high: Any
+    low: int | Value
+    high: int | Value
     axis: int | None = None
 
     def spread(self, x: Value) -> tuple[Value, Value]:
@@ -45,16 +45,18 @@ class Grid(NamedTuple):
         return dtype in BYTES and is_regular and not is_float(self.zero)
 
 
-def _per_tensor(scale: Any, zero: Any, low: Any, high: Any) -> Grid:
+def _per_tensor(scale: Scalar, zero: Scalar, low: int | Value, high: int | Value) -> Grid:
     return Grid(reshape(cast(scale, FLOAT), []), reshape(cast(zero, None), []), low, high)
 
 
-def _per_channel(x: Value, scale: Value, zero: Any, axis: int, low: Any, high: Any) -> Grid:
+def _per_channel(
+    x: Value, scale: Value, zero: Value | None, axis: int, low: int | Value, high: int | Value
+) -> Grid:
     zero = expand(cast(0, None), shape(scale)) if zero is None else zero
     return Grid(flat(cast(scale, FLOAT)), flat(zero), low, high, axis_of(x, axis))
 
 
-def _per_row(scale: Value, zero: Any, low: int, high: int) -> Grid:
+def _per_row(scale: Value, zero: Value | None, low: int, high: int) -> Grid:
     return Grid(cast(scale, FLOAT), cast(0 if zero is None else zero, None), low, high)
 
 
@@ -62,7 +64,7 @@ def _levels(x: Value, grid: Grid) -> Value:
     scale, zero = grid.spread(x)
     steps = x * op.Reciprocal(scale)
     levels = op.Round(steps + zero) if is_float(grid.zero) else op.Round(steps) + zero
-    return op.Min(op.Max(levels, like(grid.low, x)), like(grid.high, x))
+    return op.Min(op.Max(levels, cast_like(grid.low, x)), cast_like(grid.high, x))
 
 
 def quantize(x: Value, grid: Grid, dtype: DataType) -> Value:
@@ -74,15 +76,15 @@ def quantize(x: Value, grid: Grid, dtype: DataType) -> Value:
     scale, zero = grid.spread(x)
     # A narrower range is clipped first, so that runtimes still see the two nodes as a pair.
     if not (isinstance(grid.low, int) and grid.low <= lowest(dtype)):
-        x = op.Max(x, (like(grid.low, x) - zero) * scale)
+        x = op.Max(x, (cast_like(grid.low, x) - zero) * scale)
     if not (isinstance(grid.high, int) and grid.high >= highest(dtype)):
-        x = op.Min(x, (like(grid.high, x) - zero) * scale)
+        x = op.Min(x, (cast_like(grid.high, x) - zero) * scale)
     return op.QuantizeLinear(x, grid.scale, cast(grid.zero, dtype), axis=grid.axis)
 
 
 def dequantize(q: Value, grid: Grid) -> Value:
     if grid.suits_onnx(dtype_of(q)):
-        return op.DequantizeLinear(q, grid.scale, like(grid.zero, q), axis=grid.axis)
+        return op.DequantizeLinear(q, grid.scale, cast_like(grid.zero, q), axis=grid.axis)
     scale, zero = grid.spread(q)
     return (cast(q, FLOAT) - zero) * scale
 
@@ -93,13 +95,13 @@ def _fake(x: Value, grid: Grid) -> Value:
 
 
 @lowers(aten.fake_quantize_per_tensor_affine)
-def fake_per_tensor(x: Value, *grid: Any) -> Value:
-    return _fake(x, _per_tensor(*grid))
+def fake_per_tensor(x: Value, scale: Scalar, zero: Scalar, low: int, high: int) -> Value:
+    return _fake(x, _per_tensor(scale, zero, low, high))
 
 
 @lowers(aten.fake_quantize_per_channel_affine, "quantized_decomposed::fake_quant_per_channel")
-def fake_per_channel(x: Value, *grid: Any) -> Value:
-    return _fake(x, _per_channel(x, *grid))
+def fake_per_channel(x: Value, scale: Value, zero: Value, axis: int, low: int, high: int) -> Value:
+    return _fake(x, _per_channel(x, scale, zero, axis, low, high))
 
 
 lowers(aten.fake_quantize_per_tensor_affine_cachemask)(lambda *args: (fake_per_tensor(*args), None))
@@ -125,27 +127,52 @@ def learnt_per_channel(
 
 
 @lowers("quantized_decomposed::quantize_per_tensor")
-def quantize_per_tensor(x: Value, *args: Any) -> Value:
-    return quantize(x, _per_tensor(*args[:4]), result_dtype())
+def quantize_per_tensor(
+    x: Value, scale: Scalar, zero: Scalar, low: int | Value, high: int | Value, dtype: DataType
+) -> Value:
+    return quantize(x, _per_tensor(scale, zero, low, high), result_dtype())
 
 
 @lowers("quantized_decomposed::dequantize_per_tensor")
-def dequantize_per_tensor(q: Value, *args: Any, out_dtype: Any) -> Value:
-    return dequantize(q, _per_tensor(*args[:4]))
+def dequantize_per_tensor(
+    q: Value,
+    scale: Scalar,
+    zero: Scalar,
+    low: int | Value,
+    high: int | Value,
+    dtype: DataType,
+    *,
+    out_dtype: DataType | None,
+) -> Value:
+    return dequantize(q, _per_tensor(scale, zero, low, high))
 
 
 @lowers("quantized_decomposed::quantize_per_channel")
-def quantize_per_channel(x: Value, *args: Any) -> Value:
-    return quantize(x, _per_channel(x, *args[:5]), result_dtype())
+def quantize_per_channel(
+    x: Value, scale: Value, zero: Value, axis: int, low: int, high: int, dtype: DataType
+) -> Value:
+    return quantize(x, _per_channel(x, scale, zero, axis, low, high), result_dtype())
 
 
 @lowers("quantized_decomposed::dequantize_per_channel")
-def dequantize_per_channel(q: Value, *args: Any, out_dtype: Any) -> Value:
-    return dequantize(q, _per_channel(q, *args[:5]))
+def dequantize_per_channel(
+    q: Value,
+    scale: Value,
+    zero: Value | None,
+    axis: int,
+    low: int,
+    high: int,
+    dtype: DataType,
+    *,
+    out_dtype: DataType | None,
+) -> Value:
+    return dequantize(q, _per_channel(q, scale, zero, axis, low, high))
 
 
 @lowers("quantized_decomposed::quantize_per_token")
-def quantize_per_token(x: Value, scale: Value, zero: Value, low: int, high: int, _: Any) -> Value:
+def quantize_per_token(
+    x: Value, scale: Value, zero: Value, low: int, high: int, dtype: DataType
+) -> Value:
     return _levels(cast(x, FLOAT), _per_row(scale, cast(zero, FLOAT), low, high))
 
 
@@ -154,23 +181,39 @@ lowers("quantized_decomposed::dequantize_per_token")(
 )
 
 
-def _grouped(x: Value, scale: Value, zero: Value | None, size: int) -> tuple[Value, Value, Any]:
-    """One row for each group of `size` elements, and a column of scales and of zero points."""
-    size = shape(x)[-1] if shape(scale)[-1] == 1 else size  # type: ignore[assignment]
-    count = shape(flat(scale))[0]
-    zero = None if zero is None else reshape(zero, [count, 1])
-    return reshape(x, [count, size]), reshape(scale, [count, 1]), zero
+def _per_group(x: Value, scale: Value, size: Dim) -> Value:
+    """`x` with one row for each group of `size` elements."""
+    size = shape(x)[-1] if shape(scale)[-1] == 1 else size
+    return reshape(x, [numel(scale), size])
+
+
+def _column(x: Value) -> Value:
+    return reshape(x, [numel(x), 1])
 
 
 @lowers("quantized_decomposed::quantize_per_channel_group")
-def quantize_groups(x: Value, scale: Value, zero: Value, *args: Any) -> Value:
-    return reshape(quantize_per_token(*_grouped(x, scale, zero, args[3]), *args[:3]), shape(x))
+def quantize_groups(
+    x: Value, scale: Value, zero: Value, low: int, high: int, dtype: DataType, size: int
+) -> Value:
+    zero = _column(zero)
+    levels = quantize_per_token(_per_group(x, scale, size), _column(scale), zero, low, high, dtype)
+    return reshape(levels, shape(x))
 
 
 @lowers("quantized_decomposed::dequantize_per_channel_group")
-def dequantize_groups(q: Value, scale: Value, zero: Value | None, *args: Any) -> Value:
-    rows, scale, zero = _grouped(q, scale, zero, args[3])
-    return reshape(dequantize(rows, _per_row(scale, zero, *args[:2])), shape(q))
+def dequantize_groups(
+    q: Value,
+    scale: Value,
+    zero: Value | None,
+    low: int,
+    high: int,
+    dtype: DataType,
+    size: int,
+    out_dtype: DataType,
+) -> Value:
+    zero = None if zero is None else _column(zero)
+    rows = _per_group(q, scale, size)
+    return reshape(dequantize(rows, _per_row(_column(scale), zero, low, high)), shape(q))
 
 
 lowers("quantized_decomposed::convert_element_type")(cast)

@@ -4,31 +4,33 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
-from onnxsmith.exporter.operators.registry import lowers, result_dtype
-from onnxsmith.exporter.operators.support.dtypes import cast, precise
+from onnxsmith.exporter.operators.registry import OperatorKey, Scalar, lowers, result_dtype
+from onnxsmith.exporter.operators.support.dtypes import cast, to_working_dtype
 from onnxsmith.exporter.operators.support.numerics import polynomial
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Value
+from onnxsmith.ir.tensors import Array
 
+TensorFunction: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 _POINTS = 48
 
 
-class Fit:
+class ChebyshevFit:
     """The Chebyshev interpolant of a function of float64 tensors, between two bounds.
 
     Called on a value, it builds as many terms as the value's type can show.
     """
 
-    def __init__(self, function: Callable[[Any], Any], low: float, high: float) -> None:
+    def __init__(self, function: TensorFunction, low: float, high: float) -> None:
         self._function, self._middle, self._radius = function, (high + low) / 2, (high - low) / 2
 
     @functools.cached_property
-    def _series(self) -> np.ndarray[Any, Any]:
-        def sample(points: Any) -> Any:
+    def _series(self) -> Array:
+        def sample(points: Array) -> Array:
             return self._function(torch.from_numpy(points * self._radius + self._middle)).numpy()
 
         return np.polynomial.chebyshev.chebinterpolate(sample, _POINTS - 1)
@@ -42,13 +44,15 @@ class Fit:
         return polynomial((x - self._middle) / self._radius, coefficients)
 
 
-def in_floats(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register a function of float32 or float64 values, which numbers become too."""
+def lowers_in_floats(
+    *operators: OperatorKey,
+) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Register a lowering that gets each argument, numbers too, as a float32 or float64 value."""
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: Callable[..., Value]) -> Callable[..., Value]:
         @lowers(*operators, promote="result")
-        def lowering(*args: Any) -> Any:
-            return function(*(precise(cast(x, result_dtype())) for x in args))
+        def lowering(*args: Scalar) -> Value:
+            return function(*(to_working_dtype(cast(x, result_dtype())) for x in args))
 
         return function
 

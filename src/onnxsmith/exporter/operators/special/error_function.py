@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.special.approximation import Fit, in_floats
+from onnxsmith.exporter.operators.special.approximation import ChebyshevFit, lowers_in_floats
 from onnxsmith.exporter.operators.support.numerics import INF, where, with_sign
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import DataType, Value
@@ -16,15 +15,15 @@ _ROOT_2 = math.sqrt(2)
 _CENTRE = 0.75  # erfinv has one fit within this of 0, and another for its tails
 
 
-def _tail_ratio(log_root: Any) -> Any:
+def _tail_ratio(log_root: torch.Tensor) -> torch.Tensor:
     root = log_root.exp()
     return -torch.special.ndtri((-root * root).exp() / 2) / _ROOT_2 / root
 
 
-_ERF = Fit(lambda square: square.sqrt().erf() / square.sqrt(), 0, 1)
-_ERFCX = Fit(lambda u: torch.special.erfcx(4 / u - 4) / u, 0, 1)
-_ERFINV = Fit(lambda square: square.sqrt().erfinv() / square.sqrt(), 0, _CENTRE**2)
-_ERFINV_TAIL = Fit(_tail_ratio, 0.16, 3.28)
+_ERF = ChebyshevFit(lambda square: square.sqrt().erf() / square.sqrt(), 0, 1)
+_ERFCX = ChebyshevFit(lambda u: torch.special.erfcx(4 / u - 4) / u, 0, 1)
+_ERFINV = ChebyshevFit(lambda square: square.sqrt().erfinv() / square.sqrt(), 0, _CENTRE**2)
+_ERFINV_TAIL = ChebyshevFit(_tail_ratio, 0.16, 3.28)
 
 
 def _scaled_tail(x: Value) -> Value:
@@ -40,24 +39,24 @@ def erf(x: Value) -> Value:
     return op.Where(op.Abs(x) > 1, 1 - erfc(x), x * _ERF(x * x))
 
 
-@in_floats(aten.erfc, aten.special_erfc)
+@lowers_in_floats(aten.erfc, aten.special_erfc)
 def erfc(x: Value) -> Value:
     tail = op.Exp(-x * x) * _scaled_tail(x)
     return op.Where(x < 0, 2 - tail, tail)
 
 
-@in_floats(aten.special_erfcx)
+@lowers_in_floats(aten.special_erfcx)
 def erfcx(x: Value) -> Value:
     tail = _scaled_tail(x)
     return op.Where(x < 0, 2 * op.Exp(x * x) - tail, tail)
 
 
-@in_floats(aten.special_ndtr)
+@lowers_in_floats(aten.special_ndtr)
 def ndtr(x: Value) -> Value:
     return erfc(x / -_ROOT_2) / 2
 
 
-@in_floats(aten.special_log_ndtr)
+@lowers_in_floats(aten.special_log_ndtr)
 def log_ndtr(x: Value) -> Value:
     tail, exponent = _scaled_tail(x / _ROOT_2) / 2, x / -2 * x
     return op.Where(x < 0, op.Log(tail) + exponent, op.Log1p(-tail * op.Exp(exponent)))
@@ -70,11 +69,11 @@ def _inverse(x: Value, gap: Value) -> Value:
     return op.Where(gap < 1 - _CENTRE, with_sign(tail, x), x * _ERFINV(x * x))
 
 
-@in_floats(aten.erfinv, aten.special_erfinv)
+@lowers_in_floats(aten.erfinv, aten.special_erfinv)
 def erfinv(x: Value) -> Value:
     return _inverse(x, 1 - op.Abs(x))
 
 
-@in_floats(aten.special_ndtri)
+@lowers_in_floats(aten.special_ndtri)
 def ndtri(p: Value) -> Value:
     return _inverse(2 * p - 1, 2 * op.Min(p, 1 - p)) * _ROOT_2

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from onnxsmith.exporter.operators.registry import aten, decomposes, lowers, working_dtype
-from onnxsmith.exporter.operators.special.approximation import Fit, in_floats
+from onnxsmith.exporter.operators.special.approximation import ChebyshevFit, lowers_in_floats
 from onnxsmith.exporter.operators.special.error_function import erfc
 from onnxsmith.exporter.operators.special.trigonometry import sin_pi
-from onnxsmith.exporter.operators.support.axis_reductions import some
-from onnxsmith.exporter.operators.support.dtypes import like, precise
+from onnxsmith.exporter.operators.support.axis_reductions import any_true
+from onnxsmith.exporter.operators.support.dtypes import cast_like, to_working_dtype
 from onnxsmith.exporter.operators.support.numerics import INF, NAN, polynomial, where
 from onnxsmith.exporter.operators.support.shapes import expand, shape
 from onnxsmith.ir import DataType, Value
@@ -20,7 +20,7 @@ _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 
 _FAR = 10  # from here on, series in those numbers are as exact as float64
 # Beyond this shape, the incomplete gamma's iterations would be too many, or lose their digits.
 _LARGE_SHAPE = {DataType.DOUBLE: 1e5, DataType.FLOAT: 20}
-_LGAMMA = Fit(lambda t: (t + 1).lgamma() / (t * (t - 1)), 0, 2)  # without its two zeros
+_LGAMMA = ChebyshevFit(lambda t: (t + 1).lgamma() / (t * (t - 1)), 0, 2)  # without its two zeros
 
 
 def _is_pole(x: Value) -> Value:
@@ -49,7 +49,7 @@ def _positive_lgamma(x: Value) -> Value:
     return where(op.Equal(x, 1) | op.Equal(x, 2), 0, result)
 
 
-@in_floats(aten.lgamma, aten.special_gammaln)
+@lowers_in_floats(aten.lgamma, aten.special_gammaln)
 def lgamma(x: Value) -> Value:
     direct = _positive_lgamma(op.Abs(x))
     reflected = math.log(math.pi) - op.Log(op.Abs(sin_pi(x))) - op.Log(-x) - direct
@@ -58,11 +58,11 @@ def lgamma(x: Value) -> Value:
 
 @lowers(aten.mvlgamma, aten.special_multigammaln, promote="result")
 def mvlgamma(x: Value, p: int) -> Value:
-    terms = lgamma(op.Unsqueeze(precise(x), [-1]) - [k / 2 for k in range(p)])
+    terms = lgamma(op.Unsqueeze(to_working_dtype(x), [-1]) - [k / 2 for k in range(p)])
     return op.ReduceSum(terms, [-1], keepdims=0) + p * (p - 1) / 4 * math.log(math.pi)
 
 
-@in_floats(aten.digamma, aten.special_digamma, aten.special_psi)
+@lowers_in_floats(aten.digamma, aten.special_digamma, aten.special_psi)
 def digamma(x: Value) -> Value:
     """The asymptotic series (5.11.2) after stepping up, and reflection (5.5.4)."""
     positive = op.Where(x < 0, 1 - x, x)
@@ -75,7 +75,7 @@ def digamma(x: Value) -> Value:
     return op.Where(x < 0, reflected, direct)
 
 
-@in_floats(aten.special_zeta)
+@lowers_in_floats(aten.special_zeta)
 def zeta(s: Value, q: Value) -> Value:
     """Hurwitz's zeta: terms one by one until q is large, then Euler and Maclaurin's sum."""
     undefined = (s < 1) | ((q <= 0) & ~_is_pole(q) & ~op.Equal(op.Floor(s), s))
@@ -83,9 +83,9 @@ def zeta(s: Value, q: Value) -> Value:
     start = where(undefined | infinite, 1, q)
 
     def step(index: Value, total: Value, a: Value) -> list[Value]:
-        return [(index < _FAR) | some(a < _FAR), total + op.Pow(a, -s), a + 1]
+        return [(index < _FAR) | any_true(a < _FAR), total + op.Pow(a, -s), a + 1]
 
-    zeros = expand(like(0, q), shape(start))
+    zeros = expand(cast_like(0, q), shape(start))
     total, a = loop(None, step, [zeros, start], condition=True)
     rising, tail = s / a, a / (s - 1) + 0.5
     for n, bernoulli in _BERNOULLI.items():
@@ -98,14 +98,14 @@ def zeta(s: Value, q: Value) -> Value:
 
 @lowers(aten.polygamma, aten.special_polygamma, promote="result")
 def polygamma(n: int, x: Value) -> Value:
-    x = precise(x)
+    x = to_working_dtype(x)
     if n == 0:
         return digamma(x)
     if n == 1:
-        direct = where(op.IsInf(x), 0, zeta(like(2, x), op.Where(x < 0, 1 - x, x)))
+        direct = where(op.IsInf(x), 0, zeta(cast_like(2, x), op.Where(x < 0, 1 - x, x)))
         return op.Where(x < 0, (math.pi / sin_pi(x)) ** 2 - direct, direct)
     factorial = float(math.factorial(n)) if n <= 170 else INF
-    return zeta(like(n + 1, x), x) * (factorial if n % 2 else -factorial)
+    return zeta(cast_like(n + 1, x), x) * (factorial if n % 2 else -factorial)
 
 
 # Its arguments come in another order than polygamma's, so the tracer cannot pair the two.
@@ -126,16 +126,16 @@ def _iterated_tail(a: Value, x: Value) -> tuple[Value, Value]:
 
     def step(index: Value, total: Value, *state: Value) -> list[Value]:
         term, c, d, unsettled = state
-        k = like(index + 1, x)
+        k = cast_like(index + 1, x)
         term = term * x / (a + k)
         numerator, denominator = k * (a - k), x - a + (2 * k + 1)
         c, d = denominator + numerator / c, 1 / (denominator + numerator * d)
         updated = op.Where(is_lower, total + term, total * c * d)
         moves = unsettled & (op.Abs(updated - total) > op.Abs(total) * _settled(x))
         # A fraction that has settled would only gather rounding errors from here on.
-        return [some(moves), op.Where(unsettled | is_lower, updated, total), term, c, d, moves]
+        return [any_true(moves), op.Where(unsettled | is_lower, updated, total), term, c, d, moves]
 
-    ones = expand(like(1, x), shape(is_lower))
+    ones = expand(cast_like(1, x), shape(is_lower))
     first = 1 / (x - a + 1)
     starts = [op.Where(is_lower, ones / a, first), ones / a, ones * INF, first, ones > 0]
     total = loop(10_000, step, starts, condition=True)[0]
@@ -174,5 +174,5 @@ def _incomplete(a: Value, x: Value, *, upper: bool) -> Value:
     )
 
 
-in_floats(aten.igamma, aten.special_gammainc)(lambda a, x: _incomplete(a, x, upper=False))
-in_floats(aten.igammac, aten.special_gammaincc)(lambda a, x: _incomplete(a, x, upper=True))
+lowers_in_floats(aten.igamma, aten.special_gammainc)(lambda a, x: _incomplete(a, x, upper=False))
+lowers_in_floats(aten.igammac, aten.special_gammaincc)(lambda a, x: _incomplete(a, x, upper=True))

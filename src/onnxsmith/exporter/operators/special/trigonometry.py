@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-from onnxsmith.exporter.operators.registry import aten, lowers
-from onnxsmith.exporter.operators.special.approximation import Fit, in_floats
-from onnxsmith.exporter.operators.support.dtypes import widened
+from onnxsmith.exporter.operators.registry import OperatorKey, aten, lowers
+from onnxsmith.exporter.operators.special.approximation import ChebyshevFit, lowers_in_floats
+from onnxsmith.exporter.operators.support.dtypes import widens_halves
 from onnxsmith.exporter.operators.support.numerics import sign_bit, where, with_sign
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 
 Unary = Callable[[Value], Value]
 
-_ATAN = Fit(lambda square: square.sqrt().atan() / square.sqrt(), 0, 1)
+_ATAN = ChebyshevFit(lambda square: square.sqrt().atan() / square.sqrt(), 0, 1)
 _HUGE = 1e9  # beyond this, x * x + 1 is x * x
 
 
-def _either(single: Unary, double: Unary, *operators: Any) -> Unary:
+def _register_by_dtype(single: Unary, double: Unary, *operators: OperatorKey) -> Unary:
     @lowers(*operators, promote="result")
     def function(x: Value) -> Value:
         return double(x) if x.dtype == DataType.DOUBLE else single(x)
@@ -54,19 +53,23 @@ def _cosh(x: Value) -> Value:
     return root / 2 * root + 0.5 / root / root
 
 
-atan = _either(op.Atan, _atan, aten.atan, aten.arctan)
-asin = _either(op.Asin, lambda x: _atan(x / op.Sqrt((1 - x) * (1 + x))), aten.asin, aten.arcsin)
-acos = _either(op.Acos, _acos, aten.acos, aten.arccos)
-tan = _either(op.Tan, lambda x: op.Sin(x) / op.Cos(x), aten.tan)
-cosh = _either(op.Cosh, _cosh, aten.cosh)
-sinh = _either(op.Sinh, lambda x: _cosh(x) * op.Tanh(x), aten.sinh)
-asinh = _either(op.Asinh, _asinh, aten.asinh, aten.arcsinh)
-acosh = _either(op.Acosh, _acosh, aten.acosh, aten.arccosh)
-atanh = _either(op.Atanh, lambda x: (op.Log1p(x) - op.Log1p(-x)) / 2, aten.atanh, aten.arctanh)
+atan = _register_by_dtype(op.Atan, _atan, aten.atan, aten.arctan)
+asin = _register_by_dtype(
+    op.Asin, lambda x: _atan(x / op.Sqrt((1 - x) * (1 + x))), aten.asin, aten.arcsin
+)
+acos = _register_by_dtype(op.Acos, _acos, aten.acos, aten.arccos)
+tan = _register_by_dtype(op.Tan, lambda x: op.Sin(x) / op.Cos(x), aten.tan)
+cosh = _register_by_dtype(op.Cosh, _cosh, aten.cosh)
+sinh = _register_by_dtype(op.Sinh, lambda x: _cosh(x) * op.Tanh(x), aten.sinh)
+asinh = _register_by_dtype(op.Asinh, _asinh, aten.asinh, aten.arcsinh)
+acosh = _register_by_dtype(op.Acosh, _acosh, aten.acosh, aten.arccosh)
+atanh = _register_by_dtype(
+    op.Atanh, lambda x: (op.Log1p(x) - op.Log1p(-x)) / 2, aten.atanh, aten.arctanh
+)
 
 
 @lowers(aten.atan2, aten.arctan2, promote="result")
-@widened
+@widens_halves
 def atan2(y: Value, x: Value) -> Value:
     rise, run = op.Abs(y), op.Abs(x)
     slope = where(op.Equal(rise, run), op.Sign(rise), rise / run)  # 0/0 is 0 here, and inf/inf 1
@@ -80,6 +83,6 @@ def sin_pi(x: Value) -> Value:
     return op.Sin((x - whole) * math.pi) * (1 - 2 * op.Abs(op.Mod(whole, 2, fmod=1)))
 
 
-@in_floats(aten.sinc, aten.special_sinc)
+@lowers_in_floats(aten.sinc, aten.special_sinc)
 def sinc(x: Value) -> Value:
     return where(op.Equal(x, 0), 1, sin_pi(x) / (x * math.pi))

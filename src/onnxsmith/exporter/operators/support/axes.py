@@ -12,7 +12,7 @@ from onnxsmith.ops import current_builder, op
 Item = TypeVar("Item")
 
 
-def sized(made: Value, sizes: Iterable[Dim]) -> Value:
+def with_shape(made: Value, sizes: Iterable[Dim]) -> Value:
     """A new node's output, with the sizes that inference cannot find or finds in a longer form."""
     made.shape = tuple(sizes)
     return made
@@ -58,22 +58,22 @@ def moved(x: Value, sources: Iterable[int], targets: Iterable[int]) -> Value:
     return permuted(x, [placed[i] if i in placed else next(others) for i in range(count)])
 
 
-def window(x: Value, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Value:
+def narrowed(x: Value, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Value:
     """`length` elements of an axis, which is known to hold them."""
     if (start, length, step) == (0, shape(x)[axis], 1):
         return x
     taken = op.Slice(x, [start], [start + length * step], [axis], None if step == 1 else [step])
-    return sized(taken, replaced(shape(x), axis, length))
+    return with_shape(taken, replaced(shape(x), axis, length))
 
 
-def joined(parts: Sequence[Value], axis: int) -> Value:
+def concatenated(parts: Sequence[Value], axis: int) -> Value:
     kept = [part for part in parts if shape(part)[axis] != 0] or parts[:1]
     return kept[0] if len(kept) == 1 else op.Concat(*kept, axis=axis)
 
 
 def positions(length: Dim, axes_after: int = 0) -> Value:
     """0 to `length` - 1, laid out to broadcast along the axis that has so many after it."""
-    return unsqueezed(sized(op.Range(0, length, 1), [length]), range(1, axes_after + 1))
+    return unsqueezed(with_shape(op.Range(0, length, 1), [length]), range(1, axes_after + 1))
 
 
 def flatten(x: Value, start_dim: int, end_dim: int) -> Value:

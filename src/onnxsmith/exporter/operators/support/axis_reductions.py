@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from onnxsmith.exporter.operators.support.axes import replaced, sized
+from onnxsmith.exporter.operators.support.axes import replaced, with_shape
 from onnxsmith.exporter.operators.support.dtypes import (
     cast,
+    cast_like,
     dtype_of,
     is_bool,
     is_float,
-    like,
-    truth,
+    to_bool,
     widen,
 )
 from onnxsmith.exporter.operators.support.numerics import NAN, where
 from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
 from onnxsmith.ir import DataType, Dim, Value, dims
-from onnxsmith.ops import op
+from onnxsmith.ops import Op, op
 
 Axes: TypeAlias = int | Sequence[int] | None  # as in torch, None or an empty list means all
 
@@ -41,14 +41,14 @@ def count_of(x: Value, dim: Axes) -> Dim:
     return dims.product(shape(x)[axis] for axis in axes_of(x, dim))
 
 
-def reduce(operator: Any, x: Value, dim: Axes, keepdim: bool) -> Value:
+def reduce(operator: Op, x: Value, dim: Axes, keepdim: bool) -> Value:
     axes = axes_of(x, dim)
     if not axes:
         return x
     return operator(x, None if len(axes) == rank(x) else axes, keepdims=int(keepdim))
 
 
-def gathered(x: Value, dim: Axes) -> tuple[Value, int]:
+def merged_axes(x: Value, dim: Axes) -> tuple[Value, int]:
     """`x` with the chosen axes merged into one, and that axis."""
     axes = axes_of(x, dim)
     if len(axes) == 1:
@@ -58,7 +58,7 @@ def gathered(x: Value, dim: Axes) -> tuple[Value, int]:
     return reshape(moved, [*(shape(x)[axis] for axis in others), count_of(x, dim)]), len(others)
 
 
-def restored(result: Value, x: Value, dim: Axes, keepdim: bool) -> Value:
+def with_kept_axes(result: Value, x: Value, dim: Axes, keepdim: bool) -> Value:
     """The `result` of reducing `x`, with the reduced axes put back if they are to be kept."""
     axes = axes_of(x, dim)
     return op.Unsqueeze(result, axes) if keepdim and axes else result
@@ -96,7 +96,7 @@ def _in_blocks(x: Value, axis: int) -> Value:
         blocks = dims.ceildiv(length, width)
     if blocks * width != length:
         pads = replaced([0] * 2 * len(sizes), len(sizes) + axis, blocks * width - length)
-        x = sized(op.Pad(x, list(pads)), replaced(sizes, axis, blocks * width))
+        x = with_shape(op.Pad(x, list(pads)), replaced(sizes, axis, blocks * width))
     return reshape(x, replaced(sizes, axis, blocks, width))
 
 
@@ -109,15 +109,15 @@ def _is_small(x: Value) -> bool:
 
 def total(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
     if is_float(x) and is_long_sum(x, dim):
-        return like(_long_total(widen(x), dim, keepdim), x)
+        return cast_like(_long_total(widen(x), dim, keepdim), x)
     if is_float(x):
         return reduce(op.ReduceSum, x, dim, keepdim)
     wide = cast(x, DataType.INT64)
     if _is_small(wide):
-        return like(reduce(op.ReduceSum, wide, dim, keepdim), x)
+        return cast_like(reduce(op.ReduceSum, wide, dim, keepdim), x)
     high = wide / 2**32  # ONNX Runtime sums integers in float64, so each half goes on its own
     parts = [reduce(op.ReduceSum, part, dim, keepdim) for part in (high, wide - high * 2**32)]
-    return like(parts[0] * 2**32 + parts[1], x)
+    return cast_like(parts[0] * 2**32 + parts[1], x)
 
 
 def count_true(mask: Value, dim: Axes = None, keepdim: bool = False) -> Value:
@@ -129,40 +129,42 @@ def average(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
     if dims.less_equal(1, count) and not is_long_sum(x, dim):
         return reduce(op.ReduceMean, x, dim, keepdim)
     wide = widen(x)
-    return like(total(wide, dim, keepdim) / like(count, wide), x)  # the mean of nothing is NaN
+    return cast_like(
+        total(wide, dim, keepdim) / cast_like(count, wide), x
+    )  # the mean of nothing is NaN
 
 
 def product(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
     if is_bool(x):
-        return every(x, dim, keepdim)
+        return all_true(x, dim, keepdim)
     if is_float(x) or x.symbolic is not None:
         return reduce(op.ReduceProd, x, dim, keepdim)
     # ONNX Runtime's ReduceProd takes integers through float64, and does not wrap round.
-    factors, axis = gathered(cast(x, DataType.INT64), dim)
+    factors, axis = merged_axes(cast(x, DataType.INT64), dim)
     sizes = list(shape(factors))
     if isinstance(count := sizes[axis], int) and 0 < count <= _UNROLLED_FACTORS:
         result = functools.reduce(op.Mul, (op.Gather(factors, i, axis=axis) for i in range(count)))
     else:
         sizes[axis] = 1
-        padded = op.Concat(op.Expand(like(1, factors), sizes), factors, axis=axis)
+        padded = op.Concat(op.Expand(cast_like(1, factors), sizes), factors, axis=axis)
         result = op.Gather(op.CumProd(padded, axis), -1, axis=axis)
-    return like(restored(result, x, dim, keepdim), x)
+    return cast_like(with_kept_axes(result, x, dim, keepdim), x)
 
 
-def some(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
-    return reduce(op.ReduceMax, cast(truth(x), DataType.INT32), dim, keepdim) > 0
+def any_true(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return reduce(op.ReduceMax, cast(to_bool(x), DataType.INT32), dim, keepdim) > 0
 
 
-def every(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
-    return truth(reduce(op.ReduceMin, cast(truth(x), DataType.INT32), dim, keepdim))
+def all_true(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return to_bool(reduce(op.ReduceMin, cast(to_bool(x), DataType.INT32), dim, keepdim))
 
 
 def extreme(x: Value, dim: Axes = None, keepdim: bool = False, *, largest: bool = True) -> Value:
     """The largest or smallest element, which is NaN if any is."""
     if is_bool(x):
-        return (some if largest else every)(x, dim, keepdim)
+        return (any_true if largest else all_true)(x, dim, keepdim)
     result = reduce(op.ReduceMax if largest else op.ReduceMin, x, dim, keepdim)
-    return where(some(op.IsNaN(x), dim, keepdim), NAN, result) if is_float(x) else result
+    return where(any_true(op.IsNaN(x), dim, keepdim), NAN, result) if is_float(x) else result
 
 
 def log_sum_exp(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxsmith.exporter.operators.support.axes import sized, unsqueezed
+from onnxsmith.exporter.operators.support.axes import unsqueezed, with_shape
 from onnxsmith.exporter.operators.support.shapes import expand, rank, shape
 from onnxsmith.ir import Dim, Value, dims
 from onnxsmith.ops import op
@@ -22,7 +22,7 @@ def broadcast_to(x: Value, sizes: Sequence[Dim]) -> Value:
     if old == new:
         return unsqueezed(x, range(len(new) - rank(x)))
     # A 1 keeps the axis as it is, so a dynamic size need not be computed.
-    return sized(op.Expand(x, [1 if a == b else b for a, b in zip(old, new)]), new)
+    return with_shape(op.Expand(x, [1 if a == b else b for a, b in zip(old, new)]), new)
 
 
 def broadcast_tensors(values: Sequence[Value]) -> list[Value]:

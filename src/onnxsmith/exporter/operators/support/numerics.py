@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
+from onnxsmith.exporter.operators.registry import Scalar
 from onnxsmith.exporter.operators.support.dtypes import cast, is_float
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
@@ -13,14 +13,14 @@ from onnxsmith.ops import op
 INF, NAN = math.inf, math.nan
 
 
-def is_number(x: Any, number: float) -> bool:
+def is_number(x: object, number: float) -> bool:
     """Whether an argument that may be computed in the graph is this plain number."""
     return isinstance(x, int | float) and x == number
 
 
-def where(condition: Value, a: Any, b: Any, dtype: DataType | None = None) -> Value:
-    """Where, which takes numbers too. ONNX Runtime keeps the sign of a zero only in `b`."""
-    dtype = dtype or (a.dtype if isinstance(a, Value) else b.dtype)
+def where(condition: Value, a: Scalar, b: Scalar, dtype: DataType | None = None) -> Value:
+    """A Where that takes numbers too. ONNX Runtime keeps the sign of a zero only in `b`."""
+    dtype = dtype or next(x.dtype for x in (a, b) if isinstance(x, Value))
     return op.Where(condition, cast(a, dtype), cast(b, dtype))
 
 
@@ -33,7 +33,7 @@ def sign_bit(x: Value) -> Value:
     return op.Min(x, op.Reciprocal(x)) < 0 if is_float(x) else x < 0
 
 
-def with_sign(magnitude: Any, x: Value) -> Value:
+def with_sign(magnitude: Scalar, x: Value) -> Value:
     return magnitude * where(sign_bit(x), -1, 1, x.dtype)
 
 

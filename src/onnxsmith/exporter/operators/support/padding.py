@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
+from onnxsmith.exporter.operators.registry import Scalar
 from onnxsmith.exporter.operators.support.constants import element
 from onnxsmith.exporter.operators.support.dtypes import dtype_of
 from onnxsmith.exporter.operators.support.shapes import rank
@@ -26,6 +26,6 @@ def pad_in_mode(
     return op.Pad(x, pads, fill, mode=mode)
 
 
-def pad_constant(x: Value, amounts: Sequence[Dim], number: Any) -> Value:
+def pad_constant(x: Value, amounts: Sequence[Dim], number: Scalar) -> Value:
     is_default = repr(number) in ("0", "0.0", "False")  # unlike -0.0
     return pad_in_mode(x, amounts, None, None if is_default else element(number, dtype_of(x)))

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from onnxsmith.exporter.operators.registry import Unsupported
+from onnxsmith.exporter.operators.registry import Scalar, Unsupported
 from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
@@ -32,7 +31,7 @@ def axis_of(x: Value, dim: int) -> int:
     return dim % max(rank(x), 1)
 
 
-def full(sizes: Sequence[Dim], fill: Any, dtype: DataType | None) -> Value:
+def full(sizes: Sequence[Dim], fill: Scalar, dtype: DataType | None) -> Value:
     return expand(cast(fill, dtype), sizes)
 
 
