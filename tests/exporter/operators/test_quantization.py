@@ -59,6 +59,17 @@ def test_a_program_does_not_saturate_quantized_products():
     torch.testing.assert_close(check_export(model, (x,))(x)[0], model(x))
 
 
+def test_signed_data_does_not_saturate_either():
+    def forward(self, x):
+        byte = (0, -128, 127, torch.int8)
+        x = pt2e.dequantize_per_tensor(pt2e.quantize_per_tensor(x, 1.0, *byte), 1.0, *byte)
+        return x @ pt2e.dequantize_per_tensor(self.weight, 1.0, *byte)
+
+    weight, x = torch.full((32, 4), 127, dtype=torch.int8), torch.full((2, 32), 127.0)
+    model = module(forward, weight=weight)
+    torch.testing.assert_close(check_export(model, (x,))(x)[0], model(x))
+
+
 def test_an_opset_whose_quantization_the_runtime_lacks_is_refused():
     example = torch.ones(2, 3), torch.ones(3, 2, dtype=torch.int8)
     with pytest.raises(BuildError, match=r"(?s)quantize_per_tensor.*use opset 27 or older"):

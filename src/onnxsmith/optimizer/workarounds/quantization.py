@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from onnxsmith.ir import Node
+from collections.abc import Iterable
+
+from onnxsmith.ir import DataType, Node, Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.workarounds.adjacency import REMOVABLE, sources
 from onnxsmith.rewriter import rule
@@ -36,6 +38,42 @@ def keep_float_operand(node: Node) -> bool | None:
     return None
 
 
+@rule.on("Conv", "ConvTranspose", "Gemm", "MatMul", since=10)
+def keep_products_from_saturating(node: Node) -> bool | None:
+    """On x86 without VNNI, the fused kernel for signed weights adds pairs of products in 16 bits.
+
+    The one for unsigned weights does not, but it takes only unsigned data.
+    """
+    data, weight = (sources(x, "DequantizeLinear", past=_CROSSED) for x in node.inputs[:2])
+    signed = [each for each in weight if _is_from_pytorch(each) and _has_eight_bits(each)]
+    if not data or not signed:
+        return None
+    (levels, scale), zero = signed[0].inputs[:2], signed[0].input(2)
+    is_unsigned = all(x is not None and x.dtype == DataType.UINT8 for x in _levels(data))
+    if not is_unsigned or zero is None or node.inputs[1] is not signed[0].outputs[0]:
+        return _copy_input(node, 1)
+    levels, zero = (
+        op.Cast(op.Cast(x, to=DataType.INT32) + 128, to=DataType.UINT8) for x in (levels, zero)
+    )
+    node.replace_input_with(1, op.DequantizeLinear(levels, scale, zero, **signed[0].attributes))
+    return True
+
+
+def _levels(dequantizers: Iterable[Node]) -> list[Value | None]:
+    return [node.inputs[0] for node in dequantizers]
+
+
+def _has_eight_bits(dequantizer: Node) -> bool:
+    """Whether its levels are signed bytes, and may be too large for two products to fit."""
+    (levels,) = _levels([dequantizer])
+    if levels is None or levels.dtype != DataType.INT8:
+        return False
+    if levels.const_value is None:
+        return True
+    array = levels.const_value.numpy()
+    return bool(array.min(initial=0) < -64 or array.max(initial=0) > 64)
+
+
 def _is_from_pytorch(node: Node) -> bool:
     return node.origin is not None and node.origin.op is not None and node.origin.rule is None
 
@@ -53,4 +91,4 @@ def _copy_input(node: Node, position: int) -> bool:
     return True
 
 
-RULES = [keep_both_roundings, keep_float_operand]
+RULES = [keep_both_roundings, keep_float_operand, keep_products_from_saturating]
