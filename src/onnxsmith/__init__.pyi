@@ -42,7 +42,7 @@ from onnxsmith.onnx_types import *  # noqa: F403
 from onnxsmith.ops import Op as Op
 from onnxsmith.ops import Opset as Opset
 from onnxsmith.optimizer import inline as inline
-from onnxsmith.optimizer import optimize as optimize
+from onnxsmith.optimizing import optimize as optimize
 from onnxsmith.rewriter import rewrite as rewrite
 from onnxsmith.rewriter import rule as rule
 from onnxsmith.verifier import compare as compare

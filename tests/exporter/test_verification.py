@@ -223,6 +223,4 @@ def test_the_debug_level_records_stages_lowerings_and_passes():
     with diagnostics.Context(diagnostics.Level.DEBUG) as seen:
         onnxsmith.export(nn.Linear(3, 3), (torch.rand(2, 3),), dynamic_shapes=({0: "n"},))
     text = "\n".join(found.message for found in seen.diagnostics)
-    assert all(
-        part in text for part in ("capture took", "aten.linear", "f32[n, 3]", "OptimizePass")
-    )
+    assert all(part in text for part in ("capture took", "aten.linear", "f32[n, 3]", "Pipeline"))

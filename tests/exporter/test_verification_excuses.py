@@ -182,7 +182,7 @@ def _swap_operator(program):
     "change",
     [
         lambda program: program.optimize(),
-        lambda program: program.reduce_precision("fp16"),
+        lambda program: program.quantize("fp16"),
         lambda program: program.apply_weights({"bias": rand(3)}),
         _swap_operands,
         _swap_operator,

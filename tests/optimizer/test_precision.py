@@ -15,7 +15,7 @@ from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType
 from onnxsmith.ir.deferred import elementwise
 from onnxsmith.ops import op
-from onnxsmith.optimizer.precision.blocks import Quantized, round_blocks
+from onnxsmith.quantize.blocks import Quantized, round_blocks
 from onnxsmith.verifier import measure_drift
 
 ERRORS = {"fp16": 0.002, "int8": 0.02, "int4": 0.15}
@@ -242,7 +242,7 @@ BALANCED = {
 def test_balancing_saves_the_small_columns(case, target, monkeypatch):
     model = model_of(BALANCED[case], (N, 5, 128))
     balanced = error_of(model, "int4", target)
-    monkeypatch.setattr("onnxsmith.optimizer.precision.integers.balance", lambda products: None)
+    monkeypatch.setattr("onnxsmith.quantize.integers.balance", lambda products: None)
     assert balanced < 0.7 * error_of(model, "int4", target)
 
 
@@ -259,7 +259,7 @@ UNBALANCED = {
 @pytest.mark.parametrize("case", UNBALANCED)
 def test_balancing_changes_nothing_that_another_node_reads(case, monkeypatch):
     """At 8 bits, so that rounding hides no mistake."""
-    quantized = "onnxsmith.optimizer.precision.integers.Quantized"
+    quantized = "onnxsmith.quantize.integers.Quantized"
     monkeypatch.setattr(quantized, lambda rows, _, dtype: Quantized(rows, 8, dtype))
     assert error_of(model_of(UNBALANCED[case], (N, 128)), "int4", "onnx") < 0.03
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import io
 import sys
 import warnings
@@ -12,8 +11,6 @@ from typing import Annotated
 import typer
 
 from onnxsmith import __version__
-from onnxsmith._stack import with_room
-from onnxsmith.cli.shared import quick_exit
 from onnxsmith.diagnostics import OnnxsmithError, OnnxsmithWarning
 
 COMMANDS = ("export", "optimize", "compare", "inspect", "decompile", "explain")
@@ -50,9 +47,8 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the letters of a name
         sys.stdout.reconfigure(errors="backslashreplace")
-    atexit.register(quick_exit.leave)  # before those of any library, so that it runs after them
     try:
-        with_room(app)
+        app()
     except OnnxsmithError as error:
         print(error, file=sys.stderr)
         sys.exit(1)

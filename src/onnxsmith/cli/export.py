@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +17,6 @@ from onnxsmith.cli.shared import (
     RtolOption,
     TargetOption,
     fusions_line,
-    quick_exit,
     running,
 )
 
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
     from onnxsmith.exporter import Program
     from onnxsmith.ir import Value
 
-_BULK = 50_000  # objects
 _SOURCES = "A Hugging Face model id or folder, package.module:factory, file.py:factory or a .pt2."
 
 
@@ -78,9 +75,11 @@ def command(
     for_hub |= {"trust_remote_code": trust_remote_code or None, "last_logits": last_logits or None}
     for_hub = {name: value for name, value in for_hub.items() if value is not None}
     is_own = not Path(source).is_dir() and re.search(r"(\.pt2|..:\w+)$", source)
-    if misplaced := [*for_hub] if is_own else ["dynamic"] * bool(dynamic):
-        message = f"it is {'only' if is_own else 'not'} for Hugging Face models"
-        raise typer.BadParameter(message, param_hint=f"--{misplaced[0].replace('_', '-')}")
+    if is_own and for_hub:
+        option = "--" + next(iter(for_hub)).replace("_", "-")
+        raise typer.BadParameter("it is only for Hugging Face models", param_hint=option)
+    if dynamic and not is_own:
+        raise typer.BadParameter("it is not for Hugging Face models", param_hint="--dynamic")
     with running("onnxsmith export", report) as context:
         if is_own:
             options |= {"dynamic_axes": _axes(dynamic)} if dynamic else {}
@@ -89,7 +88,6 @@ def command(
             lines = _export_pretrained(source, destination, options | for_hub)
     seconds = sum(stage.seconds for stage in context.stages if not stage.depth)
     typer.echo("\n".join(lines) + f", in {seconds:.1f} s")
-    quick_exit.is_allowed = not (is_own or trust_remote_code)
 
 
 def _export_own(source: str, destination: Path, options: dict[str, Any]) -> list[str]:
@@ -103,13 +101,9 @@ def _export_own(source: str, destination: Path, options: dict[str, Any]) -> list
 def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) -> list[str]:
     from onnxsmith._collector import collector_paused
 
-    gc.callbacks.append(_keep_bulk)
-    try:
-        with collector_paused():
-            from onnxsmith.hub import export_pretrained
-        exported = export_pretrained(source, destination, **options)
-    finally:
-        gc.callbacks.remove(_keep_bulk)
+    with collector_paused():
+        from onnxsmith.hub import export_pretrained
+    exported = export_pretrained(source, destination, **options)
     lines = [
         line
         for name, program in exported.programs.items()
@@ -122,26 +116,17 @@ def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) 
     return [*lines, f"exported for {exported.task}"]
 
 
-def _keep_bulk(phase: str, _: Any) -> None:
-    """Modules and graphs are made with the collector paused, and live until the command ends.
-
-    Scanning them once it resumes would cost a second.
-    """
-    if phase == "start" and gc.get_count()[0] > _BULK:
-        gc.freeze()
-
-
 def _summary(program: Program, file: Path) -> list[str]:
     graph, data = program.model.graph, file.with_name(f"{file.name}.data")
     megabytes = sum(path.stat().st_size for path in (file, data) if path.exists()) / 1e6
-    return [
-        *_listed("input", graph.inputs),
-        *_listed("output", graph.outputs),
-        *([] if program.assembly.target == "onnx" else [fusions_line(program.model)]),
-        "not verified" if program.verification is None else str(program.verification),
-        *([str(program.drift)] if program.drift else []),
-        f"wrote {file}: {len(graph)} nodes, {megabytes:.1f} MB",
-    ]
+    lines = _listed("input", graph.inputs) + _listed("output", graph.outputs)
+    if program.assembly.options.target.has_own_operators:
+        lines.append(fusions_line(program.model))
+    lines.append("not verified" if program.verification is None else str(program.verification))
+    if program.drift:
+        lines.append(str(program.drift))
+    lines.append(f"wrote {file}: {len(graph)} nodes, {megabytes:.1f} MB")
+    return lines
 
 
 def _listed(kind: str, values: Sequence[Value]) -> list[str]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,13 +19,11 @@ from onnxsmith.cli.shared import (
     print_table,
     running,
 )
-from onnxsmith.diagnostics import Level, OnnxsmithError, VerificationError
 
 if TYPE_CHECKING:
     from onnxsmith.ir import Model
-    from onnxsmith.verifier.tolerance import Tolerance
 
-_UNVERIFIED = "not verified"
+_TOTALS = ("all nodes", "bytes of constants")
 
 
 def command(
@@ -58,58 +55,40 @@ def command(
 ) -> None:
     """Make an ONNX model smaller and faster, and check that it computes the same."""
     from onnxsmith import ir
-    from onnxsmith.optimizer import optimize
-    from onnxsmith.optimizer.deployment import check_deployment
-    from onnxsmith.optimizer.interface import fix_input_shapes
+    from onnxsmith.deliver import deliver, was_compared
+    from onnxsmith.optimizing import OptimizeJob
+    from onnxsmith.options import Options
+    from onnxsmith.targets import target_named
     from onnxsmith.verifier.tolerance import Tolerance
 
     shapes = dict(map(_input_shape, input_shape or ()))
-    options: dict[str, Any] = {
-        "skip": skip or (),
-        "input_shapes": shapes,
-        "opset_version": opset,
-        "inline": inline,
-        "target": target,
-    }
     with running(f"optimize {source.name}", report):
-        check_deployment(target, precision, opset, max_drift, inline=inline)
-        tolerance = Tolerance(rtol, atol)
+        options = Options(
+            target=target_named(target),
+            opset_version=opset,
+            skip=skip or (),
+            input_shapes=shapes,
+            inline=inline,
+            verify=verify,
+            tolerance=Tolerance(rtol, atol),
+            precision=precision,
+            max_drift=max_drift,
+            external_data=external_data or None,
+        )
+        options.check()
         with diagnostics.stage("load"):
-            original = ir.load(source)
-            fix_input_shapes(original.graph, shapes)
-        with diagnostics.stage("optimize"):
-            model = optimize(ir.clone(original), **options)
-        verdict, drift = _UNVERIFIED, None
-        if precision:
-            from onnxsmith.optimizer.precision import reduce_precision
-            from onnxsmith.verifier import measure_drift
-
-            verdict = _verify(original, model, inputs, options, tolerance) if verify else verdict
-            reduce_precision(model, precision, target)
-        before, after = ir.summarize(original), ir.summarize(model)
-        for group, summary in (("operators before", before), ("operators after", after)):
-            for name, times in summary["operators"].items():
-                diagnostics.count(group, name, times)
-        with (
-            diagnostics.stage("save"),
-            ir.staged(model, destination, external_data=external_data or None) as trial,
-        ):
-            if verify and not precision:
-                verdict = _verify(original, trial, inputs, options, tolerance)
-            elif precision and verdict != _UNVERIFIED:
-                drift = measure_drift(
-                    original,
-                    model,
-                    precision,
-                    inputs or None,
-                    max_drift=max_drift,
-                    candidate_file=trial,
-                )
+            model = ir.load(source)
+        before = _count("operators before", model)
+        try:
+            delivery = deliver(OptimizeJob(model, options, inputs or None, destination), options)
+        finally:
+            after = _count("operators after", model)
     _print_changes(before, after)
-    if target != "onnx":
+    if options.target.has_own_operators:
         print(fusions_line(model))
-    if drift:
-        print(drift)
+    verdict = str(delivery.verification) if was_compared(delivery.verification) else "not verified"
+    if delivery.drift:
+        print(delivery.drift)
         verdict = f"in float, {verdict}"
     print(f"wrote {destination}: {verdict}")
 
@@ -122,56 +101,19 @@ def _input_shape(text: str) -> tuple[str, list[int | None]]:
     return name, [None if item == "?" else int(item) for item in items]
 
 
-def _verify(
-    original: Model,
-    trial: Path | Model,
-    inputs: list[Path] | None,
-    options: dict[str, Any],
-    tolerance: Tolerance,
-) -> str:
-    from onnxsmith.verifier import bisect_optimizer, compare
+def _count(group: str, model: Model) -> dict[str, int]:
+    """The figures of the table, by row. The operators go to the report too, under `group`."""
+    from onnxsmith import ir
 
-    check = partial(
-        compare, original, inputs=inputs or None, rtol=tolerance.rtol, atol=tolerance.atol
-    )
-    try:
-        with diagnostics.stage("verify"):
-            verification = check(trial)
-    except OnnxsmithError as error:
-        if inputs or _runs(original):
-            raise
-        reason = f"the original could not be run: {error.diagnostics[0].message}"
-        fix = "if it needs particular inputs, give them with --inputs"
-        advice = error.diagnostics[0].fix if error.code == "no-kernel" else fix
-        diagnostics.report("original-not-runnable", reason, level=Level.WARNING, fix=advice)
-        return _UNVERIFIED
-    if verification.mismatch:
-        with diagnostics.stage("find the rule at fault"), diagnostics.muted():
-            culprit = bisect_optimizer(original, lambda model: not check(model).mismatch, **options)
-        rule = culprit and culprit.rule
-        raise VerificationError(
-            "models-differ",
-            f"the result differs from the original, and was not written: {verification}",
-            fix=f"the rule {rule} causes this: add --skip {rule}" if rule else None,
-        )
-    return str(verification)
+    summary = ir.summarize(model)
+    for name, times in summary["operators"].items():
+        diagnostics.count(group, name, times)
+    totals = dict(zip(_TOTALS, (summary["nodes"], summary["weight_bytes"])))
+    return summary["operators"] | totals
 
 
-def _runs(model: Model) -> bool:
-    from onnxsmith.verifier import compare
-
-    try:
-        with diagnostics.muted():
-            compare(model, model)
-    except OnnxsmithError:
-        return False
-    return True
-
-
-def _print_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
-    old, new = before["operators"], after["operators"]
-    rows = [(name, old.get(name, 0), new.get(name, 0)) for name in {**old, **new}]
-    rows.append(("all nodes", before["nodes"], after["nodes"]))
-    rows.append(("bytes of constants", before["weight_bytes"], after["weight_bytes"]))
+def _print_changes(before: dict[str, int], after: dict[str, int]) -> None:
+    operators = [name for name in before | after if name not in _TOTALS]
+    rows = [(name, before.get(name, 0), after.get(name, 0)) for name in (*operators, *_TOTALS)]
     cells = [(name, f"{a:,}", f"{b:,}", f"{b - a:+,}" if a != b else "") for name, a, b in rows]
     print_table(("operator", "before", "after", "change"), cells)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -34,24 +33,6 @@ MaxDriftOption = Annotated[
 ]
 RtolOption = Annotated[float | None, typer.Option(help="A relative tolerance of your own.")]
 AtolOption = Annotated[float | None, typer.Option(help="An absolute tolerance of your own.")]
-
-
-class _QuickExit:
-    """Taking torch and transformers apart at exit costs a quarter of a second, and saves nothing.
-
-    A command allows skipping it once it has succeeded, if no code of the user's holds files open.
-    """
-
-    is_allowed = False
-
-    def leave(self) -> None:
-        if self.is_allowed:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(0)
-
-
-quick_exit = _QuickExit()
 
 
 @contextmanager

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from onnxsmith import diagnostics, ir
-from onnxsmith._collector import collector_paused
-from onnxsmith.exporter import options
+from onnxsmith import diagnostics
+from onnxsmith.deliver import Destination
+from onnxsmith.exporter import arguments
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.capture import capture
 from onnxsmith.exporter.functions import chosen_modules
@@ -23,19 +21,20 @@ from onnxsmith.exporter.inputs.dynamic_shapes import (
     varying_axes,
 )
 from onnxsmith.exporter.inputs.models import declared_by, source_of
-from onnxsmith.exporter.inputs.signature import Signature
+from onnxsmith.exporter.inputs.signature import ExampleCall, Signature
+from onnxsmith.exporter.job import ExportJob
 from onnxsmith.exporter.modes import in_mode, keep_merged_weights
-from onnxsmith.exporter.program import CheckAdded, Program
+from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.exporter.trace.checks import Cause
-from onnxsmith.optimizer.deployment import check_deployment, least_opset
+from onnxsmith.options import Options
+from onnxsmith.targets import target_named
 from onnxsmith.verifier.tolerance import Tolerance
 
 
 def export(
     model: Any,
     args: Any = (),
-    f: str | os.PathLike[str] | IO[bytes] | None = None,
+    f: Destination = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
     input_names: Sequence[str] | None = None,
@@ -43,7 +42,7 @@ def export(
     opset_version: int | None = None,
     dynamic_shapes: Any = None,
     dynamic_axes: Mapping[str, Any] | None = None,
-    examples: Sequence[tuple[Any, ...] | Mapping[str, Any]] = (),
+    examples: Sequence[ExampleCall] = (),
     external_data: bool | None = None,
     export_params: bool = True,
     keep_initializers_as_inputs: bool | None = False,
@@ -56,7 +55,7 @@ def export(
     precision: str | None = None,
     max_drift: float | None = None,
     verify: bool = True,
-    verify_inputs: Sequence[tuple[Any, ...] | Mapping[str, Any]] = (),
+    verify_inputs: Sequence[ExampleCall] = (),
     rtol: float | None = None,
     atol: float | None = None,
     verbose: bool | None = None,
@@ -86,21 +85,28 @@ def export(
         ) as context,
         ExitStack() as stack,
     ):
-        options.check_torch_options(torch_options)
-        options.check_names(input_names=input_names, output_names=output_names)
-        options.check_destination(f)
+        arguments.check_torch_options(torch_options)
+        arguments.check_names(input_names=input_names, output_names=output_names)
+        arguments.check_destination(f)
+        chosen_target = target_named(target)
         if opset_version is None:
-            opset_version = max(options.DEFAULT_OPSET, least_opset(target, precision))
-        opset_version = options.checked_opset(opset_version)
-        check_deployment(
-            *(target, precision, opset_version, max_drift),
-            inline=not export_modules_as_functions,
+            opset_version = max(arguments.DEFAULT_OPSET, chosen_target.preferred_opset(precision))
+        arguments.check_opset(opset_version)
+        options = Options(
+            target=chosen_target,
+            opset_version=opset_version,
             optimize=optimize,
+            inline=not export_modules_as_functions,
+            verify=verify,
+            tolerance=Tolerance(rtol, atol),
+            precision=precision,
+            max_drift=max_drift,
+            external_data=external_data,
         )
-        tolerance = Tolerance(rtol, atol)
-        custom = options.checked_translations(custom_translation_table)
+        options.check()
+        custom = arguments.checked_translations(custom_translation_table)
         source = source_of(model, args, kwargs)
-        stack.enter_context(in_mode(source.model, options.checked_training(training)))
+        stack.enter_context(in_mode(source.model, arguments.checked_training(training)))
         signature = Signature(*source, input_names)
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(*source)
@@ -108,43 +114,33 @@ def export(
         for name, varying in varying_axes(signature, examples).items():
             declared[name] = varying | declared.get(name, {})
         axes = Axes(signature.inputs, declared)
-        with collector_paused():
-            with diagnostics.stage("capture"):
-                trace = capture(source.model, signature, axes, opset_version, custom, input_checks)
-            keep_merged_weights(source.model, trace)
-            assembly = Assembly(
-                *(trace, signature, axes, opset_version),
-                name=getattr(source.model, "__name__", type(source.model).__name__),
-                output_names=output_names or (),
-                output_labels=labels,
-                custom=custom,
-                export_params=export_params,
-                keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
-                optimize=optimize,
-                target=target,
-                input_checks=input_checks,
-                functions=chosen_modules(source.model, export_modules_as_functions),
-            )
-            program = Program(assembly)
-        if any(check.cause is Cause.MODEL for check in trace.checks):
-            from onnxsmith.exporter.verification.claims import confirm_checks
-
-            confirm_checks(source.model, assembly, program.model.graph)
-        program.diagnostics = context.diagnostics
-        calls = [*examples, *verify_inputs]
-        check: Callable[[Path | None], None] | None = None
-        if verify:
-            from onnxsmith.exporter.verification import verify_program
-
-            check = partial(verify_program, program, source.model, calls, artifacts_dir, tolerance)
-        if precision:
-            from onnxsmith.exporter.reduction import reduce_program
-
-            if check:
-                _deliver(program, None, None, check)
-            check = reduce_program(program, precision, calls, max_drift)
-        _deliver(program, f, external_data, check)
-    return program
+        with diagnostics.stage("capture"):
+            trace = capture(source.model, signature, axes, opset_version, custom, input_checks)
+        keep_merged_weights(source.model, trace)
+        assembly = Assembly(
+            trace,
+            signature,
+            axes,
+            options,
+            name=getattr(source.model, "__name__", type(source.model).__name__),
+            output_names=output_names or (),
+            output_labels=labels,
+            custom=custom,
+            export_params=export_params,
+            keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
+            input_checks=input_checks,
+            functions=chosen_modules(source.model, export_modules_as_functions),
+        )
+        job = ExportJob(
+            model=source.model,
+            assembly=assembly,
+            options=options,
+            calls=[*examples, *verify_inputs],
+            destination=f,
+            artifacts_dir=artifacts_dir,
+            diagnostics=context.diagnostics,
+        )
+        return job.run()
 
 
 def _declared(
@@ -159,37 +155,3 @@ def _declared(
     if isinstance(model, torch.export.ExportedProgram):
         declared = declared_by(model, signature, declared)
     return declared, labels
-
-
-def _deliver(
-    program: Program,
-    f: Any,
-    external_data: bool | None,
-    check: Callable[[Path | None], None] | None,
-) -> None:
-    while True:
-        try:
-            return _check_and_save(program, f, external_data, check)
-        except CheckAdded:
-            program.model = program.assembly.build()
-
-
-def _check_and_save(
-    program: Program,
-    f: Any,
-    external_data: bool | None,
-    check: Callable[[Path | None], None] | None,
-) -> None:
-    """Verify the very file that is to be delivered, where there is a path for one."""
-    if check and isinstance(f, str | os.PathLike):
-        program.check_weights()
-        with ExitStack() as stack:
-            with diagnostics.stage("save"):
-                file = stack.enter_context(ir.staged(program.model, f, external_data=external_data))
-            check(file)
-        return
-    if check:
-        check(None)
-    if f is not None:
-        with diagnostics.stage("save"):
-            program.save(f, external_data=external_data)

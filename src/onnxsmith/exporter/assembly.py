@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnxsmith import diagnostics, ir, ops
@@ -20,9 +20,10 @@ from onnxsmith.exporter.ties import axes_relied_on
 from onnxsmith.exporter.trace.record import Ref
 from onnxsmith.exporter.translation import Translation, edge_type
 from onnxsmith.ir import Graph, Model, SymbolicDim, Value
-from onnxsmith.optimizer import optimize
-from onnxsmith.optimizer.precision import reduce_precision
+from onnxsmith.optimizer.pipeline import Pipeline
 from onnxsmith.optimizer.workarounds import avoid_miscompiles
+from onnxsmith.options import Options
+from onnxsmith.quantize import quantize
 from onnxsmith.sizes.printing import format_scalar
 
 CHECKS_KEY = "onnxsmith.input_checks"
@@ -35,17 +36,14 @@ class Assembly:
     trace: Trace
     signature: Signature
     axes: Axes
-    opset_version: int
+    options: Options
     name: str = "main"
     output_names: Sequence[str] = ()
     output_labels: Declared = field(default_factory=dict)
     custom: dict[Any, Callable[..., Any]] = field(default_factory=dict)
     export_params: bool = True
     keep_initializers_as_inputs: bool = False
-    optimize: bool = True
     input_checks: bool = True
-    target: str = "onnx"
-    precision: str | None = None
     functions: Mapping[str, str] = field(default_factory=dict)  # class names by module path
     weights: dict[Ref, ir.Tensor] = field(default_factory=dict)
 
@@ -58,23 +56,29 @@ class Assembly:
         for ref in self.trace.weights:
             self._tensor(ref)
 
+    @property
+    def opset_version(self) -> int:
+        assert self.options.opset_version is not None
+        return self.options.opset_version
+
     def build(self) -> Model:
         with diagnostics.stage("translate"):
             model = self.translate()
         _count_operators("operators before", model)
-        if self.optimize:
+        if self.options.optimize:
             with diagnostics.stage("optimize"):
-                optimize(
-                    model, infer_shapes=False, target=self.target, opset_version=self.opset_version
-                )
+                self.pipeline().call(model)
         if self.input_checks:
             self._add_guards(model)
         self.finish(model)
-        if self.precision:
-            reduce_precision(model, self.precision, self.target)
+        quantize(model, self.options)
         outline_modules(model, self.functions)
         _count_operators("operators after", model)
         return model
+
+    def pipeline(self) -> Pipeline:
+        """The optimizer for a translated graph. It has no functions yet, and its shapes hold."""
+        return replace(self.options, inline=True, infer_shapes=False).pipeline()
 
     def translate(self) -> Model:
         """The model as the lowerings make it."""
@@ -108,7 +112,7 @@ class Assembly:
 
     def finish(self, model: Model) -> None:
         """Make a translated model, optimized or not, valid and ready to run."""
-        ops.legalize(model, must_load=True)
+        self.options.target.legalize(model)
         avoid_miscompiles(model)
         model.ir_version = ops.ir_version_for(model.opset_imports)
         self._label_outputs(model.graph)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxsmith import ir, ops
+from onnxsmith.deliver import BuildAgain
 from onnxsmith.diagnostics import Diagnostic, ExportError, Verification
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.capture.shape_env import bound_check
@@ -18,10 +20,10 @@ from onnxsmith.exporter.tensors import TorchTensor, from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import dims
 from onnxsmith.ir.tensors import Array
-from onnxsmith.optimizer import optimize
-from onnxsmith.optimizer.precision import reduce_precision
+from onnxsmith.quantize import quantize
 from onnxsmith.sizes import evaluation
 from onnxsmith.sizes.printing import format_scalar
+from onnxsmith.targets.precisions import check_precision
 
 if TYPE_CHECKING:
     import onnx
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from onnxsmith.verifier import Drift
 
 
-class CheckAdded(Exception):
+class CheckAdded(BuildAgain):
     """Verification gave the trace a new input check, so the model must be built again."""
 
 
@@ -74,7 +76,7 @@ class Program:
         self.check_inputs([tensor.shape for tensor in tensors])
         if self._session is None:
             self.check_weights()
-            self._session = ops.Session(self.model, optimize=True)
+            self._session = self.assembly.options.target.open_session(self.model)
         results = map(from_numpy, self._session.run(self.feeds(tensors)))
         pairs = zip(results, self.assembly.trace.results)
         return tuple(
@@ -124,16 +126,29 @@ class Program:
         ir.save(self.model, destination, external_data=external_data)
 
     def optimize(self) -> None:
-        self.assembly.optimize = True
-        optimize(self.model, inline=False, infer_shapes=False, target=self.assembly.target)
+        self.assembly.options = replace(self.assembly.options, optimize=True)
+        opset_version = self.model.opset_imports[""]  # which a precision may have raised
+        pipeline = replace(self.assembly.pipeline(), inline=False, opset_version=opset_version)
+        pipeline.call(self.model)
         self.verification = self.drift = None
         self.assembly.finish(self.model)
         self.release()
 
-    def reduce_precision(self, precision: str) -> None:
-        reduce_precision(self.model, precision, self.assembly.target)
-        self.assembly.precision = precision
+    def quantize(self, precision: str) -> None:
+        """Change the precision, without measuring the drift."""
+        check_precision(precision)
+        quantize(self.model, replace(self.assembly.options, precision=precision))
         self.verification = self.drift = None
+        self.note_quantized(precision)
+
+    def note_quantized(self, precision: str) -> None:
+        """Take note that `deliver` has quantized `model`. The float graph's verdict is kept."""
+        self.assembly.options = replace(self.assembly.options, precision=precision)
+        if self._verified is not None:
+            verification, _ = self._verified
+            if verification.compared:
+                verification.notes.append(f"in float, before the change to {precision}")
+            self.verification = verification
         self.release()
 
     def rename_axes(self, names: Mapping[str, str]) -> None:

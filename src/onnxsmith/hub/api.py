@@ -17,7 +17,9 @@ from onnxsmith.hub import folders, shards
 from onnxsmith.hub.fetching import fetch
 from onnxsmith.hub.generation import DECODER, MODEL
 from onnxsmith.hub.tasks import check_task
-from onnxsmith.optimizer.deployment import check_deployment
+from onnxsmith.options import Options
+from onnxsmith.targets import target_named
+from onnxsmith.verifier.tolerance import Tolerance
 
 if TYPE_CHECKING:
     from onnxsmith.exporter import Program
@@ -52,19 +54,29 @@ def export_pretrained(
     max_drift: float | None = None,
     verify: bool = True,
     report: bool | str | os.PathLike[str] | None = False,
-    **options: Any,
+    **arguments: Any,
 ) -> Exported:
     """Export a Hugging Face model, named by its id or its folder, to the folder `destination`.
 
     Without a `precision`, the graphs compute in float32. With `last_logits`, a decoder returns the
     logits of the last position only. With `stream`, the default above two billion weights, the
-    weights are never held in memory. Other options are those of `onnxsmith.export`. If anything
+    weights are never held in memory. Other arguments are those of `onnxsmith.export`. If anything
     fails, `destination` is left as it was.
     """
     destination = Path(destination)
     with diagnostics.reporting(report, title="onnxsmith export") as context:
         check_task(task)
-        check_deployment(target, precision, options.get("opset_version"), max_drift)
+        options = Options(
+            target=target_named(target),
+            opset_version=arguments.pop("opset_version", None),
+            optimize=arguments.pop("optimize", True),
+            verify=verify,
+            tolerance=Tolerance(arguments.pop("rtol", None), arguments.pop("atol", None)),
+            precision=precision,
+            max_drift=max_drift,
+            external_data=arguments.pop("external_data", None),
+        )
+        options.check()
         folders.check_destination(destination)
         with diagnostics.stage("fetch"):
             source = fetch(model, revision, trust_remote_code)
@@ -78,11 +90,17 @@ def export_pretrained(
                         source, task, trust_remote_code, weights, bool(precision)
                     )
                     parts = exporting.parts_of(checkpoint, last_logits)
-                options |= {"target": target, "verify": verify}
-                programs, decoding, drift = exporting.export_parts(
-                    checkpoint, parts, folder, precision, max_drift, options
+                programs, checks = exporting.export_parts(
+                    checkpoint, parts, folder, options, arguments
                 )
-    return Exported(destination, checkpoint.task, programs, decoding, context.diagnostics, drift)
+    return Exported(
+        folder=destination,
+        task=checkpoint.task,
+        programs=programs,
+        decoding=checks.verification,
+        diagnostics=context.diagnostics,
+        drift=checks.drift,
+    )
 
 
 def generate(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +12,11 @@ from onnxsmith import diagnostics
 from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import ExportError, HubError, Level
 from onnxsmith.exporter import Program, export
+from onnxsmith.exporter.arguments import DEFAULT_OPSET
 from onnxsmith.exporter.capture import capture
 from onnxsmith.exporter.inputs.axes import Axes
 from onnxsmith.exporter.inputs.signature import Signature
 from onnxsmith.exporter.nesting import flatten
-from onnxsmith.exporter.options import DEFAULT_OPSET
 from onnxsmith.exporter.trace.record import Ref
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.hub.examples import (
@@ -29,6 +29,7 @@ from onnxsmith.hub.examples import (
 )
 from onnxsmith.hub.generation import MODEL
 from onnxsmith.hub.loading import Checkpoint
+from onnxsmith.options import Options
 
 PAST = "past_sequence_length"
 Function = Callable[[Tensors], Tensors]
@@ -41,16 +42,20 @@ class Part(NamedTuple):
     example: Example
     single: Part | None = None  # of one token a call, for a model that loops over them in Python
 
-    def export(self, folder: Path | None, **options: Any) -> Program:
+    def export(
+        self, folder: Path | None, options: Options, arguments: Mapping[str, object]
+    ) -> Program:
         try:
-            return self._export(folder, options)
+            return self._export(folder, options, arguments)
         except ExportError as error:
             if error.code != "frozen-size" or self.single is None:
                 raise
         warn_of_limit("it takes one token a call, as the model loops over its tokens in Python")
-        return self.single.export(folder, **options)
+        return self.single.export(folder, options, arguments)
 
-    def _export(self, folder: Path | None, options: dict[str, Any]) -> Program:
+    def _export(
+        self, folder: Path | None, options: Options, arguments: Mapping[str, Any]
+    ) -> Program:
         shapes = {
             name: {axis: _dim(label) for axis, label in axes.items()}
             for name, axes in self.example.axes.items()
@@ -62,7 +67,16 @@ class Part(NamedTuple):
             folder and folder / self.file,
             kwargs=inputs,
             dynamic_shapes=shapes,
-            **options,
+            target=options.target.name,
+            opset_version=options.opset_version,
+            optimize=options.optimize,
+            verify=options.verify,
+            rtol=options.tolerance.rtol,
+            atol=options.tolerance.atol,
+            precision=options.precision,
+            max_drift=options.max_drift,
+            external_data=options.external_data,
+            **arguments,
         )
 
 

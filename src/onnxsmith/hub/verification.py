@@ -24,13 +24,14 @@ from onnxsmith.hub.parts import Part, uncached
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.mapping import mapped_session
 from onnxsmith.verifier.running import DEFAULT_SESSION_BYTES, NO_DEFAULT_SESSION
+from onnxsmith.verifier.tolerance import Tolerance
 from onnxsmith.verifier.trials import Expected, warn_if_inconclusive
 
 # Where each step ends: a prompt, single tokens, then several at once.
 _ENDS = (4, 5, 6, 8)
 
 
-def verify_decoding(model: Any, first: Part, folder: Path) -> Verification:
+def verify_decoding(model: Any, first: Part, folder: Path, tolerance: Tolerance) -> Verification:
     """`first` is the part that takes the model's own inputs: its encoder, if it has one."""
     ids = random_tokens(model, 2, _ENDS[-1])
     mask = torch.ones_like(ids)
@@ -63,6 +64,7 @@ def verify_decoding(model: Any, first: Part, folder: Path) -> Verification:
         whole(tensors),
         [f"logits of step {step}" for step in range(1, len(_ENDS) + 1)],
         lambda: variants(whole, tensors),
+        tolerance,
     )
     verification = Verification([expected.check(stepwise)])
     if not optimize:

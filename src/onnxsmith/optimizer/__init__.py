@@ -1,6 +1,8 @@
-"""Making a model smaller and faster without changing what it computes."""
+"""Making a model smaller and faster without changing what it computes.
 
-from onnxsmith.optimizer.inlining import InlinePass, inline
-from onnxsmith.optimizer.pipeline import OptimizePass, optimize, rule_names
+`optimize` and `OptimizePass` also quantize and verify, so they are defined above this package.
+"""
 
-__all__ = ["InlinePass", "OptimizePass", "inline", "optimize", "rule_names"]
+from onnxsmith._lazy import lazy_names
+
+__getattr__, __dir__, __all__ = lazy_names(__name__)

@@ -1,18 +1,5 @@
 """Run two NumPy callables on the same inputs; find where they first differ."""
 
-from onnxsmith.verifier.bisection import Culprit, bisect_optimizer
-from onnxsmith.verifier.comparison import compare
-from onnxsmith.verifier.drift import Drift, measure_drift
-from onnxsmith.verifier.inputs import generate_inputs
-from onnxsmith.verifier.trials import reason, verify
+from onnxsmith._lazy import lazy_names
 
-__all__ = [
-    "Culprit",
-    "Drift",
-    "bisect_optimizer",
-    "compare",
-    "generate_inputs",
-    "measure_drift",
-    "reason",
-    "verify",
-]
+__getattr__, __dir__, __all__ = lazy_names(__name__)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from onnxsmith import diagnostics, ir
 from onnxsmith.diagnostics import Location
 from onnxsmith.ir import Model, Origin
-from onnxsmith.optimizer import OptimizePass
+from onnxsmith.optimizer.pipeline import Pipeline
 
 
 @dataclass
@@ -26,13 +25,13 @@ class Culprit:
 
 
 def bisect_optimizer(
-    model: Model, is_right: Callable[[Model], bool], **options: Any
+    model: Model, is_right: Callable[[Model], bool], pipeline: Pipeline | None = None
 ) -> Culprit | None:
-    """The rewrite after which `optimize(model, **options)` stops being right, or None if it never
+    """The rewrite after which the result of `pipeline` stops being right, or None if it never
     does. `model` is taken to be right, and is left alone. N rewrites take about log2(N) runs."""
 
-    def optimized(limit: int | None) -> tuple[Model, OptimizePass]:
-        optimizer = OptimizePass(**options, limit=limit)
+    def optimized(limit: int | None) -> tuple[Model, Pipeline]:
+        optimizer = replace(pipeline or Pipeline(), limit=limit)
         with diagnostics.muted():
             return optimizer.call(ir.clone(model)).model, optimizer
 
@@ -43,11 +42,5 @@ def bisect_optimizer(
     first = bisect.bisect_left(limits, True, key=lambda limit: not is_right(optimized(limit)[0]))
     after, optimizer = optimized(first)
     name, origin = optimizer.rewriter.last_rule, optimizer.rewriter.last_origin
-    rules = (
-        *optimizer.simplifying,
-        *optimizer.fusing,
-        *optimizer.finishing,
-        *optimizer.for_runtime,
-    )
-    definition = next((rule.location for rule in rules if rule.name == name), None)
+    definition = next((rule.location for rule in optimizer.rules() if rule.name == name), None)
     return Culprit(name, definition, origin, optimized(first - 1)[0] if first else model, after)

@@ -16,8 +16,10 @@ from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import OnnxsmithError, VerificationError
 from onnxsmith.ir import Model
 from onnxsmith.ir.tensors import Array
-from onnxsmith.optimizer.deployment import check_deployment
+from onnxsmith.targets import ONNX, Target
+from onnxsmith.targets.precisions import check_precision
 from onnxsmith.verifier.comparison import GENERATED_SETS, given_inputs
+from onnxsmith.verifier.equivalence import Inputs
 from onnxsmith.verifier.inputs import generate_inputs
 from onnxsmith.verifier.randomness import is_random, random_outputs, with_fixed_noise
 
@@ -62,7 +64,7 @@ class Drift:
 
 @dataclass
 class Meter:
-    """Runs a float model and its reduced form side by side, and adds up how they differ."""
+    """Runs a float model and its quantized form side by side, and adds up how they differ."""
 
     is_language: bool
     seconds: list[tuple[float, float]] = field(default_factory=list)
@@ -109,20 +111,21 @@ def measure_drift(
     reference: Model,
     candidate: Model,
     precision: str,
-    inputs: Any = None,
+    inputs: Inputs | None = None,
     *,
     max_drift: float | None = None,
     candidate_file: os.PathLike[str] | None = None,
+    target: Target = ONNX,
 ) -> Drift:
     """Raise if `candidate`, of that `precision`, drifts from `reference` by over `max_drift`.
 
     `inputs` are as for `compare`. `candidate_file` says where the candidate is saved already.
     """
-    check_deployment("onnx", precision, None, max_drift)
+    check_precision(precision, max_drift)
     with diagnostics.stage("measure drift"):
         theirs = with_fixed_noise(reference)
         ours = with_fixed_noise(candidate) if is_random(candidate) else candidate_file or candidate
-        sessions = [ops.Session(model, optimize=True) for model in (theirs, ours)]
+        sessions = [target.open_session(model) for model in (theirs, ours)]
         logits, random = _token_logits(reference), random_outputs(theirs)
         if random:
             name = reference.graph.outputs[min(random)].name

@@ -150,6 +150,13 @@ def reason(error: BaseException) -> str:
     return format_value(error)
 
 
+def is_hang_or_crash(error: BaseException) -> bool:
+    """Whether the runtime's process had to be ended, or died. A mere refusal is neither."""
+    if not isinstance(error, OnnxsmithError):
+        return False
+    return error.code == "runtime-limit" or reason(error).startswith("ONNX Runtime crashed")
+
+
 def expect(
     label: str, feeds: Feeds, reference: Runner, names: Sequence[str] = (), **options: Any
 ) -> Expected:
@@ -198,10 +205,13 @@ def run_trials(
     The outputs at the positions `always_empty` have no values to compare, whatever the inputs.
     """
     verification, failed = Verification(), None
+    hang_or_crash: Exception | None = None
     for label, feeds in inputs:
         try:
             expected = ask(label, feeds)
         except Exception as error:
+            if hang_or_crash is None and is_hang_or_crash(error):
+                hang_or_crash = error
             verification.trials.append(Trial(label, skipped=f"rejected: {reason(error)}"))
             continue
         verification.trials.append(trial := expected.check(candidate, inside=inside))
@@ -213,6 +223,9 @@ def run_trials(
         ]
         if enough and len(verification.compared) >= enough and (failed or not verification.gaps):
             break
+    # Other generated inputs can stand in for such a set, but none can for a given one.
+    if hang_or_crash and (enough is None or not verification.compared):
+        raise hang_or_crash
     if not verification.compared:
         first = next((trial.skipped for trial in verification.trials), "missing")
         verification.unverified = f"every input set is {first}"

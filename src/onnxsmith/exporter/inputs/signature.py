@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,11 @@ from onnxsmith.diagnostics import ExportError, format_value
 from onnxsmith.exporter.inputs import containers
 from onnxsmith.exporter.inputs.containers import CachePart, Path, name_of
 from onnxsmith.exporter.torch_internals import python_source, torch, uncompiled
+
+# A module or a function.
+TorchModel: TypeAlias = Callable[..., object]
+# One call of a model: its arguments, or its keywords.
+ExampleCall: TypeAlias = tuple[object, ...] | Mapping[str, object]
 
 _NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 

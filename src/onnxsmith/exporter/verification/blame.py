@@ -73,7 +73,7 @@ class Blame:
             cause = "the graph is right as written, and ONNX Runtime's own rewrites change it"
             fix = "please report this; until then write the line in another way"
             return Finding("runtime-differs", cause, fix)
-        if suspect is None and self._assembly.optimize:
+        if suspect is None and self._assembly.options.optimize:
             plain = self._assembly.translate()
             if self._is_right(plain):
                 return self._blame_optimizer(plain)
@@ -107,9 +107,7 @@ class Blame:
         culprit = verifier.bisect_optimizer(
             plain,
             self._is_right,
-            infer_shapes=False,
-            target=self._assembly.target,
-            opset_version=self._assembly.opset_version,
+            self._assembly.pipeline(),
         )
         if culprit is None:
             return Finding("export-mismatch", "the same graph is right when it is built again")

@@ -17,6 +17,7 @@ from onnxsmith.exporter.tensors import from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
 from onnxsmith.exporter.trace.record import draws
 from onnxsmith.exporter.verification.sensitivity import Undefined
+from onnxsmith.options import Options
 from onnxsmith.verifier.randomness import with_fixed_noise
 
 # Each draw of one shape is the same, so rejection sampling would never end.
@@ -75,5 +76,6 @@ class FixedNoise(DispatchMode):
         axes = Axes(signature.inputs, {})
         with diagnostics.muted():
             trace = capture(alone, signature, axes, self._opset_version, {})
-            model = Assembly(trace, signature, axes, self._opset_version, optimize=False).build()
+            options = Options(opset_version=self._opset_version, optimize=False)
+            model = Assembly(trace, signature, axes, options).build()
         return ops.Session(with_fixed_noise(model))

@@ -14,10 +14,11 @@ from onnxsmith.ir.tensors import Array
 from onnxsmith.ops import GraphBuilder, op
 from onnxsmith.ops.conversion import replace_node
 from onnxsmith.optimizer.constants import used_constants
-from onnxsmith.optimizer.precision.balancing import balance
-from onnxsmith.optimizer.precision.blocks import BLOCKS, Quantized, columns_of
 from onnxsmith.optimizer.rules.graph_queries import derived_name, held
-from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES, runtime, typed
+from onnxsmith.optimizer.runtime_fusions.common import runtime, typed
+from onnxsmith.quantize.balancing import balance
+from onnxsmith.quantize.blocks import BLOCKS, Quantized, columns_of
+from onnxsmith.targets import IntegerWeights, Target
 
 _SMALLEST = 1024
 _HEAD_ASPECT, _OUTLYING_GAIN, _STEPS_TO_NORM = 8, 8, 6
@@ -41,18 +42,19 @@ class _Plan(NamedTuple):
     divisors: Array | None  # of its columns, which each reader must make up for
 
 
-def to_integers(model: Model, bits: int, for_runtime: bool) -> int:
+def to_integers(model: Model, bits: int, target: Target) -> int:
     """Returns the number of weights that changed."""
-    plans = list(_plans(model, bits))
+    plans = list(_plans(model, bits, target))
+    form = target.integer_weights
     if bits == 4:
         balance({plan.uses[0].node: plan.matrix for plan in plans if _may_balance(plan)})
     for plan in plans:
         # No standard operator looks up a row of 4-bit integers, and ONNX Runtime fails to load a
         # DequantizeLinear of a weight in a subgraph. Such weights are kept as bytes.
-        is_matrix = not for_runtime and all(
+        is_matrix = form is IntegerWeights.DEQUANTIZE_LINEAR and all(
             use.kind == "product" and use.node.graph is model.graph for use in plan.uses
         )
-        stored = _Stored(plan, for_runtime, is_matrix)
+        stored = _Stored(plan, form, is_matrix)
         for use in plan.uses:
             with GraphBuilder(Graph(), model.opset_imports, origin=_origin(use.node)) as builder:
                 result = getattr(stored, use.kind)(use)
@@ -60,7 +62,7 @@ def to_integers(model: Model, bits: int, for_runtime: bool) -> int:
     return len(plans)
 
 
-def _plans(model: Model, bits: int) -> Iterator[_Plan]:
+def _plans(model: Model, bits: int, target: Target) -> Iterator[_Plan]:
     for weight in used_constants(model.graph):
         tensor = held(weight)
         if tensor is None or len(tensor.shape) < 2 or tensor.size < _SMALLEST:
@@ -69,7 +71,7 @@ def _plans(model: Model, bits: int) -> Iterator[_Plan]:
         if len({(use.by_columns, use.view.dtype) for use in uses}) != 1:
             continue
         rows = _rows(tensor, uses[0].by_columns)
-        if rows.shape[1] < BLOCKS[4] or uses[0].view.dtype not in KERNEL_TYPES:
+        if rows.shape[1] < BLOCKS[4] or uses[0].view.dtype not in target.activation_types:
             continue
         # Only products run faster with fewer bits, so the others keep more.
         products = [use for use in uses if use.kind == "product"]
@@ -163,9 +165,10 @@ def _rows(weight: ir.Tensor, by_columns: bool) -> ir.Tensor:
 class _Stored:
     """The constants that stand for one weight, and what each kind of reader does with them."""
 
-    def __init__(self, plan: _Plan, for_runtime: bool, is_matrix: bool) -> None:
+    def __init__(self, plan: _Plan, form: IntegerWeights, is_matrix: bool) -> None:
         weight, _, quantized, self.divisors = plan
-        self.quantized, self.for_runtime, self.is_matrix = quantized, for_runtime, is_matrix
+        self.quantized, self.is_matrix = quantized, is_matrix
+        self.is_standard = form is IntegerWeights.DEQUANTIZE_LINEAR
         tensors = quantized.by_columns() if self.is_matrix else quantized.by_rows()
         names = f"int{quantized.bits}", "scales"
         self.codes, self.scales = (
@@ -189,12 +192,14 @@ class _Stored:
         return x if self.divisors is None else x * self.divisors.astype(dtype)
 
     def _rows_at(self, indices: Any) -> Value:
-        if not self.for_runtime or indices.shape is None:
+        if self.is_standard or indices.shape is None:
             return self._restored(op.Gather(self.codes, indices), op.Gather(self.scales, indices))
         # The runtime's operator gives zeros for an index that is out of range. Gather refuses it.
         checked = op.Gather(op.Range(0, self.quantized.shape[0], 1), indices)
         blocks = runtime.GatherBlockQuantized(
-            *(self.codes, checked, op.Unsqueeze(self.scales, [-1])),
+            self.codes,
+            checked,
+            op.Unsqueeze(self.scales, [-1]),
             bits=self.quantized.bits,
             block_size=self.quantized.block,
             quantize_axis=2,
@@ -211,11 +216,13 @@ class _Stored:
         block = self.quantized.block
         if self.is_matrix:
             return x @ op.DequantizeLinear(self.codes, self.scales, axis=0, block_size=block)
-        if not self.for_runtime:
+        if self.is_standard:
             return x @ op.Transpose(self._restored(self.codes, self.scales), perm=[1, 0])
         rows, columns = self.quantized.shape
         result = runtime.MatMulNBits(
-            *(x, self.codes, self.scales),
+            x,
+            self.codes,
+            self.scales,
             K=columns,
             N=rows,
             bits=self.quantized.bits,

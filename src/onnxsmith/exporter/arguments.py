@@ -1,4 +1,4 @@
-"""Checking the options of `export`, among them those that only torch.onnx has a use for."""
+"""Checking the arguments of `export`, among them those that only torch.onnx has a use for."""
 
 from __future__ import annotations
 
@@ -42,14 +42,11 @@ def checked_training(mode: object) -> bool | None:
     return modes[name]
 
 
-def checked_opset(version: int | None) -> int:
-    if version is None:
-        return DEFAULT_OPSET
+def check_opset(version: int) -> None:
     if not isinstance(version, int) or not LOWEST_OPSET <= version <= HIGHEST_OPSET:
         raise bad_call(
             f"opset_version must be from {LOWEST_OPSET} to {HIGHEST_OPSET}, not {version!r}"
         )
-    return version
 
 
 def checked_translations(table: Mapping[Any, Any] | None) -> dict[Any, Callable[..., Any]]:

@@ -16,9 +16,9 @@ import numpy as np
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Node, Value
 from onnxsmith.ir.tensors import Array
-from onnxsmith.optimizer.precision.blocks import Quantized
 from onnxsmith.optimizer.rules.graph_queries import derived_name, held, made_by
 from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
+from onnxsmith.quantize.blocks import Quantized
 
 # The inputs in which an operator's result is linear: a gain, and a shift if there is one.
 _GAINS = {

@@ -1,0 +1,199 @@
+"""`optimize`, and the job that delivers a model which is ONNX already."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxsmith import diagnostics, ir, verifier
+from onnxsmith.deliver import Destination, deliver, stage_file
+from onnxsmith.diagnostics import Level, Verification, VerificationError
+from onnxsmith.ir import Model, PassResult
+from onnxsmith.optimizer.interface import fix_input_shapes
+from onnxsmith.optimizer.rules import GROWTH_LIMIT
+from onnxsmith.options import Options
+from onnxsmith.targets import target_named
+from onnxsmith.targets.precisions import bad_option
+from onnxsmith.verifier.tolerance import Tolerance
+
+if TYPE_CHECKING:
+    from onnxsmith.verifier.equivalence import Inputs
+
+
+@ir.takes_model
+def optimize(
+    model: Model,
+    *,
+    skip: Collection[str] = (),
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    opset_version: int | None = None,
+    target: str = "onnx",
+    precision: str | None = None,
+    inline: bool = True,
+    infer_shapes: bool = True,
+    growth_limit: int = GROWTH_LIMIT,
+    limit: int | None = None,
+    verify: bool = False,
+    inputs: Inputs | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_drift: float | None = None,
+) -> Model:
+    """Make a model smaller and faster, changing nothing in its results but float rounding.
+
+    `skip` names rules to leave out (see `rule_names`). `input_shapes` gives sizes to dynamic axes,
+    by input name, and `opset_version` converts the model, up or down. Functions are kept unless
+    `inline`. Without `infer_shapes`, the shapes that the values carry are trusted, as is right for
+    a graph fresh from the builder. Folding a node may add `growth_limit` bytes at most. `limit`
+    stops after that many rewrites, to find the one at fault.
+
+    With `target="onnxruntime"`, that runtime's own fused operators are used. A `precision` of
+    "fp16", "int8" or "int4" does change the results.
+
+    With `verify`, the result is compared with the original as `compare` does it, with its `inputs`,
+    `rtol` and `atol`, and a precision may drift by `max_drift` at most. If either check fails,
+    `model` is left as it was.
+    """
+    optimizer = OptimizePass(
+        skip=skip,
+        input_shapes=input_shapes,
+        opset_version=opset_version,
+        target=target,
+        precision=precision,
+        inline=inline,
+        infer_shapes=infer_shapes,
+        growth_limit=growth_limit,
+        limit=limit,
+        verify=verify,
+        inputs=inputs,
+        rtol=rtol,
+        atol=atol,
+        max_drift=max_drift,
+    )
+    optimizer.call(model)
+    return model
+
+
+class OptimizePass(ir.Pass):
+    """`optimize` as a pass, with the same arguments. Its result counts the rewrites by rule."""
+
+    def __init__(
+        self,
+        *,
+        target: str = "onnx",
+        skip: Collection[str] = (),
+        verify: bool = False,
+        inputs: Inputs | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        **options: Any,
+    ) -> None:
+        self.inputs = inputs
+        self.options = Options(
+            target=target_named(target),
+            skip=frozenset([skip] if isinstance(skip, str) else skip),
+            verify=verify,
+            tolerance=Tolerance(rtol, atol),
+            **options,
+        )
+        self.options.check()
+        for_checks = inputs, rtol, atol, self.options.max_drift
+        if not verify and any(option is not None for option in for_checks):
+            raise bad_option("inputs, rtol, atol and max_drift need verify=True")
+
+    def call(self, model: Model) -> PassResult:
+        if self.options.verify:
+            from onnxsmith.ops.runtime.isolation import isolated
+
+            job = OptimizeJob(ir.clone(model), self.options, self.inputs)
+            with isolated():  # generated inputs can make a kernel trap
+                deliver(job, self.options)
+            _take_over(model, job.model)
+        else:
+            job = OptimizeJob(model, self.options)
+            deliver(job, self.options)
+        return PassResult(model, job.modified or bool(self.options.precision), job.counts)
+
+
+@dataclass
+class OptimizeJob:
+    """Changes `model` in place, and compares it on `inputs` with what it was before."""
+
+    model: Model
+    options: Options
+    inputs: Inputs | None = None
+    destination: Destination = None
+    modified: bool = field(default=False, init=False)
+    counts: dict[str, int] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.options.verify:
+            from onnxsmith.verifier.equivalence import reusable
+
+            self.inputs = reusable(self.inputs)
+            self._original = ir.clone(self.model)
+            fix_input_shapes(self._original.graph, self.options.input_shapes or {})
+
+    def optimize(self) -> Sequence[Model]:
+        with diagnostics.stage("optimize"):
+            result = self.options.pipeline().call(self.model)
+        self.modified, self.counts = result.modified, result.counts
+        return [self.model]
+
+    def verify(self, saved: Path | None) -> Verification:
+        with diagnostics.stage("verify"):
+            verification = self._compare(ir.load(saved) if saved else self.model)
+        if verification.unverified:
+            diagnostics.report(
+                "original-not-runnable",
+                f"the original could not be run: {verification.unverified}",
+                level=Level.WARNING,
+                fix="if it needs particular inputs, give them with --inputs or inputs=",
+            )
+        if verification.mismatch:
+            raise self._mismatch(verification)
+        return verification
+
+    def measure(self, floats: Sequence[Model], saved: Path | None) -> verifier.Drift:
+        assert self.options.precision
+        return verifier.measure_drift(
+            floats[0],
+            self.model,
+            self.options.precision,
+            self.inputs,
+            max_drift=self.options.max_drift,
+            candidate_file=saved,
+            target=self.options.target,
+        )
+
+    def stage(self) -> AbstractContextManager[Path | None]:
+        return stage_file(self.model, self.destination, self.options)
+
+    def _compare(self, candidate: Model) -> Verification:
+        tolerance = self.options.tolerance
+        return verifier.compare_with_original(self._original, candidate, self.inputs, tolerance)
+
+    def _mismatch(self, verification: Verification) -> VerificationError:
+        def is_right(candidate: Model) -> bool:
+            return not self._compare(candidate).mismatch
+
+        with diagnostics.stage("find the rule at fault"), diagnostics.muted():
+            culprit = verifier.bisect_optimizer(self._original, is_right, self.options.pipeline())
+        fix = None
+        if culprit and (rule := culprit.rule):
+            fix = f"the rule {rule} causes this: add --skip {rule}, or skip=[{rule!r}]"
+        message = f"the result differs from the original, and was not kept: {verification}"
+        error = VerificationError("models-differ", message, fix=fix)
+        error.verification = verification
+        return error
+
+
+def _take_over(model: Model, result: Model) -> None:
+    """Give `model` all that optimizing changes."""
+    model.graph = result.graph
+    model.functions = result.functions
+    model.opset_imports = result.opset_imports
+    model.ir_version = result.ir_version

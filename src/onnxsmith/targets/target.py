@@ -1,0 +1,56 @@
+"""`Target`: the opsets, kernels, fusions and quantized forms of one place to run."""
+
+from __future__ import annotations
+
+import enum
+import os
+from dataclasses import dataclass, field
+
+from onnxsmith import ops
+from onnxsmith.ir import DataType, Model
+from onnxsmith.optimizer.pipeline import TargetFusions
+from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES
+from onnxsmith.targets.precisions import INTEGER_BITS
+
+_BLOCKED_DEQUANTIZE_SINCE = 21  # DequantizeLinear with a scale for each block
+
+
+class IntegerWeights(enum.Enum):
+    """The operators that read weights which are stored as integers."""
+
+    DEQUANTIZE_LINEAR = "DequantizeLinear before a standard operator"
+    MATMUL_NBITS = "ONNX Runtime's MatMulNBits and GatherBlockQuantized"
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """The defaults are those of standard ONNX."""
+
+    name: str
+    fusions: TargetFusions = field(default_factory=TargetFusions, repr=False)
+    integer_weights: IntegerWeights = IntegerWeights.DEQUANTIZE_LINEAR
+    # The types that a layer with integer weights can compute in.
+    activation_types: tuple[DataType, ...] = KERNEL_TYPES
+    # Whether a decoder's folder gets the config that ONNX Runtime GenAI reads.
+    serves_genai: bool = False
+
+    @property
+    def has_own_operators(self) -> bool:
+        return bool(self.fusions.rules)
+
+    def least_opset(self, precision: str | None) -> int:
+        """The oldest opset in which the target can have that precision."""
+        is_standard = self.integer_weights is IntegerWeights.DEQUANTIZE_LINEAR
+        return _BLOCKED_DEQUANTIZE_SINCE if is_standard and precision in INTEGER_BITS else 0
+
+    def preferred_opset(self, precision: str | None) -> int:
+        """The opset that a model is raised to, unless the user names one."""
+        return max(self.fusions.opset, self.least_opset(precision))
+
+    def legalize(self, model: Model) -> None:
+        """Rewrite each node that the target has no kernel for."""
+        ops.legalize(model, must_load=True)
+
+    def open_session(self, model: Model | os.PathLike[str]) -> ops.Session:
+        """A session as the target's users get it, with the runtime's own rewrites on."""
+        return ops.Session(model, optimize=True)

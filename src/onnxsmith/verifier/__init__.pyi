@@ -1,0 +1,9 @@
+from onnxsmith.verifier.bisection import Culprit as Culprit
+from onnxsmith.verifier.bisection import bisect_optimizer as bisect_optimizer
+from onnxsmith.verifier.comparison import compare as compare
+from onnxsmith.verifier.drift import Drift as Drift
+from onnxsmith.verifier.drift import measure_drift as measure_drift
+from onnxsmith.verifier.equivalence import compare_with_original as compare_with_original
+from onnxsmith.verifier.inputs import generate_inputs as generate_inputs
+from onnxsmith.verifier.trials import reason as reason
+from onnxsmith.verifier.trials import verify as verify
