@@ -164,3 +164,41 @@ def test_a_boolean_mask_stays_one_where_the_runtime_expands_an_operator():
     x, keep = floats(1, 1, 3, 2), np.tri(3, dtype=bool)
     kernel, body = (legal(op.Attention, x, x, x, keep, opset=opset) for opset in (24, 28))
     np.testing.assert_allclose(run(body, x, x, x, keep), run(kernel, x, x, x, keep), rtol=1e-5)
+
+
+def test_a_warning_comes_once_for_each_operator_and_type():
+    x = floats(3, dtype=np.float64)
+    with diagnostics.Context() as context:
+        legal(lambda x: op.Asin(op.Atan(op.Atan(op.Atan(x)))), x)
+    assert [found.message.split()[0] for found in context.diagnostics] == ["Atan", "Asin"]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_integer_gemm_and_prelu_are_exact(dtype):
+    x = extreme(dtype, 3, 3)
+
+    def compute(x):
+        return op.Gemm(x, x, x, transA=1, alpha=2.0, beta=3.0), op.PRelu(x, x)
+
+    product, rectified = run(legal(compute, x), x)
+    np.testing.assert_array_equal(product, 2 * (x.T @ x) + 3 * x, strict=True)
+    np.testing.assert_array_equal(rectified, np.where(x < 0, x * x, x), strict=True)
+
+
+def test_an_integer_is_never_narrowed():
+    with pytest.raises(BuildError, match="no int64 kernel for AveragePool"):
+        legal(lambda x: op.AveragePool(x, kernel_shape=[2]), extreme(np.int64, 1, 1, 4))
+    with pytest.raises(BuildError, match="no uint64 kernel for ArgMax"):
+        legal(op.ArgMax, extreme(np.uint64, 4))
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [lambda x: op.MaxPool(x, kernel_shape=[2, 2]), op.GlobalMaxPool],
+    ids=["window", "global"],
+)
+def test_a_wholly_masked_pool_stays_infinite_in_a_default_session(pool):
+    x = floats(1, 16, 2, 2)
+    model = legal(lambda x: pool(op.Where(x > 99, x, -np.inf)), x)
+    (got,) = ops.Session(model, optimize=True).run({model.graph.inputs[0].name: x})
+    np.testing.assert_array_equal(got, np.full((1, 16, 1, 1), -np.inf, np.float32), strict=True)

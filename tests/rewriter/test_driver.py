@@ -270,3 +270,13 @@ def test_random_graphs_reach_a_valid_fixed_point(seed):
     assert_same_values(parse(text), model)
     assert ir.to_text(model) == ir.to_text(apply(rules, text))
     assert Rewriter(rules).run(model) == 0
+
+
+def test_a_rule_declines_where_its_replacement_needs_a_newer_opset():
+    @rule(lambda x: op.Relu(x))
+    def build_a_newer_operator(x):
+        return op.DFT(x)
+
+    assert_declines(
+        build_a_newer_operator, "(float[1, 4, 2] x) => (float[1, 4, 2] y) { y = Relu(x) }", opset=13
+    )

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 
 from onnxsmith import ir, ops
-from onnxsmith.diagnostics import GraphError, ModelFileError, ScriptError
+from onnxsmith.diagnostics import ModelFileError, ScriptError
 from onnxsmith.ir import AttributeType, DataType, Graph, Node, RefAttr, Value
 from onnxsmith.ir.io.data_users import require_not_loaded_data
 from onnxsmith.ir.io.saving import writing
@@ -18,6 +18,7 @@ from onnxsmith.language import python_syntax, types
 from onnxsmith.language.builder import DEFAULT_OPSET
 from onnxsmith.language.python_syntax import plain
 from onnxsmith.language.weights import large_tensors
+from onnxsmith.ops.attribute_checks import check_attributes
 from onnxsmith.ops.literals import literal_type
 
 MAX_SOURCE_ELEMENTS = 1 << 20  # for a model that has no file to leave its weights in
@@ -50,7 +51,7 @@ def decompile(
         model = ir.clone(model)
     else:
         model = ir.load(model_file) if model_file else ir.from_proto(model)
-    _check_attributes(model)
+    check_attributes(model)
     weights = large_tensors(model)
     if path is None:
         if model_file is None and sum(held.size for held in weights) > MAX_SOURCE_ELEMENTS:
@@ -73,25 +74,6 @@ def decompile(
     with writing(path):
         path.write_text(text, encoding="utf-8")
     return text
-
-
-def _check_attributes(model: ir.Model) -> None:
-    """Refuse an attribute of another type than its operator's schema gives."""
-    owners: list[ir.Model | ir.Function] = [model, *model.functions.values()]
-    for owner in owners:
-        imports = model.opset_imports | owner.opset_imports
-        for node in owner.graph.all_nodes():
-            known = ops.signature(node.domain, node.op_type, imports.get(node.domain, 1))
-            for name, value in node.attributes.items():
-                if known and name in known.attributes:
-                    _check_attribute(node, name, value, known.attributes[name].type)
-
-
-def _check_attribute(node: Node, name: str, value: object, expected: AttributeType) -> None:
-    found = AttributeType.UNDEFINED if value is None else ir.attribute_type(value)
-    if found not in (expected, AttributeType.UNDEFINED):
-        message = f"{node.op_type} takes {expected.name} for {name!r}, and has {found.name}"
-        raise GraphError("invalid-model", message, node=node)
 
 
 class _Module:

@@ -15,7 +15,7 @@ __getattr__, __dir__, __all__ = lazy_names(__name__)
 
 
 def _call_eagerly(
-    operator: Op, inputs: list[object], attributes: dict[str, object], outputs: int | None
+    operator: Op, inputs: Sequence[object], attributes: dict[str, object], outputs: int | None
 ) -> Sequence[object]:
     from onnxsmith.ops.runtime.eager import call_directly
 

@@ -14,8 +14,8 @@ from onnxsmith.ops.legalization.legalize import legalize as legalize
 from onnxsmith.ops.opsets import Op as Op
 from onnxsmith.ops.opsets import Opset as Opset
 from onnxsmith.ops.opsets import op as op
+from onnxsmith.ops.randomness import is_random as is_random
 from onnxsmith.ops.runtime.evaluation import evaluate as evaluate
-from onnxsmith.ops.runtime.evaluation import is_random as is_random
 from onnxsmith.ops.runtime.session import Session as Session
 from onnxsmith.ops.schemas import NEWEST_OPSET as NEWEST_OPSET
 from onnxsmith.ops.schemas import OpSignature as OpSignature

@@ -15,15 +15,19 @@ from onnxsmith.ops.python_operators import apply_operator
 class Backend(ABC):
     """Inside `with backend:`, operator calls come here."""
 
-    _tokens: tuple[Token[Any], ...] = ()
+    _tokens: tuple[Token[Backend | None], ...] = ()
 
     @abstractmethod
     def call(
-        self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
-    ) -> Sequence[Any]:
+        self,
+        operator: Op,
+        inputs: list[object],
+        attributes: dict[str, object],
+        outputs: int | None,
+    ) -> Sequence[object]:
         """Handle a call. Inputs are as the caller wrote them, literals included."""
 
-    def operator(self, name: str, *operands: Any) -> Any:
+    def operator(self, name: str, *operands: object) -> Any:
         """Handle a Python operator, named as in the `operator` module."""
         with self:
             return apply_operator(name, *operands)

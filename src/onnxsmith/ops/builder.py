@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import DataType, Graph, Value
@@ -38,9 +37,14 @@ class GraphBuilder(NodeBuilder):
         return GraphBuilder(Graph(), {"": opset_version}, strict=self.strict)
 
     def call(
-        self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
+        self,
+        operator: Op,
+        inputs: list[object],
+        attributes: dict[str, object],
+        outputs: int | None,
     ) -> Sequence[Value]:
-        opset, known = operator.opset, operator.op_signature
+        opset = operator.opset
+        known = operator.op_signature
         values = [
             x if x is None or type(x) is Value else self._cast(x, literal_type(known, inputs, i))
             for i, x in enumerate(inputs)
@@ -67,25 +71,29 @@ def current_builder() -> GraphBuilder:
 
 
 def output_count(
-    known: OpSignature | None, inputs: Sequence[Any], attributes: dict[str, Any]
+    known: OpSignature | None, inputs: Sequence[Value | None], attributes: dict[str, object]
 ) -> int:
     """How many outputs a call has by default: the required ones, or as its arguments imply."""
     if known is None:
         return 1
     for name in ("then_branch", "body"):
         if isinstance(body := attributes.get(name), Graph):
-            return len(body.outputs) - (known.name == "Loop")
+            # A Loop's body first returns whether to go on.
+            return len(body.outputs) - 1 if known.name == "Loop" else len(body.outputs)
     if known.name == "Split":
-        if "num_outputs" in attributes or "split" in attributes:
-            return attributes.get("num_outputs") or len(attributes["split"])
-        if len(inputs) > 1 and inputs[1].shape and isinstance(inputs[1].shape[0], int):
-            return inputs[1].shape[0]
+        if isinstance(count := attributes.get("num_outputs"), int) and count:
+            return count
+        if isinstance(listed := attributes.get("split"), list):
+            return len(listed)
+        sizes = inputs[1] if len(inputs) > 1 else None
+        if sizes is not None and sizes.shape and isinstance(sizes.shape[0], int):
+            return sizes.shape[0]
         raise BuildError("bad-operator-call", "Split needs num_outputs, sizes or _outputs")
     return max(1, sum(parameter.required for parameter in known.outputs))
 
 
 def _takes_unchanged(
-    own: OpSignature | None, inputs: list[Value | None], attributes: dict[str, Any]
+    own: OpSignature | None, inputs: list[Value | None], attributes: dict[str, object]
 ) -> bool:
     """Whether the call needs no adapter, which spares most scripts the time to import them."""
     return (
@@ -99,7 +107,7 @@ def _takes_unchanged(
 
 
 def _check_call(
-    known: OpSignature, inputs: list[Value | None], attributes: dict[str, Any], strict: bool
+    known: OpSignature, inputs: list[Value | None], attributes: dict[str, object], strict: bool
 ) -> None:
     if len(inputs) > len(known.inputs) and not (known.inputs and known.inputs[-1].variadic):
         message = f"{known.name} takes at most {len(known.inputs)} inputs, and got {len(inputs)}"

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from onnxsmith.ir import DataType, Graph, Value, dims
 from onnxsmith.ops.builder import current_builder
 from onnxsmith.ops.opsets import op
 
 
-def subgraph(build: Callable[..., Sequence[Any]], inputs: Sequence[Value], name: str) -> Graph:
+def subgraph(build: Callable[..., Sequence[object]], inputs: Sequence[Value], name: str) -> Graph:
     """A graph attribute whose outputs are `build(*inputs)`."""
     with current_builder().subgraph(inputs, name) as builder:
         for result in build(*inputs):
@@ -19,9 +18,11 @@ def subgraph(build: Callable[..., Sequence[Any]], inputs: Sequence[Value], name:
 
 
 def branch(
-    condition: Value, then: Callable[[], Sequence[Any]], otherwise: Callable[[], Sequence[Any]]
+    condition: Value,
+    then: Callable[[], Sequence[object]],
+    otherwise: Callable[[], Sequence[object]],
 ) -> Sequence[Value]:
-    sides = {
+    sides: dict[str, object] = {
         "then_branch": subgraph(then, (), "then"),
         "else_branch": subgraph(otherwise, (), "else"),
     }
@@ -29,11 +30,11 @@ def branch(
 
 
 def loop(
-    count: Any,
-    body: Callable[..., Sequence[Any]],
-    carried: Sequence[Any] = (),
+    count: object,
+    body: Callable[..., Sequence[object]],
+    carried: Sequence[object] = (),
     *,
-    condition: Any = None,
+    condition: object = None,
     same_shapes: bool = True,
 ) -> Sequence[Value]:
     """Run `body(index, *carried)` up to `count` times, or without end if that is None.
@@ -46,16 +47,17 @@ def loop(
     starts = [builder.literal(value) for value in carried]
     inputs = [Value("index", DataType.INT64, ()), Value("go_on", DataType.BOOL, ())]
     for start in starts:
-        inputs.append(parameter := Value())
+        parameter = Value()
+        inputs.append(parameter)
         parameter.type = start.type
         if start.shape is not None and not same_shapes:
             parameter.shape = tuple(dims.symbol() for _ in start.shape)
 
-    def step(index: Value, go_on: Value, *values: Value) -> Sequence[Any]:
+    def step(index: Value, go_on: Value, *values: Value) -> Sequence[object]:
         results = body(index, *values)
         return [go_on, *results] if condition is None else results
 
-    attributes = {"body": subgraph(step, inputs, "body")}
+    attributes: dict[str, object] = {"body": subgraph(step, inputs, "body")}
     given = [count, True if condition is None else condition, *starts]
     outputs = builder.call(op.Loop, given, attributes, None)
     if same_shapes:

@@ -24,12 +24,13 @@ def convert_opset(model: Model, version: int) -> Model:
     owners: list[Model | Function] = [model, *model.functions.values()]
     if all(owner.opset_imports.get("", version) == version for owner in owners):
         return model
-    inputs, outputs = ([x.type for x in side] for side in (model.graph.inputs, model.graph.outputs))
+    interface = [*model.graph.inputs, *model.graph.outputs]
+    declared_types = [value.type for value in interface]
     infer_shapes(model)
     try:
         _convert(owners, version)
     finally:
-        for value, declared in zip((*model.graph.inputs, *model.graph.outputs), inputs + outputs):
+        for value, declared in zip([*model.graph.inputs, *model.graph.outputs], declared_types):
             value.type = declared or value.type
     needed = ir_version_for(model.opset_imports)
     if any(function.overload for function in model.functions.values()):
@@ -59,10 +60,13 @@ def _convert(owners: Sequence[Model | Function], version: int) -> None:
     try:
         for owner in owners:
             source = owner.opset_imports.get("", version)
-            for node in owner.graph.all_nodes() if source != version else ():
+            if source == version:
+                continue
+            for node in owner.graph.all_nodes():
                 known = None if node.domain else signature("", node.op_type, source)
                 if known is not None and known is not signature("", node.op_type, version):
-                    edits.append(edit := _Edit(node, Graph()))
+                    edit = _Edit(node, Graph())
+                    edits.append(edit)
                     builder = GraphBuilder(edit.added, {"": version}, origin=node.origin)
                     edit.result = translate(_call(node, source, builder))
     except BuildError as error:
@@ -79,7 +83,8 @@ def _convert(owners: Sequence[Model | Function], version: int) -> None:
 
 
 def _call(node: Node, version: int, builder: GraphBuilder) -> VersionedCall:
-    inputs, count = list(node.inputs), len(node.outputs)
+    inputs = list(node.inputs)
+    count = len(node.outputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
     if node.op_type in ("Dropout", "MaxPool", "LayerNormalization"):

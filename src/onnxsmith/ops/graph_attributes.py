@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import DataType, Graph, SequenceType, TensorType, Type, Value
@@ -15,8 +14,8 @@ from onnxsmith.ops.opsets import Op
 
 
 def with_bodies(
-    builder: NodeBuilder, operator: Op, inputs: list[Value | None], attributes: dict[str, Any]
-) -> dict[str, Any]:
+    builder: NodeBuilder, operator: Op, inputs: list[Value | None], attributes: dict[str, object]
+) -> dict[str, object]:
     """The attributes, with each function among them built into a graph."""
     if not any(map(callable, attributes.values())):
         return attributes
@@ -29,7 +28,7 @@ def with_bodies(
 
 def _body(
     builder: NodeBuilder,
-    function: Callable[..., Any],
+    function: Callable[..., object],
     types: Sequence[Type | None] | None,
     attribute: str,
 ) -> Graph:
@@ -51,9 +50,9 @@ def _body(
 
 
 def _parameter_types(
-    operator: Op, types: list[Type | None], attributes: dict[str, Any]
+    operator: Op, types: list[Type | None], attributes: dict[str, object]
 ) -> list[Type | None] | None:
-    """What the operator passes to its body, or None if it is no standard one."""
+    """What the operator passes to its body, or None if it is not a standard operator."""
     name = "" if operator.opset.domain else operator.name
     if name == "If":
         return []
@@ -66,7 +65,8 @@ def _parameter_types(
         return None
     if operator.opset.version < 9:
         return [map_sizes(each, None) for each in types[1:]]
-    count, axes = attributes.get("num_scan_inputs"), attributes.get("scan_input_axes", [])
+    count = attributes.get("num_scan_inputs")
+    axes = attributes.get("scan_input_axes", [])
     if not isinstance(count, int) or not isinstance(axes, list):
         return [map_sizes(each, None) for each in types]
     return [*types[:-count], *map(without_axis, types[-count:], axes or [0] * count)]

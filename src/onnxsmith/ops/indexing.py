@@ -1,31 +1,47 @@
-"""NumPy's indexing and item assignment, spelled in ONNX."""
+"""NumPy's indexing and item assignment, in ONNX operators."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import BuildError
-from onnxsmith.ir import DataType, SymbolicDim
+from onnxsmith.ir import DataType, Dim, Shape, SymbolicDim
 from onnxsmith.ir.backend import Operand
 from onnxsmith.ir.dims import INT64_MAX
+from onnxsmith.ir.tensors import Array
+from onnxsmith.ops.literals import own_type
 from onnxsmith.ops.opsets import op
 
 _INT64_MIN = -INT64_MAX - 1
+
+Position: TypeAlias = Dim | Operand
+Index: TypeAlias = Position | slice | EllipsisType | None  # one item of a key
+
+
+class Indexable(Protocol):
+    """A tensor of any back end."""
+
+    @property
+    def dtype(self) -> DataType | None: ...
+
+    @property
+    def shape(self) -> Shape | None: ...
 
 
 class _Pick(NamedTuple):
     """An index that selects by position. An axis after `...` is negative if the rank is unknown."""
 
     axis: int
-    index: Any
+    item: Index
     place: int  # in the key, where neighbours differ by one
 
 
-def getitem(x: Any, key: Any) -> Any:
+def getitem(x: Indexable, key: object) -> Indexable:
     """`x[key]`, for ints, dims, slices, `...`, None, and integer or boolean tensors."""
     if isinstance(getattr(x, "type", None), ir.SequenceType):
         return op.SequenceAt(x, key)
@@ -36,25 +52,25 @@ def getitem(x: Any, key: Any) -> Any:
     if new_axes := [axis for axis, item, _ in placed if item is None]:
         x = op.Unsqueeze(x, new_axes)
     x = _sliced(x, [(axis, item) for axis, item, _ in placed if isinstance(item, slice)])
-    picks = [p for p in placed if p.index is not None and not isinstance(p.index, slice)]
+    picks = [p for p in placed if p.item is not None and not isinstance(p.item, slice)]
     for pick in picks:
-        size = x.shape[pick.axis] if _rank(x) else None
-        if type(pick.index) is int and type(size) is int and not -size <= pick.index < size:
-            raise _bad(f"the index {pick.index} is out of range for an axis of size {size}")
-    arrays = sum(_rank(pick.index) != 0 for pick in picks)
+        size = x.shape[pick.axis] if x.shape else None
+        if type(pick.item) is int and type(size) is int and not -size <= pick.item < size:
+            raise _bad(f"the index {pick.item} is out of range for an axis of size {size}")
+    arrays = sum(_rank(pick.item) != 0 for pick in picks)
     adjacent = not picks or picks[-1].place - picks[0].place < len(picks)
     if arrays > 1 or (arrays and not adjacent):
         return _gathered_together(x, picks, adjacent)
     # In this order, no Gather moves an axis that a later one names.
     for pick in sorted(picks, key=lambda pick: (pick.axis < 0, -abs(pick.axis))):
-        x = op.Gather(x, pick.index, axis=pick.axis)
+        x = op.Gather(x, pick.item, axis=pick.axis)
     return x
 
 
-def setitem(x: Any, key: Any, update: Any) -> Any:
+def setitem(x: Indexable, key: object, update: object) -> Indexable:
     """A copy of `x` after `x[key] = update`."""
     if isinstance(update, Operand | np.ndarray | np.generic):
-        own = update.dtype if isinstance(update, Operand) else DataType.from_numpy(update.dtype)  # type: ignore[attr-defined]
+        own = own_type(update)
         if own is None or own != x.dtype:
             update = op.CastLike(update, x)
     else:
@@ -73,13 +89,13 @@ def setitem(x: Any, key: Any, update: Any) -> Any:
     return result
 
 
-def _like(data: Any, dtype: DataType) -> Any:
+def _like(data: object, dtype: DataType) -> Operand | Array:
     return (
         op.Cast(data, to=dtype) if isinstance(data, SymbolicDim) else np.array(data, dtype.numpy())
     )
 
 
-def _item(item: Any) -> Any:
+def _item(item: object) -> Index:
     if isinstance(item, list | tuple | range):
         if any(isinstance(part, Operand | SymbolicDim) for part in item):
             return op.Identity(list(item))
@@ -94,12 +110,12 @@ def _item(item: Any) -> Any:
             return item
         if dtype.is_integer():
             return _int64(item)
-    elif item is None or item is ... or type(item) in (int, SymbolicDim, slice):
+    elif isinstance(item, SymbolicDim | slice | EllipsisType | None) or type(item) is int:
         return item
     raise _bad(f"{item!r:.60} is not an index")
 
 
-def _unmasked(item: Any) -> list[Any]:
+def _unmasked(item: Index) -> list[Index]:
     """A mask stands for the coordinates of its true elements."""
     if not _is_mask(item):
         return [item]
@@ -109,7 +125,7 @@ def _unmasked(item: Any) -> list[Any]:
     return [op.Gather(coordinates, axis) for axis in range(rank)]
 
 
-def _placed(items: list[Any], rank: int | None) -> list[_Pick]:
+def _placed(items: list[Index], rank: int | None) -> list[_Pick]:
     """Each item with its axis, counted once the new axes are in."""
     dots = [place for place, item in enumerate(items) if item is ...]
     if len(dots) > 1:
@@ -125,7 +141,7 @@ def _placed(items: list[Any], rank: int | None) -> list[_Pick]:
     ]
 
 
-def _sliced(x: Any, slices: list[tuple[int, slice]]) -> Any:
+def _sliced(x: Indexable, slices: list[tuple[int, slice]]) -> Indexable:
     rows = [
         (*_bounds(x, axis, item), axis)
         for axis, item in slices
@@ -138,8 +154,10 @@ def _sliced(x: Any, slices: list[tuple[int, slice]]) -> Any:
     return op.Slice(x, starts, stops, axes, None if unit else steps)
 
 
-def _bounds(x: Any, axis: int, item: slice) -> tuple[Any, Any, Any]:
-    start, stop, step = map(_int64, (item.start, item.stop, 1 if item.step is None else item.step))
+def _bounds(x: Indexable, axis: int, item: slice) -> tuple[Position, Position, Position]:
+    start = None if item.start is None else _int64(item.start)
+    stop = None if item.stop is None else _int64(item.stop)
+    step = 1 if item.step is None else _int64(item.step)
     if type(step) is int and step == 0:
         raise _bad("a slice's step cannot be zero")
     if isinstance(step, Operand):
@@ -152,21 +170,22 @@ def _bounds(x: Any, axis: int, item: slice) -> tuple[Any, Any, Any]:
     if start is None or backward is False or (type(start) is int and start >= -1):
         return first if start is None else start, stop, step
     # Going backward from before the first element, NumPy takes nothing but ONNX takes that one.
-    size = x.shape[axis] if _rank(x) else None
+    size = x.shape[axis] if x.shape else None
     if type(start) is int and type(size) is int and backward is True:
         return start, 0 if start < -size else stop, step
     outside = op.Less(op.Gather(op.Shape(x), axis) + start, 0)
     return start, op.Where(op.And(backward, outside), 0, stop), step
 
 
-def _gathered_together(x: Any, picks: list[_Pick], adjacent: bool) -> Any:
+def _gathered_together(x: Indexable, picks: list[_Pick], adjacent: bool) -> Indexable:
     """Indices that broadcast. Their axes replace the picked ones if those touch, else go first."""
-    axes, rank = [pick.axis for pick in picks], _rank(x)
+    axes = [pick.axis for pick in picks]
+    rank = _rank(x)
     if axes != list(range(len(axes))):
         if rank is None:
             raise _bad("tensor indices on inner axes need a tensor of known rank")
         x = op.Transpose(x, perm=axes + [axis for axis in range(rank) if axis not in axes])
-    indices = [_int64(pick.index) for pick in picks]
+    indices = [_int64(pick.item) for pick in picks]
     shape = op.Shape(functools.reduce(op.Add, indices))
     columns = [op.Unsqueeze(op.Expand(index, shape), [-1]) for index in indices]
     result = op.GatherND(x, op.Concat(*columns, axis=-1))
@@ -181,20 +200,26 @@ def _gathered_together(x: Any, picks: list[_Pick], adjacent: bool) -> Any:
     return op.Transpose(result, perm=order)
 
 
-def _int64(index: Any) -> Any:
+def _int64(index: object) -> Position:
     if isinstance(index, Operand):
         same = getattr(index, "dtype", None) == DataType.INT64
         return index if same else op.Cast(index, to=DataType.INT64)
     if isinstance(index, int | np.integer):
         return max(_INT64_MIN, min(int(index), INT64_MAX))
-    return index
+    if isinstance(index, SymbolicDim):
+        return index
+    if isinstance(index, np.ndarray) and index.dtype.kind in "iu":
+        return ir.constant(index, DataType.INT64)
+    if isinstance(index, float) and index.is_integer():
+        return _int64(int(index))
+    raise _bad(f"{index!r:.60} is not an index")
 
 
-def _rank(x: Any) -> int | None:
+def _rank(x: object) -> int | None:
     return 0 if isinstance(x, int | SymbolicDim) else getattr(x, "rank", None)
 
 
-def _is_mask(item: Any) -> bool:
+def _is_mask(item: object) -> bool:
     return isinstance(item, Operand) and getattr(item, "dtype", None) == DataType.BOOL
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Protocol, TypeAlias
 
 from onnxsmith.ir import DataType
 from onnxsmith.ops.schemas import TENSOR_TYPES, OpSignature, Parameter, signature
@@ -12,7 +12,15 @@ NEWEST_RUNNABLE = 28  # the newest opset that the oldest supported runtime loads
 Kernel: TypeAlias = dict[str, frozenset[DataType]]  # the types for each type variable
 
 
-_F32, _INTS = {DataType.FLOAT}, {DataType.INT32, DataType.INT64}
+class _KernelDefinition(Protocol):
+    """An entry of the runtime's registry."""
+
+    version_range: tuple[int, int]
+    type_constraints: dict[str, list[str]]
+
+
+_F32 = {DataType.FLOAT}
+_INTS = {DataType.INT32, DataType.INT64}
 # What every supported runtime has from opset 13 on. It spares most exports the runtime's import.
 SURE_KERNELS: dict[str, set[DataType]] = {
     name: dtypes
@@ -69,10 +77,10 @@ def _serves(versions: tuple[int, int], since_version: int) -> bool:
 
 
 @cache
-def _registry() -> dict[str, list[Any]]:
+def _registry() -> dict[str, list[_KernelDefinition]]:
     from onnxruntime.capi import _pybind_state
 
-    found: dict[str, list[Any]] = {}
+    found: dict[str, list[_KernelDefinition]] = {}
     for kernel in _pybind_state.get_all_opkernel_def():
         if kernel.provider == "CPUExecutionProvider" and not kernel.domain:
             found.setdefault(kernel.op_name, []).append(kernel)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Graph, Node, Origin, SymbolicDim, Value
-from onnxsmith.ir.backend import Comparable
+from onnxsmith.ir.backend import Comparable, Operand
 from onnxsmith.ops.backend import Backend
 from onnxsmith.ops.inference import infer_node
 from onnxsmith.ops.literals import exact_type, literal_tensor
-from onnxsmith.ops.opsets import op
+from onnxsmith.ops.opsets import Op, op
 from onnxsmith.ops.size_tensors import SizeTensors
 
 _PLAIN = {int, float, bool, SymbolicDim, Value}
@@ -31,16 +30,27 @@ class NodeBuilder(Backend):
         strict: bool = True,
         parent: NodeBuilder | None = None,
     ) -> None:
-        self.graph, self.opset_imports, self.before = graph, opset_imports, before
-        self.origin, self.strict = origin, strict
+        self.graph = graph
+        self.opset_imports = opset_imports
+        self.before = before
+        self.origin = origin
+        self.strict = strict
         self.sizes: SizeTensors = SizeTensors(parent.sizes if parent else None)
-        self._constants: dict[Any, Value] = parent._constants if parent else {}
+        self._constants: dict[tuple[str, DataType | None], Value] = (
+            parent._constants if parent else {}
+        )
         for value in graph.inputs:
             self.sizes.learn(value)
 
     @property
     def opset_version(self) -> int:
         return self.opset_imports[""]
+
+    @abstractmethod
+    def call(
+        self, operator: Op, inputs: list[object], attributes: dict[str, object], outputs: int | None
+    ) -> Sequence[Value]:
+        """Add the nodes that compute the call in this builder's opset."""
 
     @abstractmethod
     def subgraph(self, inputs: Sequence[Value] = (), name: str | None = None) -> NodeBuilder:
@@ -55,10 +65,10 @@ class NodeBuilder(Backend):
         domain: str,
         op_type: str,
         inputs: Sequence[Value | None],
-        attributes: dict[str, Any],
+        attributes: dict[str, object],
         outputs: int = 1,
     ) -> Node:
-        """Add a node exactly as spelled, with no literals, checks or adaptation."""
+        """Add a node exactly as given, with no literals, checks or adaptation."""
         node = Node(domain, op_type, inputs, attributes, num_outputs=outputs, origin=self.origin)
         self.insert(node)
         infer_node(node, self.opset_imports)
@@ -75,7 +85,7 @@ class NodeBuilder(Backend):
         else:
             self.graph.insert_before(self.before, node)
 
-    def literal(self, data: Any, dtype: DataType | None = None) -> Value:
+    def literal(self, data: object, dtype: DataType | None = None) -> Value:
         """`data` as a value of type `dtype`, or of its natural type."""
         if isinstance(data, Value):
             return data
@@ -88,7 +98,10 @@ class NodeBuilder(Backend):
             return self.literal(parts, dtype)
         if kinds & {Value, SymbolicDim}:
             with self:
-                made = self._dynamic(data, kinds, dtype)
+                if isinstance(data, SymbolicDim):
+                    made = self.sizes.scalar(data)
+                else:
+                    made = self._joined(items, kinds, dtype)
                 return made if dtype in (None, made.dtype) else op.Cast(made, to=dtype)
         if not kinds <= {int, float, bool} or len(items) > 16:
             return ir.constant(literal_tensor(data, dtype))
@@ -97,20 +110,21 @@ class NodeBuilder(Backend):
             self._constants[key] = ir.constant(literal_tensor(data, dtype))
         return self._constants[key]
 
-    def _dynamic(self, data: Any, kinds: set[type], dtype: DataType | None) -> Value:
-        if isinstance(data, SymbolicDim):
-            return self.sizes.scalar(data)
+    def _joined(self, items: Sequence[object], kinds: set[type], dtype: DataType | None) -> Value:
+        """A vector of items, some of which are known only at run time."""
         if kinds <= {int, SymbolicDim}:
-            return self.sizes.vector(data)
-        pieces = [
-            (x if x.rank == 1 else op.Reshape(x, [-1])) if isinstance(x, Value) else [x]
-            for x in data
-        ]
+            return self.sizes.vector([x for x in items if isinstance(x, int | SymbolicDim)])
+        pieces: list[object] = []
+        for item in items:
+            if isinstance(item, Value):
+                pieces.append(item if item.rank == 1 else op.Reshape(item, [-1]))
+            else:
+                pieces.append([item])
         if Value not in kinds:
             pieces = [self.literal(piece, dtype or DataType.FLOAT) for piece in pieces]
         return op.Concat(*pieces, axis=0)
 
-    def _cast(self, data: Any, like: DataType | Value) -> Value:
+    def _cast(self, data: object, like: DataType | Operand) -> Value:
         if isinstance(like, DataType):
             return self.literal(data, like)
         if isinstance(data, Comparable):

@@ -25,7 +25,9 @@ class Op:
     """An operator of an opset. Without a schema, arguments are inputs and keywords attributes."""
 
     def __init__(self, opset: Opset, name: str) -> None:
-        self.opset, self.domain, self.name = opset, opset.domain, name
+        self.opset = opset
+        self.domain = opset.domain
+        self.name = name
         self.op_signature = known = signature(opset.domain, name, opset.version)
         self.takes_graphs = known is None or any(
             attribute.type == AttributeType.GRAPH for attribute in known.attributes.values()
@@ -35,10 +37,10 @@ class Op:
             self.__doc__ = known.schema.doc
 
     @property
-    def op_schema(self) -> Any:
-        return self.op_signature and self.op_signature.schema
+    def op_schema(self) -> onnx.defs.OpSchema | None:
+        return None if self.op_signature is None else self.op_signature.schema
 
-    def __call__(self, /, *args: Any, _outputs: int | None = None, **keywords: Any) -> Any:
+    def __call__(self, /, *args: object, _outputs: int | None = None, **keywords: object) -> Any:
         """One value, or a tuple of several.
 
         Where their number can vary, it is `_outputs`, or that of the names they are unpacked into.
@@ -52,9 +54,11 @@ class Op:
         return outputs[0] if len(outputs) == 1 and not unpacked else tuple(outputs)
 
     def _bind(
-        self, args: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
-        inputs, attributes, known = list(args), {}, self.op_signature
+        self, args: tuple[object, ...], keywords: dict[str, object]
+    ) -> tuple[list[object], dict[str, object]]:
+        known = self.op_signature
+        inputs = list(args)
+        attributes = {}
         for name, value in keywords.items():
             if name == OTHER_ATTRIBUTES:
                 attributes[name] = value
@@ -67,7 +71,9 @@ class Op:
             inputs.pop()
         return inputs, attributes
 
-    def _bind_input(self, known: OpSignature, inputs: list[Any], name: str, value: Any) -> None:
+    def _bind_input(
+        self, known: OpSignature, inputs: list[object], name: str, value: object
+    ) -> None:
         names = [parameter.name for parameter in known.inputs]
         if name not in names:
             choices = ", ".join(sorted(known.attributes)) or "none"
@@ -94,7 +100,8 @@ class Opset:
     def __new__(cls, domain: str, version: int) -> Opset:
         made = super().__new__(cls)
         made.domain = "" if domain == "ai.onnx" else domain
-        made.version, made.functions = version, {}
+        made.version = version
+        made.functions = {}
         return cls._all.setdefault((made.domain, version), made)
 
     def add_function(self, function: Any) -> None:
@@ -114,14 +121,15 @@ class Opset:
             raise AttributeError(f"{self} has no operator {name!r}", name=name, obj=self)
         if name in self.functions:
             return self.functions[name]
-        setattr(self, name, found := Op(self, name))
+        found = Op(self, name)
+        setattr(self, name, found)
         return found
 
     def __dir__(self) -> list[str]:
         names = {schema.name for schema in onnx.defs.get_all_schemas()}
         return [*super().__dir__(), *self.functions, *filter(self.__contains__, names)]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Opset], tuple[str, int]]:
         return Opset, (self.domain, self.version)
 
     def __repr__(self) -> str:
@@ -132,8 +140,8 @@ class Opset:
 op = Opset("", NEWEST_OPSET)
 
 
-def _attribute(value: Any, kind: AttributeType) -> Any:
-    """Normalize plain data. Anything else, such as a pattern variable, is the back end's affair."""
+def _attribute(value: object, kind: AttributeType) -> object:
+    """Normalize plain data. Anything else, such as a pattern variable, is left to the back end."""
     if type(value) is int and kind is AttributeType.INT:
         return value
     if isinstance(value, _MESSAGES):

@@ -1,9 +1,8 @@
-"""Python's operators, spelled in ONNX."""
+"""Python's operators, in ONNX operators."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,7 @@ _DIRECT = {
 _LOGICAL = {"and": "And", "or": "Or", "xor": "Xor", "invert": "Not"}
 
 
-def apply_operator(name: str, *operands: Any) -> Any:
+def apply_operator(name: str, *operands: object) -> object:
     if name in _DIRECT:
         return getattr(op, _DIRECT[name])(*operands)
     if name in _LOGICAL:
@@ -40,17 +39,17 @@ def apply_operator(name: str, *operands: Any) -> Any:
     return _COMPOSED[name](*operands)
 
 
-def _dtype(operands: tuple[Any, ...]) -> DataType | None:
+def _dtype(operands: tuple[object, ...]) -> DataType | None:
     found = (getattr(operand, "dtype", None) for operand in operands)
     return next((dtype for dtype in found if isinstance(dtype, DataType)), None)
 
 
-def _is_float(*operands: Any) -> bool:
+def _is_float(*operands: object) -> bool:
     dtype = _dtype(operands)
     return float in map(type, operands) if dtype is None else dtype.is_floating_point()
 
 
-def _pow(a: Any, b: Any) -> Any:
+def _pow(a: object, b: object) -> Operand:
     """Pow's inputs may differ in type, so a literal must be told to follow the tensor."""
     dtype = _dtype((a, b))
     if type(a) in (int, float) and isinstance(b, Operand) and hasattr(b, "rank"):
@@ -60,7 +59,7 @@ def _pow(a: Any, b: Any) -> Any:
     return op.Pow(a, b)
 
 
-def _mod(a: Any, b: Any) -> Any:
+def _mod(a: Operand | float, b: Operand | float) -> Operand:
     """The remainder with the divisor's sign, as in Python."""
     if not _is_float(a, b):
         return op.Mod(a, b)
@@ -68,12 +67,13 @@ def _mod(a: Any, b: Any) -> Any:
     return op.Where(op.Sign(rest) * b < 0, rest + b, rest)
 
 
-def _floordiv(a: Any, b: Any) -> Any:
+def _floordiv(a: Operand | float, b: Operand | float) -> Operand:
     if _is_float(a, b):
         return op.Round((a - _mod(a, b)) / b)
-    # Taking the remainder off first can pass the lowest integer, but not for these.
+    # Subtracting the remainder first can overflow, but not for a power of two or for sizes.
     is_positive = type(b) is int and b > 0
-    if (is_positive and b.bit_count() == 1) or getattr(a, "symbolic", None) is not None:
+    is_power_of_two = is_positive and type(b) is int and b.bit_count() == 1
+    if is_power_of_two or getattr(a, "symbolic", None) is not None:
         return (a - _mod(a, b)) / b
     quotient = op.Div(a, b)  # which rounds toward zero
     if is_positive:
@@ -81,7 +81,7 @@ def _floordiv(a: Any, b: Any) -> Any:
     return quotient - (_mod(a, b) - (a - quotient * b)) / b
 
 
-_COMPOSED: dict[str, Callable[..., Any]] = {
+_COMPOSED: dict[str, Callable[..., object]] = {
     "mod": _mod,
     "floordiv": _floordiv,
     "getitem": getitem,

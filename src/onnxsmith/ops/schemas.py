@@ -31,7 +31,7 @@ class AttributeParameter:
     name: str
     type: AttributeType
     required: bool
-    default: Any = None
+    default: object = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -69,7 +69,8 @@ def signature(domain: str, name: str, version: int) -> OpSignature | None:
     if schema.since_version != version:
         return signature(domain, name, schema.since_version)
     attributes = {key: _attribute(formal) for key, formal in schema.attributes.items()}
-    inputs, outputs = (tuple(map(_parameter, side)) for side in (schema.inputs, schema.outputs))
+    inputs = tuple(map(_parameter, schema.inputs))
+    outputs = tuple(map(_parameter, schema.outputs))
     return OpSignature(domain, name, version, inputs, attributes, outputs, schema)
 
 
@@ -85,18 +86,18 @@ def ir_version_for(opset_imports: Mapping[str, int]) -> int:
     return max(needed)
 
 
-def _attribute(formal: Any) -> AttributeParameter:
+def _attribute(formal: defs.OpSchema.Attribute) -> AttributeParameter:
     proto = formal.default_value
     default = helper.get_attribute_value(proto) if proto.type else None
     if isinstance(default, bytes):
         default = default.decode()
     elif proto.strings:
         default = [text.decode() for text in proto.strings]
-    kind = AttributeType(int(formal.type))
+    kind = AttributeType(formal.type.value)
     return AttributeParameter(formal.name, kind, formal.required, default)
 
 
-def _parameter(formal: Any) -> Parameter:
+def _parameter(formal: defs.OpSchema.FormalParameter) -> Parameter:
     return Parameter(
         formal.name,
         formal.type_str if formal.is_homogeneous else None,

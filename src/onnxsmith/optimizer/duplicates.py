@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Hashable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from onnxsmith.ir import DataType, LazyTensor, SparseTensor, Tensor, Value
 
 _SAMPLE = 16
 _SMALL = 64
+
+_Tree: TypeAlias = dict[Hashable, "Value | _Tree"]
 
 
 class Duplicates:
@@ -22,7 +24,8 @@ class Duplicates:
     """
 
     def __init__(self) -> None:
-        self._tree: dict[Hashable, Any] = {}
+        self._tree: _Tree = {}
+        self._exact: dict[Hashable, Value] = {}  # for the tensors that need no steps
         self._answers: dict[Value, Value] = {}
 
     def first_like(self, value: Value, tensor: Tensor) -> Value:
@@ -35,28 +38,33 @@ class Duplicates:
         if not tensor.available or tensor.dtype == DataType.STRING:
             return value
         if isinstance(tensor, LazyTensor | SparseTensor):  # even a sample would compute the whole
-            return self._tree.setdefault(tensor, value)
+            return self._exact.setdefault(tensor, value)
         if tensor.size <= _SMALL:
             key = tensor.dtype, tensor.shape, tensor.numpy().tobytes()
-            return self._tree.setdefault(key, value)
-        branch, label = self._tree, (tensor.dtype, tensor.shape)
+            return self._exact.setdefault(key, value)
+        branch = self._tree
+        label: Hashable = tensor.dtype, tensor.shape
         for describe in (_sample, _digest):
             found = branch.setdefault(label, value)
             if isinstance(found, Value):
                 if found.const_value is tensor:
                     return found
+                assert found.const_value is not None
                 found = branch[label] = {describe(found.const_value): found}
-            branch, label = found, describe(tensor)
-        return branch.setdefault(label, value)
+            branch = found
+            label = describe(tensor)
+        leaf = branch.setdefault(label, value)
+        assert isinstance(leaf, Value)
+        return leaf
 
 
-def _sample(tensor: Any) -> Any:
+def _sample(tensor: Tensor) -> bytes:
     places = np.arange(_SAMPLE) * (tensor.size - 1) // (_SAMPLE - 1)
     return tensor.numpy().flat[places].tobytes()
 
 
-def _digest(tensor: Any) -> Any:
+def _digest(tensor: Tensor) -> bytes:
     digest = hashlib.sha256()
     for block in tensor.blocks():
-        digest.update(block.view(np.uint8))
+        digest.update(block.view(np.uint8).data)
     return digest.digest()

@@ -36,7 +36,8 @@ def fix_input_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | None]]) -
 @contextmanager
 def keeping_interface(graph: Graph, refine: bool) -> Iterator[None]:
     """Put the declared types back afterwards. With `refine`, outputs take the sizes now known."""
-    inputs, outputs = ([value.type for value in side] for side in (graph.inputs, graph.outputs))
+    inputs = [value.type for value in graph.inputs]
+    outputs = [value.type for value in graph.outputs]
     try:
         yield
     finally:
@@ -50,7 +51,7 @@ def keeping_interface(graph: Graph, refine: bool) -> Iterator[None]:
 def forget_clashing_sizes(graph: Graph) -> None:
     """Forget computed sizes that read like an axis name, such as "n + 1", which is only a label.
 
-    ONNX Runtime shares buffers between tensors whose sizes are spelled alike.
+    ONNX Runtime shares buffers between tensors whose sizes have the same name.
     """
     symbols = (s for v in graph.inputs for dim in v.shape or () for s in dims.symbols_of(dim))
     names = {s.name for s in symbols if not (s.anonymous or s.name.isidentifier())}
@@ -58,7 +59,9 @@ def forget_clashing_sizes(graph: Graph) -> None:
     def clashes(dim: Dim | None) -> bool:
         return str(dim) in names and all(s.name != str(dim) for s in dims.symbols_of(dim))
 
-    for node in graph.all_nodes() if names else ():
+    if not names:
+        return
+    for node in graph.all_nodes():
         for value in node.outputs:
             if value.shape and not value.is_graph_output():
                 value.shape = tuple(None if clashes(dim) else dim for dim in value.shape)

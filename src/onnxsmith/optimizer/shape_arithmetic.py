@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from onnxsmith.diagnostics import BuildError
 from onnxsmith.ir import DataType, Graph, Node, Origin, Value
 from onnxsmith.ops import GraphBuilder
@@ -23,11 +21,12 @@ def recompute_sizes(graph: Graph, opset_imports: dict[str, int]) -> bool:
         shorter = len(graph) - len(nodes) < len(old)
     except BuildError:  # an old opset lacks some integer arithmetic
         replacements, shorter = {}, False
-    for value, new in replacements.items() if shorter else ():
-        value.replace_all_uses_with(new)
-    losers = old if shorter else set(graph.nodes()).difference(nodes)
+    if shorter:
+        for value, new in replacements.items():
+            value.replace_all_uses_with(new)
+    unwanted = old if shorter else set(graph.nodes()).difference(nodes)
     for node in reversed(graph):
-        if node in losers and not node.is_used():
+        if node in unwanted and not node.is_used():
             graph.remove(node)
     return shorter
 
@@ -39,14 +38,16 @@ def _rebuilt(
     replacements = {}
     with GraphBuilder(graph, opset_imports, origin=Origin(rule="recompute_sizes")) as builder:
         for node in candidates:
-            value: Any = node.outputs[0]
+            value = node.outputs[0]
             wanted = value.is_graph_output() or not old.issuperset(value.consumers())
             # Sources are learnt in order, so that no size is read from a tensor that comes later.
             if _is_computable(builder, node) and wanted:
-                builder.before, sizes = node, builder.sizes
-                replacements[value] = (
-                    sizes.vector(value.symbolic) if value.rank else sizes.scalar(*value.symbolic)
-                )
+                builder.before = node
+                sizes = value.symbolic or ()
+                if value.rank:
+                    replacements[value] = builder.sizes.vector(sizes)
+                else:
+                    replacements[value] = builder.sizes.scalar(sizes[0])
     return replacements
 
 

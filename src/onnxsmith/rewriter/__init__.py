@@ -14,13 +14,14 @@ from onnxsmith.rewriter.driver import Rewriter, rewrite
 from onnxsmith.rewriter.explain import Miss, why_not
 from onnxsmith.rewriter.functions import as_function, call_function
 from onnxsmith.rewriter.match import Match
-from onnxsmith.rewriter.patterns import either, near
+from onnxsmith.rewriter.patterns import Pattern, either, near
 from onnxsmith.rewriter.rules import Rule, rule
 from onnxsmith.rewriter.shapes import get_dim, has_rank, same_dim, same_shape
 
 __all__ = [
     "Match",
     "Miss",
+    "Pattern",
     "Rewriter",
     "Rule",
     "as_function",

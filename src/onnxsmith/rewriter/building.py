@@ -12,12 +12,12 @@ from onnxsmith.ops.size_tensors import SizeTensors
 class InputSizes(SizeTensors):
     """Sizes computed from graph inputs alone, which no rewrite can take away.
 
-    Rules may rewrite the nodes that compute them: `heirs` says what replaced which value.
+    Rules may rewrite the nodes that compute them: `replacements` says what took each one's place.
     """
 
     def __init__(self, parent: InputSizes | None) -> None:
         super().__init__(parent)
-        self.heirs: dict[Value, Value] = parent.heirs if parent else {}
+        self.replacements: dict[Value, Value] = parent.replacements if parent else {}
 
     def learn(self, value: Value) -> None:
         if value.producer() is None:
@@ -35,7 +35,7 @@ class InputSizes(SizeTensors):
         for made in self._made.maps:
             value = made.pop(key, None)
             while value is not None and (node := value.producer()) and node.graph is None:
-                value = self.heirs.get(value)
+                value = self.replacements.get(value)
             if value is not None:
                 made[key] = value
 
@@ -64,11 +64,13 @@ class ReplacementBuilder(GraphBuilder):
     def start(self, root: Node) -> None:
         self.before = self._root = root
         self._mark = root._previous
-        self._domains, self._functions = len(self.opset_imports), len(self.model.functions)
+        self._domains = len(self.opset_imports)
+        self._functions = len(self.model.functions)
 
     def built(self) -> list[Node]:
         """The nodes inserted ahead of the root since `start`, in order."""
-        found, node = [], self._root._previous
+        found = []
+        node = self._root._previous
         while node is not self._mark and node.graph is not None:
             found.append(node)
             node = node._previous

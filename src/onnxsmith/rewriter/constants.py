@@ -8,6 +8,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike
 
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import OnnxsmithError
@@ -21,10 +22,10 @@ _MOST_COMPARED = 1024
 # Folding one of these would hide a quantized weight from rules.
 _NEVER_FOLDED = {"DequantizeLinear", "QuantizeLinear"}
 # These mean the same in every opset since 7, so they fold where the opset is not known.
-_STABLE = {
-    *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Pow", "Sqrt", "Reciprocal", "Cast", "CastLike"),
-    *("Concat", "ConstantOfShape", "Expand", "Gather", "Reshape", "Transpose", "Range", "Where"),
-}
+_STABLE = frozenset(
+    """Add Sub Mul Div Neg Abs Pow Sqrt Reciprocal Cast CastLike
+    Concat ConstantOfShape Expand Gather Reshape Transpose Range Where""".split()  # noqa: SIM905
+)
 
 
 def constant_tensor(
@@ -68,7 +69,7 @@ def single_element(value: Value | None, rank: int | Collection[int] | None = Non
 
 def is_scalar(
     value: Value | None,
-    expected: float | Callable[[Any], bool],
+    expected: float | Callable[[float], bool],
     *,
     rtol: float | None = None,
     rank: int | Collection[int] | None = None,
@@ -109,7 +110,7 @@ def is_near(value: Value | None, number: float) -> bool:
     return is_scalar(value, number, rtol=float(ml_dtypes.finfo(found.dtype.numpy()).eps))
 
 
-def equals_literal(value: Value, data: Any) -> bool:
+def equals_literal(value: Value, data: ArrayLike) -> bool:
     """Whether `value` is the constant that the builder would make of `data` in its place."""
     wanted = np.asarray(data)
     if any(isinstance(dim, int) and dim > max(wanted.size, 1) for dim in value.shape or ()):
@@ -162,7 +163,8 @@ def _fold(
             sources = [x for x in node.inputs if x is not None]
             missing = next((x for x in sources if folded.get(x) is None), None)
             if missing is None:
-                results = _evaluate(node, [folded.get(x) for x in node.inputs], imports)  # type: ignore[arg-type]
+                given = [None if x is None else folded[x] for x in node.inputs]
+                results = _evaluate(node, given, imports)
                 folded.update(dict.fromkeys(node.outputs) | dict(zip(node.outputs, results)))
             elif missing in folded or missing in entered:
                 folded[value] = None

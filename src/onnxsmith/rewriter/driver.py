@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith._collector import collector_paused
@@ -12,14 +12,15 @@ from onnxsmith.diagnostics import BuildError, RewriteError
 from onnxsmith.ir import Graph, Model, Node, Origin, Value
 from onnxsmith.ir.backend import active_backend
 from onnxsmith.rewriter.building import ReplacementBuilder
-from onnxsmith.rewriter.match import Match
+from onnxsmith.rewriter.match import Match, State
 from onnxsmith.rewriter.matching import Matcher
 from onnxsmith.rewriter.patterns import Form
 from onnxsmith.rewriter.replacing import inherit, replacements
 from onnxsmith.rewriter.rules import Rule
 from onnxsmith.rewriter.worklist import Worklist
 
-# A node is one generation younger than the oldest that its rewrite removed. Only a loop gets far.
+# A new node's generation is one more than the lowest among the nodes that its rewrite removed.
+# Only rules that undo each other reach this many.
 _MOST_GENERATIONS = 300
 # The rule is sound, but this model cannot express its replacement.
 _DECLINING = ("size-unavailable", "opset-too-low")
@@ -42,7 +43,9 @@ class Rewriter:
         for item in self.rules:
             if not isinstance(item, Rule):
                 raise RewriteError("bad-rule", f"{item!r} is not a rule", fix="decorate it: @rule")
-        self.limit, self.strict, self.count = limit, strict, 0
+        self.limit = limit
+        self.strict = strict
+        self.count = 0
         self.fired: Counter[str] = Counter()
         self.last_rule: str | None = None
         self.last_origin: Origin | None = None
@@ -53,8 +56,9 @@ class Rewriter:
         Run(self, model, model.graph, model.opset_imports).to_fixed_point()
         for function in functions:
             Run(self, model, function.graph, function.opset_imports).to_fixed_point()
-            for domain, version in function.opset_imports.items() if self.count > before else ():
-                model.opset_imports.setdefault(domain, version)
+            if self.count > before:
+                for domain, version in function.opset_imports.items():
+                    model.opset_imports.setdefault(domain, version)
         return self.count - before
 
     def tally(self, name: str, origin: Origin | None = None) -> None:
@@ -80,16 +84,19 @@ class Run:
     def __init__(
         self, rewriter: Rewriter, model: Model, graph: Graph, opset_imports: dict[str, int]
     ) -> None:
-        self.rewriter, self.model, self.opset_imports = rewriter, model, opset_imports
+        self.rewriter = rewriter
+        self.model = model
+        self.opset_imports = opset_imports
         self.rules = [rule for rule in rewriter.rules if rule.since <= opset_imports.get("", 0)]
         forms = [form for rule in self.rules for form in rule.forms]
         reach = max([2, *(form.depth for form in forms)])
         # The worklist follows changes downward, and these patterns also depend on their siblings.
         self._looks_sideways = any(x.call is not form.root for form in forms for x in form.outputs)
-        self.matcher, self.worklist = Matcher(opset_imports), Worklist(graph, opset_imports, reach)
+        self.matcher = Matcher(opset_imports)
+        self.worklist = Worklist(graph, opset_imports, reach)
         self._index: dict[tuple[str, str, frozenset[str]], list[Entry]] = {}
         self._builders: dict[Graph, ReplacementBuilder] = {}
-        self._states: dict[Rule, dict[Any, Any]] = defaultdict(dict)
+        self._states: dict[Rule, State] = defaultdict(dict)
         self._generations: dict[Node, int] = {}
         self._recent: deque[Rule] = deque(maxlen=_MOST_GENERATIONS // 2)
 
@@ -111,7 +118,7 @@ class Run:
         return rewriter.count > before
 
     def visit(self, node: Node) -> None:
-        """Apply the first rule that will at `node`."""
+        """Apply the first rule that accepts `node`."""
         sources = [x._producer.op_type for x in node.inputs if x is not None and x._producer]
         key = node.domain, node.op_type, frozenset(sources)
         if (entries := self._index.get(key)) is None:
@@ -176,7 +183,7 @@ class Run:
         return self.matcher.search(form, root, accept)
 
     def _attempt(
-        self, rule: Rule, match: Match, node: tuple[Node, ...], arguments: dict[str, Any]
+        self, rule: Rule, match: Match, node: tuple[Node, ...], arguments: Mapping[str, object]
     ) -> bool:
         inputs = match.root.inputs
         try:
@@ -188,9 +195,12 @@ class Run:
                 match.builder.discard()
                 error.add_note(f"in the rule {rule.name}, at {match.root}")
                 raise
-            in_place, pairs, match.reason = False, [], error.diagnostics[0].message
+            in_place = False
+            pairs = []
+            match.reason = error.diagnostics[0].message
         if pairs and self._calls_itself(match):
-            pairs, match.reason = [], "the function would call itself"
+            pairs = []
+            match.reason = "the function would call itself"
         if pairs or in_place:
             return self.commit(rule, match, pairs, inputs)
         match.builder.discard()
@@ -221,13 +231,14 @@ class Run:
         for old, new in pairs:
             inherit(old, new, built)
             if old.symbolic is not None:
-                match.builder.sizes.heirs[old] = new
+                match.builder.sizes.replacements[old] = new
             worklist.replace(old, new)
         if not pairs:
             worklist.edited(root)
         worklist.add_first(fresh)
         unused = [value for node in built if not node.is_used() for value in node.outputs]
-        removed = worklist.release([*unused, *([old for old, _ in pairs] or inputs)])
+        released = [old for old, _ in pairs] if pairs else inputs
+        removed = worklist.release([*unused, *released])
         self._record(rule, root, fresh, removed)
         return True
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import format_value
@@ -48,10 +47,10 @@ def why_not(model: Model, rule: Rule, at: str | None = None) -> Miss | None:
     `at` limits the search to the node of that name, or the one that makes the value of that name.
     """
     model = ops.infer_shapes(ir.clone(model))
-    rewriter, matcher = Rewriter([rule]), _Witness(rule)
+    rewriter, matcher = Rewriter([rule]), _NearestMissMatcher(rule)
     if rule.since > (version := model.opset_imports.get("", 0)):
         return Miss(rule.name, f"it needs opset {rule.since}, and the model has opset {version}")
-    bodies: list[Any] = [model, *model.functions.values()]
+    bodies: list[Model | ir.Function] = [model, *model.functions.values()]
     for body in bodies:
         run = _DryRun(rewriter, model, body.graph, body.opset_imports)
         run.matcher, matcher.opset_imports = matcher, body.opset_imports
@@ -71,12 +70,18 @@ class _DryRun(Run):
     def may_match(self, form: Form, sources: frozenset[str]) -> bool:
         return True
 
-    def commit(self, rule: Rule, match: Match, *changes: Any) -> bool:
+    def commit(
+        self,
+        rule: Rule,
+        match: Match,
+        pairs: list[tuple[Value, Value]],
+        inputs: Sequence[Value | None],
+    ) -> bool:
         self.applies = True
         return True
 
 
-class _Witness(Matcher):
+class _NearestMissMatcher(Matcher):
     """Remembers the attempt that got furthest."""
 
     def __init__(self, rule: Rule) -> None:
@@ -84,7 +89,7 @@ class _Witness(Matcher):
         self.rule, self.progress = rule, (False, -1, -1)
         self.nearest: Miss | None = None
 
-    def miss(self, node: Node, reason: str, *details: Any, complete: bool = False) -> bool:
+    def miss(self, node: Node, reason: str, *details: object, complete: bool = False) -> bool:
         matched = self.nodes()
         if (progress := (complete, len(matched), len(self.bound))) > self.progress:
             self.progress = progress
@@ -92,7 +97,7 @@ class _Witness(Matcher):
         return False
 
 
-def _text(item: Any) -> str:
+def _text(item: object) -> str:
     if isinstance(item, Value):
         held = constant_tensor(item)
         if held is not None and held.size <= _MOST_SHOWN:
@@ -103,4 +108,6 @@ def _text(item: Any) -> str:
         return f"from {item.call.operator.name}"
     if isinstance(item, Literal):
         return f"the constant {format_value(item.data)}"
-    return "absent" if item is None else item if isinstance(item, str) else format_value(item)
+    if item is None:
+        return "absent"
+    return item if isinstance(item, str) else format_value(item)

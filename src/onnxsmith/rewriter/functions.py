@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+import onnx
 
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import RewriteError
@@ -17,11 +19,19 @@ _FUNCTIONS_SINCE = 8  # IR versions
 _OVERLOADS_SINCE = 10
 
 
-def call_function(match: Match, function: Any, *inputs: Any, **attributes: Any) -> Any:
+class Script(Hashable, Protocol):
+    def to_function_proto(self) -> onnx.FunctionProto: ...
+
+
+def call_function(
+    match: Match, function: Function | Script, *inputs: object, **attributes: object
+) -> Any:
     """In a rule: call an `ir.Function` or a script, which joins the model in its opset."""
     if (key := (call_function, function)) not in match.state:
-        given = function if isinstance(function, Function) else None
-        made = ir.clone(given) if given else ir.from_proto(function.to_function_proto())
+        if isinstance(function, Function):
+            made = ir.clone(function)
+        else:
+            made = ir.from_proto(function.to_function_proto())
         if made.opset_imports.get("", match.opset_version) != match.opset_version:
             ops.convert_function(made, match.opset_version)
         match.state[key] = made
@@ -29,8 +39,8 @@ def call_function(match: Match, function: Any, *inputs: Any, **attributes: Any) 
 
 
 def _call(
-    match: Match, function: Function, inputs: Sequence[Any], attributes: dict[str, Any]
-) -> Any:
+    match: Match, function: Function, inputs: Sequence[object], attributes: dict[str, object]
+) -> Value | tuple[Value, ...]:
     model, builder = match.model, match.builder
     if not _same_definition(model.functions.setdefault(function.identifier(), function), function):
         message = f"the model has another function called {function.domain}.{function.name}"

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
 
 from onnxsmith.ir import Dim, Model, Node, Value
 from onnxsmith.rewriter.building import ReplacementBuilder
+
+# Each rule keeps what it likes here.
+State: TypeAlias = dict[Hashable, Any]
 
 
 class Match:
@@ -22,10 +25,14 @@ class Match:
         builder: ReplacementBuilder,
         nodes: Sequence[Node],
         outputs: Sequence[Value],
-        state: dict[Any, Any],
+        state: State,
     ) -> None:
-        self.builder, self.root, self.nodes, self.outputs = builder, nodes[0], nodes, outputs
-        self.state, self.reason = state, ""
+        self.builder = builder
+        self.root = nodes[0]
+        self.nodes = nodes
+        self.outputs = outputs
+        self.state = state
+        self.reason = ""
 
     @property
     def model(self) -> Model:

@@ -21,15 +21,14 @@ from onnxsmith.rewriter.patterns import (
     Variable,
 )
 
-_COMMUTATIVE = {
-    *("Add", "Mul", "And", "Or", "Xor", "Equal", "Max", "Min", "Sum", "Mean"),
-    *("BitwiseAnd", "BitwiseOr", "BitwiseXor"),
-}
-_SEARCH: Any = object()  # in a goal, for an output of the pattern that has yet to be found
+_COMMUTATIVE = frozenset(
+    "Add Mul And Or Xor Equal Max Min Sum Mean BitwiseAnd BitwiseOr BitwiseXor".split()  # noqa: SIM905
+)
+_SEARCH = object()  # in a goal, for an output of the pattern that has yet to be found
 
 # What is left to match, as a linked list: a pattern, its value, the value's reader, and the rest.
 Goals: TypeAlias = "tuple[Pattern | None, Any, Node, Goals] | None"
-View: TypeAlias = tuple[Sequence[Value | None], dict[str, Any], OpSignature | None]
+View: TypeAlias = tuple[Sequence[Value | None], Mapping[str, object], OpSignature | None]
 
 
 class Matcher:
@@ -48,7 +47,7 @@ class Matcher:
         goals: Goals = None
         if first.index >= len(root.outputs):
             return False
-        for output in form.outputs[:0:-1]:
+        for output in reversed(form.outputs[1:]):
             goals = output, _SEARCH, root, goals
         return self._solve((first, root.outputs[first.index], root, goals))
 
@@ -56,7 +55,7 @@ class Matcher:
         """The nodes matched so far, the root first."""
         return list({node: None for key, node in self.bound.items() if type(key) is NodePattern})
 
-    def miss(self, node: Node, reason: str, *details: Any, complete: bool = False) -> bool:
+    def miss(self, node: Node, reason: str, *details: object, complete: bool = False) -> bool:
         """Give up on one way to match, or on a `complete` match. `reason` is a format string."""
         return False
 
@@ -132,11 +131,12 @@ class Matcher:
         self,
         call: NodePattern,
         node: Node,
-        inputs: Sequence[Any],
+        inputs: Sequence[Value | None],
         known: OpSignature | None,
         goals: Goals,
     ) -> bool:
-        patterns, values = call.inputs, list(inputs)
+        patterns = call.inputs
+        values: list[object] = list(inputs)
         for start, pattern in enumerate(patterns):
             if type(pattern) is Variable and pattern.variadic:
                 end = max(start, len(values) - (len(patterns) - start - 1))
@@ -154,7 +154,11 @@ class Matcher:
         return self._solve(goals)
 
     def _attributes(
-        self, call: NodePattern, node: Node, attributes: dict[str, Any], known: OpSignature | None
+        self,
+        call: NodePattern,
+        node: Node,
+        attributes: Mapping[str, object],
+        known: OpSignature | None,
     ) -> bool:
         defaults, others = attribute_defaults(known), {}
         for name, given in attributes.items():
@@ -221,7 +225,7 @@ class Matcher:
 
 
 @cache
-def attribute_defaults(known: OpSignature | None) -> dict[str, Any]:
+def attribute_defaults(known: OpSignature | None) -> dict[str, object]:
     return {name: formal.default for name, formal in known.attributes.items()} if known else {}
 
 
@@ -253,7 +257,7 @@ def _spare_outputs(node: Node, count: int, known: OpSignature | None) -> bool:
     return not any(value.use_count() for value in node.outputs[count:])
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
     """Whether two inputs, attributes or collections of those mean the same."""
     if a is b:
         return True

@@ -46,7 +46,7 @@ class NodePattern:
 
     operator: Op
     inputs: list[Pattern | None]
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
     other_attributes: Variable | None
     outputs: int
 
@@ -60,12 +60,12 @@ class Output(Pattern):
     index: int
 
 
-def either(*choices: Any) -> Any:
+def either(*choices: object) -> Pattern:
     """In a pattern: any one of `choices`, tried in order. None stands for an absent input."""
     return Either([_pattern(choice) for choice in choices])
 
 
-def near(number: float) -> Any:
+def near(number: float) -> Pattern:
     """In a pattern: a constant that differs from `number` by float rounding only."""
     return Literal(number, rounded=True)
 
@@ -76,7 +76,11 @@ def bad_pattern(message: str) -> RewriteError:
 
 class _PatternBuilder(Backend):
     def call(
-        self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
+        self,
+        operator: Op,
+        inputs: list[object],
+        attributes: dict[str, object],
+        outputs: int | None,
     ) -> Sequence[Output]:
         if outputs is None:
             known = operator.op_signature
@@ -84,13 +88,14 @@ class _PatternBuilder(Backend):
             required = sum(output.required for output in known.outputs) if known else 1
             outputs = parts if isinstance(parts, int) else max(1, required)
         others = attributes.pop(OTHER_ATTRIBUTES, None)
+        assert isinstance(others, Variable | None)
         call = NodePattern(operator, [_pattern(x) for x in inputs], attributes, others, outputs)
         if sum(isinstance(x, Variable) and x.variadic for x in call.inputs) > 1:
             raise bad_pattern(f"{operator.name} is given variadic inputs twice")
         return [Output(call, index) for index in range(outputs)]
 
 
-def _pattern(data: Any) -> Pattern | None:
+def _pattern(data: object) -> Pattern | None:
     if isinstance(data, list | tuple) and any(isinstance(item, Pattern) for item in data):
         raise bad_pattern("a list in a pattern holds numbers only; bind the whole input instead")
     return data if data is None or isinstance(data, Pattern) else Literal(data)
@@ -100,25 +105,33 @@ class Form:
     """One alternative of a rule. The node that makes its first output is the root."""
 
     def __init__(self, outputs: Sequence[Output], variables: Sequence[Variable]) -> None:
-        self.outputs, self.variables, self.root = outputs, variables, outputs[0].call
+        self.outputs = outputs
+        self.variables = variables
+        self.root = outputs[0].call
         self.key = self.root.operator.opset.domain, self.root.operator.name
         # One operator of each set must feed the root. Testing that first rejects most nodes.
         self.fed_by = [names for names in map(_makers, self.root.inputs) if names]
         self.depth = max(map(_depth, outputs))
-        reached: set[object] = set()
-        for output in outputs if len(outputs) > 1 else ():
-            parts = set(_parts(output))
-            if reached and not reached & parts:
-                raise bad_pattern("the outputs of a pattern must share an input or a node")
-            reached |= parts
+        if len(outputs) > 1:
+            _check_connected(outputs)
 
 
-def forms_of(function: Callable[..., Any]) -> list[Form]:
+def _check_connected(outputs: Sequence[Output]) -> None:
+    reached: set[object] = set()
+    for output in outputs:
+        parts = set(_parts(output))
+        if reached and not reached & parts:
+            raise bad_pattern("the outputs of a pattern must share an input or a node")
+        reached |= parts
+
+
+def forms_of(function: Callable[..., object]) -> list[Form]:
     """Call a pattern function on its variables."""
     arguments, keywords, variables = [], {}, []
     for name, parameter in inspect.signature(function).parameters.items():
         variadic = parameter.kind == parameter.VAR_POSITIONAL
-        variables.append(variable := Variable(name, parameter.default is None, variadic))
+        variable = Variable(name, parameter.default is None, variadic)
+        variables.append(variable)
         if parameter.kind == parameter.VAR_KEYWORD:
             keywords[OTHER_ATTRIBUTES] = variable
         elif parameter.kind == parameter.KEYWORD_ONLY:
@@ -130,13 +143,14 @@ def forms_of(function: Callable[..., Any]) -> list[Form]:
     return [Form(outputs, variables) for outputs in _alternatives(result)]
 
 
-def _alternatives(result: Any) -> Iterator[Sequence[Output]]:
+def _alternatives(result: object) -> Iterator[Sequence[Output]]:
     if isinstance(result, Either):
         for choice in result.choices:
             yield from _alternatives(choice)
         return
-    outputs = result if isinstance(result, list | tuple) else [result]
-    if not outputs or not all(isinstance(output, Output) for output in outputs):
+    returned = result if isinstance(result, list | tuple) else [result]
+    outputs = [output for output in returned if isinstance(output, Output)]
+    if not outputs or len(outputs) < len(returned):
         raise bad_pattern("a pattern must return the result of an operator, or a tuple of those")
     yield outputs
 

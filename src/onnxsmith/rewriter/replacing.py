@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.ir import Node, Value, dims
 from onnxsmith.rewriter.match import Match
@@ -11,7 +10,7 @@ from onnxsmith.rewriter.rules import Rule
 from onnxsmith.rewriter.worklist import inherit_facts
 
 
-def replacements(rule: Rule, match: Match, result: Any) -> list[tuple[Value, Value]]:
+def replacements(rule: Rule, match: Match, result: object) -> list[tuple[Value, Value]]:
     """Each output that changes, with its replacement."""
     results = result if isinstance(result, (list, tuple)) else (result,)
     if isinstance(result, bool) or len(results) > len(match.outputs):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 from onnxsmith.diagnostics import Location, RewriteError
+from onnxsmith.ir import Node
 from onnxsmith.rewriter.patterns import Form, forms_of
 
 
@@ -16,16 +16,21 @@ class Rule:
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        patterns: Sequence[Callable[..., Any]] = (),
+        function: Callable[..., object],
+        patterns: Sequence[Callable[..., object]] = (),
         *,
         op_types: Sequence[str] = (),
         domain: str = "",
         since: int = 0,
         exclusive: bool = False,
     ) -> None:
-        self.function, self.patterns, self.name = function, patterns, function.__name__
-        self.op_types, self.domain, self.since, self.exclusive = op_types, domain, since, exclusive
+        self.function = function
+        self.patterns = patterns
+        self.name = function.__name__
+        self.op_types = op_types
+        self.domain = domain
+        self.since = since
+        self.exclusive = exclusive
         self.__doc__ = function.__doc__
 
     @cached_property
@@ -51,7 +56,7 @@ class Rule:
         code = getattr(self.function, "__code__", None)
         return code and Location(code.co_filename, code.co_firstlineno)
 
-    def error(self, fault: str, node: Any = None) -> RewriteError:
+    def error(self, fault: str, node: Node | None = None) -> RewriteError:
         message = f"the rule {self.name} {fault}"
         return RewriteError("bad-rule", message, location=self.location, node=node)
 
@@ -61,8 +66,8 @@ class Rule:
 
 class _RuleDecorator:
     def __call__(
-        self, *patterns: Callable[..., Any], since: int = 0, exclusive: bool = False
-    ) -> Callable[[Callable[..., Any]], Rule]:
+        self, *patterns: Callable[..., object], since: int = 0, exclusive: bool = False
+    ) -> Callable[[Callable[..., object]], Rule]:
         """Make a rule from one or more patterns and the decorated function.
 
         A pattern is a function of variables that calls operators. Its inputs may be numbers and
@@ -83,7 +88,7 @@ class _RuleDecorator:
 
     def on(
         self, *op_types: str, domain: str = "", since: int = 0
-    ) -> Callable[[Callable[..., Any]], Rule]:
+    ) -> Callable[[Callable[..., object]], Rule]:
         """Make a rule on each node of `op_types`, or with none named, on every node of any domain.
 
         The decorated function takes the node, as its opset spells it, and `match` if it likes.

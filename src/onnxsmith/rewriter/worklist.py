@@ -8,14 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from onnxsmith.ir import DataType, Graph, Node, SymbolicDim, Value
 from onnxsmith.ops import infer_node
 
-_FEW_READERS = 4  # a value with more is not about to become private to one match
+_FEW_READERS = 4  # with more, losing one does not let an exclusive rule apply
 
 
 class Worklist:
     """Every node once, in order, and again whenever something within `reach` above it changes."""
 
     def __init__(self, graph: Graph, opset_imports: Mapping[str, int], reach: int) -> None:
-        self.graph, self.opset_imports, self.reach = graph, opset_imports, reach
+        self.graph = graph
+        self.opset_imports = opset_imports
+        self.reach = reach
         self._queue = deque(graph.all_nodes())
         # For each waiting node, how far below it the nodes are known to be waiting too.
         self._waiting = dict.fromkeys(self._queue, reach)
@@ -48,7 +50,9 @@ class Worklist:
 
     def release(self, values: Iterable[Value | None]) -> list[Node]:
         """Note that `values` have lost a reader, and remove the nodes that this leaves unused."""
-        removed, shared, stack = [], [], list(values)
+        removed = []
+        shared = []
+        stack = list(values)
         while stack:
             if (value := stack.pop()) is None:
                 continue
@@ -71,15 +75,18 @@ class Worklist:
     def finish(self) -> None:
         """Drop the initializers that fell out of use, and restore the order if an edit broke it."""
         unused = {v for v in self._released if v.const_value is not None and not v.use_count()}
-        graphs, seen, ordered = [self.graph], {None}, True
+        graphs = [self.graph]
+        seen: set[Node | None] = {None}
+        ordered = True
         for node in self.graph.all_nodes():
             for value in node.inputs:
                 if value is not None and value.producer() not in seen:
                     ordered = False
-            seen.add(node)  # type: ignore[arg-type]
+            seen.add(node)
             graphs += node.subgraphs
-        for graph in graphs if unused else ():
-            graph.initializers = [value for value in graph.initializers if value not in unused]
+        if unused:
+            for graph in graphs:
+                graph.initializers = [value for value in graph.initializers if value not in unused]
         if not ordered:
             self.graph.sort()
 

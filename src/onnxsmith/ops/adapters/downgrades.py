@@ -5,8 +5,8 @@ Attributes left at their defaults, and element types, need no step.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from onnxsmith.ir import DataType, Value, dims
 from onnxsmith.ops.adapters.versioned_call import Inexpressible, VersionedCall, downgrade
 from onnxsmith.ops.inference.layout import may_copy
 from onnxsmith.ops.inference.linear import REDUCTIONS
-from onnxsmith.ops.inference.rules import constant_attribute, elements
+from onnxsmith.ops.inference.rules import Dims, constant_attribute, elements, known_sizes
 from onnxsmith.ops.inference.spatial import windows
 from onnxsmith.ops.opsets import op
 
@@ -31,15 +31,17 @@ downgrade("ScatterElements ScatterND", 18)(partial(_only, "reduction", "none add
 
 @downgrade("GatherND ScatterND", 29)
 def _long_indices(call: VersionedCall) -> None:
-    if call.inputs[1].dtype != DataType.INT64:
-        call.set_input(1, op.Cast(call.inputs[1], to=DataType.INT64))
+    if call.operand(1).dtype != DataType.INT64:
+        call.set_input(1, op.Cast(call.operand(1), to=DataType.INT64))
 
 
 @downgrade("Gemm", 29)
 def _matrix_gemm(call: VersionedCall) -> Value | None:
     if call.attributes.get("beta") == 0:
         call.set_input(2, None)
-    a, b, c = (call.input(position) for position in range(3))
+    a = call.operand(0)
+    b = call.operand(1)
+    c = call.input(2)
     if a.rank == 2:
         return None
     if call.get("transA") and (rank := call.rank()) > 1:
@@ -55,13 +57,13 @@ def _scaled(x: Value, call: VersionedCall, name: str) -> Value:
 @downgrade("HammingWindow", 29)
 def _fixed_coefficients(call: VersionedCall) -> None:
     given = call.pop("alpha"), call.pop("beta")
-    if np.float32(given).tolist() != np.float32((25 / 46, 21 / 46)).tolist():  # type: ignore[arg-type]
+    if not np.array_equal(np.array(given, np.float32), np.array([25 / 46, 21 / 46], np.float32)):
         raise Inexpressible("its coefficients are not 25/46 and 21/46")
 
 
 @downgrade("Mod", 28)
 def _floored_float_mod(call: VersionedCall) -> Value | None:
-    a, b = call.inputs
+    a, b = call.operands()
     if a.dtype is None or not a.dtype.is_floating_point() or call.get("fmod"):
         return None
     rest = op.Mod(a, b, fmod=1)
@@ -71,10 +73,11 @@ def _floored_float_mod(call: VersionedCall) -> Value | None:
 
 @downgrade("BitShift", 28)
 def _signed_shift(call: VersionedCall) -> Value | None:
-    x, count = call.inputs
+    x, count = call.operands()
     if x.dtype is None or not x.dtype.is_signed():
         return None
-    direction, wide = call.get("direction"), partial(op.Cast, to=DataType.UINT64)
+    direction = call.get("direction")
+    wide = partial(op.Cast, to=DataType.UINT64)
     # A negative number shifts right as its complement, -1 - x, does.
     flipped = op.Cast(x < 0, to=DataType.INT64) if direction == "RIGHT" else None
 
@@ -97,7 +100,7 @@ def _last_window(call: VersionedCall) -> None:
     """Older shape inference counts a window that starts in the padding; no runtime computes it."""
     if not call.attributes.get("ceil_mode") or call.get("auto_pad") != "NOTSET":
         return
-    x, kernel = call.inputs[0], call.get("kernel_shape")
+    x, kernel = call.operand(0), call.get("kernel_shape")
     sizes = x.shape[2:] if x.shape else [None] * len(kernel)
     axes = list(windows(call.get, kernel))
     if not any(_overcounted(size, *window) for size, window in zip(sizes, axes)):
@@ -116,36 +119,39 @@ def _last_window(call: VersionedCall) -> None:
     call.attributes |= {"ceil_mode": 0, "pads": before + floored}
 
 
-def _overcounted(size: Any, extent: Any, stride: int, before: int, after: int) -> bool:
+def _overcounted(
+    size: dims.Dim | None, extent: dims.Dim, stride: int, before: int, after: int
+) -> bool:
     if not isinstance(size, int):
-        return after + stride > extent
-    return dims.ceildiv(size + before + after - extent, stride) * stride >= size + before
+        return after + stride > dims.static(extent)
+    last_start = dims.ceildiv(size + before + after - extent, stride) * stride
+    return dims.static(last_start) >= size + before
 
 
 @downgrade("QuantizeLinear", 21)
 def _type_from_zero_point(call: VersionedCall) -> None:
     if (code := call.pop("output_dtype")) and call.input(2) is None:
         zero = ir.constant(0, DataType(code))
-        scale = call.inputs[1]
+        scale = call.operand(1)
         call.set_input(2, zero if scale.shape == () else op.Expand(zero, op.Shape(scale)))
 
 
 @downgrade("DequantizeLinear", 23)
 def _type_from_scale(call: VersionedCall) -> None:
-    if call.attributes.get("output_dtype") == call.inputs[1].dtype:
+    if call.attributes.get("output_dtype") == call.operand(1).dtype:
         call.attributes.pop("output_dtype", None)
 
 
 @downgrade("QuantizeLinear DequantizeLinear", 13)
 def _one_scale(call: VersionedCall) -> None:
-    if call.inputs[1].shape not in ((), (1,)):
+    if call.operand(1).shape not in ((), (1,)):
         raise Inexpressible("it has a scale for each channel")
     call.attributes.pop("axis", None)
 
 
 @downgrade("GridSample", 20)
 def _image_modes(call: VersionedCall) -> None:
-    if {call.inputs[0].rank, call.inputs[1].rank} - {None} != {4}:
+    if {call.operand(0).rank, call.operand(1).rank} - {None} != {4}:
         raise Inexpressible("its input is not known to have four axes")
     if (mode := call.pop("mode")) != "linear":
         call.attributes["mode"] = "bicubic" if mode == "cubic" else mode
@@ -163,8 +169,8 @@ def _undilated(call: VersionedCall) -> None:
 def _wrapped(call: VersionedCall) -> Value | None:
     if call.get("mode") != "wrap":
         return None
-    x, pads = call.inputs[0], op.Identity(call.inputs[1])
-    axes, known = call.constant(3) or range(call.rank()), elements(call.inputs[1])
+    x, pads = call.operand(0), op.Identity(call.operand(1))
+    axes, known = call.constant(3) or range(call.rank()), elements(call.operand(1))
     for index, axis in enumerate(axes):
         if known is None or known[index :: len(axes)] != (0, 0):
             before, after = op.Gather(pads, index), op.Gather(pads, index + len(axes))
@@ -181,11 +187,11 @@ def _pad_every_axis(call: VersionedCall) -> None:
     if call.input(3) is not None:
         axes, rank = call.constant(3) or [], call.rank()
         places = [axis % rank + offset for offset in (0, rank) for axis in axes]
-        call.set_input(1, _scattered(call.inputs[1], places, [0] * 2 * rank))
+        call.set_input(1, _scattered(call.operand(1), places, [0] * 2 * rank))
         call.set_input(3, None)
 
 
-def _scattered(value: Value, places: list[int], rest: list[Any]) -> Value:
+def _scattered(value: Value, places: list[int], rest: Sequence[dims.Dim | None]) -> Value:
     """The vector `rest`, with the elements of `value` at `places`."""
     if value.const_value is None:
         return op.ScatterElements(rest, places, value)
@@ -204,16 +210,18 @@ def _asymmetric_only(call: VersionedCall) -> None:
 def _resize_every_axis(call: VersionedCall) -> None:
     if not (listed := call.pop("axes")):
         return
-    x, roi, scales, sizes = (call.input(position) for position in range(4))
+    x = call.operand(0)
+    roi = call.input(1)
+    sizes = call.input(3)
     rank = call.rank()
     axes = [axis % rank for axis in listed]
     if roi is not None and roi.shape != (0,):
         ends = [axis + rank for axis in axes]
         call.set_input(1, _scattered(roi, axes + ends, [0] * rank + [1] * rank))
     if sizes is None:
-        call.set_input(2, _scattered(scales, axes, [1] * rank))
-    elif all(isinstance(dim, int) or axis in axes for axis, dim in enumerate(x.shape)):
-        kept = [0 if axis in axes else dim for axis, dim in enumerate(x.shape)]
+        call.set_input(2, _scattered(call.operand(2), axes, [1] * rank))
+    elif all(isinstance(dim, int) or axis in axes for axis, dim in enumerate(call.shape())):
+        kept = [0 if axis in axes else dim for axis, dim in enumerate(call.shape())]
         call.set_input(3, _scattered(sizes, axes, kept))
     else:
         call.set_input(3, op.ScatterElements(op.Shape(x), axes, sizes))
@@ -236,21 +244,25 @@ def _plain_resize(call: VersionedCall) -> None:
         _only("nearest_mode", "floor", call)
         if min(call.constant(2) or [0]) < 1:
             raise Inexpressible("it shrinks")
-    call.inputs, call.attributes = [call.inputs[0], call.inputs[2]], {"mode": mode}
+    call.inputs, call.attributes = [call.operand(0), call.operand(2)], {"mode": mode}
 
 
 @downgrade("Split", 18)
 def _explicit_sizes(call: VersionedCall) -> None:
     if call.attributes.pop("num_outputs", None) is None:
         return
-    x, axis, count = call.inputs[0], call.get("axis"), call.outputs
-    size: Any = x.shape[axis] if x.shape else None
+    x, axis, count = call.operand(0), call.get("axis"), call.outputs
+    size = x.shape[axis] if x.shape else None
     if size is not None and size % count == 0:
         return
-    if not isinstance(size, int):
-        size = op.Gather(op.Shape(x), [axis])
-    chunk = (size + count - 1) // count if isinstance(size, int) else (size + count - 1) / count
-    call.set_input(1, [*[chunk] * (count - 1), size - chunk * (count - 1)])
+    if isinstance(size, int):
+        chunk = (size + count - 1) // count
+        last = size - chunk * (count - 1)
+    else:
+        length = op.Gather(op.Shape(x), [axis])
+        chunk = (length + count - 1) / count
+        last = length - chunk * (count - 1)
+    call.set_input(1, [chunk] * (count - 1) + [last])
 
 
 @downgrade("RoiAlign", 16)
@@ -266,13 +278,13 @@ def _part_of_shape(call: VersionedCall) -> Value | None:
     if start == 0 and end is None:
         return None
     return op.Slice(
-        op.Shape(call.inputs[0]), [start], [dims.INT64_MAX if end is None else end], [0]
+        op.Shape(call.operand(0)), [start], [dims.INT64_MAX if end is None else end], [0]
     )
 
 
 @downgrade("Identity", 14)
 def _tensors_only(call: VersionedCall) -> None:
-    if not isinstance(call.inputs[0].type, ir.TensorType | None):
+    if not isinstance(call.operand(0).type, ir.TensorType | None):
         raise Inexpressible("its input is no tensor")
 
 
@@ -285,7 +297,7 @@ def _time_first(call: VersionedCall) -> list[Value] | None:
         for position, x in enumerate(call.inputs)
     ]
     steps, *last = call.building().call(
-        getattr(op, call.name), inputs, call.attributes, call.outputs
+        getattr(op, call.name), [*inputs], call.attributes, call.outputs
     )
     return [
         op.Transpose(steps, perm=[2, 0, 1, 3]),
@@ -297,11 +309,12 @@ def _time_first(call: VersionedCall) -> list[Value] | None:
 def _literal_zeros(call: VersionedCall) -> Value | None:
     if not call.pop("allowzero"):
         return None
-    x, target = call.inputs
-    source, sizes = x.shape, elements(target)
+    x, target = call.operands()
+    source = known_sizes(x.shape)
+    sizes = elements(target)
     if sizes is not None and -1 in sizes:  # it cannot stand beside a zero
         return op.Reshape(x, target)
-    if source is not None and None not in source:
+    if source is not None:
         if dims.equal(dims.product(source), 0) is False:
             return op.Reshape(x, target)
         if sizes is not None and all(_copy_is_harmless(d, source, a) for a, d in enumerate(sizes)):
@@ -312,7 +325,7 @@ def _literal_zeros(call: VersionedCall) -> Value | None:
     return op.Reshape(op.Expand(flat, op.Concat(ones, [1], axis=0)), target)
 
 
-def _copy_is_harmless(dim: dims.Dim, source: Any, axis: int) -> bool:
+def _copy_is_harmless(dim: dims.Dim, source: Dims, axis: int) -> bool:
     if dims.equal(dim, 0) is False:
         return True
     return axis < len(source) and (
@@ -322,7 +335,7 @@ def _copy_is_harmless(dim: dims.Dim, source: Any, axis: int) -> bool:
 
 @downgrade("Softmax LogSoftmax Hardmax", 13)
 def _last_axis(call: VersionedCall) -> Value | None:
-    x, axis = call.inputs[0], call.get("axis")
+    x, axis = call.operand(0), call.get("axis")
     if axis == -1 or axis == call.rank() - 1:
         call.attributes["axis"] = axis
         return None
@@ -355,7 +368,9 @@ def _axes_from_the_front(call: VersionedCall) -> None:
         call.attributes["axis"] = axis + call.rank()
     axes = call.constant(3) if call.name == "Slice" else call.get("axes")
     if axes and min(axes) < 0:
-        rank = call.rank() + len(axes) * (call.name == "Unsqueeze")
+        rank = call.rank()
+        if call.name == "Unsqueeze":  # its axes are those of the result
+            rank += len(axes)
         axes = [axis % rank for axis in axes]
         if call.name == "Slice":
             call.set_input(3, ir.constant(axes, call.dtype(3)))
@@ -370,6 +385,6 @@ def _batched(call: VersionedCall) -> None:
 
 @downgrade("Max Mean Min Sum", 8)
 def _equal_shapes(call: VersionedCall) -> None:
-    first = call.inputs[0].shape
-    if first is None or None in first or any(x.shape != first for x in call.inputs):
+    first = call.operand(0).shape
+    if first is None or None in first or any(x.shape != first for x in call.operands()):
         raise Inexpressible("it may broadcast")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ def _widened(x: Value) -> Value:
     return _cast(x, DataType.FLOAT if x.dtype in _HALVES else None)
 
 
-def _number(call: VersionedCall, name: str, like: Value) -> Any:
+def _number(call: VersionedCall, name: str, like: Value) -> Value | float:
     if isinstance(given := call.attributes.get(name), RefAttr):
         return op.CastLike(op.Constant(value_float=given), like)
     return call.get(name)
@@ -32,7 +31,7 @@ def _number(call: VersionedCall, name: str, like: Value) -> Any:
 
 @expansion("CastLike")
 def _cast_like(call: VersionedCall) -> Value:
-    return op.Cast(call.inputs[0], to=call.dtype(1), **call.attributes)
+    return op.Cast(call.operand(0), to=call.dtype(1), **call.attributes)
 
 
 @expansion("BitCast")
@@ -40,64 +39,67 @@ def _bit_cast(call: VersionedCall) -> Value:
     target = DataType(call.get("to"))
     if not (call.dtype().is_integer() and target.is_integer()):
         raise Inexpressible("it reads the bits of a float")
-    return op.Cast(call.inputs[0], to=target)
+    return op.Cast(call.operand(0), to=target)
 
 
 @expansion("Gelu")
 def _gelu(call: VersionedCall) -> Value:
-    x = _widened(call.inputs[0])
+    x = _widened(call.operand(0))
     if call.get("approximate") == "tanh":
         odd = op.Tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
     else:
         odd = op.Erf(x / math.sqrt(2))
-    return _cast(x * 0.5 * (odd + 1), call.inputs[0].dtype)
+    return _cast(x * 0.5 * (odd + 1), call.operand(0).dtype)
 
 
 @expansion("Swish")
 def _swish(call: VersionedCall) -> Value:
-    x = _widened(call.inputs[0])
+    x = _widened(call.operand(0))
     scaled = x if call.attributes.get("alpha", 1) == 1 else x * _number(call, "alpha", x)
-    return _cast(x * op.Sigmoid(scaled), call.inputs[0].dtype)
+    return _cast(x * op.Sigmoid(scaled), call.operand(0).dtype)
 
 
 @expansion("Mish")
 def _mish(call: VersionedCall) -> Value:
-    x = _widened(call.inputs[0])
-    return _cast(x * op.Tanh(op.Softplus(x)), call.inputs[0].dtype)
+    x = _widened(call.operand(0))
+    return _cast(x * op.Tanh(op.Softplus(x)), call.operand(0).dtype)
 
 
 @expansion("HardSwish")
 def _hard_swish(call: VersionedCall) -> Value:
-    x = _widened(call.inputs[0])
-    return _cast(x * op.HardSigmoid(x, alpha=1 / 6, beta=0.5), call.inputs[0].dtype)
+    x = _widened(call.operand(0))
+    return _cast(x * op.HardSigmoid(x, alpha=1 / 6, beta=0.5), call.operand(0).dtype)
 
 
 @expansion("Log1p")
 def _log1p(call: VersionedCall) -> Value:
     """The ratio of x to what survives of it in 1 + x undoes the rounding of that sum."""
-    x = _widened(call.inputs[0])
+    x = _widened(call.operand(0))
     total = x + 1
     kept = total - 1
     corrected = op.Log(total) * op.Where(op.Equal(kept, x), 1, x / kept)
-    return _cast(op.Where(op.Abs(kept) > 0, corrected, x), call.inputs[0].dtype)
+    return _cast(op.Where(op.Abs(kept) > 0, corrected, x), call.operand(0).dtype)
 
 
 @expansion("Expm1")
 def _expm1(call: VersionedCall) -> Value:
     """Near 0, the ratio of x to log(exp(x)) undoes the rounding of exp(x)."""
-    x = _widened(call.inputs[0])
+    x = _widened(call.operand(0))
     power = op.Exp(x)
     plain = power - 1
     corrected = plain * op.Where(op.Abs(x) > 0.5, 1, x / op.Log(power))
-    return _cast(op.Where(op.Abs(plain) > 0, corrected, x), call.inputs[0].dtype)
+    return _cast(op.Where(op.Abs(plain) > 0, corrected, x), call.operand(0).dtype)
 
 
 @expansion("LayerNormalization RMSNormalization")
 def _layer_norm(call: VersionedCall) -> list[Value]:
-    x, scale, bias = (call.input(position) for position in range(3))
+    x = call.operand(0)
+    scale = call.operand(1)
+    bias = call.input(2)
     axis, stash = call.get("axis"), DataType(call.get("stash_type"))
     axes = list(range(axis, 0 if axis < 0 else call.rank()))
-    y, statistics = _cast(x, x.dtype if x.dtype == DataType.DOUBLE else stash), []
+    y = _cast(x, x.dtype if x.dtype == DataType.DOUBLE else stash)
+    statistics = []
     if call.name == "LayerNormalization":
         statistics.append(op.ReduceMean(y, axes))
         y = y - statistics[0]
@@ -112,8 +114,10 @@ def _layer_norm(call: VersionedCall) -> list[Value]:
 
 @expansion("GroupNormalization")
 def _group_norm(call: VersionedCall) -> Value:
-    groups, dtype, trailing = call.get("num_groups"), call.dtype(), list(range(1, call.rank() - 1))
-    x, scale, bias = map(_widened, call.inputs)
+    groups = call.get("num_groups")
+    dtype = call.dtype()
+    trailing = list(range(1, call.rank() - 1))
+    x, scale, bias = map(_widened, call.operands())
     y = op.Reshape(x, [0, groups, -1])
     if x.dtype == DataType.FLOAT:
         epsilon = call.attributes.get("epsilon")
@@ -128,7 +132,7 @@ def _group_norm(call: VersionedCall) -> Value:
 
 @expansion("Trilu")
 def _trilu(call: VersionedCall) -> Value:
-    x, offset = call.inputs[0], call.input(1)
+    x, offset = call.operand(0), call.input(1)
     rows, columns = (op.Range(0, op.Gather(op.Shape(x), axis), 1) for axis in (-2, -1))
     rows = op.Unsqueeze(rows if offset is None else rows + offset, [1])
     kept = columns >= rows if call.get("upper") else columns <= rows
@@ -137,15 +141,16 @@ def _trilu(call: VersionedCall) -> Value:
 
 @expansion("CumProd")
 def _cumulative_product(call: VersionedCall) -> Value:
-    x, dtype, reverse = call.inputs[0], call.dtype(), call.get("reverse")
+    x, dtype, reverse = call.operand(0), call.dtype(), call.get("reverse")
     axis = (call.constant(1) or [0])[0] % call.rank()
     # A leading slice of ones makes the scan exclusive, and never empty.
     sizes = op.ScatterElements(op.Shape(x), [axis], [1])
     ones = op.Expand(ir.constant(1, dtype), sizes)
-    item = x.shape[:axis] + x.shape[axis + 1 :]
+    item = call.shape()[:axis] + call.shape()[axis + 1 :]
     product, factor = Value("product", dtype, item), Value("factor", dtype, item)
     with call.building().subgraph([product, factor], "body") as body:
-        body.graph.add_output(body.graph.add_output(product * factor))
+        carried = body.graph.add_output(product * factor)
+        body.graph.add_output(carried)  # stacked too
     factors = op.Concat(x, ones, axis=axis) if reverse else op.Concat(ones, x, axis=axis)
     # Scan's own transposing crashes ONNX Runtime on an empty tensor.
     order = [axis, *(other for other in range(call.rank()) if other != axis)]
@@ -158,19 +163,20 @@ def _cumulative_product(call: VersionedCall) -> Value:
         scan_output_directions=[reverse],
     )
     products = op.Transpose(products, perm=np.argsort(order)) if axis else products
-    start, end = (0, -1) if bool(reverse) != bool(call.get("exclusive")) else (1, dims.INT64_MAX)
+    drops_last = bool(reverse) != bool(call.get("exclusive"))
+    start, end = (0, -1) if drops_last else (1, dims.INT64_MAX)
     return op.Slice(products, [start], [end], [axis])
 
 
 @expansion("BitwiseNot")
 def _bitwise_not(call: VersionedCall) -> Value:
-    return _cast(-1 - _cast(call.inputs[0], DataType.INT64), call.dtype())
+    return _cast(-1 - _cast(call.operand(0), DataType.INT64), call.dtype())
 
 
 @expansion("BitwiseAnd BitwiseOr BitwiseXor")
 def _bitwise(call: VersionedCall) -> Value:
     places = np.arange(call.dtype().bitwidth, dtype=np.uint64)
-    a, b = (_cast(x, DataType.UINT64) for x in call.inputs)
+    a, b = (_cast(x, DataType.UINT64) for x in call.operands())
     bits = [op.BitShift(op.Unsqueeze(x, [-1]), places, direction="RIGHT") % 2 for x in (a, b)]
     both = (bits[0] * bits[1]) @ (np.uint64(1) << places)
     if call.name != "BitwiseAnd":

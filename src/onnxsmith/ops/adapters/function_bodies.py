@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any
 
 import onnx
 
@@ -51,7 +50,7 @@ def expand_body(call: VersionedCall, known: OpSignature) -> list[Value]:
     arguments = {name: formal.default for name, formal in known.attributes.items()}
     replay = _Replay(Opset("", function.opset_imports[""]), arguments | call.attributes)
     replay.values |= {x: call.input(position) for position, x in enumerate(function.graph.inputs)}
-    return replay.graph(function.graph, call.building())[: call.outputs]
+    return replay.graph(function.graph, call.building(), call.outputs)
 
 
 @lru_cache(256)
@@ -78,11 +77,12 @@ def _body(known: OpSignature, node: bytes, types: Sequence[bytes]) -> Function:
 class _Replay:
     """Calls a body's operators one by one, so that the builder adapts each."""
 
-    def __init__(self, opset: Opset, arguments: dict[str, Any]) -> None:
-        self.opset, self.arguments = opset, arguments
-        self.values: dict[Value | None, Any] = {None: None}
+    def __init__(self, opset: Opset, arguments: dict[str, object]) -> None:
+        self.opset = opset
+        self.arguments = arguments
+        self.values: dict[Value | None, Value | None] = {None: None}
 
-    def graph(self, graph: Graph, builder: NodeBuilder) -> list[Value]:
+    def graph(self, graph: Graph, builder: NodeBuilder, count: int | None = None) -> list[Value]:
         for node in graph:
             given = {name: self.attribute(x, builder) for name, x in node.attributes.items()}
             attributes = {name: x for name, x in given.items() if x is not None}
@@ -94,11 +94,16 @@ class _Replay:
             while inputs and inputs[-1] is None:
                 inputs.pop()
             operator = getattr(self.opset, node.op_type)
-            made = builder.call(operator, inputs, attributes, len(node.outputs))
+            made = builder.call(operator, [*inputs], attributes, len(node.outputs))
             self.values.update(zip(node.outputs, made))
-        return [self.values.get(x, x) for x in graph.outputs]
+        return [self.output(x) for x in graph.outputs[:count]]
 
-    def attribute(self, value: Any, builder: NodeBuilder) -> Any:
+    def output(self, own: Value) -> Value:
+        if (made := self.values.get(own, own)) is None:
+            raise Inexpressible("its expansion returns an input that is omitted")
+        return made
+
+    def attribute(self, value: object, builder: NodeBuilder) -> object:
         if isinstance(value, RefAttr):
             return self.arguments[value.name]
         if not isinstance(value, Graph):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from onnxsmith import ir
-from onnxsmith.ir import AttributeType, DataType, RefAttr
+from onnxsmith.ir import AttributeType, DataType, RefAttr, Value
 from onnxsmith.ops.adapters.versioned_call import Inexpressible, VersionedCall, downgrade, upgrade
 from onnxsmith.ops.inference.linear import REDUCTIONS
 from onnxsmith.ops.inference.rules import constant_of
@@ -38,7 +39,7 @@ _MOVED: dict[tuple[str, int], list[_Moved]] = {
     },
 }
 # What each reduction still does when it reduces over no axis.
-_WITHOUT_AXES: dict[str, Any] = {
+_WITHOUT_AXES: dict[str, Callable[[Value], Value]] = {
     "ReduceL1": lambda x: op.Abs(x),
     "ReduceL2": lambda x: op.Sqrt(x * x),
     "ReduceLogSum": lambda x: op.Log(x),
@@ -50,7 +51,7 @@ def _to_inputs(moves: list[_Moved], call: VersionedCall) -> None:
     for name, position, dtype, _ in moves:
         if (data := call.attributes.pop(name, None)) is None:
             continue
-        like = call.inputs[0]
+        like = call.operand(0)
         if isinstance(data, RefAttr):
             call.building()
             reference: dict[str, Any] = {f"value_{data.type.name.lower()}": data}
@@ -79,20 +80,20 @@ def _to_attributes(moves: list[_Moved], call: VersionedCall) -> None:
         call.set_input(position, None)
 
 
-def _fits(given: Any, dtype: DataType | None, scalar: bool) -> bool:
+def _fits(given: object, dtype: DataType | None, scalar: bool) -> bool:
     kind = ("INT" if dtype == DataType.INT64 else "FLOAT") + ("" if scalar else "S")
     return isinstance(given, RefAttr) and given.type == AttributeType[kind]
 
 
-def _single(number: Any) -> float:
+def _single(number: float) -> float:
     if ir.tensor(number, DataType.FLOAT).numpy().item() != number and number == number:
         raise Inexpressible(f"a float attribute cannot hold {number}")
     return float(number)
 
 
-def _reduce_nothing(call: VersionedCall) -> Any:
+def _reduce_nothing(call: VersionedCall) -> Value | None:
     if call.pop("noop_with_empty_axes") and not call.constant(1):
-        return _WITHOUT_AXES.get(call.name, op.Identity)(call.inputs[0])
+        return _WITHOUT_AXES.get(call.name, op.Identity)(call.operand(0))
     return None
 
 
@@ -104,8 +105,10 @@ def _unit_steps(call: VersionedCall) -> None:
 
 
 @downgrade("Clip", 11)
-def _clip_by_tensors(call: VersionedCall) -> Any:
-    x, low, high = (call.input(position) for position in range(3))
+def _clip_by_tensors(call: VersionedCall) -> Value | None:
+    x = call.operand(0)
+    low = call.input(1)
+    high = call.input(2)
     lowest, highest = constant_of(low), constant_of(high)
     if lowest and highest and lowest.numpy() <= highest.numpy():
         return None
@@ -132,7 +135,7 @@ def _old_dft_axis(call: VersionedCall) -> None:
 @downgrade("DFT", 20)
 def _new_dft_axis(call: VersionedCall) -> None:
     (axis,) = call.constant(2) or [-2]
-    call.set_input(2, axis if axis >= 0 or call.inputs[0].rank is None else axis + call.rank())
+    call.set_input(2, axis if axis >= 0 or call.operand(0).rank is None else axis + call.rank())
 
 
 def _register(name: str, version: int, moves: list[_Moved]) -> None:

@@ -36,7 +36,7 @@ def adapt(
     builder: NodeBuilder,
     operator: Op,
     inputs: list[Value | None],
-    attributes: dict[str, Any],
+    attributes: dict[str, object],
     outputs: int,
 ) -> Sequence[Value]:
     """Build what `operator` means in its own opset, with the operators of the builder's."""
@@ -49,9 +49,9 @@ def adapt(
     length = len(builder.graph)
     if not isinstance(result := translate(call), VersionedCall):
         return result
-    helped = len(builder.graph) > length
+    added_nodes = len(builder.graph) > length
     results = builder.add_node("", result.name, result.inputs, result.attributes, outputs).outputs
-    if helped:
+    if added_nodes:
         _describe(results, call)
     return results
 
@@ -74,7 +74,7 @@ def modern(node: Node, version: int) -> tuple[Sequence[Value | None], dict[str, 
 
 
 def translate(call: VersionedCall) -> VersionedCall | Sequence[Value]:
-    """The same call for its builder's opset or, where that takes more nodes, their results."""
+    """The same call for its builder's opset or, where that takes more nodes, tsuccessor results."""
     try:
         return _translate(call)
     except Inexpressible as reason:
@@ -85,7 +85,8 @@ def translate(call: VersionedCall) -> VersionedCall | Sequence[Value]:
 
 def _translate(given: VersionedCall) -> VersionedCall | Sequence[Value]:
     builder = given.building()
-    target, known = builder.opset_version, _available(given.name, builder.opset_version)
+    target = builder.opset_version
+    known = _available(given.name, target)
     if known and not _steps(given.name, given.version, target):
         try:
             return _fitted(_copy(given), given.version, known)
@@ -121,7 +122,7 @@ def expand(given: VersionedCall) -> Value | Sequence[Value]:
     with _adapting(call.building()):
         if written := EXPANSIONS.get(call.name):
             built = _run_steps(call, NEWEST_OPSET)
-            return written(call) if built is None else built  # type: ignore[return-value]
+            return written(call) if built is None else built
         if not has_body(_signature(call)):
             raise Inexpressible("")
         return expand_body(call, _signature(call))
@@ -165,14 +166,14 @@ def _steps(name: str, source: int, target: int) -> tuple[tuple[int, Step], ...]:
     if target < source:
         versions = range(source, target, -1)
         return tuple((v, step) for v in versions for step in DOWNGRADES.get((name, v), ()))
-    since, heir = RENAMED.get(name, (0, name))
+    since, successor = RENAMED.get(name, (0, name))
     steps = [
         (version - 1, step)
         for version in range(source + 1, target + 1)
-        for step in UPGRADES.get((heir if version > since else name, version), ())
+        for step in UPGRADES.get((successor if version > since else name, version), ())
     ]
-    if heir != name and target >= since:
-        steps.append((target, lambda call: setattr(call, "name", heir)))
+    if successor != name and target >= since:
+        steps.append((target, lambda call: setattr(call, "name", successor)))
     return tuple(steps)
 
 
@@ -190,13 +191,13 @@ def _run_steps(call: VersionedCall, target: int) -> Value | Sequence[Value] | No
 
 
 def _fitted(call: VersionedCall, source: int, known: OpSignature | None) -> VersionedCall:
-    """Drop the idle attributes that `known` lacks, and check the rest of the call against it."""
+    """Drop the attributes that `known` lacks, if they change nothing, and check the rest."""
     if known is None:
         raise Inexpressible("")
     for name in [name for name in call.attributes if name not in known.attributes]:
         call.version = source
         value = call.pop(name)
-        if name not in OBSOLETE and not _is_idle(call, name, value):
+        if name not in OBSOLETE and not _changes_nothing(call, name, value):
             raise Inexpressible(f"its {name} is {value!r}")
     for formals, count in ((known.inputs, len(call.inputs)), (known.outputs, call.outputs)):
         if count > len(formals) and not (formals and formals[-1].variadic):
@@ -206,7 +207,7 @@ def _fitted(call: VersionedCall, source: int, known: OpSignature | None) -> Vers
     return call
 
 
-def _is_idle(call: VersionedCall, name: str, value: Any) -> bool:
+def _changes_nothing(call: VersionedCall, name: str, value: object) -> bool:
     if name in ("saturate", "round_mode"):  # they apply to types that came with them
         return True
     default = call.get(name)
@@ -246,8 +247,8 @@ def _describe(results: Sequence[Value], call: VersionedCall) -> None:
                 call.building().sizes.learn(result)
 
 
-def _from_inputs(dim: Any, call: VersionedCall) -> bool:
-    if not getattr(dim, "anonymous", False):
+def _from_inputs(dim: ir.Dim | None, call: VersionedCall) -> bool:
+    if not (isinstance(dim, ir.SymbolicDim) and dim.anonymous):
         return True
     sizes = [
         d for x in call.inputs if x is not None for d in (*(x.shape or ()), *(x.symbolic or ()))
@@ -282,7 +283,7 @@ def _would_do(call: VersionedCall, version: int) -> bool:
     return True
 
 
-def _check_other_domain(operator: Op, version: int, attributes: dict[str, Any]) -> None:
+def _check_other_domain(operator: Op, version: int, attributes: dict[str, object]) -> None:
     known = signature(operator.opset.domain, operator.name, version)
     if known is None or not attributes.keys() <= known.attributes.keys():
         message = f"{operator} has no form in version {version} of its domain"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops.adapters.versioned_call import Inexpressible, VersionedCall, upgrade
@@ -57,14 +55,14 @@ def _aligned_at_axis(call: VersionedCall) -> None:
 
 @upgrade("PRelu", 7)
 def _slope_per_channel(call: VersionedCall) -> None:
-    if call.rank(1) == 1 and call.inputs[1].shape != (1,):
+    if call.rank(1) == 1 and call.operand(1).shape != (1,):
         _pad_rank(call, call.rank(0) - 1)
 
 
 def _pad_rank(call: VersionedCall, rank: int) -> None:
     if axes := list(range(call.rank(1), rank)):
         call.building()
-        call.set_input(1, op.Unsqueeze(call.inputs[1], axes))
+        call.set_input(1, op.Unsqueeze(call.operand(1), axes))
 
 
 @upgrade("Upsample", 7)
@@ -86,18 +84,18 @@ def _saved_statistics(call: VersionedCall) -> None:
 
 
 @upgrade("Dropout", 10)
-def _boolean_mask(call: VersionedCall) -> Any:
+def _boolean_mask(call: VersionedCall) -> tuple[Value, Value] | None:
     if call.outputs == 1:
         return None
     call.building()
-    result, mask = op.Dropout(call.inputs[0], _outputs=2)
+    result, mask = op.Dropout(call.operand(0), _outputs=2)
     return result, op.CastLike(mask, result)
 
 
 @upgrade("Resize", 11)
 def _old_resize(call: VersionedCall) -> Value | None:
     """Opset 10 rounds down when it enlarges, and up when it shrinks."""
-    x, scales = call.inputs
+    x, scales = call.operands()
     call.attributes["coordinate_transformation_mode"] = "asymmetric"
     call.inputs = [x, ir.constant([], DataType.FLOAT), scales]
     if call.get("mode") != "nearest":
@@ -123,7 +121,7 @@ def _omit_empty_inputs(call: VersionedCall) -> None:
 @upgrade("Softmax LogSoftmax Hardmax", 13)
 def _flattened_softmax(call: VersionedCall) -> Value | None:
     """Before opset 13, the axis and all those after it counted as one."""
-    x, axis = call.inputs[0], call.get("axis")
+    x, axis = call.operand(0), call.get("axis")
     if axis == -1 or (x.shape is not None and all(dim == 1 for dim in x.shape[axis:][1:])):
         call.attributes["axis"] = axis
         return None
@@ -151,9 +149,9 @@ def _modes_for_any_rank(call: VersionedCall) -> None:
 @upgrade("GroupNormalization", 21)
 def _scale_per_channel(call: VersionedCall) -> None:
     call.building()
-    repeats = op.Shape(call.inputs[0], start=1, end=2) / call.get("num_groups")
+    repeats = op.Shape(call.operand(0), start=1, end=2) / call.get("num_groups")
     for position in (1, 2):
-        repeated = op.Expand(op.Unsqueeze(call.inputs[position], [1]), repeats)
+        repeated = op.Expand(op.Unsqueeze(call.operand(position), [1]), repeats)
         call.set_input(position, op.Reshape(repeated, [-1]))
 
 

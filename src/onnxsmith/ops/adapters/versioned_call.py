@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from onnxsmith.ir import DataType, RefAttr, Value
+from onnxsmith.ir import DataType, RefAttr, Shape, Value
 from onnxsmith.ops.inference.rules import constant_of, elements
 from onnxsmith.ops.node_builder import NodeBuilder
 from onnxsmith.ops.schemas import signature
@@ -18,11 +18,13 @@ class Inexpressible(Exception):
 
 @dataclass(slots=True)
 class VersionedCall:
-    """`version` is the opset whose spelling the arguments are in. Without a builder, a step may
-    only change them; with one, which is then active, it may add nodes too."""
+    """An operator call, whose arguments are in the spelling of opset `version`.
+
+    Without a builder, a step may only change the arguments. With one, it may add nodes too.
+    """
 
     name: str
-    inputs: list[Any]
+    inputs: list[Value | None]
     attributes: dict[str, Any]
     outputs: int
     version: int
@@ -42,16 +44,31 @@ class VersionedCall:
         self.attributes.pop(name, None)
         return value
 
-    def input(self, position: int) -> Any:
+    def input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
-    def set_input(self, position: int, data: Any) -> None:
+    def operand(self, position: int) -> Value:
+        """An input that the operator requires."""
+        if (value := self.input(position)) is None:
+            raise Inexpressible(f"its input {position} is missing")
+        return value
+
+    def operands(self) -> list[Value]:
+        """The inputs of an operator that has no optional ones."""
+        return [self.operand(position) for position in range(len(self.inputs))]
+
+    def shape(self, position: int = 0) -> Shape:
+        if (shape := self.operand(position).shape) is None:
+            raise Inexpressible(f"the rank of its input {position} is unknown")
+        return shape
+
+    def set_input(self, position: int, data: object) -> None:
         self.inputs += [None] * (position + 1 - len(self.inputs))
         self.inputs[position] = data if data is None or type(data) is Value else self._value(data)
         while self.inputs and self.inputs[-1] is None:
             self.inputs.pop()
 
-    def _value(self, data: Any) -> Value:
+    def _value(self, data: object) -> Value:
         return self.building().literal(data)
 
     def constant(self, position: int) -> list[Any] | None:
@@ -66,12 +83,10 @@ class VersionedCall:
         return list(items)
 
     def rank(self, position: int = 0) -> int:
-        if (rank := self.inputs[position].rank) is None:
-            raise Inexpressible(f"the rank of its input {position} is unknown")
-        return rank
+        return len(self.shape(position))
 
     def dtype(self, position: int = 0) -> DataType:
-        if (dtype := self.inputs[position].dtype) is None:
+        if (dtype := self.operand(position).dtype) is None:
             raise Inexpressible(f"the type of its input {position} is unknown")
         return dtype
 
@@ -83,12 +98,13 @@ class VersionedCall:
 
 # A step changes the call and returns None, or builds something equal and returns the results.
 Step: TypeAlias = Callable[[VersionedCall], Value | Sequence[Value] | None]
+Expansion: TypeAlias = Callable[[VersionedCall], Value | Sequence[Value]]
 
 # Each is keyed by an operator and the opset in which its spelling or meaning changed.
 UPGRADES: dict[tuple[str, int], list[Step]] = {}
 DOWNGRADES: dict[tuple[str, int], list[Step]] = {}
 # These take the newest spelling, and always build.
-EXPANSIONS: dict[str, Step] = {}
+EXPANSIONS: dict[str, Expansion] = {}
 
 
 def _registrar(table: dict[tuple[str, int], list[Step]]) -> Callable[..., Callable[[Step], Step]]:
@@ -103,11 +119,12 @@ def _registrar(table: dict[tuple[str, int], list[Step]]) -> Callable[..., Callab
     return register
 
 
-upgrade, downgrade = _registrar(UPGRADES), _registrar(DOWNGRADES)
+upgrade = _registrar(UPGRADES)
+downgrade = _registrar(DOWNGRADES)
 
 
-def expansion(names: str) -> Callable[[Step], Step]:
-    def decorate(step: Step) -> Step:
+def expansion(names: str) -> Callable[[Expansion], Expansion]:
+    def decorate(step: Expansion) -> Expansion:
         EXPANSIONS.update(dict.fromkeys(names.split(), step))
         return step
 

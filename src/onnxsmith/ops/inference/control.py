@@ -47,7 +47,7 @@ def either(a: Type | None, b: Type | None) -> Type | None:
 
 
 def map_sizes(old: Type | None, change: Callable[[Dim | None], Dim | None] | None) -> Type | None:
-    """The type with each size changed, or without `change` with no shape at all."""
+    """The type with `change` applied to each size. If that is None, the shape is dropped."""
     if isinstance(old, _CONTAINERS):
         return type(old)(map_sizes(old.elem_type, change))
     if not isinstance(old, TensorType) or old.shape is None:

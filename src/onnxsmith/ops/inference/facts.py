@@ -30,7 +30,7 @@ def listening() -> Iterator[list[Equality]]:
 
 
 def unify(left: Dim, right: Dim) -> Dim:
-    """The more telling of two sizes that must be equal for the operator to run."""
+    """Of two sizes that must be equal for the operator to run, the better known one."""
     _tell(left, right, False)
     unknown = getattr(left, "anonymous", False) and not getattr(right, "anonymous", False)
     return right if isinstance(right, int) or unknown else left

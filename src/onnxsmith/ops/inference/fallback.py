@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import onnx
 from onnx import helper, shape_inference
@@ -42,14 +41,14 @@ def type_bytes(value: Value, names: dict[Dim | None, str]) -> bytes:
 
 
 def node_proto(
-    known: OpSignature, present: Sequence[bool], attributes: dict[str, Any], outputs: int
+    known: OpSignature, present: Sequence[bool], attributes: Mapping[str, object], outputs: int
 ) -> bytes:
     inputs = [f"x{position}" if given else "" for position, given in enumerate(present)]
     results = [f"y{position}" for position in range(outputs)]
     proto = helper.make_node(known.name, inputs, results, domain=known.schema.domain)
     for name, value in attributes.items():
         plain = ir.to_proto(value) if isinstance(value, ir.Tensor) else value
-        kind: Any = int(known.attributes[name].type)
+        kind = onnx.AttributeProto.AttributeType.Value(known.attributes[name].type.name)
         proto.attribute.append(helper.make_attribute(name, plain, attr_type=kind))
     return proto.SerializeToString()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -101,7 +100,7 @@ def _range(node: Node, version: int) -> Dims:
 @elements_rule("Range")
 def _range_elements(node: Node) -> list[Dim]:
     (start,), (delta,) = known(node, 0), known(node, 2)
-    count: Any = _range(node, 0)[0]
+    count = dims.static(_range(node, 0)[0])
     return [start + index * delta for index in range(count)]
 
 
@@ -261,8 +260,10 @@ def _pad(node: Node, version: int) -> Dims:
     axes = range(len(result)) if listed is None else [axis_in(a, len(result)) for a in listed]
     pads = node.attributes.get("pads", node.attributes.get("paddings")) or elements(node.input(1))
     for index, axis in enumerate(axes):
-        grown = pads and result[axis] + pads[index] + pads[index + len(axes)]
-        result[axis] = tamed(grown) if pads else dims.symbol()  # type: ignore[arg-type]
+        if pads:
+            result[axis] = tamed(result[axis] + pads[index] + pads[index + len(axes)])
+        else:
+            result[axis] = dims.symbol()
     return tuple(result)
 
 
@@ -276,11 +277,13 @@ def _center_crop_pad(node: Node, version: int) -> Dims:
 
 @shape_rule("DepthToSpace")
 def _depth_to_space(node: Node, version: int) -> Dims:
-    (batch, channels, height, width), block = shape_or(node, 0, 4), node.attributes["blocksize"]
+    batch, channels, height, width = shape_or(node, 0, 4)
+    block = node.attributes["blocksize"]
     return batch, channels // block**2, height * block, width * block
 
 
 @shape_rule("SpaceToDepth")
 def _space_to_depth(node: Node, version: int) -> Dims:
-    (batch, channels, height, width), block = shape_or(node, 0, 4), node.attributes["blocksize"]
+    batch, channels, height, width = shape_or(node, 0, 4)
+    block = node.attributes["blocksize"]
     return batch, channels * block**2, height // block, width // block

@@ -50,7 +50,9 @@ def _gemm(node: Node, version: int) -> Dims:
     *rows, inner = shape_or(node, 0, 2) if version < 29 else shape(node)
     if rows and node.attributes.get("transA"):
         rows[-1], inner = inner, rows[-1]
-    depth, columns = shape_or(node, 1, 2)[:: -1 if node.attributes.get("transB") else 1]
+    depth, columns = shape_or(node, 1, 2)
+    if node.attributes.get("transB"):
+        depth, columns = columns, depth
     facts.unify(inner, depth)
     broadcast((*rows, columns), _shape_if_known(node, 2) or ())
     return (*rows, columns)

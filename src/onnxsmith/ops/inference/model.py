@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from onnxsmith.ir import DataType, Dim, Function, Graph, Model, Node, TensorType, Type, Value
 from onnxsmith.ops.inference.control import assign, either, item_type, map_sizes, visible
 from onnxsmith.ops.inference.node import infer_node
-from onnxsmith.ops.inference.rules import elements
+from onnxsmith.ops.inference.rules import Dims, elements
 
 # Names that tools write for "unknown". Two axes that bear one need not be equal.
 _PLACEHOLDER = re.compile(
@@ -19,6 +19,8 @@ _PLACEHOLDER = re.compile(
 _MAX_CALL_DEPTH = 32
 _MAX_CALLED_NODES = 1_000_000  # nested calls can stand for exponentially many
 _MAX_LOOP_DEPTH = 4  # each level of loops may infer its body several times
+
+_Argument: TypeAlias = tuple[Type | None, Dims | None]  # a function's input, and its elements
 
 
 def infer_shapes(model: Model) -> Model:
@@ -62,7 +64,7 @@ def _static_size(dim: Dim | None) -> Dim | None:
 class _Walker:
     def __init__(self, functions: Mapping[tuple[str, str, str], Function]) -> None:
         self.functions = functions
-        self.results: dict[Any, list[Type | None]] = {}
+        self.results: dict[tuple[Function, tuple[_Argument, ...]], list[Type | None]] = {}
         self.calls: list[Function] = []
         self.loop_depth = self.called_nodes = 0
 
@@ -137,8 +139,10 @@ class _Walker:
     def call(self, node: Node, function: Function) -> None:
         if function in self.calls or len(self.calls) >= _MAX_CALL_DEPTH:
             return
-        arguments = [(None, None) if x is None else (x.type, elements(x)) for x in node.inputs]
-        key = function, *arguments
+        arguments: list[_Argument] = [
+            (None, None) if x is None else (x.type, elements(x)) for x in node.inputs
+        ]
+        key = function, tuple(arguments)
         if key not in self.results:
             self.called_nodes += len(function.graph)
             if self.called_nodes > _MAX_CALLED_NODES:
@@ -149,7 +153,7 @@ class _Walker:
         for output, type in zip(node.outputs, self.results[key]):
             assign(output, type)
 
-    def body(self, function: Function, arguments: Sequence[tuple[Type | None, Any]]) -> None:
+    def body(self, function: Function, arguments: Sequence[_Argument]) -> None:
         self.calls.append(function)
         for position, value in enumerate(function.graph.inputs):
             type, items = arguments[position] if position < len(arguments) else (None, None)
@@ -172,7 +176,7 @@ def _restore(output: Value, declared: DataType | Type) -> None:
         output.type = map_sizes(declared, None)
 
 
-def without_axis(whole: Type | None, axis: Any) -> Type | None:
+def without_axis(whole: Type | None, axis: object) -> Type | None:
     if not isinstance(whole, TensorType) or not whole.shape or not isinstance(axis, int):
         return map_sizes(whole, None)
     axis %= len(whole.shape)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from onnxsmith.ir import DataType, Node, dims
+from onnxsmith.ir import AttributeType, DataType, Graph, Node, dims
+from onnxsmith.ops.attribute_checks import check_attribute
 from onnxsmith.ops.inference.elementwise import SIZED_BY_INPUTS
 from onnxsmith.ops.inference.fallback import infer_with_onnx
 from onnxsmith.ops.inference.rules import (
@@ -15,6 +16,9 @@ from onnxsmith.ops.inference.rules import (
     INDEX_TYPES,
     MAX_ELEMENTS,
     SHAPES,
+    DtypeRule,
+    ElementsRule,
+    ShapeRule,
     Unknown,
     tamed,
 )
@@ -31,9 +35,10 @@ class _Plan(NamedTuple):
     signature: OpSignature
     # For each output: its element type, or the positions of the inputs that share it.
     dtypes: tuple[DataType | tuple[int, ...], ...]
-    dtype_rule: Callable[[Node], DataType | None] | None
-    shape_rule: Callable[[Node, int], Any] | None
-    elements_rule: Callable[[Node], Any] | None
+    dtype_rule: DtypeRule | None
+    shape_rule: ShapeRule | None
+    elements_rule: ElementsRule | None
+    graph_attributes: tuple[str, ...]
 
 
 def infer_node(node: Node, opset_imports: Mapping[str, int]) -> None:
@@ -45,6 +50,9 @@ def infer_node(node: Node, opset_imports: Mapping[str, int]) -> None:
     plan = _plan(node.domain, node.op_type, opset_imports.get(node.domain, 0))
     if plan is None:
         return
+    for name in plan.graph_attributes:
+        if not isinstance(body := node.attributes.get(name), Graph):
+            check_attribute(node, name, body, AttributeType.GRAPH)
     for value in node.inputs:
         if value is not None and value.shape and None in value.shape:
             value.shape = tuple(dims.symbol() if dim is None else dim for dim in value.shape)
@@ -59,13 +67,13 @@ def infer_node(node: Node, opset_imports: Mapping[str, int]) -> None:
             infer_with_onnx(node, plan.signature)
             return
         result = plan.shape_rule(node, plan.signature.since_version)
-        if type(result) is tuple:
+        if isinstance(result, tuple):
             node.outputs[0].shape = result
             if is_guard:
                 node.outputs[0].symbolic = None
             elif len(result) <= 1 and plan.elements_rule:
                 _set_elements(node, plan.elements_rule)
-        elif result is not None:
+        elif isinstance(result, list):
             for output, sizes in zip(node.outputs, result):
                 output.shape = sizes
     except _CANNOT_TELL:
@@ -77,9 +85,10 @@ def _plan(domain: str, name: str, version: int) -> _Plan | None:
     if (known := signature(domain, name, version)) is None:
         return None
     dtypes = tuple(_dtype_source(known, output) for output in known.outputs)
+    graphs = tuple(x.name for x in known.attributes.values() if x.type == AttributeType.GRAPH)
     if domain:
-        return _Plan(known, dtypes, None, None, None)
-    return _Plan(known, dtypes, DTYPES.get(name), SHAPES.get(name), ELEMENTS.get(name))
+        return _Plan(known, dtypes, None, None, None, graphs)
+    return _Plan(known, dtypes, DTYPES.get(name), SHAPES.get(name), ELEMENTS.get(name), graphs)
 
 
 def _dtype_source(known: OpSignature, output: Parameter) -> DataType | tuple[int, ...]:
@@ -97,8 +106,8 @@ def _set_dtypes(node: Node, plan: _Plan) -> None:
     for position, output in enumerate(node.outputs):
         source = plan.dtypes[position if position < last else last]
         output.dtype = output.shape = output.symbolic = None
-        if type(source) is not tuple:
-            output.dtype = source  # type: ignore[assignment]
+        if isinstance(source, DataType):
+            output.dtype = source
             continue
         for peer in source:
             if peer < len(inputs) and (value := inputs[peer]) is not None and value.dtype:
@@ -106,7 +115,7 @@ def _set_dtypes(node: Node, plan: _Plan) -> None:
                 break
 
 
-def _set_elements(node: Node, rule: Callable[[Node], Any]) -> None:
+def _set_elements(node: Node, rule: ElementsRule) -> None:
     output = node.outputs[0]
     count = output.shape[0] if output.shape else 1
     if output.dtype not in INDEX_TYPES or type(count) is not int or count > MAX_ELEMENTS:

@@ -7,23 +7,38 @@ which raise `Unknown` where it cannot go on.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
-from onnxsmith.ir import DataType, Dim, Node, RefAttr, SymbolicDim, Tensor, Value, dims, tensor
+from onnxsmith.ir import (
+    DataType,
+    Dim,
+    Node,
+    RefAttr,
+    Shape,
+    SymbolicDim,
+    Tensor,
+    Value,
+    dims,
+    tensor,
+)
 from onnxsmith.ops.inference import facts
 
 Dims: TypeAlias = tuple[Dim, ...]
-_Rule = TypeVar("_Rule", bound=Callable[..., Any])
-
 # (node, since_version) -> the first output's shape, a list with a shape for each output, or None
 # if the rule has set the outputs' types itself.
-SHAPES: dict[str, Callable[[Node, int], Dims | Sequence[Dims | None] | None]] = {}
+ShapeRule: TypeAlias = Callable[[Node, int], Dims | list[Dims] | list[Dims | None] | None]
 # node -> the elements of its output, which is a short integer vector or a scalar.
-ELEMENTS: dict[str, Callable[[Node], Sequence[Dim]]] = {}
+ElementsRule: TypeAlias = Callable[[Node], Sequence[Dim]]
 # node -> the output's element type, where the schema does not tie it to an input's.
-DTYPES: dict[str, Callable[[Node], DataType | None]] = {}
+DtypeRule: TypeAlias = Callable[[Node], DataType | None]
+_Shapes = TypeVar("_Shapes", bound=ShapeRule)
+_Elements = TypeVar("_Elements", bound=ElementsRule)
+
+SHAPES: dict[str, ShapeRule] = {}
+ELEMENTS: dict[str, ElementsRule] = {}
+DTYPES: dict[str, DtypeRule] = {}
 
 MAX_ELEMENTS = 64
 INDEX_TYPES = (DataType.INT64, DataType.INT32)
@@ -35,18 +50,35 @@ class Unknown(Exception):
     """Something that the rule needs is not known."""
 
 
-def _registrar(table: dict[str, Any]) -> Callable[[str], Callable[[_Rule], _Rule]]:
-    def register(names: str) -> Callable[[_Rule], _Rule]:
-        def decorate(rule: _Rule) -> _Rule:
-            table.update(dict.fromkeys(names.split(), rule))
-            return rule
-
-        return decorate
+def shape_rule(names: str) -> Callable[[_Shapes], _Shapes]:
+    def register(rule: _Shapes) -> _Shapes:
+        SHAPES.update(dict.fromkeys(names.split(), rule))
+        return rule
 
     return register
 
 
-shape_rule, elements_rule, dtype_rule = _registrar(SHAPES), _registrar(ELEMENTS), _registrar(DTYPES)
+def elements_rule(names: str) -> Callable[[_Elements], _Elements]:
+    def register(rule: _Elements) -> _Elements:
+        ELEMENTS.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
+
+
+def dtype_rule(names: str) -> Callable[[DtypeRule], DtypeRule]:
+    def register(rule: DtypeRule) -> DtypeRule:
+        DTYPES.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
+
+
+def known_sizes(sizes: Shape | None) -> Dims | None:
+    """The shape, if it has a dim for each axis."""
+    if sizes is None or None in sizes:
+        return None
+    return tuple(size for size in sizes if size is not None)
 
 
 def given(node: Node, position: int) -> Value:
@@ -96,7 +128,7 @@ def constant_of(value: Value | None) -> Tensor | None:
     return held if held is not None and held.available else None
 
 
-def constant_attribute(attributes: dict[str, Any]) -> Tensor | None:
+def constant_attribute(attributes: Mapping[str, object]) -> Tensor | None:
     """What a Constant node with these attributes holds, unless its function's caller says."""
     for name, data in attributes.items():
         if not isinstance(data, RefAttr):
@@ -176,13 +208,18 @@ def broadcast(left: Dims, right: Dims) -> Dims:
     if not right or left == right:
         return left
     extra = len(left) - len(right)
-    left, right = (1,) * -extra + left, (1,) * extra + right
-    return tuple(
-        [a if b == 1 or a == b else b if a == 1 else _broadcast(a, b) for a, b in zip(left, right)]
-    )
+    if extra > 0:
+        right = (1,) * extra + right
+    else:
+        left = (1,) * -extra + left
+    return tuple(map(_broadcast, left, right))
 
 
 def _broadcast(left: Dim, right: Dim) -> Dim:
+    if right == 1 or left == right:
+        return left
+    if left == 1:
+        return right
     return tamed(facts.broadcast(left, right))
 
 

@@ -90,7 +90,8 @@ def _conv(node: Node, version: int) -> Dims:
 def _spread(node: Node, sizes: Dims, kernel: Sequence[Dim]) -> list[Dim]:
     """The sizes from which sliding the kernel gives `sizes`."""
     extras = node.attributes.get("output_padding") or [0] * len(sizes)
-    same, result = node.attributes.get("auto_pad") in _SAME, []
+    same = node.attributes.get("auto_pad") in _SAME
+    result = []
     for size, extra, (extent, stride, before, after) in zip(
         sizes, extras, windows(node.attributes.get, kernel)
     ):
@@ -101,7 +102,8 @@ def _spread(node: Node, sizes: Dims, kernel: Sequence[Dim]) -> list[Dim]:
 
 @shape_rule("ConvTranspose")
 def _conv_transpose(node: Node, version: int) -> Dims:
-    (source, weights), get = _input_and_weights(node), node.attributes.get
+    source, weights = _input_and_weights(node)
+    get = node.attributes.get
     facts.unify(source[1], weights[0])
     sizes = get("output_shape") or _spread(node, source[2:], get("kernel_shape") or weights[2:])
     return (source[0], weights[1] * get("group", 1), *sizes[2 - len(source) :])
@@ -154,7 +156,7 @@ def _resize(node: Node, version: int) -> Dims:
     return tuple(result)
 
 
-def _scaled(size: Dim, scale: Any) -> Dim:
+def _scaled(size: Dim, scale: Dim | float) -> Dim:
     if not isinstance(scale, int | float):
         return size * scale
     if isinstance(size, int):

@@ -56,18 +56,18 @@ def _coarse_nodes(graph: Graph, finite: Collection[Value]) -> Iterator[tuple[Nod
     magnified = set(among(having("Sigmoid", "Swish"), lambda: uses.magnified_values(nodes)))
     for node in having("Sigmoid"):
         if node in magnified or not uses.is_gate(node.outputs[0]):
-            yield node, lambda call: _logistic(call.inputs[0])
+            yield node, lambda call: _logistic(call.operand(0))
     for node in filter(magnified.__contains__, having("Swish")):
-        yield node, lambda call: call.inputs[0] * _logistic(call.inputs[0] * call.get("alpha"))
+        yield node, lambda call: call.operand(0) * _logistic(call.operand(0) * call.get("alpha"))
     units = having("Celu", "Elu", "Selu")
     for node in among(units, lambda: uses.magnified_values(nodes, graph.outputs)):
         yield node, _exponential_unit
     for node in among(having("Tanh"), lambda: uses.domain_bound_values(nodes)):
-        yield node, lambda call: op.Clip(op.Tanh(call.inputs[0]), -1, 1)
+        yield node, lambda call: op.Clip(op.Tanh(call.operand(0)), -1, 1)
     choices = [node for node in having("Where") if _may_drop_a_sign(node)]
     for node in among(choices, lambda: uses.divisors(nodes)):
         yield node, _signed_where
-    if pools := having("MaxPool"):
+    if pools := having("MaxPool", "GlobalMaxPool"):
         ranges = Ranges(nodes, [node.inputs[0] for node in pools], finite)
         for node in pools:
             if ranges.of(node.inputs[0]) == Range.ANYTHING:
@@ -88,7 +88,7 @@ def _logistic(x: Value) -> Value:
 
 
 def _exponential_unit(call: VersionedCall) -> Value:
-    x, alpha = call.inputs[0], call.get("alpha")
+    x, alpha = call.operand(0), call.get("alpha")
     below = op.Expm1(x / alpha if call.name == "Celu" else x)
     result = op.Where(x > 0, x, below if alpha == 1 else below * alpha)
     return result * call.get("gamma") if call.name == "Selu" else result
@@ -102,7 +102,7 @@ def _may_drop_a_sign(node: Node) -> bool:
 
 
 def _signed_where(call: VersionedCall) -> Value:
-    condition, first, second = call.inputs
+    condition, first, second = call.operands()
     plain = op.Where(condition, first, second)
     inverse = op.Where(condition, op.Reciprocal(first), op.Reciprocal(second))
     return op.Where(op.Abs(plain) > 0, plain, op.Reciprocal(inverse))
@@ -110,7 +110,7 @@ def _signed_where(call: VersionedCall) -> Value:
 
 def _max_pool(call: VersionedCall) -> Value:
     """A second pool finds the kind of each window: 0 if all is -inf, 2 if any is NaN, else 1."""
-    x = call.inputs[0]
+    x = call.operand(0)
     kinds = same_operator(
         call, op.Where(op.IsNaN(x), 2.0, op.Cast(x > -math.inf, to=DataType.FLOAT))
     )
@@ -120,9 +120,8 @@ def _max_pool(call: VersionedCall) -> Value:
 def _rounds_in_float16(node: Node) -> bool:
     if node.domain or node.subgraphs or node.op_type in ("Cast", "CastLike", "BitCast"):
         return False
-    return {x.dtype for x in node.inputs if x is not None and uses.is_float(x)} == {
-        DataType.FLOAT16
-    }
+    float_types = {x.dtype for x in node.inputs if x is not None and uses.is_float(x)}
+    return float_types == {DataType.FLOAT16}
 
 
 def _round_explicitly(node: Node, opset_imports: dict[str, int]) -> None:

@@ -14,13 +14,15 @@ import numpy as np
 
 from onnxsmith.ir import DataType, Value, dims
 from onnxsmith.ops.adapters.versioned_call import Step, VersionedCall
+from onnxsmith.ops.inference.rules import known_sizes
 from onnxsmith.ops.opsets import Opset, op
 
 _FLOAT32_EXACT = 2**24
 _RUN_IN_FLOAT = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 
 
-def same_operator(call: VersionedCall, *inputs: Any) -> Any:
+def same_operator(call: VersionedCall, *inputs: object) -> Any:
+    """The call's operator and attributes, on other inputs."""
     operator = getattr(Opset("", call.version), call.name)
     return operator(*inputs, _outputs=call.outputs, **call.attributes)
 
@@ -32,33 +34,33 @@ def _logical(call: VersionedCall) -> Value | None:
 
 
 def _boolean_where(call: VersionedCall) -> Value | None:
-    condition, first, second = call.inputs
+    condition, first, second = call.operands()
     return (condition & first) | (~condition & second) if call.dtype(1) == DataType.BOOL else None
 
 
 def _already_whole(call: VersionedCall) -> Value | None:
-    return None if call.dtype().is_floating_point() else op.Identity(call.inputs[0])
+    return None if call.dtype().is_floating_point() else op.Identity(call.operand(0))
 
 
 def _never_special(call: VersionedCall) -> Value | None:
     if call.dtype().is_floating_point():
         return None
-    return op.Expand(False, op.Shape(call.inputs[0]))
+    return op.Expand(False, op.Shape(call.operand(0)))
 
 
 def _relu(call: VersionedCall) -> Value | None:
-    return op.Max(call.inputs[0], 0) if call.dtype().is_integer() else None
+    return op.Max(call.operand(0), 0) if call.dtype().is_integer() else None
 
 
 def _non_zero(call: VersionedCall) -> Value:
-    return op.NonZero(op.Cast(call.inputs[0], to=DataType.BOOL))
+    return op.NonZero(op.Cast(call.operand(0), to=DataType.BOOL))
 
 
 def _max_pool(call: VersionedCall) -> Sequence[Value] | None:
     """Pool each element's rank among the distinct values, which a double holds exactly."""
     if call.dtype() != DataType.INT64:
         return None
-    x = call.inputs[0]
+    x = call.operand(0)
     distinct, _, ranks = op.Unique(x, _outputs=3)
     ranks = op.Reshape(op.Cast(ranks, to=DataType.DOUBLE), op.Shape(x), allowzero=1)
     pooled, *indices = (
@@ -71,24 +73,46 @@ def _global_pool(call: VersionedCall) -> Value | None:
     if call.dtype() in _RUN_IN_FLOAT:
         return None
     reduce = op.ReduceMax if call.name == "GlobalMaxPool" else op.ReduceMean
-    return reduce(call.inputs[0], list(range(2, call.rank())))
+    return reduce(call.operand(0), list(range(2, call.rank())))
 
 
 def _sum(call: VersionedCall) -> Value | None:
     if call.dtype() in _RUN_IN_FLOAT:
         return None
-    total = functools.reduce(op.Add, call.inputs[1:], op.Identity(call.inputs[0]))
+    total = functools.reduce(op.Add, call.operands()[1:], op.Identity(call.operand(0)))
     return total / len(call.inputs) if call.name == "Mean" else total
 
 
+def _integer_gemm(call: VersionedCall) -> Value | None:
+    alpha = call.get("alpha")
+    beta = call.get("beta")
+    if not call.dtype().is_integer() or alpha % 1 or beta % 1:
+        return None
+    a = call.operand(0)
+    b = call.operand(1)
+    if call.get("transA"):
+        a = op.Transpose(a, perm=[*range(call.rank() - 2), call.rank() - 1, call.rank() - 2])
+    if call.get("transB"):
+        b = op.Transpose(b, perm=[1, 0])
+    result = a @ b if alpha == 1 else (a @ b) * int(alpha)
+    if (bias := call.input(2)) is None:
+        return result
+    return result + (bias if beta == 1 else bias * int(beta))
+
+
+def _integer_prelu(call: VersionedCall) -> Value | None:
+    x, slope = call.operands()
+    return op.Where(x < 0, x * slope, x) if call.dtype().is_integer() else None
+
+
 def _in_double(formula: Callable[[Value], Value]) -> Step:
-    return lambda call: formula(call.inputs[0]) if call.dtype() == DataType.DOUBLE else None
+    return lambda call: formula(call.operand(0)) if call.dtype() == DataType.DOUBLE else None
 
 
 def _one_hot(call: VersionedCall) -> Value:
-    indices, depth = (op.Cast(x, to=DataType.INT64) for x in call.inputs[:2])
+    indices, depth = (op.Cast(x, to=DataType.INT64) for x in call.operands()[:2])
     return op.Gather(
-        call.inputs[2], same_operator(call, indices, depth, np.arange(2, dtype=np.int64))
+        call.operand(2), same_operator(call, indices, depth, np.arange(2, dtype=np.int64))
     )
 
 
@@ -98,19 +122,23 @@ def _moved(call: VersionedCall) -> Value | None:
     blends = call.name == "Resize" and (call.get("mode") != "nearest" or cropped)
     if call.dtype().bitwidth < 64 or blends:
         return None
-    x, *rest = call.inputs
+    x = call.operand(0)
     positions = op.Cast(op.Range(0, op.Size(x), 1), to=DataType.INT32)
     positions = op.Reshape(positions, op.Shape(x), allowzero=1)
-    return op.Gather(op.Reshape(x, [-1]), same_operator(call, positions, *rest))
+    return op.Gather(op.Reshape(x, [-1]), same_operator(call, positions, *call.inputs[1:]))
 
 
 def _integer_conv(call: VersionedCall) -> Value | None:
     """Convolve digits so small that float32 sums their products exactly, then recombine them."""
     if not (dtype := call.dtype()).is_integer():
         return None
-    (x, weights, bias), rank = (call.input(position) for position in range(3)), call.rank(1)
+    x = call.operand(0)
+    weights = call.operand(1)
+    bias = call.input(2)
+    rank = call.rank(1)
     axis = int(call.name == "ConvTranspose")  # where the weights have their output channels
-    terms = dims.product((weights.shape[1 - axis], *weights.shape[2:]))
+    summed = known_sizes((call.shape(1)[1 - axis], *call.shape(1)[2:]))
+    terms = None if summed is None else dims.product(summed)
     bits = int(math.log2(_FLOAT32_EXACT / max(terms, 1)) // 2) if isinstance(terms, int) else 1
     bits = min(max(bits, 1), dtype.bitwidth)
     shifts = range(0, dtype.bitwidth, bits)
@@ -143,6 +171,8 @@ DTYPE_EXPANSIONS: dict[str, Step] = {
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
     **dict.fromkeys(("Mean", "Sum"), _sum),
     **dict.fromkeys(("DepthToSpace", "Resize", "SpaceToDepth"), _moved),
+    "Gemm": _integer_gemm,
+    "PRelu": _integer_prelu,
     "MaxPool": _max_pool,
     "NonZero": _non_zero,
     "Relu": _relu,

@@ -13,7 +13,7 @@ from onnxsmith.ops.legalization.uses import MOVERS, is_float, names, number_in
 
 
 class Range(IntEnum):
-    """Each is a part of the one before."""
+    """What a value may hold. Each range lies inside the one before."""
 
     ANYTHING = 0
     FINITE = 1
@@ -40,7 +40,8 @@ class Ranges:
         self, nodes: Sequence[Node], wanted: Collection[Value | None], finite: Collection[Value]
     ) -> None:
         self._known: dict[Value | None, Range] = dict.fromkeys(finite, Range.FINITE)
-        needed, makers = set(wanted), []
+        needed = set(wanted)
+        makers = []
         for node in reversed(nodes):
             if not needed.isdisjoint(node.outputs):
                 makers.append(node)
@@ -58,7 +59,8 @@ class Ranges:
         return self._known[value]
 
     def _of_results(self, node: Node) -> Range:
-        name, inputs = node.op_type, [x for x in node.inputs if x is not None and is_float(x)]
+        name = node.op_type
+        inputs = [x for x in node.inputs if x is not None and is_float(x)]
         if name in _LAYERS:
             inputs = [x for x in inputs if x is node.inputs[0] or x.const_value is None]
         if name == "Clip" and len(inputs) > 1 and (low := number_in(node.inputs[1])) is not None:

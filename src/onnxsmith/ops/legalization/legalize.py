@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith import diagnostics, ir
 from onnxsmith.diagnostics import BuildError, Level
@@ -25,23 +24,31 @@ from onnxsmith.ops.schemas import NEWEST_OPSET, OpSignature, signature
 def legalize(model: Model, *, exact: bool = False, must_load: bool = False) -> Model:
     """Make each node valid ONNX that ONNX Runtime's CPU provider can run, by casting around it.
 
-    The narrowest type that holds every value is used. Where there is only a narrower one, that is
-    used with a warning, unless `exact`. Values must have their element types already.
-    An operator that runs only in an older opset is a warning too, or with `must_load` an error,
-    as is then a float64 that would be narrowed. Where a kernel's error would show, as a sigmoid's
-    does under a logarithm, an exact form replaces it. Inputs are taken to be finite unless `exact`.
+    The narrowest type that holds every value is used. An integer is never narrowed: that is an
+    error. A float64 is narrowed with a warning, and an operator that runs only in an older opset
+    is a warning too; with `must_load`, both are errors. With `exact`, all these nodes stay as they
+    are. Values must have their element types already.
+
+    Where a kernel's error would show, as a sigmoid's does under a logarithm, an exact form
+    replaces it. Inputs are taken to be finite unless `exact`.
     """
     keep_accuracy(model.graph, model.opset_imports, () if exact else model.graph.inputs)
     owners: list[Model | ir.Function] = [model, *model.functions.values()]
+    warned: set[str] = set()
     for owner in owners:
         if "" in owner.opset_imports:
-            _Legalizer(owner.opset_imports, exact, must_load).run(owner.graph)
+            _Legalizer(owner.opset_imports, exact, must_load, warned).run(owner.graph)
     return model
 
 
 class _Legalizer:
-    def __init__(self, opset_imports: dict[str, int], exact: bool, must_load: bool) -> None:
-        self.opset_imports, self.exact, self.must_load = opset_imports, exact, must_load
+    def __init__(
+        self, opset_imports: dict[str, int], exact: bool, must_load: bool, warned: set[str]
+    ) -> None:
+        self.opset_imports = opset_imports
+        self.exact = exact
+        self.must_load = must_load
+        self.warned = warned
         self.version = opset_imports[""]
         self.casts: dict[tuple[Value, DataType], Value] = {}
 
@@ -50,21 +57,23 @@ class _Legalizer:
         while pending:
             node = pending.pop()
             for subgraph in node.subgraphs:
-                _Legalizer(self.opset_imports, self.exact, self.must_load).run(subgraph)
+                _Legalizer(self.opset_imports, self.exact, self.must_load, self.warned).run(
+                    subgraph
+                )
             known = None if node.domain else signature("", node.op_type, self.version)
             if known is not None and node.outputs:
                 dtypes = tuple([None if x is None else x.dtype for x in node.inputs])
                 reduction = node.attributes.get("reduction")
                 if plan := retyping(known, self.version, dtypes, node.outputs[0].dtype, reduction):
-                    pending += self.mend(node, known, plan)[::-1]
+                    pending += self.replace(node, known, plan)[::-1]
 
-    def mend(self, node: Node, known: OpSignature, plan: Retyping) -> list[Node]:
+    def replace(self, node: Node, known: OpSignature, plan: Retyping) -> list[Node]:
         """Replace the node, and return those of the new ones that may need the same."""
         builder = self.builder(node)
         if (results := self.expanded(node, builder, plan)) is not None:
-            again = builder.graph.nodes()
+            added = builder.graph.nodes()
             replace_node(node, builder.graph, results)
-            return again
+            return added
         builder.graph.discard()
         if not plan.possible or (self.exact and not plan.exact):
             self.give_up(node, known)
@@ -77,12 +86,29 @@ class _Legalizer:
         return []
 
     def report_narrowing(self, node: Node, plan: Retyping) -> None:
+        location = node.origin and node.origin.location
+        if integers := [dtype for dtype in plan.lost if dtype.is_integer()]:
+            name = integers[0].name.lower()
+            message = f"ONNX Runtime has no {name} kernel for {node.op_type}, nor an exact stand-in"
+            fix = "cast its inputs to a float type, if that holds their values"
+            raise BuildError("no-kernel", message, location=location, fix=fix, node=node)
         if self.must_load and DataType.DOUBLE in (x.dtype for x in node.inputs if x is not None):
             message = f"ONNX Runtime has no float64 kernel for {node.op_type}"
             fix = "cast its inputs to float32, if that keeps enough digits"
-            location = node.origin and node.origin.location
             raise BuildError("no-kernel", message, location=location, fix=fix, node=node)
-        _warn(node, "precision-lowered", f"is computed in {plan.inputs[0]}")
+        self.warn(
+            node,
+            "precision-lowered",
+            f"is computed in {plan.inputs[0] if plan.inputs else plan.output}",
+        )
+
+    def warn(self, node: Node, code: str, text: str, fix: str | None = None) -> None:
+        """Warn at the first node that has this operator and element type."""
+        message = f"{node.op_type} of {node.outputs[0].dtype} {text}"
+        if message not in self.warned:
+            self.warned.add(message)
+            location = node.origin and node.origin.location
+            diagnostics.report(code, message, level=Level.WARNING, location=location, fix=fix)
 
     def builder(self, node: Node) -> GraphBuilder:
         return GraphBuilder(Graph(), self.opset_imports, origin=node.origin, strict=False)
@@ -116,7 +142,8 @@ class _Legalizer:
             (name,) = TYPE_ATTRIBUTES & known.attributes.keys()
             attributes[name] = int(plan.output)
         made = builder.add_node("", node.op_type, inputs, attributes, len(node.outputs))
-        made.name, results = node.name, []
+        made.name = node.name
+        results = []
         for old, new in zip(node.outputs, made.outputs):
             new.shape = old.shape
             if old.name == "":
@@ -128,14 +155,13 @@ class _Legalizer:
             results.append(new)
         return results
 
-    def cast(self, value: Any, dtype: DataType | None) -> Value | None:
+    def cast(self, value: Value | None, dtype: DataType | None) -> Value | None:
         if value is None or dtype is None or value.dtype == dtype:
             return value
         if (value, dtype) not in self.casts:
             held = constant_of(value)
-            short = (
-                held is not None and held.size <= MAX_ELEMENTS
-            )  # weights keep their size on disk
+            # A weight is cast at run time, so that it keeps its size on disk.
+            short = held is not None and held.size <= MAX_ELEMENTS
             self.casts[value, dtype] = (
                 ir.constant(held, dtype) if short else op.Cast(value, to=dtype)
             )
@@ -152,7 +178,7 @@ class _Legalizer:
                 message = f"{name} {lack}, so ONNX Runtime would not load the model"
                 raise BuildError("opset-too-high", message, location=location, fix=advice)
             if not self.exact:
-                _warn(node, "no-kernel", lack, advice)
+                self.warn(node, "no-kernel", lack, advice)
             return
         for version in range(self.version + 1, NEWEST_OPSET + 1):
             if (newer := signature("", node.op_type, version)) and allows(newer, dtypes):
@@ -161,10 +187,3 @@ class _Legalizer:
                 raise BuildError("opset-too-low", message, location=location, fix=fix, node=node)
         message = f"{node.op_type} does not take {names}, nor any type that can stand in"
         raise BuildError("type-mismatch", message, location=location, node=node)
-
-
-def _warn(node: Node, code: str, text: str, fix: str | None = None) -> None:
-    location = node.origin and node.origin.location
-    diagnostics.report(
-        code, f"{node.op_type} {text}", level=Level.WARNING, location=location, fix=fix
-    )

@@ -68,6 +68,7 @@ class Retyping(NamedTuple):
     exact: bool = False
     possible: bool = False
     expand: bool = False  # its parts, if it has any, may do better
+    lost: tuple[DataType, ...] = ()  # the types that are replaced by narrower ones
 
 
 def allows(known: OpSignature, dtypes: Sequence[DataType | None]) -> bool:
@@ -119,7 +120,20 @@ def retyping(
         return None
     rest = iter(types)
     new_inputs = tuple(dtype and next(rest) for dtype in inputs)
-    return Retyping(new_inputs, next(rest, None), cost < _LOSS, possible=True, expand=cost >= _LOSS)
+    exact = cost < _LOSS
+    lost = {
+        old
+        for old, new in changes
+        if new in _NARROWER.get(old, ()) and new not in _WIDER.get(old, ())
+    }
+    return Retyping(
+        new_inputs,
+        next(rest, None),
+        exact,
+        possible=True,
+        expand=not exact,
+        lost=tuple(sorted(lost)),
+    )
 
 
 def _kernels(known: OpSignature) -> list[Kernel]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import BuildError
@@ -44,16 +45,16 @@ class EagerTensor(Comparable):
 
     ndim = rank
 
-    def _backend(self) -> Any:
+    def _backend(self) -> Backend:
         return active_backend.get() or Eager()
 
     def _stand_in(self) -> Array:
         return self.value
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.value, dtype, copy=copy)
 
-    def __setitem__(self, key: Any, update: Any) -> None:
+    def __setitem__(self, key: object, update: object) -> None:
         self.value = Eager().operator("setitem", self, key, update).value
 
     def __iter__(self) -> Iterator[EagerTensor]:  # type: ignore[override]
@@ -85,7 +86,9 @@ class Result(np.ndarray):
     def value(self) -> Array:
         return self.view(np.ndarray)
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+    def __array_wrap__(
+        self, array: Array, context: object = None, return_scalar: bool = False
+    ) -> Any:
         return array[()] if return_scalar else array
 
     def __repr__(self) -> str:
@@ -96,11 +99,15 @@ class Eager(Backend):
     """Computes each call with the current evaluator. Results are `EagerTensor`s."""
 
     def call(
-        self, operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
-    ) -> Sequence[Any]:
+        self,
+        operator: Op,
+        inputs: list[object],
+        attributes: dict[str, object],
+        outputs: int | None,
+    ) -> Sequence[object]:
         return [from_arrays(x) for x in _computed(operator, inputs, attributes, outputs)]
 
-    def operator(self, name: str, *operands: Any) -> Any:
+    def operator(self, name: str, *operands: object) -> Any:
         if name not in ("getitem", "setitem"):
             return super().operator(name, *operands)
         array, key, *update = map(to_arrays, operands)
@@ -115,30 +122,32 @@ class Eager(Backend):
 
 
 def call_directly(
-    operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
-) -> Sequence[Any]:
+    operator: Op, inputs: Sequence[object], attributes: dict[str, object], outputs: int | None
+) -> Sequence[object]:
     """Handle a call that is made outside every back end."""
     results = _computed(operator, inputs, attributes, outputs)
     return [x.view(Result) if type(x) is np.ndarray else x for x in results]
 
 
-def from_arrays(data: Any) -> Any:
+def from_arrays(data: object) -> Any:
     if isinstance(data, np.ndarray | np.generic):
         return EagerTensor(np.asarray(data))
     return ArrayList(map(from_arrays, data), data.type) if isinstance(data, ArrayList) else data
 
 
-def to_arrays(data: Any) -> Any:
+def to_arrays(data: object) -> Any:
     if isinstance(data, EagerTensor):
         return data.value
     if isinstance(data, ArrayList):
         return ArrayList(map(to_arrays, data), data.type)
-    return type(data)(map(to_arrays, data)) if type(data) in (list, tuple) else data
+    if type(data) is list or type(data) is tuple:
+        return type(data)(map(to_arrays, data))
+    return data
 
 
 def _computed(
-    operator: Op, inputs: list[Any], attributes: dict[str, Any], outputs: int | None
-) -> Sequence[Any]:
+    operator: Op, inputs: Sequence[object], attributes: dict[str, object], outputs: int | None
+) -> Sequence[object]:
     arrays = [
         x if type(x) is np.ndarray else _array(operator, inputs, i) for i, x in enumerate(inputs)
     ]
@@ -147,8 +156,9 @@ def _computed(
     return results if isinstance(results, tuple) else (results,)
 
 
-def _array(operator: Op, inputs: list[Any], position: int) -> Any:
-    data, known = to_arrays(inputs[position]), operator.op_signature
+def _array(operator: Op, inputs: Sequence[object], position: int) -> object:
+    data = to_arrays(inputs[position])
+    known = operator.op_signature
     if data is None or isinstance(data, ArrayList | dict):
         return data
     if isinstance(data, ir.Value):

@@ -11,33 +11,20 @@ import numpy as np
 from onnxsmith import ir
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType, Graph, Model, Node, Value
+from onnxsmith.ir.tensors import Array
 from onnxsmith.ops.adapters import modern
 from onnxsmith.ops.conversion import convert_opset
 from onnxsmith.ops.inference import infer_node
-from onnxsmith.ops.inference.rules import INDEX_TYPES, constant_of
+from onnxsmith.ops.inference.rules import INDEX_TYPES
 from onnxsmith.ops.kernels import NEWEST_RUNNABLE, runnable_opset
 from onnxsmith.ops.legalization.legalize import legalize
+from onnxsmith.ops.randomness import is_random
 from onnxsmith.ops.runtime.numpy_kernels import KERNELS
 from onnxsmith.ops.runtime.session import Session
 from onnxsmith.ops.schemas import NEWEST_OPSET, ir_version_for
 
-_RANDOM = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"}
-    | {"RandomUniform", "RandomUniformLike"}
-)
 
-
-def is_random(node: Node) -> bool:
-    """Whether the node, or one in its subgraphs, may give other results on each run."""
-    if node.subgraphs:
-        return any(is_random(inner) for graph in node.subgraphs for inner in graph)
-    if node.op_type == "Dropout" and node.input(2) is not None:
-        training = constant_of(node.inputs[2])
-        return training is None or bool(training.numpy().any())
-    return node.op_type in _RANDOM or (bool(node.domain) and "Dropout" in node.op_type)
-
-
-def evaluate(node: Node, arrays: Sequence[Any], opset_imports: Mapping[str, int]) -> list[Any]:
+def evaluate(node: Node, arrays: Sequence[object], opset_imports: Mapping[str, int]) -> list[Any]:
     """The node's outputs, given an array (None if omitted) for each input.
 
     Results may be read-only views of the inputs. Subgraphs may capture only constants. Raises an
@@ -57,8 +44,8 @@ def evaluate(node: Node, arrays: Sequence[Any], opset_imports: Mapping[str, int]
     return [None if output.name == "" else next(computed) for output in node.outputs]
 
 
-def _check_division(node: Node, arrays: Sequence[Any]) -> None:
-    """Where the processor would trap, and take the process down with it."""
+def _check_division(node: Node, arrays: Sequence[object]) -> None:
+    """Refuse an integer division on which the processor would trap, and end this process."""
     if node.op_type in ("Div", "Mod") and (divisor := np.asarray(arrays[1])).dtype.kind in "iu":
         lowest = np.iinfo(divisor.dtype).min
         if not divisor.all() or (lowest and np.any(divisor == -1) and np.any(arrays[0] == lowest)):
@@ -66,7 +53,7 @@ def _check_division(node: Node, arrays: Sequence[Any]) -> None:
             raise OnnxsmithError("runtime-failed", message, node=node)
 
 
-def _with_numpy(node: Node, arrays: Sequence[Any], version: int) -> list[Any] | None:
+def _with_numpy(node: Node, arrays: Sequence[object], version: int) -> list[Array] | None:
     if (view := modern(node, version)) is None or any(isinstance(x, list) for x in arrays):
         return None
     inputs, attributes = view
@@ -88,8 +75,8 @@ def _session(model: bytes) -> Session:
 
 
 def _model_of(
-    node: Node, arrays: Sequence[Any], opset_imports: Mapping[str, int]
-) -> tuple[Model, dict[str, Any]]:
+    node: Node, arrays: Sequence[object], opset_imports: Mapping[str, int]
+) -> tuple[Model, dict[str, object]]:
     imports = {"": NEWEST_OPSET, **opset_imports}
     target = min(imports[""], NEWEST_RUNNABLE)
     if not node.domain and not node.subgraphs:
@@ -109,7 +96,7 @@ def _model_of(
     return model, {x.name or "": data for x, data in fed.items()}
 
 
-def _stand_in(name: str, data: Any, original: Value | None) -> Value | None:
+def _stand_in(name: str, data: object, original: Value | None) -> Value | None:
     """An input of any size, so that calls share a session. An axis becomes a constant."""
     if data is None:
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -19,20 +19,20 @@ from onnxsmith.ops.opsets import Op
 from onnxsmith.ops.schemas import ir_version_for
 
 _MAX_CACHED = 512
-Runner = Callable[[list[Any]], Sequence[Any]]
+Runner = Callable[[list[object]], Sequence[object]]
 
 
 class ArrayList(list[Any]):
     """An ONNX sequence. It knows its type even when it is empty."""
 
-    def __init__(self, items: Iterable[Any] = (), type: ir.Type | None = None) -> None:
+    def __init__(self, items: Iterable[object] = (), type: ir.Type | None = None) -> None:
         super().__init__(items)
         self.type = type
 
 
 class Evaluator(ABC):
     @abstractmethod
-    def eval_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def eval_op(self, op: Op, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """What `op(*args, **kwargs)` gives for NumPy arrays: one result, or a tuple of several."""
 
 
@@ -40,18 +40,18 @@ class ModelEvaluator(Evaluator):
     """Makes a model of one node for each kind of call, and keeps what runs it."""
 
     def __init__(self) -> None:
-        self._runners: dict[Any, tuple[Runner, list[ir.Type | None]]] = {}
+        self._runners: dict[Hashable, tuple[Runner, list[ir.Type | None]]] = {}
 
     @abstractmethod
     def prepare(self, model: ir.Model) -> Runner:
         """A function from the model's inputs to its outputs."""
 
-    def eval_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def eval_op(self, op: Op, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         if op.name.startswith("Optional") and not op.opset.domain:  # here, just a value or None
             held = args[0] if args else None
             return np.array(held is not None) if op.name == "OptionalHasElement" else held
-        if op.name == "Split" and len(args) > 1:
-            kwargs = {"_outputs": len(args[1]), **kwargs}
+        if op.name == "Split" and len(args) > 1 and isinstance(sizes := args[1], Sized):
+            kwargs = {"_outputs": len(sizes), **kwargs}
         key = _key(op, args, kwargs)
         if (found := self._runners.get(key)) is None:
             model = _model(op, args, dict(kwargs))
@@ -79,16 +79,16 @@ class ORTEvaluator(ModelEvaluator):
         node = model.graph.nodes()[-1]
         inputs = model.graph.inputs
 
-        def carefully(arrays: list[Any]) -> Sequence[Any]:
-            given: dict[Value | None, Any] = dict(zip(inputs, arrays))
+        def run_legalized(arrays: list[object]) -> Sequence[object]:
+            given: dict[Value | None, object] = dict(zip(inputs, arrays))
             return evaluate(node, [given.get(x) for x in node.inputs], model.opset_imports)
 
         if node.op_type in ("Div", "Mod") and any(x.dtype and x.dtype.is_integer() for x in inputs):
-            return carefully  # dividing by zero would end the process
+            return run_legalized  # dividing by zero would end the process
         try:
             session = Session(model, threads=1)
         except OnnxsmithError:  # it has no kernel for this version or these types
-            return carefully
+            return run_legalized
         names = session.input_names
         return lambda arrays: session.run(dict(zip(names, arrays)))
 
@@ -101,7 +101,7 @@ class OnnxReferenceRuntimeEvaluator(ModelEvaluator):
 
         session: Any = ReferenceEvaluator(ir.to_proto(model))
 
-        def run(arrays: list[Any]) -> Sequence[Any]:
+        def run(arrays: list[object]) -> Sequence[object]:
             results = session.run(None, dict(zip(session.input_names, arrays)))
             return [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
 
@@ -131,9 +131,9 @@ def default_as(evaluator: Evaluator) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def _key(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _key(op: Op, args: Sequence[object], kwargs: Mapping[str, object]) -> Hashable:
     """What decides a call's model, or None if it cannot be told, as with a function as body."""
-    key: list[Any] = [op, *[x.dtype if type(x) is np.ndarray else _type(x) for x in args]]
+    key: list[Hashable] = [op, *[x.dtype if type(x) is np.ndarray else _type(x) for x in args]]
     for name, value in kwargs.items():
         if isinstance(value, ir.Tensor) and value.size <= 64:
             value = [value.dtype.name, value.shape, value.numpy().tolist()]
@@ -146,7 +146,7 @@ def _key(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 _PLAIN = (int, float, str, bytes, list)
 
 
-def _type(data: Any) -> ir.Type | None:
+def _type(data: object) -> ir.Type | None:
     if isinstance(data, np.ndarray):
         return TensorType(DataType.from_numpy(data.dtype))
     if isinstance(data, ArrayList):
@@ -160,7 +160,7 @@ def _type(data: Any) -> ir.Type | None:
 _FLOATS = SequenceType(TensorType(DataType.FLOAT))
 
 
-def _model(op: Op, args: Sequence[Any], attributes: dict[str, Any]) -> ir.Model:
+def _model(op: Op, args: Sequence[object], attributes: dict[str, object]) -> ir.Model:
     inputs = [None if x is None else Value(f"input{i}") for i, x in enumerate(args)]
     has_body = any(map(callable, attributes.values()))
     for value, data in zip(inputs, args):
@@ -169,10 +169,11 @@ def _model(op: Op, args: Sequence[Any], attributes: dict[str, Any]) -> ir.Model:
             if has_body and isinstance(data, np.ndarray):
                 value.shape = data.shape
     count = attributes.pop("_outputs", None)
+    assert isinstance(count, int | None)
     graph = ir.Graph(value for value in inputs if value is not None)
     imports = {op.opset.domain: op.opset.version}
     imports.setdefault("", NEWEST_RUNNABLE)
     with GraphBuilder(graph, imports) as builder:
-        for index, output in enumerate(builder.call(op, inputs, attributes, count)):
+        for index, output in enumerate(builder.call(op, [*inputs], attributes, count)):
             graph.add_output(output, f"output{index}")
     return ir.Model(graph, opset_imports=imports, ir_version=max(ir_version_for(imports), 10))

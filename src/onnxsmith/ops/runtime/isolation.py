@@ -40,6 +40,13 @@ class SessionSpec(NamedTuple):
     in_order: bool
 
 
+class Interface(NamedTuple):
+    """The type and the sizes of each input, as the runtime gives them, and the outputs' names."""
+
+    inputs: dict[str, tuple[str, list[int | str | None]]]
+    output_names: list[str]
+
+
 class Request(NamedTuple):
     """Load the session `spec`, or run the loaded session `key` on `feeds`."""
 
@@ -59,17 +66,16 @@ class Worker:
         self._lock = threading.Lock()
         self._messenger = ThreadPoolExecutor(1)
         self._released: list[int] = []
-        # A verifier tries many inputs. It is not to wait for a hopeless model on each of them.
+        # A verifier tries many inputs. A model that broke a limit fails at once on the rest.
         self._too_slow: dict[bytes | str, float] = {}
         self._filled_memory: Counter[bytes | str] = Counter()
         self._start()
 
-    def load(self, spec: SessionSpec, model_bytes: int) -> Any:
-        """Load a session, and give its `Interface`."""
+    def load(self, spec: SessionSpec, model_bytes: int) -> Interface:
         with self._lock:
             return self._load(spec, model_bytes)
 
-    def run(self, spec: SessionSpec, model_bytes: int, feeds: Mapping[str, object]) -> list[Any]:
+    def run(self, spec: SessionSpec, model_bytes: int, feeds: Mapping[str, object]) -> list[object]:
         with self._lock:
             if spec.source in self._too_slow:
                 raise limits.out_of_time("run", self._too_slow[spec.source])
@@ -88,7 +94,7 @@ class Worker:
         self._stop()
         self._messenger.shutdown()
 
-    def _load(self, spec: SessionSpec, model_bytes: int) -> object:
+    def _load(self, spec: SessionSpec, model_bytes: int) -> Interface:
         if self._process.returncode is not None:
             self._start()
         interface = self._call(spec, None, limits.seconds_allowed(model_bytes, 0))

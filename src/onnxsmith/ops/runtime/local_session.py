@@ -5,14 +5,18 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType
 from onnxsmith.ir.io import packing
-from onnxsmith.ops.runtime.isolation import SessionSpec
+from onnxsmith.ir.tensors import Array
+from onnxsmith.ops.runtime.isolation import Interface, SessionSpec
+
+if TYPE_CHECKING:
+    from onnxruntime import OrtValue
 
 _FATAL = 4  # the runtime logs each error that it also raises
 _NUMPY_NATIVE = re.compile(r"tensor\((float|float16|double|bool|string|u?int(8|16|32|64))\)")
@@ -24,13 +28,6 @@ _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
     r"|\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? (?=[A-Za-z!(*])"
 )
-
-
-class Interface(NamedTuple):
-    """The type and the sizes of each input, as the runtime spells them, and the outputs' names."""
-
-    inputs: dict[str, tuple[str, list[int | str | None]]]
-    output_names: list[str]
 
 
 class LocalSession:
@@ -59,7 +56,7 @@ class LocalSession:
         self.interface = Interface(inputs, [x.name for x in outputs])
         self._native = all(_NUMPY_NATIVE.search(x.type) or "map(" in x.type for x in outputs)
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+    def run(self, feeds: Mapping[str, object]) -> list[object]:
         """The outputs in order. A sequence is a list of arrays, and an empty optional is None."""
         try:
             given = {name: _feed(x, self._native) for name, x in feeds.items() if x is not None}
@@ -70,7 +67,7 @@ class LocalSession:
             raise _explained(error, "run") from None
 
 
-def _feed(data: Any, plain: bool) -> Any:
+def _feed(data: object, plain: bool) -> object:
     """What the runtime takes for `data`: as it is if `plain` and NumPy's own, else an OrtValue."""
     from onnxruntime import OrtValue
 
@@ -86,7 +83,7 @@ def _feed(data: Any, plain: bool) -> Any:
     return value
 
 
-def _fetched(value: Any) -> Any:
+def _fetched(value: OrtValue) -> Array | None:
     if not value.has_value():
         return None
     if not value.is_tensor():
@@ -99,7 +96,7 @@ def _fetched(value: Any) -> Any:
     return packing.unpack(_memory(value).copy(), dtype, shape)
 
 
-def _memory(value: Any) -> Any:
+def _memory(value: OrtValue) -> Array:
     octets = (ctypes.c_uint8 * value.tensor_size_in_bytes()).from_address(value.data_ptr())
     return np.frombuffer(octets, np.uint8)
 

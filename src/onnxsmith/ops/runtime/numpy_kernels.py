@@ -8,21 +8,25 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
-from onnxsmith.ir import DataType
+from onnxsmith.ir import DataType, Tensor
 from onnxsmith.ir.tensors import Array
 from onnxsmith.ops.inference.rules import constant_attribute
+
+Kernel: TypeAlias = Callable[..., Array | np.generic | list[Array] | None]
 
 _WIDENS_TO_FLOAT = (DataType.FLOAT16, DataType.BFLOAT16)
 
 
-def _uniform(function: Callable[..., Any], kinds: str, arity: int = 2) -> Callable[..., Any]:
+def _uniform(
+    function: Callable[..., Array], kinds: str, arity: int = 2
+) -> Callable[..., Array | None]:
     """`function` of operands that have one type, of one of these NumPy kinds."""
 
-    def kernel(*arrays: Array) -> Any:
+    def kernel(*arrays: Array) -> Array | None:
         if any(x.dtype != arrays[0].dtype or not _is(x, kinds) for x in arrays):
             return None
         return function(*arrays) if arity == 1 else functools.reduce(function, arrays)
@@ -43,7 +47,7 @@ def _mod(a: Array, b: Array, fmod: int = 0) -> Array | None:
     return None if fmod else _uniform(np.mod, "iu")(a, b)
 
 
-def _cast(x: Array, to: int, **_: Any) -> Array | None:
+def _cast(x: Array, to: int, **_: object) -> Array | None:
     source, target = DataType.from_numpy(x.dtype), DataType(to)
     if source == target:
         return x
@@ -69,11 +73,13 @@ def _squeeze(x: Array, axes: Array | None = None) -> Array | None:
     return x.squeeze(tuple(axes.tolist())) if axes.size else None
 
 
-def _slice(x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> Any:
+def _slice(
+    x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None
+) -> Array | None:
     index = [slice(None)] * x.ndim
-    axes = range(len(starts)) if axes is None else axes.tolist()
-    steps = [1] * len(starts) if steps is None else steps.tolist()
-    for axis, start, end, step in zip(axes, starts.tolist(), ends.tolist(), steps, strict=True):
+    listed = range(len(starts)) if axes is None else axes.tolist()
+    strides = [1] * len(starts) if steps is None else steps.tolist()
+    for axis, start, end, step in zip(listed, starts.tolist(), ends.tolist(), strides, strict=True):
         if index[axis] != slice(None) or (step < 0 and end >= 2**31 - 1):
             return None
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
@@ -92,7 +98,7 @@ def _range(start: Array, limit: Array, delta: Array) -> Array | None:
     return np.arange(*bounds, dtype=start.dtype) if exact else None
 
 
-def _fill(shape: Array, value: Any = None) -> Array:
+def _fill(shape: Array, value: Tensor | None = None) -> Array:
     fill = np.float32(0) if value is None else value.numpy().reshape(())
     return np.broadcast_to(fill, shape.tolist())
 
@@ -105,8 +111,10 @@ def _where(condition: Array, a: Array, b: Array) -> Array | None:
     return np.where(condition, a, b)
 
 
-def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
-    def kernel(x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+def _reduction(function: Callable[..., Array]) -> Kernel:
+    def kernel(
+        x: Array, axes: Array | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Array | None:
         if x.dtype.kind != "i" or noop_with_empty_axes or not x.size:
             return None
         listed = None if axes is None else tuple(axes.tolist()) or None
@@ -126,11 +134,11 @@ def _tile(x: Array, repeats: Array) -> Array | None:
     return np.tile(x, repeats.tolist()) if len(repeats) == x.ndim else None
 
 
-def _trilu(x: Array, k: Any = None, upper: int = 1) -> Array | None:
+def _trilu(x: Array, k: Array | None = None, upper: int = 1) -> Array | None:
     return (np.triu if upper else np.tril)(x, 0 if k is None else k.item()) if x.ndim > 1 else None
 
 
-KERNELS: dict[str, Callable[..., Any]] = {
+KERNELS: dict[str, Kernel] = {
     "Constant": lambda **attributes: np.asarray(constant_attribute(attributes)),
     "Identity": lambda x: x,
     "Shape": lambda x, start=None, end=None: np.array(x.shape[start:end], np.int64),

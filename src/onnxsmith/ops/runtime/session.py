@@ -17,8 +17,8 @@ import onnx
 
 from onnxsmith import ir
 from onnxsmith.ir import DataType
-from onnxsmith.ops.runtime.isolation import SessionSpec, current_worker
-from onnxsmith.ops.runtime.local_session import Interface, LocalSession
+from onnxsmith.ops.runtime.isolation import Interface, SessionSpec, current_worker
+from onnxsmith.ops.runtime.local_session import LocalSession
 
 _IN_MEMORY_BYTES = 32 << 20
 _keys = itertools.count()
@@ -54,7 +54,7 @@ class Session:
         kind, shape = self._interface.inputs[name]
         return DataType[kind.removeprefix("tensor(")[:-1].upper()], shape
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+    def run(self, feeds: Mapping[str, object]) -> list[Any]:
         """The outputs in order. A sequence is a list of arrays, and an empty optional is None."""
         if worker := current_worker():
             return worker.run(self._spec, self._model_bytes, feeds)

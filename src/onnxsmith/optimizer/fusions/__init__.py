@@ -1,4 +1,4 @@
-"""Rules that replace an operator's spelled-out form by the operator."""
+"""Rules that replace an operator's formula by the operator."""
 
 from onnxsmith.optimizer.fusions import activations, attention, normalization, rotary
 from onnxsmith.rewriter import Rule

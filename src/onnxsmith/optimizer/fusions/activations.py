@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from onnxsmith.ir import Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor, product
-from onnxsmith.rewriter import Match, either, near, rule
+from onnxsmith.rewriter import Match, Pattern, either, near, rule
 
 
-def _gated(x: Any, curve: Any) -> Any:
+def _gated(x: Pattern, curve: Pattern) -> Pattern:
     """x * (1 + curve) / 2"""
     gate = 1 + curve
     return either(product(x, 0.5, gate), x * gate / 2, x / 2 * gate, x * (gate / 2))
 
 
-def _erf_gelu(x: Any) -> Any:
+def _erf_gelu(x: Pattern) -> Pattern:
     return _gated(x, op.Erf(either(x / near(math.sqrt(2)), x * near(math.sqrt(0.5)))))
 
 
-def _tanh_gelu(x: Any) -> Any:
+def _tanh_gelu(x: Pattern) -> Pattern:
     scale, c = near(math.sqrt(2 / math.pi)), near(0.044715)
     cubic = either(c * x**3, product(c, x, x, x))
     quadratic = either(c * x**2, product(c, x, x))
@@ -47,7 +46,7 @@ def fuse_swish(x: Value, alpha: Value | None, match: Match) -> Value | None:
     return op.Swish(x, alpha=None if slope == 1 else slope)
 
 
-def _hard_swish(x: Any) -> Any:
+def _hard_swish(x: Pattern) -> Pattern:
     ramp = op.Clip(x + 3, 0, 6)
     gate = either(op.HardSigmoid(x, alpha=1 / 6), ramp / 6)
     return either(x * gate, x * ramp / 6, product(x, ramp, near(1 / 6)))

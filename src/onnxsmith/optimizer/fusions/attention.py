@@ -13,15 +13,26 @@ from onnxsmith.optimizer.fusions import masks
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor, fits, is_last_axis, once
 from onnxsmith.optimizer.fusions.nans import nan_sources
 from onnxsmith.optimizer.rules.graph_queries import made_by
-from onnxsmith.rewriter import Match, either, get_dim, int_list, rule, same_dim, same_shape
+from onnxsmith.rewriter import Match, Pattern, either, get_dim, int_list, rule, same_dim, same_shape
 
 _SWAP = [0, 1, 3, 2]
 
 
 def _attention(
-    q: Any, keys: Any, v: Any, times: Any, over: Any, cap: Any,
-    bias: Any, mask: Any, keep: Any, drop: Any, fill: Any, axis: Any, to: Any,
-) -> Any:  # fmt: skip
+    q: Pattern,
+    keys: Pattern,
+    v: Pattern,
+    times: Pattern,
+    over: Pattern,
+    cap: Pattern,
+    bias: Pattern,
+    mask: Pattern,
+    keep: Pattern,
+    drop: Pattern,
+    fill: Pattern,
+    axis: Pattern,
+    to: Pattern,
+) -> Pattern:
     scores = q @ keys
     scores = either(scores * times, scores / over, scores)
     scores = either(scores, op.Tanh(scores / cap) * cap)
@@ -35,16 +46,28 @@ def _attention(
 
 @rule(_attention, since=23, exclusive=True)
 def fuse_attention(
-    q: Value, keys: Value, v: Value, times: Value | None, over: Value | None, cap: Value | None,
-    bias: Value | None, mask: Value | None, keep: Value | None, drop: Value | None,
-    fill: Value | None, axis: int, to: int | None, match: Match,
-) -> Value | None:  # fmt: skip
+    q: Value,
+    keys: Value,
+    v: Value,
+    times: Value | None,
+    over: Value | None,
+    cap: Value | None,
+    bias: Value | None,
+    mask: Value | None,
+    keep: Value | None,
+    drop: Value | None,
+    fill: Value | None,
+    axis: int,
+    to: int | None,
+    match: Match,
+) -> Value | None:
     if not (_are_heads(q, keys, v) and is_last_axis(axis, q) and to in (None, q.dtype)):
         return match.decline("the operands are not known to be [batch, heads, sequence, size]")
     guarded = any(node.op_type == "IsNaN" for node in match.nodes)
     if (guarded or fill is not None) and _may_hide_nan(q, keys, v, match):
         return match.decline("the mask or the guard may hide NaN scores, which the operator shows")
-    (q, q_scale), (keys, k_scale) = _unscaled(q), _unscaled(keys)
+    q, q_scale = _unscaled(q)
+    keys, k_scale = _unscaled(keys)
     numbers = [1.0 if value is None else factor(value, q) for value in (times, over, cap)]
     multiplier, divisor, softcap = (math.nan if x is None else x for x in numbers)
     scale = q_scale * k_scale * multiplier / (divisor or math.nan)
@@ -90,7 +113,8 @@ def _unscaled(value: Value) -> tuple[Value, float]:
     """`value` as a tensor times a number."""
     if (node := made_by(value, "Mul", "Div")) is not None:
         divides = node.op_type == "Div"
-        for tensor, other in (node.inputs, node.inputs[::-1])[: 2 - divides]:
+        orders = [node.inputs] if divides else [node.inputs, node.inputs[::-1]]
+        for tensor, other in orders:
             if tensor is not None and (number := factor(other, tensor)):
                 return tensor, 1 / number if divides else number
     return value, 1.0
@@ -152,7 +176,8 @@ def _repeats(single: Value, repeated: Value | None) -> bool:
     expanded = reshape.inputs[0] if reshape else None
     if single.shape is None or len(single.shape) != 5 or single.shape[2] != 1:
         return False
-    (batch, heads, _, *rest), copies = single.shape, get_dim(expanded, 2)
+    batch, heads, _, *rest = single.shape
+    copies = get_dim(expanded, 2)
     if not (isinstance(heads, int) and isinstance(copies, int) and copies > 0):
         return False
     merged = batch, heads * copies, *rest

@@ -13,19 +13,21 @@ import numpy as np
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import Op, op
 from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor
-from onnxsmith.rewriter import Match, constant_array, either, int_list, rule, same_shape
+from onnxsmith.rewriter import Match, Pattern, constant_array, either, int_list, rule, same_shape
 
 _MOST_ONES = 1 << 18  # a larger scale would bloat the file
 
 
-def _over_rms(x: Any, measured: Any, axes: Any, epsilon: Any) -> Any:
+def _over_rms(x: Pattern, measured: Pattern, axes: Pattern, epsilon: Pattern) -> Pattern:
     """x / sqrt(mean(measured ** 2) + epsilon)"""
     variance = op.ReduceMean(either(measured**2, measured * measured), axes) + epsilon
     rms = op.Sqrt(variance)
     return either(x / rms, x * op.Reciprocal(rms), x * (1 / rms), x * variance**-0.5)
 
 
-def _standardized(x: Any, axes: Any, mean_axes: Any, other_axes: Any, epsilon: Any) -> Any:
+def _standardized(
+    x: Pattern, axes: Pattern, mean_axes: Pattern, other_axes: Pattern, epsilon: Pattern
+) -> Pattern:
     # The graph may subtract the mean once or twice; two patterns can match one node.
     centred = x - op.ReduceMean(x, mean_axes), x - op.ReduceMean(x, other_axes)
     return _over_rms(*centred, axes, epsilon)
@@ -63,7 +65,7 @@ def fuse_rms_norm(x: Value, axes: Value, epsilon: Value) -> Value | None:
     return _unscaled(op.RMSNormalization, x, _first_axis(x, axes), factor(epsilon, x))
 
 
-def _norms(x: Any, ones: Any, axis: Any, epsilon: Any) -> list[Any]:
+def _norms(x: Pattern, ones: Pattern, axis: Pattern, epsilon: Pattern) -> list[Pattern]:
     both = op.LayerNormalization, op.RMSNormalization
     return [norm(x, ones, axis=axis, epsilon=epsilon) for norm in both]
 
@@ -78,7 +80,7 @@ def _spans(parameter: Value, x: Value, axis: int) -> bool:
     return parameter.dtype == x.dtype and same_shape(parameter, x.shape and x.shape[axis:])
 
 
-def _in_float32(x: Any, ones: Any, axis: Any, epsilon: Any, to: Any) -> Any:
+def _in_float32(x: Pattern, ones: Pattern, axis: Pattern, epsilon: Pattern, to: Pattern) -> Pattern:
     norms = _norms(op.Cast(x, to=DataType.FLOAT), ones, axis, epsilon)
     return either(*(op.Cast(norm, to=to) for norm in norms))
 
@@ -95,7 +97,7 @@ def fuse_norm_casts(
     return _unscaled(norm, x, axis, epsilon) if norm and x.dtype == to == DataType.FLOAT16 else None
 
 
-def _scaled(x: Any, ones: Any, axis: Any, epsilon: Any, scale: Any) -> Any:
+def _scaled(x: Pattern, ones: Pattern, axis: Pattern, epsilon: Pattern, scale: Pattern) -> Pattern:
     return either(*(norm * scale for norm in _norms(x, ones, axis, epsilon)))
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from onnxsmith.ir import Node, Value
+from onnxsmith.ir import Dim, Node, Shape, Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions.common import (
     FUSED_TYPES,
@@ -16,7 +14,7 @@ from onnxsmith.optimizer.fusions.common import (
     once,
     size_of,
 )
-from onnxsmith.optimizer.rules.graph_queries import made_by
+from onnxsmith.optimizer.rules.graph_queries import made_by, operand
 from onnxsmith.rewriter import Match, constant_array, get_dim, int_list, rule, same_dim
 
 _ELEMENTWISE = ("Cos", "Sin", "Cast", "Identity", "Neg")
@@ -31,7 +29,7 @@ _KEEP_ROWS = ("Unsqueeze", "Squeeze", "Reshape", "Expand")  # if the last size s
 def fuse_rotary(
     x: Value, cos: Value, sin: Value, first: Value, second: Value, axis: int, match: Match
 ) -> Value | None:
-    """The `rotate_half` form, whose tables span a head. The operator's span half of one."""
+    """The `rotate_half` form. Its tables are as wide as a head, and the operator's half as wide."""
     if not (is_last_axis(axis, x) and _whole(first, second) is x):
         return None
     if not all(
@@ -73,7 +71,7 @@ def _rotate(match: Match, x: Value, cos: Value, sin: Value) -> Value | None:
     return op.Reshape(rotated, [0, 0, heads, width])
 
 
-def _padded(table: Value) -> tuple[Any, ...]:
+def _padded(table: Value) -> Shape:
     return (1,) * (4 - (table.rank or 0)) + (table.shape or ())
 
 
@@ -106,11 +104,11 @@ def _table(match: Match, table: Value, x: Value, sequence_axis: int) -> Value:
     return once(match, (table, sequence_axis, wanted), build)
 
 
-def _first_half(table: Value, half: Any) -> Value:
+def _first_half(table: Value, half: Dim) -> Value:
     """Where the table is computed from one half laid twice, the other half is never computed."""
     node = made_by(table, "Concat", "Unsqueeze", "Mul", *_ELEMENTWISE)
     if node is not None and node.op_type == "Concat":
-        return node.inputs[0]
+        return operand(node, 0)
     if node is None or (source := _same_columns(table)) is None:
         return op.Slice(table, [0], [half], [-1])
     inputs = [_first_half(x, half) if x is source else x for x in node.inputs]

@@ -3,50 +3,65 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from onnxsmith.ir import DataType, Node, Value
-from onnxsmith.ops import adapters, op
-from onnxsmith.optimizer.rules.graph_queries import held, made_by
-from onnxsmith.rewriter import Match, either, rule, single_element
+from onnxsmith.ir.tensors import Array
+from onnxsmith.ops import op
+from onnxsmith.optimizer.rules.graph_queries import held, is_private
+from onnxsmith.rewriter import Match, Pattern, either, rule, single_element
 
 _WIDE_FLOATS = (DataType.FLOAT, DataType.DOUBLE)
 
 
-@rule.on("Clip", "Relu", since=6)
-def merge_clips(node: Node, match: Match) -> Value | None:
+def _clips(
+    x: Pattern, low: Pattern, high: Pattern, outer_low: Pattern, outer_high: Pattern
+) -> Pattern:
+    clipped = op.Clip(x, low, high)
+    return either(op.Clip(either(clipped, op.Relu(x)), outer_low, outer_high), op.Relu(clipped))
+
+
+@rule(_clips, since=6)
+def merge_clips(
+    x: Value,
+    low: Value | None,
+    high: Value | None,
+    outer_low: Value | None,
+    outer_high: Value | None,
+    match: Match,
+) -> Value | None:
     """Clip and Relu in a row become one Clip."""
-    inner = made_by(node.inputs[0], "Clip", "Relu", private=True)
-    if inner is None or not (dtype := node.outputs[0].dtype):
+    outer, inner = match.nodes
+    if not is_private(inner) or not (dtype := outer.outputs[0].dtype):
         return None
-    first, second = _bounds(inner, match), _bounds(node, match)
-    if first is None or second is None or inner.op_type == node.op_type == "Relu":
+    first = _bounds(inner, low, high)
+    second = _bounds(outer, outer_low, outer_high)
+    if first is None or second is None:
         return None
-    low, high = (min(max(bound, second[0]), second[1]) for bound in first)
-    return op.Clip(inner.inputs[0], np.array(low, dtype.numpy()), np.array(high, dtype.numpy()))
+    merged = (min(max(bound, second[0]), second[1]) for bound in first)
+    return op.Clip(x, *(np.array(bound, dtype.numpy()) for bound in merged))
 
 
-@rule.on("Add", "Mul", since=7)
-def merge_constant_operands(node: Node, match: Match) -> Value | None:
+@rule(lambda x, first, second: either((x * first) * second, (x + first) + second), since=7)
+def merge_constant_operands(x: Value, first: Value, second: Value, match: Match) -> Value | None:
     """(x * a) * b becomes x * (a * b) for scalars, and so do sums of integers."""
-    value, second = _with_scalar(node)
-    inner = made_by(value, node.op_type, private=True)
-    if inner is None or (found := _with_scalar(inner))[0] is None:
+    if (a := _scalar(first)) is None or (b := _scalar(second)) is None:
         return None
-    (x, first), dtype = found, second.dtype
-    a, b = first.numpy(), second.numpy()
+    if not is_private(match.nodes[1]):
+        return None
+    is_product = match.root.op_type == "Mul"
+    dtype = DataType.from_numpy(b.dtype)
     with np.errstate(all="ignore"):
-        merged = np.asarray(a * b if node.op_type == "Mul" else a + b)
+        merged = np.asarray(a * b if is_product else a + b)
     if not dtype.is_integer():
         # Adding and taking away a large number is a way to round, and factors on opposite
         # sides of 1 may be there to keep clear of overflow.
-        if node.op_type == "Add" or dtype not in _WIDE_FLOATS or (abs(a) < 1) != (abs(b) < 1):
+        if not is_product or dtype not in _WIDE_FLOATS or (abs(a) < 1) != (abs(b) < 1):
             return None
         if not 1e-30 < abs(merged.item()) < 1e30:
             return None
-    return x * merged if node.op_type == "Mul" else x + merged
+    return x * merged if is_product else x + merged
 
 
 @rule(lambda condition, yes, no: op.Where(op.Not(condition), yes, no), exclusive=True)
@@ -61,22 +76,18 @@ def divide_by_root(x: Value, y: Value) -> Value:
     return x / op.Sqrt(y)
 
 
-def _bounds(node: Node, match: Match) -> tuple[Any, Any] | None:
+def _bounds(node: Node, low: Value | None, high: Value | None) -> tuple[float, float] | None:
     if node.op_type == "Relu":
         return 0, math.inf
-    view = adapters.modern(node, match.opset_version)
-    if view is None or len(view[0]) < 3:
+    lowest, highest = single_element(low), single_element(high)
+    if lowest is None or highest is None or not lowest <= highest:
         return None
-    low, high = map(single_element, view[0][1:])
-    return (low, high) if low is not None and high is not None and low <= high else None
+    return lowest, highest
 
 
-def _with_scalar(node: Node) -> tuple[Any, Any]:
-    """The node's other operand and its one-element constant, or two Nones."""
-    for other, value in (node.inputs, node.inputs[::-1]):
-        if (tensor := held(value)) is not None and tensor.size == 1:
-            return other, tensor
-    return None, None
+def _scalar(value: Value) -> Array | None:
+    tensor = held(value)
+    return tensor.numpy() if tensor is not None and tensor.size == 1 else None
 
 
 RULES = [merge_clips, remove_not_before_where]

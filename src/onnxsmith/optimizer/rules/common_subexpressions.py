@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from onnxsmith import ops
 from onnxsmith.ir import DataType, Node, Tensor, Value
 from onnxsmith.rewriter import Match, rule
+from onnxsmith.rewriter.match import State
 
 _SYMMETRIC = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal"})
 _COMPARED_BY_CONTENT = 64  # elements
@@ -32,7 +32,7 @@ def merge_duplicate_nodes(node: Node, match: Match) -> Sequence[Value] | None:
     return twin.outputs if standard and not ops.is_random(node) else None
 
 
-def _key(node: Node, seen: dict[Any, Any]) -> Hashable:
+def _key(node: Node, seen: State) -> Hashable:
     inputs: list[Hashable] = []
     for value in node.inputs:
         if value is None or value.const_value is None:
@@ -46,7 +46,7 @@ def _key(node: Node, seen: dict[Any, Any]) -> Hashable:
     return node.graph, node.op_type, operands, attributes or None, outputs
 
 
-def _frozen(data: Any) -> Hashable:
+def _frozen(data: object) -> Hashable:
     if type(data) is list:
         return tuple(map(_frozen, data))
     if isinstance(data, Tensor):

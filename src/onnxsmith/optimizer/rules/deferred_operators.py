@@ -27,13 +27,14 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
 
 def deferred(
     op_type: str,
-    inputs: Sequence[Any],
+    arguments: Sequence[Tensor | None],
     attributes: dict[str, Any],
     dtype: DataType,
     shapes: Sequence[tuple[int, ...]],
 ) -> list[Tensor] | None:
     """The results of an operator in the newest spelling, or None if it cannot be deferred."""
-    if not is_shallow(*filter(None, inputs)):
+    inputs = [tensor for tensor in arguments if tensor is not None]
+    if not is_shallow(*inputs):
         return None
     x, shape = inputs[0], shapes[0]
     # A node in a branch that is never taken may be invalid, and must not fail the saving.
@@ -54,8 +55,9 @@ def deferred(
             return [x]
         return [Transposed(lambda array: array.transpose(perm), [x], dtype, shape)]
     if op_type == "Slice":
-        lists: Any = [[] if t is None else t.numpy().tolist() for t in (*inputs[1:], None, None)]
-        starts, ends, axes, steps = lists[:4]
+        padded = [*arguments, None, None][1:5]
+        lists: list[list[int]] = [[] if t is None else t.numpy().tolist() for t in padded]
+        starts, ends, axes, steps = lists
         if all(step > 0 for step in steps):
             slices = map(slice, starts, ends, steps or [1] * len(starts))
             return [sliced(x, dict(zip(axes or range(len(starts)), slices)), shape)]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
 
 import numpy as np
 
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import Node, Tensor, Value, dims
+from onnxsmith.ir.tensors import Array
 from onnxsmith.ops import adapters
 from onnxsmith.ops.inference import elements
 from onnxsmith.optimizer.rules.deferred_operators import deferred
@@ -42,7 +42,7 @@ def folding_rule(growth_limit: int) -> Rule:
 
 
 @rule.on("Equal", *_ORDERINGS, since=7)
-def decide_comparisons(node: Node) -> Any:
+def decide_comparisons(node: Node) -> Array | None:
     """A comparison of sizes that has one answer, such as `n == -1`, becomes that answer."""
     left, right = map(elements, node.inputs)
     if not left or not right or node.outputs[0].rank is None:
@@ -64,7 +64,8 @@ def inline_constant_if(node: Node) -> list[Value] | None:
     if (taken := single_element(node.inputs[0])) is None or node.graph is None:
         return None
     branch = node.attributes["then_branch" if taken else "else_branch"]
-    results, branch.outputs = list(branch.outputs), ()
+    results = list(branch.outputs)
+    branch.outputs = ()
     node.graph.insert_before(node, *map(branch.take, branch.nodes()))
     return results
 
@@ -90,13 +91,13 @@ def _may_fold(node: Node, match: Match) -> bool:
 
 
 def _fold(node: Node, match: Match, growth_limit: int) -> list[Value] | None:
-    sources: dict[Value, Any] = {v: v.const_value for v in node.inputs if v is not None}
+    sources = {v: v.const_value for v in node.inputs if v is not None and v.const_value is not None}
     main = max(sources, key=lambda value: sources[value].nbytes)
     read = sum(tensor.nbytes for tensor in sources.values())
     freed = sum(tensor.nbytes for value, tensor in sources.items() if _is_freed(value, node))
     counts = [_element_count(value) for value in node.outputs]
     made = sum(n * (v.dtype.bitwidth if v.dtype else 8) // 8 for v, n in zip(node.outputs, counts))
-    # A constant that folding made is no weight, unless folding only rearranged one.
+    # The constants that folding has made do not count as weights, unless it only rearranged one.
     computed = match.state
     tied = [v for v in sources if is_tied(v) and v not in computed and not _is_freed(v, node)]
     if made > freed + growth_limit or any(sum(counts) >= sources[v].size for v in tied):
@@ -140,10 +141,15 @@ def _element_count(value: Value) -> int:
 
 
 def _deferred(node: Node, match: Match) -> list[Tensor] | None:
-    shapes: list[Any] = [value.shape for value in node.outputs]
-    dtype, view = node.outputs[0].dtype, adapters.modern(node, match.opset_version)
-    static = all(shape is not None and all(type(d) is int for d in shape) for shape in shapes)
-    if not static or dtype is None or view is None:
+    shapes = []
+    for value in node.outputs:
+        sizes = tuple(size for size in value.shape or () if isinstance(size, int))
+        if sizes != value.shape:
+            return None
+        shapes.append(sizes)
+    dtype = node.outputs[0].dtype
+    view = adapters.modern(node, match.opset_version)
+    if dtype is None or view is None:
         return None
     inputs, attributes = view
     return deferred(node.op_type, list(map(held, inputs)), attributes, dtype, shapes)

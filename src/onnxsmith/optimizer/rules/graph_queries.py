@@ -1,4 +1,4 @@
-"""Questions that several rules ask."""
+"""Questions about constants, producers and shapes that several rules ask."""
 
 from __future__ import annotations
 
@@ -32,21 +32,37 @@ def is_tied(value: Value) -> bool:
     return tensor.size > _TIED_ABOVE and tensor.size != max(tensor.shape)
 
 
+def operand(node: Node, position: int) -> Value:
+    """An input that the node's operator requires."""
+    if (value := node.inputs[position]) is None:
+        raise ValueError(f"the input {position} of {node.op_type} is missing")
+    return value
+
+
+def is_private(node: Node) -> bool:
+    """Whether the node has one reader, so that it goes away with it.
+
+    That reader must be in the same graph, so that no work moves into a loop.
+    """
+    if sum(value.use_count() for value in node.outputs) > 1:
+        return False
+    return all(reader.graph is node.graph for reader in node.successors())
+
+
 def made_by(value: Value | None, *op_types: str, private: bool = False) -> Any:
     """The standard node of one of these types that makes `value`, or None.
 
-    If `private`, the value must have a single reader, so that the node goes away with it, and
-    that in the same graph, so that no work moves into a loop.
+    If `private`, the node must pass `is_private`.
     """
-    node: Node | None = None if value is None else value.producer()
-    if value is None or node is None or node.op_type not in op_types or node.domain:
+    node = None if value is None else value.producer()
+    if node is None or node.op_type not in op_types or node.domain:
         return None
-    if private and (value.use_count() > 1 or value.consumers()[0].graph is not node.graph):
+    if (private and not is_private(node)) or node.has_references():
         return None
-    return None if node.has_references() else node
+    return node
 
 
-def uniform(value: Value | None) -> Any:
+def uniform(value: Value | None) -> float | None:
     """The element that fills a constant, or None. Zeros of both signs are two elements."""
     tensor = held(value)
     if tensor is None or not tensor.size or isinstance(tensor, LazyTensor):

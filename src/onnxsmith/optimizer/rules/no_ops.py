@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from onnxsmith.ir import Node, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.rules.graph_queries import VIEWS, fits_in, made_by, uniform
+from onnxsmith.optimizer.rules.graph_queries import VIEWS, fits_in, operand, uniform
 from onnxsmith.optimizer.rules.zero_signs import clears_zero_sign, zero_sign_matters
-from onnxsmith.rewriter import Match, int_list, is_scalar, rule, same_shape
+from onnxsmith.rewriter import Match, Pattern, either, int_list, is_scalar, rule, same_shape
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0, "Xor": 0}
 
 
-@rule.on("Identity")
-def remove_identity(node: Node) -> Value | None:
+@rule(lambda x: op.Identity(x))
+def remove_identity(x: Value) -> Value:
     """Identity(x) is x."""
-    return node.inputs[0]
+    return x
 
 
 @rule.on("Dropout", since=7)
@@ -30,7 +28,7 @@ def remove_dropout(node: Node) -> Value | None:
 @rule.on(*VIEWS, "Expand", "Tile")
 def remove_unchanged_shape(node: Node) -> Value | None:
     """A Reshape, Flatten, Squeeze, Expand or Tile to the shape that x has is x."""
-    x: Any = node.inputs[0]
+    x = operand(node, 0)
     if node.op_type == "Expand" and x.shape is not None:
         return x if fits_in(node.outputs[0].shape, x.shape) else None
     return x if same_shape(x, node.outputs[0]) else None
@@ -65,21 +63,24 @@ def remove_neutral_operand(node: Node, match: Match) -> Value | None:
     return None
 
 
-@rule.on("Where")
-def remove_decided_where(node: Node) -> Value | None:
+@rule(lambda condition, yes, no: op.Where(condition, yes, no))
+def remove_decided_where(condition: Value, yes: Value, no: Value, match: Match) -> Value | None:
     """A Where whose condition is constant, or whose choices are one value, is that choice."""
-    condition, yes, no = node.inputs
     taken = True if yes is no else uniform(condition)
     chosen = yes if taken else no
-    return chosen if taken is not None and same_shape(chosen, node.outputs[0]) else None
+    return chosen if taken is not None and same_shape(chosen, match.outputs[0]) else None
 
 
-@rule.on("Neg", "Not", "Relu", "Abs", "Floor", "Ceil", "Round")
-def remove_repeated_unary(node: Node) -> Value | None:
+def _twice(x: Pattern) -> Pattern:
+    operators = op.Neg, op.Not, op.Relu, op.Abs, op.Floor, op.Ceil, op.Round
+    return either(*(unary(unary(x)) for unary in operators))
+
+
+@rule(_twice)
+def remove_repeated_unary(x: Value, match: Match) -> Value:
     """Neg and Not undo themselves; a second Relu, Abs or rounding changes nothing."""
-    if (inner := made_by(node.inputs[0], node.op_type)) is None:
-        return None
-    return (inner if node.op_type in ("Neg", "Not") else node).inputs[0]
+    outer, inner = match.nodes
+    return x if outer.op_type in ("Neg", "Not") else inner.outputs[0]
 
 
 RULES = [

@@ -1,21 +1,19 @@
-"""Reshapes, their kin, and Expand."""
+"""Reshape, Flatten, Squeeze, Unsqueeze and Expand."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from onnxsmith.ir import Dim, Node, Shape, Value, dims
 from onnxsmith.ops import op
 from onnxsmith.ops.inference import elements
-from onnxsmith.optimizer.rules.graph_queries import VIEWS, fits_in, held, made_by
+from onnxsmith.optimizer.rules.graph_queries import VIEWS, fits_in, held, made_by, operand
 from onnxsmith.rewriter import Match, int_list, rule, same_dim, same_shape
 
 _ALLOWZERO_SINCE = 14
-_BROADCASTING = (
-    *("Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "Where"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-)
+_BROADCASTING = """
+    Add Sub Mul Div And Or Xor Where Equal Less LessOrEqual Greater GreaterOrEqual
+""".split()  # noqa: SIM905
 
 
 @rule.on("Reshape", since=5)
@@ -25,7 +23,7 @@ def make_reshape_constant(node: Node) -> Value | None:
     if x is None or target is None or target.symbolic is None or node.outputs[0].shape is None:
         return None
     source = x.shape or ()
-    wanted: list[Any] = list(target.symbolic)
+    wanted: list[Dim | None] = list(target.symbolic)
     for axis, (asked, found) in enumerate(zip(target.symbolic, node.outputs[0].shape)):
         settled = isinstance(found, int) or (axis < len(source) and same_dim(found, source[axis]))
         if (asked == -1 and settled) or (asked == 0 and not node.attributes.get("allowzero")):
@@ -52,7 +50,8 @@ def merge_reshapes(node: Node, match: Match) -> Value | None:
     inner = made_by(node.inputs[0], *VIEWS, "Transpose")
     if inner is None or not (_keeps_order(inner) and _keeps_order(node)):
         return None
-    x, shape = inner.inputs[0], node.outputs[0].shape
+    x = operand(inner, 0)
+    shape = node.outputs[0].shape
     if same_shape(x, shape):
         return x
     target = node.inputs[1] if node.op_type == "Reshape" else None
@@ -76,11 +75,10 @@ def merge_reshapes(node: Node, match: Match) -> Value | None:
     return None
 
 
-@rule.on("Expand")
-def make_expand_constant(node: Node) -> Value | None:
+@rule(lambda x, target: op.Expand(x, target))
+def make_expand_constant(x: Value, target: Value) -> Value | None:
     """A computed target becomes a constant if x has each of its dynamic sizes already."""
-    x, target = node.inputs
-    if x is None or target is None or target.symbolic is None or x.shape is None:
+    if target.symbolic is None or x.shape is None:
         return None
     aligned = [*[1] * len(target.symbolic), *x.shape][-len(target.symbolic) :]
     sizes = [1 if same_dim(size, own) else size for size, own in zip(target.symbolic, aligned)]
@@ -93,8 +91,9 @@ def remove_expand_before_broadcast(node: Node, match: Match) -> Value | None:
     for position, value in enumerate(node.inputs):
         if (expand := made_by(value, "Expand")) is None:
             continue
-        others: list[Any] = [*node.inputs[:position], *node.inputs[position + 1 :]]
-        x, target = expand.inputs[0], elements(expand.inputs[1])
+        others = [operand(node, other) for other in range(len(node.inputs)) if other != position]
+        x = operand(expand, 0)
+        target = elements(expand.inputs[1])
         if target is None or x.shape is None:
             continue
         shapes = [x.shape, *(other.shape for other in others)]
@@ -111,7 +110,7 @@ def _keeps_order(node: Node) -> bool:
     """Whether the elements stay in their order, as in a Transpose that moves only axes of 1."""
     if node.op_type != "Transpose":
         return True
-    shape = node.inputs[0].shape  # type: ignore[union-attr]
+    shape = operand(node, 0).shape
     if shape is None:
         return False
     moved = [a for a in node.attributes.get("perm") or range(len(shape))[::-1] if shape[a] != 1]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from onnxsmith.ir import Node, Value
 from onnxsmith.ops import op
 from onnxsmith.ops.inference import elements
@@ -14,7 +12,7 @@ _MOST_ITEMS = 256  # so that a long chain of insertions does not cost its square
 
 
 @rule.on("SequenceAt", "SequenceLength", "SequenceInsert", "ConcatFromSequence")
-def resolve_constructed_sequence(node: Node) -> Any:
+def resolve_constructed_sequence(node: Node) -> Value | int | None:
     """Reading, extending or joining a sequence of known tensors uses those tensors."""
     if (source := made_by(node.inputs[0], "SequenceConstruct", "SequenceEmpty")) is None:
         return None
@@ -33,17 +31,20 @@ def resolve_constructed_sequence(node: Node) -> Any:
     return op.Concat(*items, axis=axis)
 
 
-@rule.on("SequenceAt")
-def resolve_split_sequence(node: Node) -> Value | None:
+@rule(
+    lambda x, split, position, axis, keeps: op.SequenceAt(
+        op.SplitToSequence(x, split, axis=axis, keepdims=keeps), position
+    )
+)
+def resolve_split_sequence(
+    x: Value, split: Value | None, position: Value, axis: int, keeps: int
+) -> Value | None:
     """An item of a tensor's split is a Slice or Gather of the tensor."""
-    source = made_by(node.inputs[0], "SplitToSequence")
-    if source is None or (index := single_element(node.inputs[1])) is None or index < 0:
+    if (index := single_element(position)) is None or index < 0:
         return None
-    x, split, axis = source.inputs[0], source.input(1), source.attributes.get("axis", 0)
-    keeps = source.attributes.get("keepdims", 1)
     if split is None and not keeps:
         return op.Gather(x, index, axis=axis)
-    sizes: Any = (1,) if split is None else elements(split)
+    sizes = (1,) if split is None else elements(split)
     if not keeps or not sizes or not all(type(size) is int for size in sizes):
         return None
     if split is None or split.rank == 0:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import itertools
+from typing import NamedTuple
 
 import numpy as np
 
-from onnxsmith.ir import DataType, Node, Value
+from onnxsmith.ir import DataType, Dim, Node, Value
 from onnxsmith.ir.dims import INT64_MAX
 from onnxsmith.ops import adapters, op
 from onnxsmith.ops.inference import elements
-from onnxsmith.optimizer.rules.graph_queries import held, made_by
+from onnxsmith.optimizer.rules.graph_queries import held, made_by, operand
 from onnxsmith.rewriter import Match, get_dim, rule, same_shape
 
 _FEW_READERS = 16
@@ -30,15 +31,20 @@ def _cuts(node: Node, match: Match) -> dict[int, Cut] | None:
     if view is None:
         return None
     x, *given = (*view[0], None, None)[:5]
-    starts, ends, axes, steps = found = list(map(elements, given))
-    for value, items in zip(given, found):
-        if value is not None and (items is None or not all(type(i) is int for i in items)):
+    arguments = []
+    for value in given:
+        items = () if value is None else elements(value)
+        numbers = tuple(item for item in items or () if isinstance(item, int))
+        if numbers != items:
             return None
-    places: Any = axes or range(len(starts or ()))
+        arguments.append(numbers)
+    starts, ends, axes, steps = arguments
+    places = axes or range(len(starts))
     if x is None or (x.rank is None and min(places, default=0) < 0):
         return None
-    cuts = map(Cut, starts, ends, steps or [1] * len(places))  # type: ignore[arg-type]
-    return {axis + (x.rank or 0) * (axis < 0): cut for axis, cut in zip(places, cuts)}
+    cuts = map(Cut, starts, ends, steps or [1] * len(places))
+    rank = x.rank or 0
+    return {axis + rank if axis < 0 else axis: cut for axis, cut in zip(places, cuts)}
 
 
 @rule.on("Slice")
@@ -74,17 +80,18 @@ def merge_slices(node: Node, match: Match) -> Value | None:
 @rule.on("Slice", since=13)
 def merge_slices_into_split(node: Node, match: Match) -> Value | None:
     """Slices that together take a tensor apart along one axis become a Split."""
-    x: Any = node.inputs[0]
+    x = operand(node, 0)
     if not 1 < x.use_count() <= _FEW_READERS or x.dtype not in _SPLIT_TYPES or x.const_value:
         return None
-    if (own := _stretch(node, match)) is None:
+    if x.shape is None or (own := _stretch(node, match)) is None:
         return None
     axis, wanted = own
     readers = [reader for reader in x.consumers() if reader.graph is node.graph]
     for split in (n for n in readers if n.op_type == "Split" and not n.domain):
-        sizes = [get_dim(value, axis) for value in split.outputs]
-        if split.attributes.get("axis", 0) % x.rank == axis and set(map(type, sizes)) == {int}:
-            for value, end, size in zip(split.outputs, np.cumsum(sizes), sizes):  # type: ignore[arg-type]
+        all_sizes = [get_dim(value, axis) for value in split.outputs]
+        sizes = [size for size in all_sizes if isinstance(size, int)]
+        if split.attributes.get("axis", 0) % len(x.shape) == axis and sizes == all_sizes:
+            for value, end, size in zip(split.outputs, itertools.accumulate(sizes), sizes):
                 if wanted == (end - size, end):
                     return value
     found = (_stretch(n, match) for n in readers if n.op_type == "Slice" and not n.domain)
@@ -100,31 +107,30 @@ def simplify_concat(node: Node) -> Value | None:
     """Concats along one axis merge, empty operands go, and a Split is undone."""
     axis, rank = node.attributes.get("axis", 1), node.outputs[0].rank
 
-    def along(other: Node | None, default: int) -> bool:
-        own = None if other is None else other.attributes.get("axis", default)
-        return own is not None and (own == axis or bool(rank and own % rank == axis % rank))
+    def along(other: Node, default: int) -> bool:
+        own = other.attributes.get("axis", default)
+        return own == axis or bool(rank and own % rank == axis % rank)
 
     split = made_by(node.inputs[0], "Split")
-    if along(split, 0) and split.outputs == node.inputs:
+    if split and along(split, 0) and split.outputs == node.inputs:
         return split.inputs[0]
     parts: list[Value | None] = []
     for value in node.inputs:
         inner = made_by(value, "Concat", private=True)
-        if along(inner, 1) and len(inner.inputs) + len(node.inputs) <= _MOST_JOINED:
+        if inner and along(inner, 1) and len(inner.inputs) + len(node.inputs) <= _MOST_JOINED:
             parts += inner.inputs
         elif get_dim(value, axis) != 0:
             parts.append(value)
     return op.Concat(*parts, axis=axis) if parts and tuple(parts) != node.inputs else None
 
 
-@rule.on("Gather")
-def remove_whole_gather(node: Node) -> Value | None:
+@rule(lambda x, indices, axis: op.Gather(x, indices, axis=axis))
+def remove_whole_gather(x: Value, indices: Value, axis: int) -> Value | None:
     """Gathering every index in order gives x."""
-    x, indices = node.inputs[0], held(node.inputs[1])
-    size = get_dim(x, node.attributes.get("axis", 0))
-    if indices is None or indices.shape != (size,):
+    positions = held(indices)
+    if positions is None or positions.shape != (get_dim(x, axis),):
         return None
-    return x if np.array_equal(indices.numpy(), np.arange(indices.size)) else None
+    return x if np.array_equal(positions.numpy(), np.arange(positions.size)) else None
 
 
 @rule(lambda x, indices, updates: op.ScatterND(x, indices, updates))
@@ -136,7 +142,7 @@ def remove_overwritten_scatter(x: Value, indices: Value, updates: Value) -> Valu
     return updates if np.array_equal(rows.numpy()[:, 0], np.arange(rows.size)) else None
 
 
-def _composed(first: Cut, second: Cut, size: Any) -> Cut | None:
+def _composed(first: Cut, second: Cut, size: Dim | None) -> Cut | None:
     if first.step < 0 or second.step < 0:
         return None
     if isinstance(size, int):
@@ -152,7 +158,7 @@ def _few(taken: range) -> Cut:
     return Cut(taken.start, taken.start + len(taken), 1) if taken else Cut(0, 0, 1)
 
 
-def _stretch(node: Any, match: Match) -> tuple[int, tuple[int, int]] | None:
+def _stretch(node: Node, match: Match) -> tuple[int, tuple[int, int]] | None:
     """The axis and the bounds of a Slice that takes one unbroken part of one static axis."""
     cuts = _cuts(node, match)
     if cuts is None or len(cuts) != 1:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from onnxsmith.ir import Node, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.rules.graph_queries import UNARY, made_by
+from onnxsmith.optimizer.rules.graph_queries import UNARY, made_by, operand
 from onnxsmith.rewriter import Match, rule
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
-def permutation(node: Any) -> list[int] | None:
-    rank = node.inputs[0].rank
+def permutation(node: Node) -> list[int] | None:
+    """A Transpose's order of axes, if that is known. By default it reverses them."""
+    rank = operand(node, 0).rank
     return node.attributes.get("perm") or (None if rank is None else list(range(rank))[::-1])
 
 
@@ -24,15 +23,13 @@ def remove_unchanged_order(node: Node) -> Value | None:
     return node.inputs[0] if perm is not None and perm == sorted(perm) else None
 
 
-@rule.on("Transpose")
-def merge_transposes(node: Node) -> Value | None:
+@rule(lambda x, first, second: op.Transpose(op.Transpose(x, perm=first), perm=second))
+def merge_transposes(x: Value, match: Match) -> Value | None:
     """Two Transposes in a row become one."""
-    if (inner := made_by(node.inputs[0], "Transpose")) is None:
-        return None
-    first, second = permutation(inner), permutation(node)
+    second, first = map(permutation, match.nodes)
     if not first or not second:
         return None
-    return op.Transpose(inner.inputs[0], perm=[first[axis] for axis in second])
+    return op.Transpose(x, perm=[first[axis] for axis in second])
 
 
 @rule.on("Transpose", since=7)
@@ -46,7 +43,8 @@ def merge_transposes_across_elementwise(node: Node, match: Match) -> Value | Non
     if not first or len(first) != len(second):
         return None
     operands = []
-    for value, found in zip(middle.inputs, inner):
+    for position, found in enumerate(inner):
+        value = operand(middle, position)
         if value.rank != 0 and (found is None or permutation(found) != first):
             return None
         operands.append(found.inputs[0] if found else value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -17,10 +17,12 @@ from onnxsmith.optimizer.rules.graph_queries import (
     VIEWS,
     derived_name,
     held,
+    is_private,
     is_tied,
     made_by,
+    operand,
 )
-from onnxsmith.rewriter import Match, has_rank, rule
+from onnxsmith.rewriter import Match, either, rule
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _MOST_MOVES = 4
@@ -37,19 +39,23 @@ _LARGEST = {
 @rule.on("BatchNormalization", since=7)
 def fold_batch_norm(node: Node, match: Match) -> Value | None:
     """BatchNormalization after a Conv, ConvTranspose or Gemm goes into its weight and bias."""
-    layer, statistics = made_by(node.inputs[0], *_LAYERS, private=True), node.inputs[1:]
+    layer = made_by(node.inputs[0], *_LAYERS, private=True)
+    statistics = [held(value) for value in node.inputs[1:]]
+    vectors = [tensor for tensor in statistics if tensor is not None and len(tensor.shape) == 1]
     training = node.attributes.get("training_mode") or len(node.outputs) > 1
-    if layer is None or training or not all(held(v) and has_rank(v, 1) for v in statistics):
+    if layer is None or training or len(vectors) < len(statistics):
         return None
     # A shared weight stays one tensor, so all its layers must be normalized alike.
-    recipe, weight, folded = _recipe(layer), layer.inputs[1], match.state
+    recipe = _recipe(layer)
+    weight = operand(layer, 1)
+    folded = match.state
     if twin := folded.get(recipe):
         arguments, attributes = twin
         inputs = [layer.inputs[0], *arguments]
         return match.builder.add_node("", layer.op_type, inputs, dict(attributes)).outputs[0]
     if is_tied(weight) and any(_recipe(reader) != recipe for reader in weight.consumers()):
         return None
-    gain, offset, mean, variance = map(_wide, statistics)
+    gain, offset, mean, variance = map(_wide, vectors)
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
         result = _absorbed(layer, scale, offset - mean * scale, match)
@@ -61,16 +67,18 @@ def fold_batch_norm(node: Node, match: Match) -> Value | None:
 @rule.on("Mul", "Div", "Add", "Sub", since=7)
 def fold_affine_into_layer(node: Node, match: Match) -> Value | None:
     """A constant scale or shift per channel goes into the Conv, ConvTranspose or Gemm before it."""
-    value, constant = _with_constant(node)
+    if (found := _with_constant(node)) is None:
+        return None
+    value, _, constant = found
     if (layer := made_by(value, *_LAYERS, private=True)) is None or not value.rank:
         return None
-    aligned = (1,) * (value.rank - constant.rank) + constant.shape
+    aligned = (1,) * (value.rank - len(constant.shape)) + constant.shape
     if len(aligned) > value.rank or any(size != 1 for size in (aligned[0], *aligned[2:])):
         return None
     numbers = _wide(constant).reshape(-1)
     if node.op_type in ("Add", "Sub"):
         return _absorbed(layer, None, numbers if node.op_type == "Add" else -numbers, match)
-    if is_tied(layer.inputs[1]):
+    if is_tied(operand(layer, 1)):
         return None
     with np.errstate(all="ignore"):
         return _absorbed(layer, numbers if node.op_type == "Mul" else 1 / numbers, None, match)
@@ -79,22 +87,24 @@ def fold_affine_into_layer(node: Node, match: Match) -> Value | None:
 @rule.on("Mul", "Div", since=7)
 def fold_scale_into_matmul(node: Node, match: Match) -> Value | None:
     """A scalar factor goes into a MatMul's weight and bias, also past reshapes and transposes."""
-    value, factor = _with_factor(node)
-    if value is None:
+    if (found := _with_constant(node)) is None or (factor := _factor(node, found.tensor)) is None:
         return None
+    value = found.variable
     moves: list[Node] = []
     while len(moves) < _MOST_MOVES and (move := made_by(value, *VIEWS, "Transpose", private=True)):
         moves.append(move)
-        value = move.inputs[0]
+        value = operand(move, 0)
     bias = None
     if add := made_by(value, "Add", private=True):
-        value, bias = _with_constant(add)
+        if (shifted := _with_constant(add)) is None:
+            return None
+        value, bias, _ = shifted
     product = made_by(value, "MatMul", private=True)
-    if product is None or not _is_scalable(product.inputs[1], factor):
+    if product is None or not _is_scalable(operand(product, 1), factor):
         return None
     if bias is not None and not _is_scalable(bias, factor):
         return None
-    result = product.inputs[0] @ _scaled(product.inputs[1], factor)
+    result = operand(product, 0) @ _scaled(operand(product, 1), factor)
     if bias is not None:
         result = result + _scaled(bias, factor)
     for move in reversed(moves):
@@ -103,49 +113,56 @@ def fold_scale_into_matmul(node: Node, match: Match) -> Value | None:
     return result
 
 
-@rule.on("MatMul", since=7)
-def fold_scale_before_matmul(node: Node) -> Value | None:
+@rule(lambda x, number, weight: either(x * number, x / number) @ weight, since=7)
+def fold_scale_before_matmul(x: Value, number: Value, weight: Value, match: Match) -> Value | None:
     """A scalar factor on a MatMul's input goes into its weight."""
-    if (scaling := made_by(node.inputs[0], "Mul", "Div", private=True)) is None:
+    scaling = match.nodes[1]
+    if (tensor := held(number)) is None or (factor := _factor(scaling, tensor)) is None:
         return None
-    (x, factor), weight = _with_factor(scaling), node.inputs[1]
-    return x @ _scaled(weight, factor) if x is not None and _is_scalable(weight, factor) else None
+    if not (is_private(scaling) and _is_scalable(weight, factor)):
+        return None
+    return x @ _scaled(weight, factor)
 
 
-def _absorbed(layer: Any, scale: Array | None, shift: Array | None, match: Match) -> Value | None:
+def _absorbed(layer: Node, scale: Array | None, shift: Array | None, match: Match) -> Value | None:
     """The layer, with its result times `scale` plus `shift`. Both go by output channel."""
-    (x, weight), bias, attributes = layer.inputs[:2], layer.input(2), dict(layer.attributes)
-    if not held(weight) or weight.dtype not in FLOATS or (bias is not None and not held(bias)):
+    weight = operand(layer, 1)
+    bias = layer.input(2)
+    weights = held(weight)
+    biases = held(bias)
+    if weights is None or weights.dtype not in FLOATS or (bias is not None and biases is None):
         return None
+    attributes = dict(layer.attributes)
     groups = attributes.get("group", 1)
     first_axis = layer.op_type == "Conv" or attributes.get("transB", 0)
-    channels = weight.shape[0] if first_axis else weight.shape[1] * groups
+    channels = weights.shape[0] if first_axis else weights.shape[1] * groups
     given = [numbers for numbers in (scale, shift) if numbers is not None]
     if any(
-        n.size not in (1, channels) or not (abs(n) <= _LARGEST[weight.dtype]).all() for n in given
+        n.size not in (1, channels) or not (abs(n) <= _LARGEST[weights.dtype]).all() for n in given
     ):
         return None
     if bias is not None and bias.shape not in ((), (1,), (channels,), (1, channels)):
         return None
-    total, beta = np.zeros(channels), attributes.pop("beta", 1)
-    if bias is not None:
-        total += _wide(bias).reshape(-1) * beta
+    total = np.zeros(channels)
+    beta = attributes.pop("beta", 1)
+    if biases is not None:
+        total += _wide(biases).reshape(-1) * beta
     new_weight = weight
     if scale is not None:
-        if not (is_shallow(weight.const_value) and _stays_in_range(weight.const_value, scale)):
+        if not (is_shallow(weights) and _stays_in_range(weights, scale)):
             return None
         total *= scale
         factor = np.broadcast_to(scale, channels)
         if first_axis:
             factor = factor.reshape(channels, 1)
         else:  # each group of rows feeds its own channels
-            rows = weight.shape[0] // groups if groups > 1 else 1
+            rows = weights.shape[0] // groups if groups > 1 else 1
             factor = factor.reshape(groups, -1).repeat(rows, axis=0)
-        new_weight = _scaled(weight, factor.reshape(*factor.shape, *[1] * (weight.rank - 2)))
+        new_weight = _scaled(weight, factor.reshape(*factor.shape, *[1] * (len(weights.shape) - 2)))
     new_bias = ir.tensor(total if shift is None else total + shift, weight.dtype)
     if not np.isfinite(new_bias.numpy()).all():
         return None
-    inputs = [x, new_weight]
+    inputs = [layer.inputs[0], new_weight]
     if bias is not None or shift is not None:
         name = derived_name(weight, "bias") if bias is None else derived_name(bias, "folded")
         inputs.append(ir.constant(new_bias, name=name))
@@ -158,27 +175,32 @@ def _recipe(layer: Node) -> Hashable:
     return tuple((step.op_type, step.inputs[1:], repr(step.attributes)) for step in steps)
 
 
-def _with_constant(node: Node) -> tuple[Any, Any]:
-    """The node's variable operand and its float constant, or two Nones."""
-    a, b = node.inputs
-    for value, constant in [(a, b)] if node.op_type in ("Sub", "Div") else [(a, b), (b, a)]:
+class _Operands(NamedTuple):
+    variable: Value
+    constant: Value
+    tensor: Tensor  # what the constant holds
+
+
+def _with_constant(node: Node) -> _Operands | None:
+    """The operands of an arithmetic node, if one of them is a float constant."""
+    a, b = operand(node, 0), operand(node, 1)
+    for variable, constant in [(a, b)] if node.op_type in ("Sub", "Div") else [(a, b), (b, a)]:
         if (tensor := held(constant)) is not None and tensor.dtype in FLOATS:
-            return value, constant
-    return None, None
+            return _Operands(variable, constant, tensor)
+    return None
 
 
-def _with_factor(node: Node) -> tuple[Any, Any]:
-    """What a Mul or Div scales, and by which moderate number, or two Nones."""
-    value, constant = _with_constant(node)
-    if value is None or constant.shape != () or constant.dtype.bitwidth < 32:
-        return None, None
+def _factor(scaling: Node, constant: Tensor) -> Array | None:
+    """The number by which a Mul or Div with this constant scales, if it is a moderate one."""
+    if constant.shape != () or constant.dtype not in (DataType.FLOAT, DataType.DOUBLE):
+        return None
     number = _wide(constant)
     if not 1e-6 < abs(number) < 1e6:
-        return None, None
-    return value, number if node.op_type == "Mul" else 1 / number
+        return None
+    return number if scaling.op_type == "Mul" else 1 / number
 
 
-def _is_scalable(weight: Any, factor: Array) -> bool:
+def _is_scalable(weight: Value, factor: Array) -> bool:
     if (tensor := held(weight)) is None or is_tied(weight):
         return False
     return is_shallow(tensor) and _stays_in_range(tensor, factor)
@@ -192,20 +214,21 @@ def _stays_in_range(weight: Tensor, scale: Array) -> bool:
     if not weight.size or (weight.dtype != DataType.FLOAT16 and weight.size > _ALWAYS_READ):
         return True
     peak = max(float(abs(block.astype(np.float64)).max()) for block in weight.blocks())
-    peak, limits = peak * float(abs(scale).max()), ml_dtypes.finfo(weight.dtype.numpy())
+    peak *= float(abs(scale).max())
+    limits = ml_dtypes.finfo(weight.dtype.numpy())
     return peak == 0 or float(limits.smallest_normal) <= peak <= float(limits.max)
 
 
-def _scaled(weight: Any, factor: Array) -> Value:
-    factors = ir.tensor(
-        factor, DataType.DOUBLE if weight.dtype == DataType.DOUBLE else DataType.FLOAT
-    )
-    tensor = elementwise(np.multiply, [weight.const_value, factors], weight.dtype)
+def _scaled(weight: Value, factor: Array) -> Value:
+    weights = weight.const_value
+    assert weights is not None
+    factor_type = DataType.DOUBLE if weights.dtype == DataType.DOUBLE else DataType.FLOAT
+    tensor = elementwise(np.multiply, [weights, ir.tensor(factor, factor_type)], weights.dtype)
     return ir.constant(tensor, name=derived_name(weight, "folded"))
 
 
-def _wide(constant: Any) -> Array:
-    return np.asarray(constant.const_value.numpy(), np.float64)
+def _wide(constant: Tensor) -> Array:
+    return np.asarray(constant.numpy(), np.float64)
 
 
 FINISHING = [

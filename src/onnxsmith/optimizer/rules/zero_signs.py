@@ -9,17 +9,21 @@ from onnxsmith.optimizer.rules.graph_queries import UNARY, VIEWS
 from onnxsmith.rewriter import Match, is_scalar
 
 # What these give does not depend on the sign of a zero, or does so only as the runtime pleases.
-_BLIND_TO_ZERO_SIGN = {
-    *("Abs", "Cos", "Exp", "Log", "Sigmoid", "Softplus", "Softmax", "LogSoftmax", "IsNaN", "IsInf"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "ArgMin", "Shape"),
-    *("MatMul", "Gemm", "Conv", "ConvTranspose", "ReduceSum", "ReduceMean", "GlobalAveragePool"),
-    *("LayerNormalization", "BatchNormalization", "InstanceNormalization", "Attention"),
-}
+_BLIND_TO_ZERO_SIGN = frozenset(
+    """
+    Abs Cos Exp Log Sigmoid Softplus Softmax LogSoftmax IsNaN IsInf
+    Equal Less LessOrEqual Greater GreaterOrEqual ArgMax ArgMin Shape
+    MatMul Gemm Conv ConvTranspose ReduceSum ReduceMean GlobalAveragePool
+    LayerNormalization BatchNormalization InstanceNormalization Attention
+""".split()  # noqa: SIM905
+)
 # In these, it can change nothing but the sign of a zero in the result.
-_PASSING_ON_ZERO_SIGN = (UNARY | VIEWS) - {"Reciprocal"} | {
-    *("Add", "Sub", "Mul", "Max", "Min", "Clip", "Where", "Identity", "MaxPool", "Pad"),
-    *("Transpose", "Slice", "Split", "Concat", "Gather", "Expand", "Tile", "RMSNormalization"),
-}
+_PASSING_ON_ZERO_SIGN = (UNARY | VIEWS) - {"Reciprocal"} | frozenset(
+    """
+    Add Sub Mul Max Min Clip Where Identity MaxPool Pad
+    Transpose Slice Split Concat Gather Expand Tile RMSNormalization
+""".split()  # noqa: SIM905
+)
 _SEARCHED_VALUES = 100
 
 

@@ -1,4 +1,4 @@
-"""Respelling what ONNX Runtime's own graph rewrites would miscompile in a default session.
+"""Rewriting what ONNX Runtime's own graph rewrites would miscompile in a default session.
 
 Each rule's docstring names the runtime's rewrite, and says what that overlooks.
 """
@@ -13,5 +13,5 @@ RULES = [*arithmetic.RULES, *layout.RULES, *normalization.RULES, *quantization.R
 
 
 def avoid_miscompiles(model: Model) -> None:
-    """Respell each hazard. This comes last, since the simplifying rules would undo it."""
+    """Rewrite each hazard. This comes last, since the simplifying rules would undo it."""
     Rewriter(RULES, strict=False).run(model)
