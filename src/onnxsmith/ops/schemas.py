@@ -86,14 +86,14 @@ def ir_version_for(opset_imports: Mapping[str, int]) -> int:
     return max(needed)
 
 
-def _attribute(formal: defs.OpSchema.Attribute) -> AttributeParameter:
+def _attribute(formal: Any) -> AttributeParameter:  # ONNX's stubs leave out its type's number
     proto = formal.default_value
     default = helper.get_attribute_value(proto) if proto.type else None
     if isinstance(default, bytes):
         default = default.decode()
     elif proto.strings:
         default = [text.decode() for text in proto.strings]
-    kind = AttributeType(formal.type.value)
+    kind = AttributeType(int(formal.type))
     return AttributeParameter(formal.name, kind, formal.required, default)
 
 

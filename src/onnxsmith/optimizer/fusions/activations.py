@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from onnxsmith.ir import Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor, product
+from onnxsmith.ops.fused_types import FUSED_TYPES
+from onnxsmith.optimizer.fusions.operands import factor
 from onnxsmith.rewriter import Match, Pattern, either, near, rule
+
+
+def product(*factors: Pattern | float) -> Pattern | float:
+    """In a pattern: the factors multiplied in any order and grouping."""
+    if len(factors) == 1:
+        return factors[0]
+    groupings = {}
+    for size in range(1, len(factors) // 2 + 1):
+        for chosen in itertools.combinations(range(len(factors)), size):
+            left = [factors[i] for i in chosen]
+            right = [x for i, x in enumerate(factors) if i not in chosen]
+            unordered = frozenset(tuple(sorted(map(id, side))) for side in (left, right))
+            groupings[unordered] = left, right
+    return either(*(product(*left) * product(*right) for left, right in groupings.values()))
 
 
 def _gated(x: Pattern, curve: Pattern) -> Pattern:

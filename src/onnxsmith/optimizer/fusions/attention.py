@@ -9,9 +9,10 @@ import numpy as np
 
 from onnxsmith.ir import DataType, Shape, Value
 from onnxsmith.ops import op
+from onnxsmith.ops.fused_types import FUSED_TYPES
 from onnxsmith.optimizer.fusions import masks
-from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor, fits, is_last_axis, once
 from onnxsmith.optimizer.fusions.nans import nan_sources
+from onnxsmith.optimizer.fusions.operands import factor, fits, is_last_axis, once
 from onnxsmith.optimizer.rules.graph_queries import made_by
 from onnxsmith.rewriter import Match, Pattern, either, get_dim, int_list, rule, same_dim, same_shape
 

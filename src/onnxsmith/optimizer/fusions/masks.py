@@ -10,7 +10,7 @@ import math
 
 from onnxsmith.ir import Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.fusions.common import once, size_of
+from onnxsmith.optimizer.fusions.operands import once, size_of
 from onnxsmith.rewriter import Match, get_dim, same_dim
 from onnxsmith.rewriter.attention_masks import ABOVE_LOWEST as ABOVE_LOWEST
 from onnxsmith.rewriter.attention_masks import LOWEST as LOWEST

@@ -12,7 +12,8 @@ import numpy as np
 
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import Op, op
-from onnxsmith.optimizer.fusions.common import FUSED_TYPES, factor
+from onnxsmith.ops.fused_types import FUSED_TYPES
+from onnxsmith.optimizer.fusions.operands import factor
 from onnxsmith.rewriter import Match, Pattern, constant_array, either, int_list, rule, same_shape
 
 _MOST_ONES = 1 << 18  # a larger scale would bloat the file

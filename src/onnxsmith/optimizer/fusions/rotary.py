@@ -6,8 +6,8 @@ import numpy as np
 
 from onnxsmith.ir import Dim, Node, Shape, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.fusions.common import (
-    FUSED_TYPES,
+from onnxsmith.ops.fused_types import FUSED_TYPES
+from onnxsmith.optimizer.fusions.operands import (
     factor,
     fits,
     is_last_axis,

@@ -14,7 +14,7 @@ import numpy as np
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions import masks
-from onnxsmith.optimizer.fusions.common import once
+from onnxsmith.optimizer.fusions.operands import once
 from onnxsmith.optimizer.rules.graph_queries import made_by
 from onnxsmith.optimizer.runtime_fusions.causality import hides_the_future
 from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES, runtime, typed

@@ -10,8 +10,8 @@ from typing import Any
 
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.fusions.common import is_last_axis
 from onnxsmith.optimizer.fusions.masks import ABOVE_LOWEST, LOWEST
+from onnxsmith.optimizer.fusions.operands import is_last_axis
 from onnxsmith.optimizer.rules.graph_queries import fits_in
 from onnxsmith.rewriter import either, int_list, rule
 

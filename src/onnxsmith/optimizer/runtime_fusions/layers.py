@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.fusions.common import is_last_axis
+from onnxsmith.optimizer.fusions.operands import is_last_axis
 from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES, runtime, typed
 from onnxsmith.rewriter import Match, rule, same_shape
 

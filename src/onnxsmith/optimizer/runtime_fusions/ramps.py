@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
-from onnxsmith.optimizer.fusions.common import is_last_axis
+from onnxsmith.optimizer.fusions.operands import is_last_axis
 from onnxsmith.optimizer.rules.graph_queries import made_by
 from onnxsmith.rewriter import Match, rule, same_dim, single_element
 

@@ -1,29 +1,12 @@
-"""What several fusions need."""
+"""Checking the operands of a match, and making those of the fused operator."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from onnxsmith.ir import Dim, Value
 from onnxsmith.ops import op
-from onnxsmith.ops.fused_types import FUSED_TYPES as FUSED_TYPES
-from onnxsmith.rewriter import Match, either, get_dim, same_dim, single_element
-
-
-def product(*factors: Any) -> Any:
-    """In a pattern: the factors multiplied in any order and grouping."""
-    if len(factors) == 1:
-        return factors[0]
-    groupings = {}
-    for size in range(1, len(factors) // 2 + 1):
-        for chosen in itertools.combinations(range(len(factors)), size):
-            left = [factors[i] for i in chosen]
-            right = [factor for i, factor in enumerate(factors) if i not in chosen]
-            unordered = frozenset(tuple(sorted(map(id, side))) for side in (left, right))
-            groupings[unordered] = left, right
-    return either(*(product(*left) * product(*right) for left, right in groupings.values()))
+from onnxsmith.rewriter import Match, get_dim, same_dim, single_element
 
 
 def factor(value: Value | None, of: Value) -> float | None:
@@ -41,10 +24,12 @@ def fits(size: Dim | None, whole: Dim | None) -> bool:
     return size == 1 or same_dim(size, whole)
 
 
-def size_of(match: Match, value: Value, axis: int) -> Any:
+def size_of(match: Match, value: Value, axis: int) -> Dim | Value:
     """A size for a list literal: from the graph's inputs if they give it, or else from `value`."""
     size = get_dim(value, axis)
-    return size if match.can_compute(size) else op.Shape(value, start=axis, end=axis + 1)
+    if size is not None and match.can_compute(size):
+        return size
+    return op.Shape(value, start=axis, end=axis + 1)
 
 
 def once(match: Match, key: Hashable, build: Callable[[], Value]) -> Value:
