@@ -9,7 +9,6 @@ from typing import Any
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith._version import __version__
-from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.functions import outline_modules
 from onnxsmith.exporter.guards import add_size_guards
 from onnxsmith.exporter.inputs.axes import Axes
@@ -17,7 +16,8 @@ from onnxsmith.exporter.inputs.dynamic_shapes import Declared, unknown_name
 from onnxsmith.exporter.inputs.signature import Signature, bad_call, unique_names
 from onnxsmith.exporter.tensors import TorchTensor
 from onnxsmith.exporter.ties import axes_relied_on
-from onnxsmith.exporter.trace.record import Ref
+from onnxsmith.exporter.trace.entries import Ref
+from onnxsmith.exporter.trace.result import Trace
 from onnxsmith.exporter.translation import Translation, edge_type
 from onnxsmith.ir import Graph, Model, SymbolicDim, Value
 from onnxsmith.optimizer.pipeline import Pipeline

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from onnxsmith.exporter.capture.control.snapshot import Snapshot
-from onnxsmith.exporter.capture.reach import functions_reached
-from onnxsmith.exporter.capture.session import LOCK, Trace
+from onnxsmith.exporter.capture.python.call_graph import functions_reached
+from onnxsmith.exporter.capture.session import LOCK
 from onnxsmith.exporter.torch_internals import python_source, torch
+from onnxsmith.exporter.trace.result import Trace
 
 Module = torch.nn.Module
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxsmith.exporter.capture.symbolic import active_tracer
 from onnxsmith.exporter.inputs.signature import bad_call
 from onnxsmith.exporter.operators.registry import decomposes
+from onnxsmith.exporter.operators.tracing import active_tracer
 from onnxsmith.exporter.tensors import TORCH_TYPES, evaluate_node
-from onnxsmith.exporter.trace.record import Control
 from onnxsmith.ops import NEWEST_RUNNABLE, Opset
 
 
@@ -61,13 +60,9 @@ def symbolic_multi_out(
         raise bad_call(f"{name} is given {len(dtypes)} dtypes and {len(shapes)} shapes")
     if tracer is None:
         return evaluate_node(getattr(opset, name), inputs, attributes, len(dtypes))
-    record = tracer.record
-    pairs = [list(attributes.items()), list((metadata_props or {}).items())]
-    args = tracer.freeze([getattr(opset, name), inputs, *pairs], [])
-    sizes = tracer.freeze(shapes, [])
-    metas = [record.meta(TORCH_TYPES.get(dtype, dtype), own) for dtype, own in zip(dtypes, sizes)]
-    tracer.shape_env.path.draws += 1  # for all that is known, the operator is random
-    return [tracer.memory.wrap(ref) for ref in tracer.control(Control.NODE, args, metas)]
+    torch_types = [TORCH_TYPES[x] if isinstance(x, int) else x for x in dtypes]
+    results = list(zip(torch_types, shapes))
+    return tracer.onnx_node(getattr(opset, name), inputs, attributes, metadata_props or {}, results)
 
 
 @decomposes("onnx_symbolic::_symbolic")
@@ -88,7 +83,9 @@ def _torch_symbolic_multi_out(
         )
     }
     return symbolic_multi_out(
-        *(f"{encoded.get('domain', '')}::{name}", inputs, attributes),
+        f"{encoded.get('domain', '')}::{name}",
+        inputs,
+        attributes,
         dtypes=dtypes,
         shapes=shapes,
         version=encoded.get("version"),

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
-from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.exporter.trace.record import Call, Control, Ref
+from onnxsmith.exporter.trace.entries import Entry, OpCall, Ref
+from onnxsmith.exporter.trace.result import Trace
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import Graph
 from onnxsmith.ir.dims import Symbol
@@ -42,10 +42,10 @@ def axes_relied_on(trace: Trace, graph: Graph) -> set[Symbol]:
     return found
 
 
-def _compared_by(call: Call) -> list[Symbol]:
-    args = flatten([call.args, call.kwargs])
+def _compared_by(call: Entry) -> list[Symbol]:
+    args = flatten(call.operands)
     given = free_symbols(*args)
-    if not isinstance(call.operator, Control) and (
+    if isinstance(call, OpCall) and (
         torch.Tag.pointwise in call.operator.tags or call.operator.overloadpacket in _SAME_RULES
     ):
         return given

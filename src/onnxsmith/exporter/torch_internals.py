@@ -15,6 +15,7 @@ TESTED_RELEASES = "2.13 and 2.14"
 
 try:
     import torch
+    from torch import Tensor as Tensor
 except ImportError as error:
     message = f"exporting needs PyTorch, which cannot be imported: {error}"
     raise ExportError("torch-needed", message, fix="pip install 'torch>=2.13,<2.15'") from None
@@ -113,14 +114,16 @@ def meta_kernels_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def insist(condition: Any, message: str) -> None:
+class FailedCheck(RuntimeError):
+    """Raised by `insist`, where eager PyTorch is sure to fail too."""
+
+
+def insist(condition: bool | torch.SymBool, message: str) -> None:
     """As `torch._check`, which imports SymPy."""
-    if not (
-        condition.node.expect_true("", 0) if isinstance(condition, torch.SymBool) else condition
-    ):
-        error: Any = RuntimeError(message)
-        error.rejected = True
-        raise error
+    if isinstance(condition, torch.SymBool):
+        condition = condition.node.expect_true("", 0)
+    if not condition:
+        raise FailedCheck(message)
 
 
 def uncompiled(model: Any) -> Any:

@@ -9,18 +9,35 @@ from typing import Any
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import OnnxsmithError
-from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.guards import guard
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.complex_value import Complex
 from onnxsmith.exporter.operators.invocation import Number, invoke
-from onnxsmith.exporter.operators.registry import Request, Unsupported
+from onnxsmith.exporter.operators.registry import (
+    LoweringFunction,
+    OperatorKey,
+    Request,
+    Result,
+    Unsupported,
+)
 from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.scalar_nodes import ScalarNodes
 from onnxsmith.exporter.tensors import data_type
 from onnxsmith.exporter.torch_internals import schema_of, torch
-from onnxsmith.exporter.trace.record import Call, Control, Item, Meta, Ref
+from onnxsmith.exporter.trace.entries import (
+    Entry,
+    Guard,
+    If,
+    Item,
+    Meta,
+    OnnxNode,
+    OpCall,
+    Ref,
+    Scan,
+    While,
+)
 from onnxsmith.exporter.trace.refusals import refuse_unsupported
+from onnxsmith.exporter.trace.result import Trace
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import DataType, Graph, SymbolicDim, Value
 from onnxsmith.ops import GraphBuilder, current_builder, op
@@ -46,13 +63,13 @@ class Translation:
         trace: Trace,
         sources: Mapping[Ref, Value],
         weight: Callable[[Ref], Value],
-        custom: dict[Any, Callable[..., Any]],
+        custom: Mapping[OperatorKey, LoweringFunction],
     ) -> None:
         self._trace, self._record, self._custom = trace, trace.record, custom
         self._sources, self._weight = dict(sources), weight
         self._schedule = Schedule(trace.record)
         # What the graph being built can see: by call its results, and by ref or scalar its value.
-        self._made: ChainMap[Any, Any] = ChainMap()
+        self._made: ChainMap[object, Any] = ChainMap()
         self._scalars = ScalarNodes(self._element, lambda: self._made)
 
     def build(self, graph: Graph, opset_imports: dict[str, int], names: Sequence[str]) -> None:
@@ -68,8 +85,8 @@ class Translation:
             self._define(call, self._run(call))
         return [self._edge(ref) for ref in results]
 
-    def _scoped(self, build: Callable[..., Any]) -> Callable[..., Any]:
-        def inside(*args: Any) -> Any:
+    def _scoped(self, build: Callable[..., list[Value]]) -> Callable[..., list[Value]]:
+        def inside(*args: Value) -> list[Value]:
             self._made = self._made.new_child()
             try:
                 return build(*args)
@@ -78,27 +95,39 @@ class Translation:
 
         return inside
 
-    def _run(self, call: Call) -> Sequence[Any]:
-        if call.operator is Control.IF:
-            condition, *sides = call.args
-            then, otherwise = (self._scoped(lambda refs=refs: self._block(refs)) for refs in sides)
-            return ops.branch(self._scalars.truth(condition), then, otherwise)
-        if call.operator is Control.GUARD:
-            one, condition, text = call.args
-            holds = condition if isinstance(condition, bool) else self._scalars.truth(condition)
-            checked = guard(cast(holds, DataType.BOOL), text)
-            return [self._value(one) * op.ReduceMin(checked, keepdims=0)]
-        if call.operator is Control.NODE:
-            operator, inputs, attributes, metadata = walk(
-                lambda x: self._edge(x) if type(x) is Ref else x, call.args
-            )
-            results = flatten(operator(*inputs, _outputs=len(call.outputs), **dict(attributes)))
-            results[0].producer().metadata_props.update(metadata)
-            for ref, result in zip(filter(None, call.outputs), results):
-                result.type = edge_type(ref.meta)
-            return results
-        if isinstance(call.operator, Control):
-            return self._loop(call)
+    def _run(self, entry: Entry) -> Sequence[Result]:
+        match entry:
+            case OpCall():
+                return self._lower(entry)
+            case If():
+                then = self._scoped(lambda: self._block(entry.then.results))
+                otherwise = self._scoped(lambda: self._block(entry.otherwise.results))
+                return ops.branch(self._scalars.truth(entry.condition), then, otherwise)
+            case Guard():
+                return [self._guard(entry)]
+            case OnnxNode():
+                return self._node(entry)
+            case While():
+                return self._while(entry)
+            case Scan():
+                return self._scan(entry)
+        raise LookupError("the parameters of a loop have no value outside its body")
+
+    def _guard(self, entry: Guard) -> Value:
+        condition = entry.condition
+        holds = condition if isinstance(condition, bool) else self._scalars.truth(condition)
+        checked = guard(cast(holds, DataType.BOOL), entry.text)
+        return self._edge(entry.token) * op.ReduceMin(checked, keepdims=0)
+
+    def _node(self, node: OnnxNode) -> list[Value]:
+        inputs, attributes = walk(lambda x: self._edge(x) if type(x) is Ref else x, node.operands)
+        results = flatten(node.operator(*inputs, _outputs=len(node.outputs), **attributes))
+        results[0].producer().metadata_props.update(node.metadata)
+        for ref, result in zip(node.results, results):
+            result.type = edge_type(ref.meta)
+        return results
+
+    def _lower(self, call: OpCall) -> Sequence[Result]:
         diagnostics.count("operators traced", str(call.operator))
         request = Request(
             call.operator, [data_type(ref.meta.dtype) if ref else None for ref in call.outputs]
@@ -111,27 +140,30 @@ class Translation:
             refuse_unsupported([call])
             raise
 
-    def _loop(self, call: Call) -> Sequence[Value]:
-        starts, control, parameters, following, extra = call.args
-        carried = [self._edge(ref) for ref in starts]
-        is_scan = call.operator is Control.SCAN
-        scanned = [self._edge(ref) for ref in control] if is_scan else []
+    def _while(self, loop: While) -> Sequence[Value]:
+        def body(index: Value, *carried: Value) -> list[Value]:
+            self._define(loop.parameters, [index, *carried])
+            going, *results = self._block([loop.next_condition, *loop.body.results])
+            return [_as_flag(going), *results]
 
-        def body(index: Value, *values: Value) -> list[Value]:
+        initial = [self._edge(ref) for ref in loop.initial]
+        trip_count = None if loop.trip_count is None else self._scalars.size(loop.trip_count)
+        condition = _as_flag(self._edge(loop.first_condition))
+        return ops.loop(trip_count, self._scoped(body), initial, condition=condition)
+
+    def _scan(self, loop: Scan) -> Sequence[Value]:
+        initial = [self._edge(ref) for ref in loop.initial]
+        scanned = [self._edge(ref) for ref in loop.scanned]
+
+        def body(index: Value, *carried: Value) -> list[Value]:
             rows = [op.Gather(whole, index, axis=0) for whole in scanned]
-            self._define(parameters[0].call, [*values, *rows])
-            if is_scan:
-                return self._block([*following, *extra])
-            going, *rest = self._block([extra, *following])
-            return [_as_flag(going), *rest]
+            self._define(loop.parameters, [index, *carried, *rows])
+            return self._block(loop.body.results)
 
-        if is_scan:
-            return ops.loop(
-                self._scalars.size(control[0].meta.dims[0]), self._scoped(body), carried
-            )
-        return ops.loop(None, self._scoped(body), carried, condition=_as_flag(self._edge(control)))
+        trip_count = self._scalars.size(loop.scanned[0].meta.dims[0])
+        return ops.loop(trip_count, self._scoped(body), initial)
 
-    def _define(self, call: Call, results: Sequence[Any]) -> None:
+    def _define(self, call: Entry, results: Sequence[Result]) -> None:
         """Keep a call's results, with the sizes that the trace gave them."""
         kept = self._made[call] = list(results)
         for ref, result in zip(call.outputs, results):
@@ -145,12 +177,12 @@ class Translation:
                 if any(type(dim) is SymbolicDim and dim.anonymous for dim in ref.meta.dims):
                     current_builder().sizes.learn(part)
 
-    def _value(self, ref: Ref) -> Any:
-        if ref.call is not None:
-            if isinstance(value := self._made[ref.call][ref.index], Unsupported | None):
+    def _value(self, ref: Ref) -> Value | Complex:
+        if ref.producer is not None:
+            if isinstance(value := self._made[ref.producer][ref.index], Unsupported | None):
                 lacking = Unsupported(f"its result number {ref.index} has no ONNX form")
-                ref.call.refusal = value or lacking
-                refuse_unsupported([ref.call])
+                ref.producer.refusal = value or lacking
+                refuse_unsupported([ref.producer])
             return value
         if ref not in self._sources:
             self._sources[ref] = self._weight(ref)
@@ -164,7 +196,7 @@ class Translation:
         value = self._value(ref)
         return value.pack() if isinstance(value, Complex) else value
 
-    def _argument(self, call: Call, item: Any) -> Any:
+    def _argument(self, call: OpCall, item: object) -> object:
         if type(item) is Ref:
             return self._value(item)
         if isinstance(item, Formula):
@@ -173,7 +205,7 @@ class Translation:
             return Number(self._scalars.truth(item))
         return self._scalars.size(item) if type(item) is SymbolicDim else item
 
-    def _precision_for(self, call: Call, formula: Formula) -> DataType:
+    def _precision_for(self, call: OpCall, formula: Formula) -> DataType:
         """Python's floats are doubles, but most operators round them to their tensors' type."""
         name = schema_of(call.operator).name
         refs = [x for x in flatten([call.args, call.kwargs, call.outputs]) if type(x) is Ref]

@@ -17,7 +17,7 @@ from onnxsmith.exporter.capture import capture
 from onnxsmith.exporter.inputs.axes import Axes
 from onnxsmith.exporter.inputs.signature import Signature
 from onnxsmith.exporter.nesting import flatten
-from onnxsmith.exporter.trace.record import Ref
+from onnxsmith.exporter.trace.entries import Ref
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.hub.examples import (
     BATCH,

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from onnxsmith.diagnostics import Location
-from onnxsmith.exporter.capture.signals import Restart
+from onnxsmith.exporter.capture.signals import Reason, Restart
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import Dim
 from onnxsmith.sizes import scalars
@@ -52,7 +52,7 @@ class PossibleAliases:
     def on_read(self, tensor: torch.Tensor) -> None:
         if id(tensor) in self._stale:
             self.exact_lines |= self._groups[id(tensor)].lines
-            raise Restart
+            raise Restart(Reason.EXACT_ALIAS)
 
     @property
     def any_stale(self) -> bool:

@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from onnxsmith.exporter.capture.tensors import Memory
+from onnxsmith.exporter.capture.memory import Memory
+from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.exporter.trace.record import Control, Meta, Record, Ref
+from onnxsmith.exporter.trace.entries import Guard, Ref
 from onnxsmith.sizes.scalars import Truth
 
-Recorder = Callable[[Control, tuple[object, ...], list[Meta]], Sequence[Ref]]
 Tensors = Sequence[torch.Tensor]
 
 
 class DataGuards:
-    def __init__(self, memory: Memory, record: Record, add_call: Recorder, enabled: bool) -> None:
-        self._memory, self._record, self._add_call = memory, record, add_call
+    def __init__(self, recorder: Recorder, memory: Memory, enabled: bool) -> None:
+        self._recorder, self._memory = recorder, memory
         self._enabled = enabled
         self.checks: dict[str, str] = {}  # the reason for each, by its condition's text
         self.token = memory.literal(torch.ones((), dtype=torch.float32, device="cpu"))
@@ -32,11 +32,12 @@ class DataGuards:
 
     def guarded(self, token: Ref, truth: Truth, reason: str) -> Ref:
         """The token's value after one more guard."""
-        text = self._record.format(truth)
+        text = self._recorder.record.format(truth)
         self.checks[text] = reason
         if not self._enabled:
             return token
-        return self._add_call(Control.GUARD, (token, truth, f"{text} ({reason})"), [token.meta])[0]
+        guard = Guard(token, truth, f"{text} ({reason})", origin=self._recorder.origins.here())
+        return self._recorder.add(guard, [token.meta])[0]
 
     def attach(self, results: Tensors) -> Tensors:
         """The same values, one of which now depends on the guards so far."""

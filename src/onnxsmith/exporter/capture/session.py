@@ -5,27 +5,30 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError, report, shorten
 from onnxsmith.exporter.capture.checks import simplified
-from onnxsmith.exporter.capture.control.higher_order import as_tensor
 from onnxsmith.exporter.capture.control.python_state import GeneratorState
-from onnxsmith.exporter.capture.overrides import attention
+from onnxsmith.exporter.capture.origins import Origins, is_users
 from onnxsmith.exporter.capture.python import repetition
+from onnxsmith.exporter.capture.python.builtin_patches import BuiltinPatches
 from onnxsmith.exporter.capture.python.randomness import PythonDraws
 from onnxsmith.exporter.capture.shape_env import ShapeEnv, bound_check
-from onnxsmith.exporter.capture.shims import Shims
-from onnxsmith.exporter.capture.signals import Abort, Restart
-from onnxsmith.exporter.capture.symbolic import active_tracer
-from onnxsmith.exporter.capture.tracer import Tracer, is_users
+from onnxsmith.exporter.capture.signals import Abort, Reason, Restart
+from onnxsmith.exporter.capture.tracer import Tracer
 from onnxsmith.exporter.capture.updates import lasting_updates
-from onnxsmith.exporter.capture.vision import loopless_batched_nms
 from onnxsmith.exporter.inputs.axes import Axes
 from onnxsmith.exporter.inputs.signature import Signature, named_results
+from onnxsmith.exporter.operators.overrides.functions import attention
+from onnxsmith.exporter.operators.overrides.vision import loopless_batched_nms
+from onnxsmith.exporter.operators.registry import LoweringFunction, OperatorKey
+from onnxsmith.exporter.operators.tracing import active_tracer
+from onnxsmith.exporter.proxies.listener import active_listener
+from onnxsmith.exporter.proxies.tensors import Traced, as_tensor
 from onnxsmith.exporter.torch_internals import (
     exporting,
     patched,
@@ -33,97 +36,118 @@ from onnxsmith.exporter.torch_internals import (
     saved_buffers,
     torch,
 )
-from onnxsmith.exporter.trace.checks import Check
-from onnxsmith.exporter.trace.record import Call, Record, Ref
+from onnxsmith.exporter.trace.entries import Entry, Ref
+from onnxsmith.exporter.trace.record import Record
 from onnxsmith.exporter.trace.refusals import refuse_unsupported
+from onnxsmith.exporter.trace.result import Trace
 from onnxsmith.exporter.trace.schedule import Schedule
-from onnxsmith.ir import Origin
+from onnxsmith.ir import Dim, Origin
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes.printing import format_scalar
-from onnxsmith.sizes.scalars import Condition, free_symbols
+from onnxsmith.sizes.scalars import free_symbols
 
 # The patches are process-wide. Eager runs of a model take this lock too, to stay clear of them.
 LOCK = threading.RLock()
 
 
-@dataclass
-class Trace:
-    record: Record
-    inputs: list[Ref]
-    outputs: list[Ref]
-    output_names: list[str]
-    updates: dict[Ref, Ref]  # the last value of each input and buffer that forward writes to
-    weights: list[Ref]
-    weights_read: set[Ref]  # whose values steered the trace itself
-    written: list[torch.Tensor]  # the real tensors that forward would change
-    checks: list[Check]  # on the sizes of the inputs
-    data_checks: dict[str, str]  # the reason for each guard on data, by its condition's text
-    branches: dict[Condition, Origin]
-    comparisons: dict[Condition, Origin]  # of sizes, that the model made and never branched on
-    examined: set[Symbol]  # the axes that Python tested, or set against themselves
-
-    @property
-    def results(self) -> list[Ref]:
-        """What the graph returns: the outputs, then the updates."""
-        return [*self.outputs, *self.updates.values()]
+MOST_RESTARTS = 1000  # far more than any model is known to need
 
 
 def capture(
-    model: Any,
+    model: object,
     signature: Signature,
     axes: Axes,
     opset_version: int,
-    custom: dict[Any, Callable[..., Any]],
+    custom: Mapping[OperatorKey, LoweringFunction],
     guards: bool = True,
 ) -> Trace:
-    """Trace the model, again whenever that shows `axes` to need a change."""
-    with LOCK:
-        while True:
-            shape_env = ShapeEnv(Record(), axes.example, axes.unnamed, axes.bounds)
-            shape_env.checks = {bound: bound_check(bound) for bound in axes.built_in_bounds}
-            draws = PythonDraws()
-            with Shims() as shims, draws.installed():
+    """Trace the model, again after each `Restart`.
+
+    This ends with a trace, with an error that no restart can mend, or at `MOST_RESTARTS`.
+    """
+    restarts = Counter[Reason]()
+    with LOCK, ExitStack() as patches:
+        tracer = None
+        while restarts.total() < MOST_RESTARTS:
+            if tracer is None:
+                shape_env = ShapeEnv(Record(), axes.example, axes.unnamed, axes.bounds)
+                shape_env.checks = {bound: bound_check(bound) for bound in axes.built_in_bounds}
+                builtins, draws = patches.enter_context(BuiltinPatches()), PythonDraws()
+                patches.enter_context(draws.installed())
+                names = _weight_names(model)
                 tracer = Tracer(
-                    shape_env, shims, _weight_names(model), opset_version, custom, guards
+                    shape_env, Origins(model), builtins, names, opset_version, custom, guards
                 )
-                try:
-                    trace = _trace(tracer, model, signature, axes)
-                except ExportError:
-                    if not shape_env.pins and not shape_env.equalities:  # which may be to blame
-                        raise
-            frozen = {
-                symbol: (axes.example[symbol], origin)
-                for scalar, origin in shape_env.pins
-                for symbol in free_symbols(scalar)
-            }
-            if shape_env.equalities:
-                axes.learn(shape_env.equalities, "the model accepts nothing else")
-            elif automatic := {s: pin for s, pin in frozen.items() if s in axes.automatic}:
-                axes.learn(automatic, "Python needs it as a plain number")
-            elif frozen:
-                raise _frozen(*shape_env.pins[0], shape_env)
-            else:
-                refuse_unsupported(Schedule(trace.record).everything(trace.results))
-                _refuse_unrepeatable(model, signature, axes, trace, tracer, draws.location)
-                trace.checks = simplified(shape_env.checks.values(), axes.example)
-                _report_assumptions(shape_env, trace)
-                return trace
+                inputs = _input_refs(shape_env.record, signature, axes)
+            try:
+                trace = _attempt(tracer, model, signature, axes, inputs)
+            except Restart as restart:
+                restarts[restart.reason] += 1
+                if restart.reason is Reason.LEARNT_AXES:  # all that was recorded has the old sizes
+                    patches.close()
+                    tracer = None
+                continue
+            patches.close()
+            refuse_unsupported(Schedule(trace.record).everything(trace.results))
+            _refuse_unrepeatable(model, signature, axes, trace, tracer, draws.location)
+            trace.checks = simplified(shape_env.checks.values(), axes.example)
+            _report_assumptions(shape_env, trace)
+            return trace
+    ((reason, count),) = restarts.most_common(1)
+    raise ExportError(
+        "forward-failed",
+        f"tracing started again {MOST_RESTARTS} times without an end, "
+        f"{count} of them because {reason.value}",
+        fix="look for classes or functions that forward makes anew on each call",
+    )
 
 
-def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trace:
-    record, memory, shape_env = tracer.record, tracer.memory, tracer.shape_env
-    inputs = [
-        Ref(record.meta(item.example.dtype, sizes), name=item.name)
-        for item, sizes in zip(signature.inputs, axes.dims)
-    ]
-    if isinstance(model, torch.nn.Module):
-        tracer.branches.paths_of = {id(module): path for path, module in model.named_modules()}
-    tracer.shims.prepare(type(model) if isinstance(model, torch.nn.Module) else model)
+def _input_refs(record: Record, signature: Signature, axes: Axes) -> list[Ref]:
+    pairs = zip(signature.inputs, axes.dims)
+    return [Ref(record.meta(item.example.dtype, sizes), name=item.name) for item, sizes in pairs]
 
+
+def _attempt(
+    tracer: Tracer, model: object, signature: Signature, axes: Axes, inputs: list[Ref]
+) -> Trace:
+    """One run of the model. Raises `Restart` if another would do better."""
+    try:
+        with _patches(tracer):
+            trace = _trace(tracer, model, signature, inputs)
+    except ExportError:
+        _check_axes(tracer.shape_env, axes)  # which may be to blame
+        raise
+    _check_axes(tracer.shape_env, axes)
+    return trace
+
+
+def _check_axes(shape_env: ShapeEnv, axes: Axes) -> None:
+    """Raise unless the run has kept each axis as dynamic as it was declared."""
+    automatic: dict[Symbol, tuple[Dim, Origin]] = {
+        symbol: (axes.example[symbol], origin)
+        for scalar, origin in shape_env.specialized
+        for symbol in free_symbols(scalar)
+        if symbol in axes.automatic
+    }
+    if shape_env.equalities:
+        axes.learn(shape_env.equalities, "the model accepts nothing else")
+        raise Restart(Reason.LEARNT_AXES)
+    if automatic:
+        axes.learn(automatic, "Python needs it as a plain number")
+        raise Restart(Reason.LEARNT_AXES)
+    if shape_env.specialized:
+        raise _frozen(*shape_env.specialized[0], shape_env) from None
+
+
+def _trace(tracer: Tracer, model: object, signature: Signature, inputs: list[Ref]) -> Trace:
+    memory, shape_env, record = tracer.memory, tracer.shape_env, tracer.shape_env.record
+    tracer.start_over()
+    tracer.builtins.prepare(type(model) if isinstance(model, torch.nn.Module) else model)
+    tracer.handlers.outermost = sys._getframe().f_code
     buffers = saved_buffers(model)
-    tracer.watcher.handlers.outermost = sys._getframe().f_code
+    tensors = [memory.wrap(ref) for ref in inputs]
 
-    def run() -> Any:
+    def run() -> list[tuple[str, Traced]]:
         args, kwargs = signature.call_with(tensors)
         results = named_results(python_source(model)(*args, **kwargs))
         returned = [(name, memory.wrap(memory.read(as_tensor(value)))) for name, value in results]
@@ -135,37 +159,31 @@ def _trace(tracer: Tracer, model: Any, signature: Signature, axes: Axes) -> Trac
             memory.read(tensor)
         return returned
 
-    with _patches(tracer):
-        while True:
-            memory.undo(0, born_before=1)
-            tensors = [memory.wrap(ref) for ref in inputs]
-            tracer.start_over()
-            try:
-                with tracer.tracing():
-                    results = tracer.branches.explore(run, [model])
-                break
-            except Restart:
-                continue
-            except (Abort, Exception) as error:
-                if tracer.branches.retreat():
-                    continue
-                raise _explained(error, tracer.log) from (
-                    None if isinstance(error, Abort) else error
-                )
-        outputs = [memory.read(tensor) for _, tensor in results]
-        finals = {ref: memory.read(tensor) for ref, tensor in zip(inputs, tensors)}
-        finals |= {old: t.ref for t, old in memory.journal if old.weight is not None and old.name}
-        updates = lasting_updates(finals, model, record, outputs)
+    try:
         with tracer.tracing():
-            guarded = tracer.guards.attach([*map(memory.wrap, outputs)])
-        outputs = [memory.read(tensor) for tensor in guarded]
+            results = tracer.branches.explore(run, [model])
+    except (Abort, Exception) as error:
+        if tracer.branches.keep_numbers_plain():
+            raise Restart(Reason.PLAIN_NUMBERS) from None
+        cause = None if isinstance(error, Abort) else error
+        raise _explained(error, tracer.recorder.log) from cause
+    outputs = [memory.read(tensor) for _, tensor in results]
+    finals = {ref: memory.read(tensor) for ref, tensor in zip(inputs, tensors)}
+    finals |= {old: t.ref for t, old in memory.journal if old.weight is not None and old.name}
+    updates = lasting_updates(finals, model, record, outputs)
+    with tracer.tracing():
+        guarded = tracer.guards.attach([*map(memory.wrap, outputs)])
+    outputs = [memory.read(tensor) for tensor in guarded]
     written = [old.weight for _, old in memory.journal if old.weight is not None]
     memory.undo(0, born_before=1)
     return Trace(
-        *(record, inputs, outputs, [name for name, _ in results]),
+        record=record,
+        inputs=inputs,
+        outputs=outputs,
+        output_names=[name for name, _ in results],
         updates=updates,
         weights=[tensor.ref for tensor in memory.weights.values()],
-        weights_read=tracer.constants.weights_read,
+        weights_read=memory.constants.weights_read,
         written=written,
         checks=[],
         data_checks=tracer.guards.checks,
@@ -183,7 +201,7 @@ def _refuse_unrepeatable(
     tracer: Tracer,
     drawn_at: Location | None,
 ) -> None:
-    snapshot, codes = tracer.branches.snapshot, tracer.shims.codes
+    snapshot, codes = tracer.branches.snapshot, tracer.builtins.codes
     carried = [ref.weight for ref in trace.updates if ref.weight is not None]
     uncarried = [x for x in trace.written if not any(x is each for each in carried)]
     may_draw = (
@@ -211,15 +229,16 @@ def _patches(tracer: Tracer) -> Iterator[None]:
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if active_tracer.get() is not tracer:  # another thread
             return plain_call(module, *args, **kwargs)
-        return tracer.branches.call_module(module, args, kwargs)
+        return tracer.call_module(module, args, kwargs)
 
     functional = torch.nn.functional
-    repaired = attention(functional.scaled_dot_product_attention)
+    wrapped = attention(functional.scaled_dot_product_attention)
     with ExitStack() as stack:
         stack.callback(active_tracer.reset, active_tracer.set(tracer))
+        stack.callback(active_listener.reset, active_listener.set(tracer))
         stack.enter_context(exporting())
         stack.enter_context(patched(torch.nn.Module, "__call__", call))
-        stack.enter_context(patched(functional, "scaled_dot_product_attention", repaired))
+        stack.enter_context(patched(functional, "scaled_dot_product_attention", wrapped))
         stack.enter_context(loopless_batched_nms())
         yield
 
@@ -232,7 +251,7 @@ def _weight_names(model: Any) -> dict[int, str]:
     }
 
 
-def _explained(error: BaseException, calls: list[Call]) -> BaseException:
+def _explained(error: BaseException, calls: list[Entry]) -> BaseException:
     if isinstance(error, Abort | OnnxsmithError):
         return error.args[0] if isinstance(error, Abort) else error
     refuse_unsupported(dict.fromkeys(calls))  # the likelier cause

@@ -60,7 +60,10 @@ class ShapeEnv:
         self._unnamed, self.bounds = set(unnamed), list(bounds)
         self.path = Path(Hints(example))
         self.checks: dict[Condition, Check] = {}  # on the sizes of the inputs
-        self.pins: list[tuple[Scalar, Origin]] = []  # sizes that Python took as plain numbers
+        self.specialized: list[
+            tuple[Scalar, Origin]
+        ] = []  # sizes that Python took as plain numbers
+        self.skipped: list[Condition] = []  # special cases that torch was just told do not hold
         self.branches: dict[Condition, Origin] = {}
         self.examined: set[Symbol] = set()  # that Python tested, or set against themselves
         # Input axes found to be other than declared. The trace is then made again.
@@ -76,7 +79,7 @@ class ShapeEnv:
 
     def start_over(self) -> None:
         """Forget the last run's path, but not what it learnt."""
-        self.path, self.pins = Path(self.hints.with_(self.example)), []
+        self.path, self.specialized = Path(self.hints.with_(self.example)), []
 
     def hint(self, scalar: Scalar, hints: Hints | None = None) -> float:
         return evaluation.number(scalar, evaluation.at(self.hints if hints is None else hints))
@@ -157,7 +160,7 @@ class ShapeEnv:
     def equate(self, left: Dim, right: Dim, origin: Origin, *, or_one: bool = False) -> bool:
         """Learn that two sizes are equal, if that makes one input axis a sum of others."""
         gap = left - right
-        if self.pins:  # the equality may come from a frozen size, and not from the model
+        if self.specialized:  # the equality may come from a frozen size, and not from the model
             return False
         if self.path.sides or not isinstance(gap, SymbolicDim) or self.from_data(gap):
             return False

@@ -14,14 +14,15 @@ from typing import Any
 
 from onnxsmith.diagnostics import BuildError, OnnxsmithError
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
-from onnxsmith.exporter.capture.stand_ins import rehearse, sizes_ignore_data, sizes_in
+from onnxsmith.exporter.capture.stand_ins import run_on_stand_ins, sizes_ignore_data, sizes_in
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.complex_value import PART_TYPES, Complex
 from onnxsmith.exporter.operators.invocation import Number, invoke
 from onnxsmith.exporter.operators.registry import Request, Unsupported
 from onnxsmith.exporter.tensors import data_type
-from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.exporter.trace.record import Meta, Ref, contiguous_strides
+from onnxsmith.exporter.torch_internals import OpOverload, torch
+from onnxsmith.exporter.trace.entries import Meta, Ref
+from onnxsmith.exporter.trace.record import contiguous_strides
 from onnxsmith.ir import DataType, Dim, Graph, SymbolicDim, Value, dims
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.ops import GraphBuilder
@@ -47,9 +48,11 @@ class ShapePredictor:
     ) -> None:
         self._shape_env, self._opset_version, self._custom = shape_env, opset_version, custom
 
-    def predict(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prediction:
+    def predict(
+        self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Prediction:
         shape_env, sizes = self._shape_env, sizes_in([args, kwargs])
-        run = rehearse(shape_env, operator, args, kwargs)
+        run = run_on_stand_ins(shape_env, operator, args, kwargs)
         positions = itertools.count()
         prediction = Prediction(
             walk(lambda _: next(positions), run.result, list), [], run.aliases, []
@@ -115,7 +118,7 @@ class ShapePredictor:
 
     def _lower(
         self,
-        operator: Any,
+        operator: OpOverload,
         args: Any,
         kwargs: dict[str, Any],
         tensors: list[Any],

@@ -2,11 +2,31 @@
 
 from __future__ import annotations
 
+import enum
+
 from onnxsmith.diagnostics import OnnxsmithError
+
+
+class Reason(enum.Enum):
+    """Why a trace starts again. Each adds to what is known, so restarts come to an end."""
+
+    PATCHED_BUILTIN = "a built-in was replaced by one that keeps sizes symbolic"
+    NEW_SCOPE = "a scope was found to hold a branch"
+    WIDER_SCOPE = "a branch could not be joined in its scope"
+    PLAIN_NUMBERS = "the model failed on a number that a join had made symbolic"
+    PLAIN_BOOLS = "code that tests identity was found after a symbolic bool was given out"
+    EXACT_ALIAS = "a write made it matter whether a reshape is a view"
+    SHARED_WEIGHTS = "a weight that is written to shares memory with another"
+    SPECIAL_CASE = "torch needs a special case of sizes that was skipped"
+    LEARNT_AXES = "a dynamic axis turned out to be fixed, or to follow from others"
 
 
 class Restart(BaseException):
     """The trace has learnt how to do better, and is to be made again."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.value)
+        self.reason = reason
 
 
 class Abort(BaseException):

@@ -8,13 +8,19 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from onnxsmith.exporter.capture.attempts import attempts
 from onnxsmith.exporter.capture.python.randomness import TorchDraws
 from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
+from onnxsmith.exporter.capture.trial_sizes import trial_sizes
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
-from onnxsmith.exporter.torch_internals import is_alias, meta_kernels_loaded, schema_of, torch
-from onnxsmith.exporter.trace.record import Call, Ref, draws
+from onnxsmith.exporter.torch_internals import (
+    OpOverload,
+    is_alias,
+    meta_kernels_loaded,
+    schema_of,
+    torch,
+)
+from onnxsmith.exporter.trace.entries import OpCall, Ref, draws
 from onnxsmith.ir import SymbolicDim, dims
 from onnxsmith.sizes.scalars import Varying
 
@@ -26,10 +32,20 @@ _META = None  # in place of a number to fill the stand-ins with
 
 
 @dataclass
-class Rehearsal:
+class StandInRun:
     result: Any
     aliases: list[int | None]  # for each result, the tensor argument that it is a view of
     hints: Hints
+
+
+class Rejection(Exception):
+    """Torch raised `error` at each of the sizes that were tried."""
+
+    def __init__(self, error: Exception, *, is_conclusive: bool, by_size: bool) -> None:
+        super().__init__(error)
+        self.error = error
+        self.is_conclusive = is_conclusive  # not if sizes that depend on data were guessed
+        self.by_size = by_size  # the call has dynamic sizes, and may work at others
 
 
 def sizes_in(args: Any) -> list[Any]:
@@ -37,14 +53,16 @@ def sizes_in(args: Any) -> list[Any]:
     return [n for item in flatten(args) for n in (item.meta.dims if type(item) is Ref else (item,))]
 
 
-def rehearse(shape_env: ShapeEnv, operator: Any, args: Any, kwargs: dict[str, Any]) -> Rehearsal:
-    """Raises torch's own error if no plausible sizes do. It is `rejected` if that is conclusive."""
+def run_on_stand_ins(
+    shape_env: ShapeEnv, operator: OpOverload, args: Any, kwargs: dict[str, Any]
+) -> StandInRun:
+    """Raises `Rejection` if torch accepts no plausible sizes."""
     sizes, errors = sizes_in([args, kwargs]), []
     metas = [x.meta for x in flatten([args, kwargs]) if type(x) is Ref]
     has_halves = any(meta.dtype.itemsize == 2 for meta in metas)  # whose CPU kernels can be slow
     limit = _SMALL if has_halves or meta_kernels_loaded() else _MODERATE
     numbers = [x for x in flatten(args) if type(x) in (int, SymbolicDim)]
-    for hints in attempts(shape_env, sizes, [meta.dims for meta in metas]):
+    for hints in trial_sizes(shape_env, sizes, [meta.dims for meta in metas]):
         # Where no argument is as large as the result, the numbers among them give its size.
         made = math.prod(n for x in numbers if 1 < (n := shape_env.size_hint(x, hints)) < 2**31)
         counts = [shape_env.size_hint(dims.product(meta.dims), hints) for meta in metas] or [made]
@@ -59,13 +77,14 @@ def rehearse(shape_env: ShapeEnv, operator: Any, args: Any, kwargs: dict[str, An
                 return _run(shape_env, operator, args, kwargs, hints, fill)
             except Exception as error:
                 errors.append((hints is not shape_env.hints, fill is _META, error))
-    telling: Any = min(errors, key=lambda entry: entry[:2])[2]
-    telling.rejected = not any(map(shape_env.from_data, sizes))  # those were only guessed
-    telling.by_size = any(isinstance(size, SymbolicDim) for size in sizes)
-    raise telling
+    raise Rejection(
+        min(errors, key=lambda entry: entry[:2])[2],
+        is_conclusive=not any(map(shape_env.from_data, sizes)),
+        by_size=any(isinstance(size, SymbolicDim) for size in sizes),
+    )
 
 
-def accepts(shape_env: ShapeEnv, call: Call, hints: Hints) -> bool:
+def accepts(shape_env: ShapeEnv, call: OpCall, hints: Hints) -> bool:
     """Whether torch runs the call at these sizes."""
     try:
         _run(shape_env, call.operator, call.args, call.kwargs, hints, 1)
@@ -75,7 +94,7 @@ def accepts(shape_env: ShapeEnv, call: Call, hints: Hints) -> bool:
 
 
 def sizes_ignore_data(
-    shape_env: ShapeEnv, operator: Any, args: Any, kwargs: dict[str, Any]
+    shape_env: ShapeEnv, operator: OpOverload, args: Any, kwargs: dict[str, Any]
 ) -> bool:
     # Indexing has the tag only for masks, which the meta device refuses.
     if operator is not aten.index.Tensor and any(tag in operator.tags for tag in _SIZED_BY_DATA):
@@ -88,8 +107,13 @@ def sizes_ignore_data(
 
 
 def _run(
-    shape_env: ShapeEnv, operator: Any, args: Any, kwargs: Any, hints: Hints, fill: int | None
-) -> Rehearsal:
+    shape_env: ShapeEnv,
+    operator: OpOverload,
+    args: Any,
+    kwargs: Any,
+    hints: Hints,
+    fill: int | None,
+) -> StandInRun:
     device, tensors = torch.device("meta" if fill is _META else "cpu"), []
 
     def stand_in(item: Any) -> Any:
@@ -119,7 +143,7 @@ def _run(
     keeping_seed = TorchDraws() if is_drawing else nullcontext()
     with warnings.catch_warnings(action="ignore"), keeping_seed:
         if operator is aten.view.default:  # our strides are approximate, so view might refuse
-            return Rehearsal(aten.reshape.default(*args), [0], hints)
+            return StandInRun(aten.reshape.default(*args), [0], hints)
         result = operator(*args, **kwargs)
 
     def source(output: Any) -> int | None:
@@ -128,4 +152,4 @@ def _run(
         )
         return next(shared, None)
 
-    return Rehearsal(result, [source(output) for output in flatten(result)], hints)
+    return StandInRun(result, [source(output) for output in flatten(result)], hints)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from onnxsmith.exporter.capture.aliasing import Ask, view_strides
+from onnxsmith.exporter.capture.memory import Memory
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
-from onnxsmith.exporter.capture.stand_ins import rehearse
-from onnxsmith.exporter.capture.tensors import SAME_ORDER, Memory, Step, Traced
+from onnxsmith.exporter.capture.stand_ins import run_on_stand_ins
 from onnxsmith.exporter.nesting import flatten, walk
-from onnxsmith.exporter.trace.record import Meta, Ref, contiguous_strides
+from onnxsmith.exporter.proxies.tensors import SAME_ORDER, Step, Traced
+from onnxsmith.exporter.trace.entries import Meta, Ref
+from onnxsmith.exporter.trace.record import contiguous_strides
 from onnxsmith.ir import Dim
 
 
@@ -31,6 +33,8 @@ def _after_step(step: Step, source: Meta, strides: list[Dim], shape_env: ShapeEn
         unit = tuple(int(other == axis) for other in range(len(strides)))
         probe = Ref(shape_env.record.meta(source.dtype, source.dims, unit))
         args = walk(lambda item, probe=probe: probe if item is ... else item, step.args)
-        view = flatten(rehearse(shape_env, step.operator, args, step.kwargs).result)[step.position]
+        view = flatten(run_on_stand_ins(shape_env, step.operator, args, step.kwargs).result)[
+            step.position
+        ]
         parts.append([stride * factor for factor in view.stride()])
     return [sum(column) for column in zip(*parts)]

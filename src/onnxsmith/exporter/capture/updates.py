@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten
-from onnxsmith.exporter.trace.record import Record, Ref
+from onnxsmith.exporter.trace.entries import OpCall, Ref
+from onnxsmith.exporter.trace.record import Record
 from onnxsmith.exporter.trace.schedule import Schedule
 
 
@@ -22,7 +23,7 @@ def lasting_updates(
         return updates
     # A buffer that is not saved, and is overwritten before it is read, holds no state.
     calls = Schedule(record).everything([outputs, *updates.values()])
-    read = {*outputs, *record.refs_in([[call.args, call.kwargs] for call in calls])}
+    read = {*outputs, *record.refs_in([call.operands for call in calls])}
     saved = model.state_dict()
     return {
         old: new
@@ -34,6 +35,6 @@ def lasting_updates(
 def _is_as_before(old: Ref, new: Ref) -> bool:
     """An embedding clips its rows again on every call, so that write does not count."""
     steps = aten.embedding_renorm, aten.alias, aten.detach, aten.reshape
-    while new.call and getattr(new.call.operator, "overloadpacket", None) in steps:
-        new = new.call.args[0]
+    while isinstance(new.producer, OpCall) and new.producer.operator.overloadpacket in steps:
+        new = new.producer.args[0]
     return new is old

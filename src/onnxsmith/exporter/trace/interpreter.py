@@ -6,14 +6,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxsmith.exporter.nesting import flatten, walk
-from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.tensors import evaluate_node
-from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.exporter.trace.record import Call, Control, Item, Record, Ref
+from onnxsmith.exporter.torch_internals import Tensor, torch
+from onnxsmith.exporter.trace.entries import (
+    Entry,
+    Guard,
+    If,
+    Item,
+    Loop,
+    OnnxNode,
+    OpCall,
+    Ref,
+    Scan,
+    While,
+)
+from onnxsmith.exporter.trace.record import Record
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes import evaluation
-from onnxsmith.sizes.scalars import Computed, Varying
+from onnxsmith.sizes.scalars import Computed, Leaf, Varying
+
+aten = torch.ops.aten
 
 
 class Interpreter:
@@ -27,70 +40,92 @@ class Interpreter:
     ) -> None:
         self._record, self._schedule, self._sizes = record, Schedule(record), sizes or {}
         self._inputs = dict(inputs or {})
-        self.results: dict[Call, Sequence[Any]] = {}
+        self.results: dict[Entry, Sequence[Tensor]] = {}
         self.weights_read: set[Ref] = set()
 
-    def value(self, ref: Ref) -> Any:
+    def value(self, ref: Ref) -> Tensor:
         return self.values([ref])[0]
 
-    def values(self, refs: Any) -> Any:
-        for call in self._schedule.block(refs, self.results):
-            self.results[call] = self._run(call)
+    def values(self, refs: object) -> Any:
+        for entry in self._schedule.block(refs, self.results):
+            self.results[entry] = self._run(entry)
         return walk(self._known, refs, list)
 
-    def _known(self, item: Any) -> Any:
+    def _known(self, item: object) -> Any:
         if isinstance(item, Varying):
             return evaluation.number(item, self._leaf)
         if type(item) is not Ref:
             return torch.device("cpu") if isinstance(item, torch.device) else item
-        if item.call:
-            return self.results[item.call][item.index]
+        if item.producer:
+            return self.results[item.producer][item.index]
         if item.weight is None:
             return self._inputs[item]
         self.weights_read.add(item)
         return item.weight.detach() if item.weight.is_meta else item.weight.detach().cpu()
 
-    def _leaf(self, leaf: Any) -> Any:
+    def _leaf(self, leaf: Leaf) -> float:
         if isinstance(leaf, Item):
             return self._known(leaf.ref).item()
         if isinstance(leaf, Computed):
             return self._known(leaf.formula)
+        assert isinstance(leaf, Symbol)
         if source := self._record.definitions.get(leaf):
             return self._known(source).shape[source.meta.dims.index(leaf.dim)]
         return self._sizes[leaf]
 
-    def _run(self, call: Call) -> Sequence[Any]:
-        if call.operator is Control.IF:
-            return self.values(call.args[1 if self._known(call.args[0]) else 2])
-        if call.operator is Control.GUARD:
-            one, holds, text = map(self._known, call.args)
-            if not holds:
-                raise RuntimeError(f"the inputs must have {text}")
-            return [one]
-        if call.operator is Control.NODE:
-            operator, inputs, attributes, _ = walk(self._known, call.args, list)
-            return evaluate_node(operator, inputs, dict(attributes), len(call.outputs))
-        if call.operator is Control.WHILE:
-            carried, going = walk(self._known, call.args[:2], list)
-            while going:
-                carried, going = self._body(call, carried)
-            return carried
-        if call.operator is Control.SCAN:
-            carried, scanned = walk(self._known, call.args[:2], list)
-            rows = []
-            for row in zip(*scanned):
-                carried, made = self._body(call, [*carried, *row])
-                rows.append(made)
-            return [*carried, *map(torch.stack, zip(*rows))]
-        # Layouts here may differ from those of the model's own run, so a view may need a copy.
-        operator = aten.reshape.default if call.operator is aten.view.default else call.operator
-        args, kwargs = walk(self._known, (call.args, call.kwargs), list)
-        return flatten(operator(*args, **kwargs))
+    def _run(self, entry: Entry) -> Sequence[Tensor]:
+        match entry:
+            case OpCall(operator, args, kwargs):
+                # Layouts may differ from those of the model's own run, so a view may need a copy.
+                operator = aten.reshape.default if operator is aten.view.default else operator
+                return flatten(operator(*self._resolved(args), **self._resolved(kwargs)))
+            case If():
+                return self.values(entry.side(self._known(entry.condition)).results)
+            case Guard():
+                if not self._known(entry.condition):
+                    raise RuntimeError(f"the inputs must have {entry.text}")
+                return [self._known(entry.token)]
+            case OnnxNode():
+                inputs, attributes = self._resolved(entry.operands)
+                return evaluate_node(entry.operator, inputs, attributes, len(entry.outputs))
+            case While():
+                return self._while(entry)
+            case Scan():
+                return self._scan(entry)
+        raise LookupError("the parameters of a loop have no value outside its body")
 
-    def _body(self, loop: Call, parameters: list[Any]) -> Any:
+    def _resolved(self, operands: object) -> Any:
+        return walk(self._known, operands, list)
+
+    def _while(self, loop: While) -> list[Tensor]:
+        carried, going, trip_count = self._resolved(loop.outer_operands)
+        rows: list[list[Tensor]] = []
+        while going and (trip_count is None or len(rows) < trip_count):
+            results, going = self._trip(loop, len(rows), carried)
+            carried = results[: len(carried)]
+            rows.append(results[len(carried) :])
+        return [*carried, *self._stacked(loop, rows)]
+
+    def _scan(self, loop: Scan) -> list[Tensor]:
+        carried, scanned = self._resolved(loop.outer_operands)
+        rows = []
+        for index, row in enumerate(zip(*scanned)):
+            results = self._trip(loop, index, [*carried, *row])
+            carried = results[: len(carried)]
+            rows.append(results[len(carried) :])
+        return [*carried, *self._stacked(loop, rows)]
+
+    def _stacked(self, loop: Loop, rows: list[list[Tensor]]) -> list[Tensor]:
+        if rows:
+            return [torch.stack(column) for column in zip(*rows)]
+        metas = [ref.meta for ref in loop.body.results[len(loop.initial) :]]
+        return [torch.empty([0, *self._resolved(m.dims)], dtype=m.dtype) for m in metas]
+
+    def _trip(self, loop: Loop, index: int, given: list[Tensor]) -> Any:
+        """The values of the loop's `inner_operands`."""
         outer = self.results
-        self.results = outer | {loop.args[2][0].call: parameters}
+        self.results = outer | {loop.parameters: [torch.tensor(index), *given]}
         try:
-            return self.values(loop.args[3:])
+            return self.values(loop.inner_operands)
         finally:
             self.results = outer

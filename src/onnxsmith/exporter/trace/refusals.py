@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from onnxsmith.diagnostics import Diagnostic, Level, OnnxsmithError, UnsupportedOperatorError
-from onnxsmith.exporter.torch_internals import schema_of
-from onnxsmith.exporter.trace.record import Call
+from onnxsmith.exporter.torch_internals import OpOverload, schema_of
+from onnxsmith.exporter.trace.entries import Entry, OpCall
 
 
-def refuse_unsupported(calls: Iterable[Call]) -> None:
-    groups: dict[Any, list[Call]] = {}
+def refuse_unsupported(calls: Iterable[Entry]) -> None:
+    groups: dict[OpOverload, list[OpCall]] = {}
     for call in calls:
-        if call.refusal:
+        if call.refusal and isinstance(call, OpCall):
             groups.setdefault(call.origin.op or call.operator, []).append(call)
     if groups:
         first, *more = (_diagnostic(*group) for group in groups.items())
         raise UnsupportedOperatorError(
-            *(first.code, first.message),
+            first.code,
+            first.message,
             location=first.location,
             module_path=first.module_path,
             fix=first.fix,
@@ -27,7 +27,7 @@ def refuse_unsupported(calls: Iterable[Call]) -> None:
         ) from None
 
 
-def _diagnostic(operator: Any, calls: list[Call]) -> Diagnostic:
+def _diagnostic(operator: OpOverload, calls: list[OpCall]) -> Diagnostic:
     call, code, refusal = calls[0], "unsupported-operator", calls[0].refusal
     arguments = (a.name for a in schema_of(operator).arguments if not a.keyword_only)
     names = ", ".join(["x" if name == "self" else name for name in arguments])
@@ -41,7 +41,7 @@ def _diagnostic(operator: Any, calls: list[Call]) -> Diagnostic:
             code, fix = refusal.code, refusal.diagnostics[0].fix
     if call.operator is not operator:
         reason = f"it needs {call.operator}, and {reason}"
-    uses = f"{len(calls)} call{'s' * (len(calls) > 1)}"
+    uses = "1 call" if len(calls) == 1 else f"{len(calls)} calls"
     message = f"{operator} ({uses}) cannot be exported: {reason}"
     return Diagnostic(
         code, Level.ERROR, message, call.origin.location, call.origin.module_path, fix

@@ -1,71 +1,73 @@
-"""Which calls of the record must run, and which of them only inside an If or a loop."""
+"""Which entries of the record must run, and which of them only inside an If or a loop."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
-from typing import Any
 
-from onnxsmith.exporter.trace.record import Call, Control, Record
+from onnxsmith.exporter.trace.entries import Entry, If, Loop, OpCall
+from onnxsmith.exporter.trace.record import Record
+from onnxsmith.ir import Dim
 
 
 class Schedule:
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._inputs: dict[Call, list[Call]] = {}
-        self._needs: dict[Call, list[Call]] = {}
+        self._inputs: dict[Entry, list[Entry]] = {}
+        self._needs: dict[Entry, list[Entry]] = {}
 
-    def everything(self, results: Any) -> list[Call]:
-        """Each call that the results may need, in order."""
+    def everything(self, results: object) -> list[Entry]:
+        """Each entry that the results, which may be nested, can need, in order."""
         return _closure(self._producers(results), self._inputs_of, ())
 
-    def block(self, results: Any, done: Container[Call] = ()) -> list[Call]:
-        """The calls that the results need whatever the branches decide, in order."""
+    def block(self, results: object, done: Container[Entry] = ()) -> list[Entry]:
+        """The entries that the results need whatever the branches decide, in order."""
         starts = self._producers(results)
         # In order, so that a chain of Ifs never recurses.
-        for call in _closure(starts, self._inputs_of, self._needs):
-            self._needs[call] = self._needed_by(call)
+        for entry in _closure(starts, self._inputs_of, self._needs):
+            self._needs[entry] = self._needed_by(entry)
         return _closure(starts, self._needs.__getitem__, done)
 
-    def _producers(self, items: Any) -> list[Call]:
-        return [ref.call for ref in self._record.refs_in(items) if ref.call]
+    def _producers(self, items: object) -> list[Entry]:
+        return [ref.producer for ref in self._record.refs_in(items) if ref.producer]
 
-    def _inputs_of(self, call: Call) -> list[Call]:
-        if call not in self._inputs:
-            found = self._producers([call.args, call.kwargs, _sizes(call)])
-            self._inputs[call] = [other for other in found if other is not call]
-        return self._inputs[call]
+    def _inputs_of(self, entry: Entry) -> list[Entry]:
+        if entry not in self._inputs:
+            found = self._producers([entry.operands, _declared_sizes(entry)])
+            self._inputs[entry] = [other for other in found if other is not entry]
+        return self._inputs[entry]
 
-    def _needed_by(self, call: Call) -> list[Call]:
-        if call.operator is Control.IF:
-            condition, then, otherwise = call.args
-            shared = set(self.block(then)).intersection(self.block(otherwise))
-            return [
-                *shared,
-                *(c for c in self._producers([condition, _sizes(call)]) if c is not call),
-            ]
-        if call.operator in (Control.WHILE, Control.SCAN):
-            entry = call.args[2][0].call
-            varying = {entry}
-            for inner in self.everything(call.args[3:]):
-                redrawn = inner.serial > entry.serial and inner.is_random
-                if redrawn or not varying.isdisjoint(self._inputs_of(inner)):
-                    varying.add(inner)
-            steady = [inner for inner in self.block(call.args[3:]) if inner not in varying]
-            return steady + self._producers(call.args[:2])
-        return self._inputs_of(call)
+    def _needed_by(self, entry: Entry) -> list[Entry]:
+        """What must run before the entry, and outside its regions."""
+        if isinstance(entry, If):
+            then, otherwise = self.block(entry.then.results), self.block(entry.otherwise.results)
+            deciding = self._producers([entry.condition, _declared_sizes(entry)])
+            shared = set(then).intersection(otherwise)
+            return [*shared, *(other for other in deciding if other is not entry)]
+        if isinstance(entry, Loop):
+            return self._loop_invariants(entry) + self._producers(entry.outer_operands)
+        return self._inputs_of(entry)
+
+    def _loop_invariants(self, loop: Loop) -> list[Entry]:
+        varying: set[Entry] = {loop.parameters}
+        for inner in self.everything(loop.inner_operands):
+            is_redrawn = inner.serial > loop.parameters.serial and inner.is_random
+            if is_redrawn or not varying.isdisjoint(self._inputs_of(inner)):
+                varying.add(inner)
+        return [inner for inner in self.block(loop.inner_operands) if inner not in varying]
 
 
-def _sizes(call: Call) -> list[Any]:
-    return [ref.meta.dims for ref in call.outputs if ref and isinstance(call.operator, Control)]
+def _declared_sizes(entry: Entry) -> list[tuple[Dim, ...]]:
+    """The sizes of an operator's results follow from its arguments. Other entries state theirs."""
+    return [] if isinstance(entry, OpCall) else [ref.meta.dims for ref in entry.results]
 
 
 def _closure(
-    starts: Iterable[Call], inputs_of: Callable[[Call], list[Call]], done: Container[Call]
-) -> list[Call]:
-    found: set[Call] = set()
+    starts: Iterable[Entry], inputs_of: Callable[[Entry], list[Entry]], done: Container[Entry]
+) -> list[Entry]:
+    found: set[Entry] = set()
     pending = list(starts)
     while pending:
-        if (call := pending.pop()) not in found and call not in done:
-            found.add(call)
-            pending += inputs_of(call)
-    return sorted(found, key=lambda call: call.serial)
+        if (entry := pending.pop()) not in found and entry not in done:
+            found.add(entry)
+            pending += inputs_of(entry)
+    return sorted(found, key=lambda entry: entry.serial)

@@ -17,7 +17,7 @@ from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.operators.linalg.svd_eigh import FREE_SIGNS
 from onnxsmith.exporter.tensors import to_numpy
-from onnxsmith.exporter.trace.record import Control, Ref
+from onnxsmith.exporter.trace.entries import If, OpCall, Ref
 from onnxsmith.exporter.verification.cases import Case, replay_of
 from onnxsmith.exporter.verification.divergence import Witness
 from onnxsmith.exporter.verification.eager import Eager
@@ -85,7 +85,7 @@ class Blame:
             failed = next(
                 ref
                 for ref in self._refs(ends)
-                if ref.call not in self._replay.results and self._is_ready(ref)
+                if ref.producer not in self._replay.results and self._is_ready(ref)
             )
             return self._blame_trace(failed, f"fails here: {verifier.reason(error)}")
         if suspect is None and not self._expected.compare([*map(self._value, ends)]).ok:
@@ -110,7 +110,8 @@ class Blame:
             self._assembly.pipeline(),
         )
         if culprit is None:
-            return Finding("export-mismatch", "the same graph is right when it is built again")
+            cause = "no rule is to blame: a second run of the optimizer gave a correct graph"
+            return Finding("export-mismatch", cause)
         for model in (culprit.before, culprit.after):
             self._assembly.finish(model)
         feeds = feeds_for(culprit.before, self._expected.feeds)
@@ -130,11 +131,11 @@ class Blame:
             refs, self._value, replace(self._expected.tolerance, least=least)
         )
         fix = "look for Python values that change, and for code that acts differently under export"
-        if (ref := unseen or failed) is None or ref.call is None:
+        if (ref := unseen or failed) is None or ref.producer is None:
             return Finding("trace-differs", "the traced operators are not what the model runs", fix)
         what = "gives a value here that the model does not" if unseen else failure
         cause = f"the trace is not what the model runs: its {name_of_operator(ref)} {what}"
-        return Finding("trace-differs", cause, fix, ref.call.origin, ref.call)
+        return Finding("trace-differs", cause, fix, ref.producer.origin, ref.producer)
 
     def _blame_lowering(self, ends: Sequence[Ref]) -> Finding:
         refs, failure = self._computed(ends), None
@@ -154,13 +155,12 @@ class Blame:
             )
             self._keep(list(layers.values()), layers[ref], None)
             failure = f"its result {layers[ref].problem}"
-        if failure is None or ref.call is None:
+        if failure is None or ref.producer is None:
             return Finding("export-mismatch", "no single operator is beyond the tolerance")
         self._verification.reproducer = self._reproduce(ref)
-        operator = ref.call.operator
-        if isinstance(operator, Control):
+        if not isinstance(ref.producer, OpCall):
             cause, fix = f"the first to go wrong is this {name_of_operator(ref)}", None
-        elif registry.find(self._assembly.custom, operator):
+        elif registry.find(self._assembly.custom, operator := ref.producer.operator):
             cause, fix = (
                 f"the custom translation of {operator} is wrong",
                 "correct its entry in custom_translation_table",
@@ -170,11 +170,15 @@ class Blame:
                 f"the vectors of {operator} are defined only up to sign, and differ from LAPACK's"
             )
             fix = "fix their signs in the model, or pass verify=False if either sign will do"
-            return Finding("export-mismatch", f"{cause}: {failure}", fix, ref.call.origin, ref.call)
+            return Finding(
+                "export-mismatch", f"{cause}: {failure}", fix, ref.producer.origin, ref.producer
+            )
         else:
             cause = f"the lowering of {name_of_operator(ref)} is wrong"
             fix = f"{_REPORT_IT} give torch.ops.{operator} an entry in custom_translation_table"
-        return Finding("wrong-lowering", f"{cause}: {failure}", fix, ref.call.origin, ref.call)
+        return Finding(
+            "wrong-lowering", f"{cause}: {failure}", fix, ref.producer.origin, ref.producer
+        )
 
     def _keep(
         self, layers: list[Difference], first: Difference | None, folder: Path | None
@@ -184,25 +188,25 @@ class Blame:
 
     def _sources(self, ref: Ref) -> list[Ref]:
         """What a value is computed from in this run, which takes one side of each If."""
-        if (call := ref.call) is None:
+        if (call := ref.producer) is None:
             return []
-        read: Any = call.args, call.kwargs
-        if call.operator is Control.IF:
+        read = call.operands
+        if isinstance(call, If):
             with suppress(Exception):  # inside a loop, or after a failure, there is no one side
-                side = call.args[1 if self._replay.values(call.args[0]) else 2]
-                read = call.args[0], side[ref.index]
+                side = call.side(self._replay.values(call.condition))
+                read = call.condition, side.results[ref.index]
         return list(self._trace.record.refs_in(read))
 
     def _refs(self, ends: Sequence[Ref]) -> list[Ref]:
-        found = [ref for ref in upstream(ends, self._sources) if ref.call]
-        return sorted(found, key=lambda ref: ref.call.serial if ref.call else 0)
+        found = [ref for ref in upstream(ends, self._sources) if ref.producer]
+        return sorted(found, key=lambda ref: ref.producer.serial if ref.producer else 0)
 
     def _is_ready(self, ref: Ref) -> bool:
-        return all(not s.call or s.call in self._replay.results for s in self._sources(ref))
+        return all(not s.producer or s.producer in self._replay.results for s in self._sources(ref))
 
     def _computed(self, ends: Sequence[Ref]) -> list[Ref]:
         """The values that this run makes, in order."""
-        return [ref for ref in self._refs(ends) if ref.call in self._replay.results]
+        return [ref for ref in self._refs(ends) if ref.producer in self._replay.results]
 
     def _value(self, ref: Ref) -> Array:
         return to_numpy(self._replay.value(ref))
@@ -249,7 +253,9 @@ class Blame:
 
     def _reproduce(self, ref: Ref) -> Path:
         """The nodes of one call, with its real arguments and the result that PyTorch gives."""
-        sources = [s for s in dict.fromkeys(self._sources(ref)) if s.call in self._replay.results]
+        sources = [
+            s for s in dict.fromkeys(self._sources(ref)) if s.producer in self._replay.results
+        ]
         model = self._probe([ref, *sources])
         result, *arguments = model.graph.outputs
         known = {value: self._value(source) for value, source in zip(arguments, sources)}

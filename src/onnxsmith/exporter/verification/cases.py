@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.trace.entries import Ref
 from onnxsmith.exporter.trace.interpreter import Interpreter
-from onnxsmith.exporter.trace.record import Ref
+from onnxsmith.exporter.trace.result import Trace
 from onnxsmith.exporter.verification.sizes import Sizes
 
 

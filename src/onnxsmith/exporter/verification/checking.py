@@ -17,7 +17,7 @@ from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.program import CheckAdded, Program
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.checks import Cause, Check
-from onnxsmith.exporter.trace.record import Ref
+from onnxsmith.exporter.trace.entries import OpCall, Ref
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.exporter.verification.blame import Blame, Finding
 from onnxsmith.exporter.verification.cases import Case, label_of
@@ -58,7 +58,7 @@ def verify_program(
     with diagnostics.stage("verify"):
         try:
             _check_feasible(program)
-            _Check(program, model, file, tolerance, verification, artifacts_dir).run(own)
+            _Verifier(program, model, file, tolerance, verification, artifacts_dir).run(own)
         except CheckAdded:
             is_final = False
             raise
@@ -110,7 +110,7 @@ def _memory_bytes() -> float:
     return min(memory, int(limit)) if limit.isdecimal() else memory
 
 
-class _Check:
+class _Verifier:
     def __init__(
         self,
         program: Program,
@@ -124,7 +124,7 @@ class _Check:
         self._verification, self._artifacts_dir = verification, artifacts_dir
         trace = self._assembly.trace
         self._calls = Schedule(trace.record).everything(trace.results)
-        drawing = [call for call in self._calls if call.is_random]
+        drawing = [call for call in self._calls if isinstance(call, OpCall) and call.is_random]
         self._eager, self._tolerance = Eager(model, self._assembly, bool(drawing)), tolerance
         self._steps = Steps(self._assembly, self._calls, self._eager, tolerance)
         self._tolerances = self._steps.tolerances(trace.results)
@@ -195,7 +195,10 @@ class _Check:
         if self._example_is_finite is None:
             self._example_is_finite = _is_finite(outputs)
         expected = Expected(
-            *(case.label, self._program.feeds(case.tensors), outputs, self._names),
+            case.label,
+            self._program.feeds(case.tensors),
+            outputs,
+            self._names,
             variants=functools.partial(variants, self._eager, case.tensors),
             tolerance=self._tolerance,
             tolerances=self._tolerances,

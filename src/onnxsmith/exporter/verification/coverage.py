@@ -7,17 +7,16 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from onnxsmith.diagnostics import Location
-from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.nesting import flatten
-from onnxsmith.exporter.torch_internals import schema_of
+from onnxsmith.exporter.torch_internals import Tensor, schema_of
+from onnxsmith.exporter.trace.entries import Entry, If, Loop, OpCall, Ref
 from onnxsmith.exporter.trace.interpreter import Interpreter
-from onnxsmith.exporter.trace.record import Call, Control, Ref
+from onnxsmith.exporter.trace.result import Trace
 from onnxsmith.exporter.verification.cases import Case, inputs_of
 from onnxsmith.exporter.verification.eager import isolated
 from onnxsmith.ir import SymbolicDim
 from onnxsmith.sizes.scalars import Condition, Formula, comparisons
 
-_LOOPS = (Control.WHILE, Control.SCAN)
 _COMPARING = {"eq", "ne", "gt", "ge", "lt", "le", "isin", "isclose", "equal"}
 _MOST_THRESHOLDS = 8
 
@@ -36,12 +35,12 @@ class Goal(NamedTuple):
 
 
 class Coverage:
-    def __init__(self, trace: Trace, calls: Sequence[Call]) -> None:
+    def __init__(self, trace: Trace, calls: Sequence[Entry]) -> None:
         self._trace = trace
         defined = trace.record.definitions.values()
-        sizing = {source.call for source in defined if type(source) is Ref}
-        self._filters = {c for c in calls if c in sizing and not isinstance(c.operator, Control)}
-        self._has_goals = bool(self._filters) or any(call.operator in _LOOPS for call in calls)
+        sizing = {source.producer for source in defined if type(source) is Ref}
+        self._filters = {c for c in calls if c in sizing and isinstance(c, OpCall)}
+        self._has_goals = bool(self._filters) or any(isinstance(call, Loop) for call in calls)
         self._goals: dict[Goal, bool] = {}
 
     @property
@@ -63,43 +62,43 @@ class Coverage:
 
 
 class _Watched(Interpreter):
-    def __init__(self, trace: Trace, case: Case, filters: set[Call]) -> None:
+    def __init__(self, trace: Trace, case: Case, filters: set[Entry]) -> None:
         super().__init__(trace.record, inputs_of(trace, case), case.sizes)
         self._filters, self._depth = filters, 0
         self.goals: dict[Goal, bool] = {}
 
-    def _note(self, call: Call, what: str, is_met: bool, side: bool | None = None) -> None:
+    def _note(self, call: Entry, what: str, is_met: bool, side: bool | None = None) -> None:
         goal = Goal(what, call.origin.location, side)
         self.goals[goal] = is_met or self.goals.get(goal, False)
 
-    def _run(self, call: Call) -> Sequence[Any]:
-        if call.operator in _LOOPS:
+    def _run(self, call: Entry) -> Sequence[Any]:
+        if isinstance(call, Loop):
             self._note(call, "enters the loop", False)
-        elif call.operator is Control.IF and self._depth:
-            taken = bool(self._known(call.args[0]))
+        elif isinstance(call, If) and self._depth:
+            taken = bool(self._known(call.condition))
             for side in (True, False):
                 self._note(call, "takes one side of the branch", side == taken, side)
         results = super()._run(call)
         if call in self._filters:
-            given = [self._known(x) for x in flatten(call.args) if type(x) is Ref]
+            given = [self._known(x) for x in flatten(call.operands) if type(x) is Ref]
             if all(tensor.numel() for tensor in given):
                 self._note(call, "passes the filter", any(x.numel() for x in results))
         return results
 
-    def _body(self, loop: Call, parameters: list[Any]) -> Any:
+    def _trip(self, loop: Loop, index: int, given: list[Tensor]) -> object:
         self._note(loop, "enters the loop", True)
         self._depth += 1
         try:
-            return super()._body(loop, parameters)
+            return super()._trip(loop, index, given)
         finally:
             self._depth -= 1
 
 
-def thresholds(trace: Trace, calls: Sequence[Call]) -> list[float]:
+def thresholds(trace: Trace, calls: Sequence[Entry]) -> list[float]:
     """The numbers that the model compares data with, as in `rate == 16000`."""
     compared = [condition for condition in trace.branches if any(trace.record.refs_in(condition))]
     for call in calls:
-        if not isinstance(call.operator, Control) and schema_of(call.operator).name in _COMPARING:
+        if isinstance(call, OpCall) and schema_of(call.operator).name in _COMPARING:
             compared += flatten(call.args[:2])
     found = (number for item in compared for number in _numbers_in(item, trace))
     return [number for number in dict.fromkeys(found) if abs(number) < 2**62][:_MOST_THRESHOLDS]

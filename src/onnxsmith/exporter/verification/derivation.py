@@ -12,7 +12,7 @@ import numpy as np
 from onnxsmith import diagnostics
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.exporter.trace.record import Call, Control, Ref
+from onnxsmith.exporter.trace.entries import Entry, If, Ref
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.exporter.verification.cases import Case, label_of, replay_of
 from onnxsmith.exporter.verification.coverage import Coverage, thresholds
@@ -56,7 +56,7 @@ class Derivation:
     def __init__(
         self,
         program: Program,
-        calls: Sequence[Call],
+        calls: Sequence[Entry],
         accepted: Sequence[Case],
         attempt: Callable[[Case], bool],
         check_side: Callable[[Case, Sequence[Ref]], bool],
@@ -66,7 +66,7 @@ class Derivation:
         self._names = [item.name for item in assembly.signature.inputs]
         self._sizer = Sizer(assembly, calls)
         self._sources = list(map(Source, assembly.signature.inputs, program.model.graph.inputs))
-        self._has_ifs = any(call.operator is Control.IF for call in calls)
+        self._has_ifs = any(isinstance(call, If) for call in calls)
         self._calls, self._check_side = calls, check_side
         self._sides: dict[Path, list[Ref]] = {}  # the results of each side of an If
         self.gaps: list[str] = []
@@ -200,18 +200,19 @@ class Derivation:
     def _paths(self) -> dict[Path, Origin]:
         """The way to each side of each If, and then the sides that one graph serves alike."""
         schedule, paths = Schedule(self._trace.record), dict[Path, Origin]()
-        pending: list[tuple[Path, Any, set[Call]]] = [((), self._trace.results, set())]
+        pending: list[tuple[Path, Any, set[Entry]]] = [((), self._trace.results, set())]
         while pending and self._has_ifs:
             above, results, done = pending.pop()
             calls = schedule.block(results, done)
             done = done.union(calls)
-            for call in (call for call in calls if call.operator is Control.IF):
-                for side, refs in zip(_sides(call.args[0]), call.args[1:]):
+            for call in (call for call in calls if isinstance(call, If)):
+                regions = call.then.results, call.otherwise.results
+                for side, refs in zip(_sides(call.condition), regions):
                     paths[(*above, side)] = call.origin
                     self._sides[(*above, side)] = list(refs)
                     pending.append(((*above, side), refs, done))
-        ifs = (call for call in self._calls if call.operator is Control.IF)
-        ends = {side for call in ifs for side in _sides(call.args[0])}
+        ifs = (call for call in self._calls if isinstance(call, If))
+        ends = {side for call in ifs for side in _sides(call.condition)}
         for condition, origin in self._trace.branches.items():
             paths.update({(side,): origin for side in _sides(condition) if side not in ends})
         return paths

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from onnxsmith.diagnostics import Location
-from onnxsmith.exporter.capture.tracer import is_users
+from onnxsmith.exporter.capture.origins import users_line
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.tensors import DATA_TYPES, to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
-from onnxsmith.exporter.trace.record import Control, Ref
+from onnxsmith.exporter.trace.entries import OpCall, Ref
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.tolerance import Tolerance, difference
 
@@ -28,13 +26,12 @@ class Witness(DispatchMode):
         self._lines: defaultdict[Location | None, defaultdict[str, list[Array]]]
         self._lines = defaultdict(lambda: defaultdict(list))
 
-    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: OpOverload, _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = operator(*args, **(kwargs or {}))
         if isinstance(operator, OpOverload):
-            frame: FrameType | None = sys._getframe(1)
-            while frame and not is_users(frame.f_code.co_filename):
-                frame = frame.f_back
-            made = self._lines[frame and Location(frame.f_code.co_filename, frame.f_lineno)]
+            made = self._lines[users_line()]
             made[_name(operator)] += [to_numpy(x).copy() for x in flatten(result) if _is_plain(x)]
         return result
 
@@ -43,17 +40,17 @@ class Witness(DispatchMode):
     ) -> Ref | None:
         """The first traced value that its line did not give in the real run."""
         for ref in refs:
-            if ref.call is None or isinstance(ref.call.operator, Control):
+            if not isinstance(ref.producer, OpCall):
                 continue
-            location = ref.call.origin.location
+            location = ref.producer.origin.location
             line = self._lines.get(location and Location(location.file, location.line))
             if line is None:  # the trace took another way, which may have made no difference
                 rivals = [
                     x for made in self._lines.values() for seen in made.values() for x in seen
                 ]
-            elif not (rivals := line.get(_name(ref.call.operator), [])):
+            elif not (rivals := line.get(_name(ref.producer.operator), [])):
                 continue  # a step of a decomposition
-            value, source = value_of(ref), next(iter(ref.call.args), None)
+            value, source = value_of(ref), next(iter(ref.producer.args), None)
             if type(source) is Ref and _is_same_view(value_of(source), value):
                 continue  # a slice of everything, which PyTorch skips when it knows the sizes
             if not any(difference("", rival, value, tolerance).ok for rival in rivals):
@@ -61,7 +58,7 @@ class Witness(DispatchMode):
         return None
 
 
-def _name(operator: Any) -> str:
+def _name(operator: OpOverload) -> str:
     return schema_of(operator).name.rstrip("_")
 
 

@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from onnxsmith.exporter.assembly import Assembly
-from onnxsmith.exporter.capture.control.higher_order import as_tensor
 from onnxsmith.exporter.capture.control.snapshot import Snapshot
 from onnxsmith.exporter.capture.python.randomness import PythonDraws, TorchDraws
 from onnxsmith.exporter.capture.session import LOCK
 from onnxsmith.exporter.inputs.signature import named_results
+from onnxsmith.exporter.proxies.tensors import as_tensor
 from onnxsmith.exporter.tensors import to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, running_plainly, saved_buffers, torch
 from onnxsmith.exporter.verification.noise import FixedNoise
@@ -33,7 +33,7 @@ class Eager:
 
     def __init__(self, model: Any, assembly: Assembly, is_random: bool = False) -> None:
         self._noise: DispatchMode | None = FixedNoise(assembly.opset_version) if is_random else None
-        if not is_random and any(call.is_random for call in assembly.trace.record.calls.values()):
+        if not is_random and any(call.is_random for call in assembly.trace.record.entries.values()):
             self._noise = TorchDraws()  # for draws that reach no output
         self._model, self._signature, self._trace = model, assembly.signature, assembly.trace
         buffers = model.buffers() if isinstance(model, torch.nn.Module) else ()

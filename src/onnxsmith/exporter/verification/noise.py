@@ -15,7 +15,7 @@ from onnxsmith.exporter.inputs.signature import Signature
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.tensors import from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
-from onnxsmith.exporter.trace.record import draws
+from onnxsmith.exporter.trace.entries import draws
 from onnxsmith.exporter.verification.sensitivity import Undefined
 from onnxsmith.options import Options
 from onnxsmith.verifier.randomness import with_fixed_noise
@@ -36,7 +36,9 @@ class FixedNoise(DispatchMode):
         self._sessions: dict[str, ops.Session] = {}
         self._draws = Counter[str]()
 
-    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: OpOverload, _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if not isinstance(operator, OpOverload):  # a branch or a loop, whose body may draw
             return operator(*[self._within(x) if callable(x) else x for x in args], **kwargs)
@@ -66,7 +68,7 @@ class FixedNoise(DispatchMode):
 
         return run
 
-    def _session(self, operator: Any, call: Any, given: list[torch.Tensor]) -> ops.Session:
+    def _session(self, operator: OpOverload, call: Any, given: list[torch.Tensor]) -> ops.Session:
         def alone(*tensors: torch.Tensor) -> list[torch.Tensor]:
             own = (x.clone() if schema_of(operator).writes else x for x in tensors)
             args, kwargs = walk(lambda x: next(own) if torch.is_tensor(x) else x, call, list)

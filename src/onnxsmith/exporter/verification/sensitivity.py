@@ -46,7 +46,9 @@ class Variant(DispatchMode):
         super().__init__()
         self._up = up
 
-    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: OpOverload, _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if not isinstance(operator, OpOverload):
             return operator(*args, **kwargs)
@@ -72,7 +74,7 @@ class Variant(DispatchMode):
         return result
 
 
-def _check_defined(operator: Any, given: dict[str, Any]) -> None:
+def _check_defined(operator: OpOverload, given: dict[str, Any]) -> None:
     if operator.namespace == "onnx_symbolic":
         raise Undefined("torch.onnx.ops.symbolic has no meaning in PyTorch")
     if operator is aten.segment_reduce.default and given["lengths"] is not None:
@@ -86,7 +88,9 @@ def _check_defined(operator: Any, given: dict[str, Any]) -> None:
             raise Undefined(f"{operator} needs a sorted sequence")
 
 
-def _with_open_choices_made(operator: Any, result: Any, given: dict[str, Any], up: Any) -> Any:
+def _with_open_choices_made(
+    operator: OpOverload, result: Any, given: dict[str, Any], up: Any
+) -> Any:
     name, source, dim = schema_of(operator).name, given.get("self"), given.get("dim")
     if name in _UNINITIALISED:
         return result.fill_(bool(up))

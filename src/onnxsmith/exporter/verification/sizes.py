@@ -10,7 +10,7 @@ from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.torch_internals import schema_of
-from onnxsmith.exporter.trace.record import Call, Control, Ref
+from onnxsmith.exporter.trace.entries import Entry, OpCall, Ref
 from onnxsmith.ir import Dim, dims
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes import solver
@@ -24,7 +24,7 @@ _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "lst
 
 
 class Sizer:
-    def __init__(self, assembly: Assembly, calls: Sequence[Call]) -> None:
+    def __init__(self, assembly: Assembly, calls: Sequence[Entry]) -> None:
         self._axes, self._trace = assembly.axes, assembly.trace
         self.example = self._axes.example
         self.shape_env = ShapeEnv(self._trace.record, self.example)
@@ -79,11 +79,13 @@ class Sizer:
         )
 
 
-def _outline(call: Call) -> tuple[tuple[Dim, ...], ...]:
+def _outline(call: Entry) -> tuple[tuple[Dim, ...], ...]:
     """The sizes of a call's result, of what is summed for each element, and of its weight."""
     shape = next((ref.meta.dims for ref in call.outputs if ref), ())
-    matrices = [x.meta.dims for x in flatten(call.args) if type(x) is Ref and len(x.meta.dims) > 1]
-    name = "" if isinstance(call.operator, Control) else schema_of(call.operator).name
+    matrices = [
+        x.meta.dims for x in flatten(call.operands) if type(x) is Ref and len(x.meta.dims) > 1
+    ]
+    name = schema_of(call.operator).name if isinstance(call, OpCall) else ""
     if len(matrices) < 2:
         return shape, (), ()
     if "conv" in name:

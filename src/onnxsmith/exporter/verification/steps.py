@@ -13,11 +13,12 @@ import numpy as np
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import OnnxsmithError, Trial
 from onnxsmith.exporter.assembly import Assembly
-from onnxsmith.exporter.capture import Trace
 from onnxsmith.exporter.tensors import DATA_TYPES, from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import schema_of, torch
+from onnxsmith.exporter.trace.entries import Entry, Guard, If, OnnxNode, OpCall, Ref
 from onnxsmith.exporter.trace.interpreter import Interpreter
-from onnxsmith.exporter.trace.record import Call, Control, Record, Ref
+from onnxsmith.exporter.trace.record import Record
+from onnxsmith.exporter.trace.result import Trace
 from onnxsmith.exporter.verification.cases import Case, inputs_of, replay_of
 from onnxsmith.exporter.verification.eager import Eager
 from onnxsmith.exporter.verification.sensitivity import ANY_POSITION, Variant, variants
@@ -41,7 +42,7 @@ class Steps:
     """Runs the export with inner values as further outputs. See `verifier.trials.Cut`."""
 
     def __init__(
-        self, assembly: Assembly, calls: Sequence[Call], eager: Eager, tolerance: Tolerance
+        self, assembly: Assembly, calls: Sequence[Entry], eager: Eager, tolerance: Tolerance
     ) -> None:
         self._assembly, self._trace, self._eager = assembly, assembly.trace, eager
         self._calls, self._tolerance = calls, tolerance
@@ -59,7 +60,7 @@ class Steps:
         for call in self._calls:
             made = [ref for ref in call.outputs if ref]
             own = [rounding_of(DATA_TYPES.get(ref.meta.dtype)) for ref in made]
-            read = self._trace.record.refs_in((call.args, call.kwargs))
+            read = self._trace.record.reads(call)
             inherited = [least.get(ref, 0.0) for ref in read]
             least.update(dict.fromkeys(made, max([everywhere, *own, *inherited])))
         return least
@@ -76,7 +77,7 @@ class Steps:
             ref
             for call in self._calls
             for ref in self._trace.record.refs_in(_deciding(call))
-            if ref.call and ref.meta.dtype.is_floating_point
+            if ref.producer and ref.meta.dtype.is_floating_point
         )
         tied = (
             ref for c in self._calls if _name(c) in ANY_POSITION for ref in c.outputs[1:] if ref
@@ -95,10 +96,10 @@ class Steps:
             return None
         if not expected.compare(outputs).agrees:  # the trace then cannot speak for the model
             return None
-        cuts = [ref for ref in self.choices if ref.call in replay.results]
+        cuts = [ref for ref in self.choices if ref.producer in replay.results]
         if cut is Cut.EVERYWHERE:
             cuts = list(dict.fromkeys([*cuts, *_floats(self._trace.record, replay)]))
-        cuts.sort(key=lambda ref: ref.call.serial if ref.call else 0)
+        cuts.sort(key=lambda ref: ref.producer.serial if ref.producer else 0)
         del replay
         refs = [*results, *cuts]
         try:
@@ -148,15 +149,22 @@ class Steps:
         names = [f"value {n}, of {label_of_value(ref)}," for n, ref in enumerate(refs)]
         self.labelled = dict(zip(names, refs))
         return Expected(
-            *(case.label, feeds, run(case.tensors, Variant(None)), names),
+            case.label,
+            feeds,
+            run(case.tensors, Variant(None)),
+            names,
             variants=functools.partial(variants, run, case.tensors),
             tolerances=self.tolerances(refs),
         )
 
     def _adds(self, ref: Ref, steering: Mapping[Ref, Array]) -> bool:
-        if (call := ref.call) is None or _name(call) not in _ADDING or call.kwargs:
+        if (
+            not isinstance(call := ref.producer, OpCall)
+            or _name(call) not in _ADDING
+            or call.kwargs
+        ):
             return False
-        return all(not x.call or x in steering for x in self._trace.record.refs_in(call.args))
+        return all(not x.producer or x in steering for x in self._trace.record.reads(call))
 
     def _run(self, refs: Sequence[Ref], feeds: Mapping[str, Any]) -> list[Any]:
         runtime = self._runtime(tuple(refs))
@@ -175,19 +183,19 @@ class _Steered(Interpreter):
         self.steering = steering
         self.own: dict[Ref, torch.Tensor] = {}
 
-    def _run(self, call: Call) -> Sequence[Any]:
+    def _run(self, call: Entry) -> Sequence[Any]:
         results = list(super()._run(call))
         for ref in call.outputs:
             if ref is not None and ref in self.steering:
                 self.own[ref] = results[ref.index]
                 if (given := from_numpy(self.steering[ref].copy())).shape == self.own[ref].shape:
                     results[ref.index] = given
-                    if _name(call) in ANY_POSITION and ref.index:
+                    if isinstance(call, OpCall) and _name(call) in ANY_POSITION and ref.index:
                         self.own[ref] = self._accepted_positions(call, self.own[ref], given)
         return results
 
     def _accepted_positions(
-        self, call: Call, own: torch.Tensor, given: torch.Tensor
+        self, call: OpCall, own: torch.Tensor, given: torch.Tensor
     ) -> torch.Tensor:
         """`given`, wherever it points at an element that is equal to the one at `own`."""
         formals = {formal.name: formal.default for formal in schema_of(call.operator).arguments}
@@ -205,26 +213,30 @@ def _floats(record: Record, replay: Interpreter) -> list[Ref]:
     """The floats that the inputs reach in this run, or as many as fit, evenly spread."""
     made = (ref for call in replay.results for ref in call.outputs if ref and not ref.constant)
     floats = [ref for ref in made if ref.meta.dtype.is_floating_point]
-    read = {ref for call in replay.results for ref in record.refs_in(call.args)}
+    read = {ref for call in replay.results for ref in record.reads(call)}
     floats = [ref for ref in floats if ref in read]  # an unused result may have no ONNX form
     size = sum(replay.value(ref).nbytes for ref in floats)
     return floats[:: -max(math.ceil(size / _MOST_BYTES), 1)]
 
 
-def _name(call: Call) -> str:
-    return "" if isinstance(call.operator, Control) else schema_of(call.operator).name
+def _name(call: Entry) -> str:
+    return schema_of(call.operator).name if isinstance(call, OpCall) else ""
 
 
-def _deciding(call: Call) -> Any:
+def _deciding(call: Entry) -> Any:
     """The arguments at which the call's result may jump."""
-    if call.operator is Control.IF:
-        return call.args[0]
-    if isinstance(call.operator, Control) and call.operator is not Control.NODE:
+    if isinstance(call, If):
+        return call.condition
+    if not isinstance(call, OpCall | OnnxNode):
         return ()
     types = [ref.meta.dtype for ref in call.outputs if ref]
     is_discrete = not all(dtype.is_floating_point or dtype.is_complex for dtype in types)
+    if is_discrete:
+        return call.operands
+    if not isinstance(call, OpCall):
+        return ()
     jumps = _name(call) in _JUMPING or "quantize" in _name(call) or call.kwargs.get("rounding_mode")
-    return call.args if is_discrete or jumps else ()
+    return call.args if jumps else ()
 
 
 def showing(assembly: Assembly, refs: Sequence[Ref]) -> Assembly:
@@ -240,16 +252,15 @@ def feeds_for(model: Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def name_of_operator(ref: Ref) -> str:
-    assert ref.call is not None
-    operator, written = ref.call.operator, ref.call.origin.op
-    if isinstance(operator, Control):
-        return "branch" if operator is Control.IF else "loop"
+    if not isinstance(call := ref.producer, OpCall):
+        return {If: "branch", OnnxNode: "ONNX node", Guard: "guard"}.get(type(call), "loop")
+    operator, written = call.operator, call.origin.op
     return f"{operator} (a step of {written})" if written not in (None, operator) else str(operator)
 
 
 def label_of_value(ref: Ref) -> str:
-    if ref.call is None:
+    if ref.producer is None:
         return ref.name or "constant"
-    location, module_path = ref.call.origin[:2]
+    location, module_path = ref.producer.origin[:2]
     inside = f" in {module_path}" if module_path else ""
     return f"{name_of_operator(ref)}{inside}" + (f" at {location}" if location else "")

@@ -3,123 +3,138 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TypeAlias, TypeVar
 
-from onnxsmith.exporter.nesting import flatten
-from onnxsmith.exporter.torch_internals import pytree, torch
-from onnxsmith.exporter.trace.record import Control, Meta, Ref
+from onnxsmith.exporter.capture.control.branching import Branches
+from onnxsmith.exporter.capture.data_guards import DataGuards
+from onnxsmith.exporter.capture.memory import Memory
+from onnxsmith.exporter.capture.recorder import Recorder
+from onnxsmith.exporter.proxies.tensors import as_tensor
+from onnxsmith.exporter.torch_internals import Tensor, pytree, torch
+from onnxsmith.exporter.trace.entries import Loop, Meta, Parameters, Ref, Region, Scan, While
 
-if TYPE_CHECKING:
-    from onnxsmith.exporter.capture.tracer import Tracer
-
-
-def trace(tracer: Tracer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if name not in _TRACERS:
-        raise tracer.error(
-            "unsupported-operator", f"the higher-order operator {name} has no ONNX form"
-        )
-    kwargs = {key: value for key, value in kwargs.items() if key != "mutated_arg_indices"}
-    with tracer.tracing():
-        return _TRACERS[name](tracer, *args, **kwargs)
+Body: TypeAlias = Callable[..., object]
+Result = TypeVar("Result")
 
 
-def as_tensor(value: Any) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value
-    kinds = {torch.bool: (bool, torch.SymBool), torch.int64: (int, torch.SymInt)}
-    dtype = next((d for d, kind in kinds.items() if isinstance(value, kind)), torch.float32)
-    return torch.scalar_tensor(value, dtype=dtype)
+class HigherOrder:
+    def __init__(
+        self, recorder: Recorder, memory: Memory, guards: DataGuards, branches: Branches
+    ) -> None:
+        self._recorder, self._record, self._origins = recorder, recorder.record, recorder.origins
+        self._memory, self._guards, self._branches = memory, guards, branches
 
+    def trace(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        tracers: dict[str, Body] = {
+            "cond": self._cond,
+            "while_loop": self._while_loop,
+            "scan": self.scan,
+            "map_impl": lambda body, scanned, extra: self.scan(body, (), scanned, extra),
+            "wrap_with_set_grad_enabled": lambda enabled, run, *args: run(*args),
+            "wrap_with_autocast": _with_autocast,
+        }
+        if name not in tracers:
+            message = f"the higher-order operator {name} has no ONNX form"
+            raise self._origins.error("unsupported-operator", message)
+        kwargs = {key: value for key, value in kwargs.items() if key != "mutated_arg_indices"}
+        return tracers[name](*args, **kwargs)
 
-def _body(tracer: Tracer, run: Callable[[], Any]) -> Any:
-    """The result of `run`, whose own branches are all joined, in tensors of its own."""
-    memory = tracer.memory
+    def scan(
+        self,
+        combine: Body,
+        starts: Sequence[object],
+        scanned: Sequence[Tensor],
+        additional_inputs: Sequence[object] = (),
+    ) -> tuple[Tensor, ...]:
+        def step(*parameters: Tensor) -> list[object]:
+            return pytree.tree_leaves(combine(*parameters, *additional_inputs))
 
-    def fresh(value: Any) -> Any:
-        return value if value is None else memory.wrap(memory.read(as_tensor(value)))
-
-    return tracer.branches.explore(lambda: pytree.tree_map(fresh, run()))
-
-
-def _cond(tracer: Tracer, test: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> Any:
-    return _body(tracer, lambda: then(*operands) if test else otherwise(*operands))
-
-
-def _loop(
-    tracer: Tracer,
-    kind: Control,
-    starts: Sequence[Any],
-    control: Any,
-    rows: Sequence[Meta],
-    step: Callable[..., tuple[Sequence[Any], Any]],
-) -> tuple[Any, ...]:
-    """Record a loop. `step` gives the next values, and the rest of the arguments of `kind`."""
-    memory, record = tracer.memory, tracer.record
-
-    first = tracer.freeze([[as_tensor(start) for start in starts], control], [])
-    metas = [record.meta(ref.meta.dtype, ref.meta.dims) for ref in first[0]]
-    tracer.shape_env.path.draws += 1
-    parameters = tracer.control(Control.PARAMETERS, (), [*metas, *rows])
-    writes, born = len(memory.journal), memory.now()
-    with tracer.guards.apart() as attach:
-        following, rest = _body(tracer, lambda: step(*map(memory.wrap, parameters)))
-        following, rest = (attach(following), rest) if following else (following, attach(rest))
-    last = tracer.freeze((following, rest), [])
-    if any(t.born < born and t is not tracer.guards.token for t, _ in memory.journal[writes:]):
-        raise tracer.error(
-            "unsupported-write", "the body of a loop writes to a tensor from outside it"
-        )
-    for old, new in zip(metas, last[0], strict=True):
-        if (old.dtype, old.dims) != (new.meta.dtype, new.meta.dims):
-            message = f"a value that the loop carries changes from {old} to {new.meta}"
-            raise tracer.error(
-                "branch-mismatch", message, "carry a tensor of fixed size, and a length"
-            )
-    if kind is Control.SCAN:
-        length = first[1][0].meta.dims[0]
-        metas += [record.meta(ref.meta.dtype, (length, *ref.meta.dims)) for ref in last[1]]
-    return tuple(map(memory.wrap, tracer.control(kind, (*first, parameters, *last), metas)))
-
-
-def _while_loop(tracer: Tracer, test: Any, body: Any, starts: Any, extra: Any) -> Any:
-    def unpacked(values: Sequence[Any]) -> list[Any]:
-        return [
-            v if isinstance(s, torch.Tensor) else as_tensor(v).item()
-            for v, s in zip(values, starts)
+        wholes, initial = self._refs(scanned), self._refs(starts)
+        rows = [self._record.meta(ref.meta.dtype, ref.meta.dims[1:]) for ref in wholes]
+        body = self._body(initial, rows, step)
+        length = wholes[0].meta.dims[0]
+        stacks = [
+            self._record.meta(ref.meta.dtype, (length, *ref.meta.dims))
+            for ref in body.results[len(initial) :]
         ]
+        return self._add(Scan(initial, body, wholes, origin=self._origins.here()), stacks)
 
-    def step(*carried: Any) -> Any:
-        following = pytree.tree_leaves(body(*unpacked(carried), *extra))
-        return following, test(*following, *extra)
+    def _cond(
+        self, test: object, then: Body, otherwise: Body, operands: Sequence[object]
+    ) -> object:
+        return self._joined(lambda: then(*operands) if test else otherwise(*operands))
 
-    going = _body(tracer, lambda: test(*starts, *extra))
-    return tuple(unpacked(_loop(tracer, Control.WHILE, starts, going, (), step)))
+    def _while_loop(
+        self, test: Body, advance: Body, starts: Sequence[object], extra: Sequence[object]
+    ) -> tuple[object, ...]:
+        def unpacked(values: Sequence[Tensor]) -> list[object]:
+            """What started as a Python number stays one."""
+            pairs = zip(values, starts)
+            return [x if isinstance(start, Tensor) else x.item() for x, start in pairs]
 
+        def step(*carried: Tensor) -> list[object]:
+            following = pytree.tree_leaves(advance(*unpacked(carried), *extra))
+            return [*following, test(*following, *extra)]
 
-def _scan(
-    tracer: Tracer, combine: Any, starts: Any, scanned: Any, additional_inputs: Any = ()
-) -> Any:
-    def step(*parameters: Any) -> Any:
-        results = pytree.tree_leaves(combine(*parameters, *additional_inputs))
-        return results[: len(starts)], results[len(starts) :]
+        going = self._joined(lambda: test(*starts, *extra))
+        initial, (first_condition,) = self._refs(starts), self._refs([going])
+        traced = self._body(initial, (), step)
+        if len(traced.results) != len(initial) + 1:
+            raise ValueError("the body of a while_loop must return as many values as it is given")
+        body, next_condition = replace(traced, results=traced.results[:-1]), traced.results[-1]
+        loop = While(initial, body, first_condition, next_condition, origin=self._origins.here())
+        return tuple(unpacked(self._add(loop, [])))
 
-    refs: list[Ref] = flatten(tracer.freeze(scanned, []))
-    rows = [tracer.record.meta(ref.meta.dtype, ref.meta.dims[1:]) for ref in refs]
-    return _loop(tracer, Control.SCAN, starts, scanned, rows, step)
+    def _body(
+        self, initial: Sequence[Ref], rows: Sequence[Meta], step: Callable[..., list[object]]
+    ) -> Region:
+        """Trace one trip. `step` gives the next carried values first."""
+        memory, carried = self._memory, self._dense(initial)
+        self._recorder.shape_env.path.draws += 1  # so that no two loops share their parameters
+        metas = [self._record.meta(torch.int64, ()), *carried, *rows]
+        index, *given = self._recorder.add(Parameters(origin=self._origins.here()), metas)
+        writes, born = len(memory.journal), memory.now()
+        with self._guards.apart() as attach:
+            made = [*map(as_tensor, self._joined(lambda: step(*map(memory.wrap, given))))]
+            guarded = len(initial) or len(
+                made
+            )  # a carried value, if there is one, keeps them alive
+            made[:guarded] = attach(made[:guarded])
+        results = self._refs(made)
+        written = (tensor for tensor, _ in memory.journal[writes:])
+        if any(tensor.born < born and tensor is not self._guards.token for tensor in written):
+            message = "the body of a loop writes to a tensor from outside it"
+            raise self._origins.error("unsupported-write", message)
+        for old, new in zip(carried, results[: len(carried)], strict=True):
+            if (old.dtype, old.dims) != (new.meta.dtype, new.meta.dims):
+                message = f"a value that the loop carries changes from {old} to {new.meta}"
+                fix = "carry a tensor of fixed size, and a length"
+                raise self._origins.error("branch-mismatch", message, fix)
+        assert isinstance(index.producer, Parameters)
+        return Region(results, index.producer)
+
+    def _add(self, loop: Loop, stacks: list[Meta]) -> tuple[Tensor, ...]:
+        results = self._recorder.add(loop, [*self._dense(loop.initial), *stacks])
+        return tuple(map(self._memory.wrap, results))
+
+    def _joined(self, run: Callable[[], Result]) -> Result:
+        """The result of `run`, whose own branches are all joined, in tensors of its own."""
+
+        def fresh(value: object) -> Tensor | None:
+            return None if value is None else self._memory.wrap(self._memory.read(as_tensor(value)))
+
+        return self._branches.explore(lambda: pytree.tree_map(fresh, run()))
+
+    def _refs(self, values: Sequence[object]) -> tuple[Ref, ...]:
+        return tuple(self._memory.read(as_tensor(value)) for value in values)
+
+    def _dense(self, refs: Sequence[Ref]) -> list[Meta]:
+        return [self._record.meta(ref.meta.dtype, ref.meta.dims) for ref in refs]
 
 
 def _with_autocast(
-    tracer: Tracer, device: str, dtype: Any, enabled: bool, cache: Any, run: Any, *args: Any
-) -> Any:
+    device: str, dtype: torch.dtype, enabled: bool, cache: bool | None, run: Body, *args: object
+) -> object:
     with torch.autocast(device, dtype, enabled, cache):
         return run(*args)
-
-
-_TRACERS: dict[str, Callable[..., Any]] = {
-    "cond": _cond,
-    "while_loop": _while_loop,
-    "scan": _scan,
-    "map_impl": lambda tracer, body, scanned, extra: _scan(tracer, body, (), scanned, extra),
-    "wrap_with_set_grad_enabled": lambda tracer, enabled, run, *args: run(*args),
-    "wrap_with_autocast": _with_autocast,
-}

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from onnxsmith.exporter.capture.control.equivalence import Forms
 from onnxsmith.exporter.capture.control.selection import chosen, is_unwieldy, select
+from onnxsmith.exporter.capture.control.value_numbering import ValueNumbers
+from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
-from onnxsmith.exporter.capture.tensors import Traced, owner
-from onnxsmith.exporter.trace.record import Call, Ref
+from onnxsmith.exporter.proxies.tensors import Traced, owner
+from onnxsmith.exporter.trace.entries import Entry, Ref
 from onnxsmith.ir import Origin, SymbolicDim
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.scalars import Condition
-
-if TYPE_CHECKING:
-    from onnxsmith.exporter.capture.tracer import Tracer
 
 
 class Unjoinable(Exception):
@@ -34,13 +32,13 @@ class Side:
     refs: list[Ref]
     numbers: list[Any]
     written: dict[int, tuple[Traced, Ref]]  # older tensors, with their new values
-    calls: list[Call]
+    calls: list[Entry]
     ambiguous: list[Traced] = field(default_factory=list)  # whose aliases depend on the side
     renumbered: bool = False  # `numbers` are no longer those that the result and changes hold
 
 
 def join(
-    tracer: Tracer,
+    recorder: Recorder,
     condition: Condition,
     origin: Origin,
     then: Side,
@@ -68,32 +66,34 @@ def join(
     calls = then.calls + other.calls
     opposite = scalars.opposite(condition)
     for general, special, where in ((then, other, opposite), (other, then, condition)):
-        forms = Forms(tracer.record, tracer.shape_env.numbering(where), calls)
+        numbering = ValueNumbers(recorder.record, recorder.shape_env.numbering(where), calls)
         pairs = zip(lefts + then.numbers, rights + other.numbers)
-        if all(forms.of(a) == forms.of(b) for a, b in pairs):
-            runs = functools.partial(forms.runs_on_empty, tracer.shape_env)
+        if all(numbering.of(a) == numbering.of(b) for a, b in pairs):
+            runs = functools.partial(numbering.runs_on_empty, recorder.shape_env)
             if runs(general.calls) or not runs(special.calls):
                 return replace(general, ambiguous=ambiguous)
 
     choices = list(zip(then.numbers, other.numbers))
-    if not all(_can_choose(tracer.shape_env, condition, *pair) for pair in choices):
+    if not all(_can_choose(recorder.shape_env, condition, *pair) for pair in choices):
         raise Unjoinable("different Python numbers")
     for left, right in zip(lefts, rights):
         if left.meta.dtype != right.meta.dtype or (
             len(left.meta.dims) != len(right.meta.dims) and not last
         ):
             raise Unjoinable(f"{left.meta} and {right.meta}")
-    start = len(tracer.log)
-    joined = select(tracer, condition, origin, list(zip(lefts, rights)), set(calls))
+    start = len(recorder.log)
+    joined = select(recorder, condition, origin, list(zip(lefts, rights)), set(calls))
     refs = [joined.get(pair, pair[0]) for pair in zip(lefts, rights)]
-    # A number that is a size of a tensor on both sides must be spelt as the joined tensor's is.
+    # A number that is a size of a tensor on both sides must have the form of the joined tensor's.
     sizes = {
         (left, right): size
         for (a, b), ref in joined.items()
         for left, right, size in zip(a.meta.dims, b.meta.dims, ref.meta.dims)
         if left != right
     }
-    numbers = [sizes[p] if p in sizes else chosen(tracer.shape_env, condition, *p) for p in choices]
+    numbers = [
+        sizes[p] if p in sizes else chosen(recorder.shape_env, condition, *p) for p in choices
+    ]
     if any(is_unwieldy(n) for n, pair in zip(numbers, choices) if n not in pair):
         raise Unjoinable("different Python numbers")
     kept = next((side for side in (then, other) if _can_take(side, then, other, refs, born)), None)
@@ -104,7 +104,7 @@ def join(
         if old is not new and (root.born < born or sum(root is each for each in shared) > 1):
             ambiguous += [tensor, root]
     written = {id(t): (t, ref) for t, ref in zip(targets, refs[len(kept.refs) :])}
-    calls += tracer.log[start:]
+    calls += recorder.log[start:]
     if numbers != kept.numbers:
         kept = replace(kept, numbers=numbers, renumbered=True)
     return replace(

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from onnxsmith.exporter.capture.python.call_graph import codes_in, functions_reached, is_model_code
 from onnxsmith.exporter.capture.python.frames import offsets_of
-from onnxsmith.exporter.capture.reach import codes_in, functions_reached, is_model_code
 
 _ABSENT = object()
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LARGEST_ARRAY = 1 << 16  # in bytes; a larger one is taken for data, which forward only reads
 
 
-class Holder:
+class Attributes:
     """Some attributes of an object, to be read and put back as the contents of a container."""
 
     def __init__(self, target: Any, names: Iterable[str]) -> None:
@@ -44,7 +44,7 @@ class Holder:
         delattr(self._target, name) if value is _ABSENT else setattr(self._target, name, value)
 
 
-class _Globals(Holder):
+class _Globals(Attributes):
     def _get(self, name: str) -> Any:
         return self._target.get(name, _ABSENT)
 
@@ -52,7 +52,7 @@ class _Globals(Holder):
         self._target.pop(name) if value is _ABSENT else self._target.update({name: value})
 
 
-class _Elements(Holder):
+class _Elements(Attributes):
     _last = b""
 
     def _get(self, name: str) -> Any:
@@ -65,7 +65,7 @@ class _Elements(Holder):
         self._last = value
 
 
-class GeneratorState(Holder):
+class GeneratorState(Attributes):
     _last = b""
 
     def _get(self, name: str) -> Any:
@@ -88,14 +88,14 @@ class GeneratorState(Holder):
             target.set_state(state)
 
 
-def holders_in(item: Any, followed: set[Any]) -> list[Any]:
+def state_in(item: Any, followed: set[Any]) -> list[Any]:
     """Holders of what can change in an object besides its `__dict__`, and what its code names.
 
     `followed` gathers the functions whose code has been read.
     """
     kind = type(item)
     if kind is types.FunctionType:
-        cells = [Holder(cell, ["cell_contents"]) for cell in item.__closure__ or ()]
+        cells = [Attributes(cell, ["cell_contents"]) for cell in item.__closure__ or ()]
         if not is_model_code(item.__globals__.get("__name__")):
             return []
         return [*cells, item.__defaults__, item.__kwdefaults__, *_named_by(item, followed)]
@@ -108,14 +108,14 @@ def holders_in(item: Any, followed: set[Any]) -> list[Any]:
         if not is_model_code(item.__module__):
             return []
         data = (n for n, x in vars(item).items() if n[:2] != "__" and not hasattr(x, "__get__"))
-        return [Holder(item, data), *item.__bases__, *_named_by(item, followed)]
+        return [Attributes(item, data), *item.__bases__, *_named_by(item, followed)]
     if not is_model_code(kind.__module__):
         return []
     if not hasattr(kind, "__slots__"):
         return [kind]
     members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
     slots = (name for name, x in members.items() if type(x) is types.MemberDescriptorType)
-    return [kind, Holder(item, slots)]
+    return [kind, Attributes(item, slots)]
 
 
 def _named_by(source: Any, followed: set[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import schema_of, torch, untraced
-from onnxsmith.exporter.trace.record import Control, Ref
+from onnxsmith.exporter.trace.entries import OpCall, Ref
 
 _MOST_ELEMENTS = 1 << 22
 _MOST_STEPS = 16
@@ -27,15 +27,10 @@ def reassembled(
     sources: set[Ref] = set()
 
     def numbers(ref: Ref, steps: int) -> Any:
-        sizes, call = walk(value_of, ref.meta.dims), ref.call
+        sizes, call = walk(value_of, ref.meta.dims), ref.producer
         if not all(type(size) is int for size in sizes) or math.prod(sizes) > _MOST_ELEMENTS:
             raise _Unknown
-        if (
-            call
-            and (ref is result or ref in inside)
-            and steps
-            and not isinstance(call.operator, Control)
-        ):
+        if isinstance(call, OpCall) and (ref is result or ref in inside) and steps:
             family, first = call.operator.overloadpacket, next(iter(flatten(call.args)), None)
             if type(first) is Ref and first.meta.dtype == ref.meta.dtype:
                 if family in reshapes or _resamples_nothing(call, sizes, value_of):
@@ -68,7 +63,7 @@ class _Unknown(Exception):
     """A size has several values, or is too large to follow."""
 
 
-def _resamples_nothing(call: Any, sizes: Any, value_of: Callable[[Any], Any]) -> bool:
+def _resamples_nothing(call: OpCall, sizes: Any, value_of: Callable[[Any], Any]) -> bool:
     is_resampling = schema_of(call.operator).name.lstrip("_").startswith("upsample")
     no_scales = all(isinstance(x, bool | None) for x in flatten(call.args[2:]))
     return is_resampling and no_scales and walk(value_of, call.args[0].meta.dims) == sizes

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 
 from onnxsmith.exporter.capture.python import frames
-from onnxsmith.exporter.capture.reach import names_in
+from onnxsmith.exporter.capture.python.call_graph import names_in
 
 _CHANGING = {"append", "appendleft", "extend", "insert", "pop", "popleft"}
 _DEEPEST = 3  # as in `self.model.log`

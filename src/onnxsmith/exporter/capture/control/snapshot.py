@@ -10,16 +10,18 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from onnxsmith.exporter.capture.control.python_state import GeneratorState, Holder, holders_in
+from onnxsmith.exporter.capture.control.python_state import Attributes, GeneratorState, state_in
 from onnxsmith.exporter.capture.control.sharing import lists_of_other_threads
-from onnxsmith.exporter.capture.reach import CACHE, closed_over
-from onnxsmith.exporter.capture.symbolic import SYMBOLIC, from_torch, to_torch
-from onnxsmith.exporter.capture.tensors import Traced
+from onnxsmith.exporter.capture.python.call_graph import CACHE, closed_over
+from onnxsmith.exporter.proxies.numbers import SYMBOLIC, from_torch, to_torch
+from onnxsmith.exporter.proxies.tensors import Traced
 from onnxsmith.exporter.torch_internals import FORWARD_HOOKS, MODULE_BOOKKEEPING, torch
 
 T = TypeVar("T")
+Mutable: TypeAlias = dict[object, object] | list[object] | set[object] | deque[object] | Attributes
+Change: TypeAlias = tuple[Mutable, list[object]]  # a container, and what it is to hold
 
 _PLAIN = {type(None), bool, float, str, bytes, complex, torch.dtype, torch.device, slice, range}
 _MUTABLE = (dict, list, set, deque)
@@ -51,7 +53,7 @@ class Snapshot:
             if type(item) in _PLAIN or type(item) is int or id(item) in self._seen:
                 continue
             self._seen[id(item)] = item
-            if isinstance(item, (*_MUTABLE, Holder)):
+            if isinstance(item, (*_MUTABLE, Attributes)):
                 self._saved[id(item)] = item, _contents(item)
             elif isinstance(item, type) and self._by_class is not None:
                 if item not in self._by_class:
@@ -63,7 +65,7 @@ class Snapshot:
                 continue
             elif not isinstance(item, torch.Tensor):
                 self.is_whole &= not hasattr(type(item), "__next__")
-                pending += holders_in(item, self._followed)
+                pending += state_in(item, self._followed)
             if isinstance(item, torch.nn.Module):
                 state = self._seen[id(vars(item))] = vars(item)
                 # A model may add hooks on its first call, and set a flag to say that it has.
@@ -192,7 +194,7 @@ def _same(first: list[Any], second: list[Any]) -> bool:
 
 
 def _by_name(container: Any, contents: list[Any]) -> list[tuple[str, Any]]:
-    if isinstance(container, Holder):
+    if isinstance(container, Attributes):
         return list(zip(container.names, contents))
     half = len(contents) // 2 if isinstance(container, dict) else 0
     return [pair for pair in zip(contents[:half], contents[half:]) if type(pair[0]) is str]
@@ -230,7 +232,7 @@ def _drop_tensors(shared: Any, old: list[Any]) -> bool:
 
 
 def refill(container: Any, contents: list[Any]) -> None:
-    if isinstance(container, Holder):
+    if isinstance(container, Attributes):
         container.refill(contents)
         return
     container.clear()
@@ -243,13 +245,13 @@ def refill(container: Any, contents: list[Any]) -> None:
 
 
 def _contents(container: Any) -> list[Any]:
-    if isinstance(container, Holder):
+    if isinstance(container, Attributes):
         return container.contents()
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 def _parts(item: Any) -> list[Any]:
-    if isinstance(item, (tuple, *_MUTABLE, Holder)):
+    if isinstance(item, (tuple, *_MUTABLE, Attributes)):
         return _contents(item)
     if isinstance(item, types.FunctionType):  # a closure's lists are state too
         return [vars(item), *closed_over(item)]

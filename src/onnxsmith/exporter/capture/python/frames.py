@@ -11,9 +11,16 @@ import linecache
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
-from onnxsmith.exporter.capture.reach import is_model_code
+from onnxsmith.exporter.capture.python.call_graph import is_model_code
 
 Span = tuple[tuple[int, int], tuple[int, int]]
+
+# The packages whose frames lie between the model's code and a question about a size.
+TRACING_PACKAGES = (
+    "onnxsmith.exporter.capture.",
+    "onnxsmith.exporter.proxies.",
+    "onnxsmith.exporter.operators.",
+)
 
 
 def module_of(frame: FrameType) -> str:

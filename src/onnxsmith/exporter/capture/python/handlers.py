@@ -5,13 +5,15 @@ from __future__ import annotations
 import builtins
 import dis
 import itertools
+import sys
 from collections.abc import Sequence
 from types import CodeType, FrameType
 
+from onnxsmith.exporter.capture.origins import Origins
 from onnxsmith.exporter.capture.python import frames
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.torch_internals import schema_of, torch
-from onnxsmith.exporter.trace.record import Call, Ref
+from onnxsmith.exporter.trace.entries import OpCall, Ref
 from onnxsmith.sizes.scalars import Varying
 
 Errors = tuple[type[BaseException], ...]
@@ -36,7 +38,7 @@ _ANY_ERROR = (torch.linalg.LinAlgError, IndexError, ZeroDivisionError, ValueErro
 _BY_LAST_AXIS = {"linear", "layer_norm", "rms_norm"}
 
 
-def possible_errors(call: Call) -> Errors:
+def possible_errors(call: OpCall) -> Errors:
     """What the call may raise on other data, or at other sizes."""
     name = schema_of(call.operator).name.lstrip("_").removeprefix("linalg_")
     given = flatten([call.args, call.kwargs])
@@ -64,10 +66,26 @@ def possible_errors(call: Call) -> Errors:
 
 
 class Handlers:
-    def __init__(self) -> None:
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
         self.outermost: CodeType | None = None  # what called the model
         self._trying: dict[tuple[int, int], bool] = {}
         self._verdicts: dict[tuple[int, int, Errors], tuple[CodeType, bool]] = {}
+
+    def check_call(self, call: OpCall) -> None:
+        if trying := self.around(sys._getframe(1)):
+            self._refuse_caught(trying, possible_errors(call), schema_of(call.operator).name)
+
+    def check_failure(self, error: type[Exception], what: str) -> None:
+        self._refuse_caught(self.around(sys._getframe(1)), (error,), what)
+
+    def _refuse_caught(self, trying: list[FrameType], errors: Errors, what: str) -> None:
+        if errors and any(self.catches(frame, errors) for frame in trying):
+            raise self._origins.error(
+                "caught-error",
+                f"{what} can fail on other inputs, and the model would catch the error",
+                "test with `if` in place of `try`; torch.linalg's `_ex` functions return a status",
+            )
 
     def around(self, frame: FrameType | None) -> list[FrameType]:
         """The model's frames that are inside a `try` and could recover from some error."""

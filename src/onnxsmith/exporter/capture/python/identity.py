@@ -11,7 +11,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from onnxsmith.exporter.capture.python import frames
-from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS
+from onnxsmith.exporter.proxies.numbers import PLAIN_EXAMPLES
 
 _NUMBER_SOURCES = {"shape", "size", "numel", "item", "len"}
 _NUMBER_CLASSES = {"int", "float", "bool", "Number", "Real", "Integral"}
@@ -51,7 +51,7 @@ def plain_class(number: object, name: str) -> object:
     if name == "__class__":
         callers = frames.outwards(sys._getframe(1))
         if frames.is_models(next(f for f in callers if frames.module_of(f) not in _CLASS_ASKERS)):
-            return type(PLAIN_TWINS[type(number)])
+            return type(PLAIN_EXAMPLES[type(number)])
     return object.__getattribute__(number, name)
 
 
@@ -81,7 +81,7 @@ def _size_variables(function: ast.AST) -> set[str]:
 
 def _is_size(node: ast.AST) -> bool:
     match node:
-        case ast.Subscript(value=inner) | ast.Call(func=inner):
+        case ast.Subscript(value=inner) | ast.Entry(func=inner):
             return _is_size(inner)
         case ast.BinOp(left=left, right=right):
             return _is_size(left) or _is_size(right)

@@ -15,8 +15,8 @@ import numpy as np
 
 from onnxsmith.diagnostics import Location
 from onnxsmith.exporter.capture.python import frames
-from onnxsmith.exporter.torch_internals import DispatchMode, patched, schema_of, torch
-from onnxsmith.exporter.trace.record import draws
+from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, patched, schema_of, torch
+from onnxsmith.exporter.trace.entries import draws
 
 _FRACTIONS = {"random", "rand", "random_sample", "uniform"}
 _MOST_FORCED = 1000  # a loop that draws until it succeeds must still end
@@ -93,7 +93,7 @@ class TorchDraws(DispatchMode):
         self._generator = torch.Generator().manual_seed(0)
 
     def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if not hasattr(operator, "overloadpacket") or not draws(operator, args, kwargs):
@@ -111,7 +111,7 @@ class TorchDraws(DispatchMode):
 
 
 @functools.cache
-def _with_generator(operator: Any) -> Any:
+def _with_generator(operator: OpOverload) -> Any:
     """The overload that takes the same arguments, and a generator by keyword."""
 
     def others(overload: Any) -> list[tuple[str, str]]:

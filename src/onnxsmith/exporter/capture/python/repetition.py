@@ -13,11 +13,11 @@ from types import CodeType
 from typing import Any
 
 from onnxsmith.diagnostics import ExportError, Location
-from onnxsmith.exporter.capture.control.higher_order import as_tensor
 from onnxsmith.exporter.capture.control.snapshot import Snapshot, refill
 from onnxsmith.exporter.capture.python.randomness import PythonDraws, TorchDraws
 from onnxsmith.exporter.inputs.axes import Axes
 from onnxsmith.exporter.inputs.signature import Signature, named_results
+from onnxsmith.exporter.proxies.tensors import as_tensor
 from onnxsmith.exporter.torch_internals import exporting, saved_buffers, torch
 from onnxsmith.sizes import evaluation
 

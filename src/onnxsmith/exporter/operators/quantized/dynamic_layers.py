@@ -7,9 +7,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxsmith.exporter.capture.control import higher_order
-from onnxsmith.exporter.capture.symbolic import current_tracer
 from onnxsmith.exporter.operators.registry import aten, decomposes
+from onnxsmith.exporter.operators.tracing import current_tracer
 from onnxsmith.exporter.torch_internals import torch, untraced
 
 Layer = Callable[[Any], Any]
@@ -40,7 +39,8 @@ def fused_fake_quantize(
         return x.clone()
     # Torch takes the grid from the observed range anew on each call, so let it.
     state = [
-        tracer.value_of(tensor) for tensor in (observing, quantizing, least, most, scale, zero)
+        tracer.memory.value_of(tensor)
+        for tensor in (observing, quantizing, least, most, scale, zero)
     ]
     with untraced():
         state = [tensor.clone() for tensor in state if tensor is not None]
@@ -97,7 +97,9 @@ def _layer(packed: Any, reduce_range: bool) -> Layer:
 
     if grid:
         tracer = current_tracer()
-        column_sums = tracer.memory.literal(tracer.value_of(weight.sum(0, dtype=torch.int32)))
+        column_sums = tracer.memory.literal(
+            tracer.memory.value_of(weight.sum(0, dtype=torch.int32))
+        )
     return layer
 
 
@@ -155,7 +157,7 @@ def _direction(step: Any, x: Any, state: Sequence[Any], parameters: Any, backwar
         return [*following, following[0]]
 
     projected = project(x).flip(0) if backward else project(x)
-    *last, y = higher_order.trace(current_tracer(), "scan", (advance, state, [projected]), {})
+    *last, y = current_tracer().scan(advance, state, [projected])
     return last, y.flip(0) if backward else y
 
 

@@ -10,12 +10,11 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
-from onnxsmith.diagnostics import ExportError
+from onnxsmith.exporter.proxies.listener import active_listener, current_listener
 from onnxsmith.exporter.torch_internals import SymNode, torch
-from onnxsmith.exporter.trace.record import Item
+from onnxsmith.exporter.trace.entries import Item
 from onnxsmith.ir import SymbolicDim, dims
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.evaluation import FUNCTIONS
@@ -23,22 +22,13 @@ from onnxsmith.sizes.formulas import Formulas, Relation, Rounding, formula, is_f
 from onnxsmith.sizes.printing import format_scalar
 from onnxsmith.sizes.scalars import And, Comparison, Condition, Formula, Not, conjunction, negation
 
+Size: TypeAlias = int | torch.SymInt
+Number: TypeAlias = int | float | torch.SymInt | torch.SymFloat | torch.SymBool
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-PLAIN_TWINS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+PLAIN_EXAMPLES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _KINDS = {SymbolicDim: int, Formula: float, Item: float, Comparison: bool, Not: bool, And: bool}
 _WRAPPERS = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
-
-active_tracer: ContextVar[Any] = ContextVar("active_tracer", default=None)
-
-
-def current_tracer() -> Any:
-    if (tracer := active_tracer.get()) is None:
-        raise ExportError(
-            "escaped-tensor",
-            "a tensor or size from an export was used after it, or in another thread",
-            fix="do not keep what forward computes in globals or closures while exporting",
-        )
-    return tracer
 
 
 def to_torch(scalar: Any) -> Any:
@@ -86,8 +76,8 @@ class ScalarNode(SymNode):
 
     def formatted(self, spec: Any) -> Any:
         number = self.constant
-        if number is None and (tracer := active_tracer.get()):
-            number = tracer.watcher.number_for_text(self.scalar)
+        if number is None and (listener := active_listener.get()):
+            number = listener.watcher.number_for_text(self.scalar)
         return self.str() if number is None else format(number, spec)
 
     def clone(self) -> ScalarNode:
@@ -110,15 +100,12 @@ class ScalarNode(SymNode):
     def guard_bool(self, *_: Any) -> bool:
         if self.constant is not None:
             return self.constant
-        return current_tracer().branches.decide(self.scalar)
+        return current_listener().sizes.decide(self.scalar)
 
     def guard_int(self, *_: Any) -> Any:
         if self.constant is not None:
             return self.constant
-        tracer = current_tracer()
-        if tracer.watcher.is_for_a_report():
-            return tracer.shape_env.hint(self.scalar)
-        return tracer.pin(self.scalar)
+        return current_listener().watcher.plain_number(self.scalar)
 
     bool_ = guard_size_oblivious = guard_bool
     int_ = guard_float = guard_int
@@ -126,7 +113,11 @@ class ScalarNode(SymNode):
     def known_or(self, default: bool) -> bool:
         if self.constant is not None:
             return self.constant
-        return tracer.answer(self.scalar, default) if (tracer := active_tracer.get()) else default
+        return (
+            listener.sizes.answer(self.scalar, default)
+            if (listener := active_listener.get())
+            else default
+        )
 
     def guard_or_false(self, *_: Any) -> bool:
         return self.known_or(False)
@@ -138,7 +129,11 @@ class ScalarNode(SymNode):
         return bool(self.constant)
 
     def expect_true(self, *_: Any) -> bool:
-        return self.constant if self.constant is not None else current_tracer().expect(self.scalar)
+        return (
+            self.constant
+            if self.constant is not None
+            else current_listener().sizes.expect(self.scalar)
+        )
 
     def sym_sum(self, nodes: Any) -> ScalarNode:
         return ScalarNode(sum(node.scalar for node in nodes))
@@ -162,14 +157,14 @@ def _arithmetic(name: str, on_dims: Callable[..., Any]) -> Callable[..., Any]:
 
 def _comparison(relation: Relation) -> Callable[[Any, Any], Any]:
     def compare(a: Any, b: Any) -> Any:
-        tracer = active_tracer.get()
-        return (tracer.record.formulas if tracer else Formulas()).compare(relation, a, b)
+        listener = active_listener.get()
+        return (listener.sizes.formulas if listener else Formulas()).compare(relation, a, b)
 
     return compare
 
 
 def _whole(rounding: Rounding, value: Any) -> Any:
-    return current_tracer().record.formulas.whole(rounding, value)
+    return current_listener().sizes.formulas.whole(rounding, value)
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -180,9 +175,9 @@ def _power(base: Any, exponent: Any) -> Any:
 
 def _divisor(value: Any) -> Any:
     """Sizes stay simple where a branch leaves a divisor few values, as when a window shrinks."""
-    if not isinstance(value, SymbolicDim) or not (tracer := active_tracer.get()):
+    if not isinstance(value, SymbolicDim) or not (listener := active_listener.get()):
         return value
-    return tracer.split(value) if tracer.shape_env.path.sides and not tracer.decomposing else value
+    return listener.sizes.divisor(value)
 
 
 def _mod(a: Any, b: Any) -> Any:
@@ -197,7 +192,7 @@ def _choose(condition: Any, a: Any, b: Any) -> Any:
     return b + scalars.as_dim(condition) * (a - b)
 
 
-def _pinned(function: Callable[..., Any]) -> Callable[..., Any]:
+def _specializing(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: function(*(ScalarNode(arg).guard_int() for arg in args))
 
 
@@ -212,7 +207,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["floordiv", "int_floordiv"], lambda a, b: a // _divisor(b)),
     **dict.fromkeys(["pow", "float_pow"], functools.partial(formula, "pow")),
     **{
-        f"bitwise_{name.strip('_')}": _pinned(getattr(operator, name))
+        f"bitwise_{name.strip('_')}": _specializing(getattr(operator, name))
         for name in ("and_", "or_", "xor")
     },
     "pow_by_natural": _power,
@@ -245,15 +240,15 @@ _PARTIAL = {f"sym_{name}" for name in ("sqrt", "log2", "acos", "asin")}
 def _method(name: str, function: Callable[..., Any]) -> Callable[..., ScalarNode]:
     def method(*nodes: ScalarNode) -> ScalarNode:
         operands = [node.scalar for node in nodes]
-        if not (tracer := active_tracer.get()):
+        if not (listener := active_listener.get()):
             return ScalarNode(function(*operands))
-        result = function(*tracer.operands(operands))
+        result = function(*listener.sizes.operands(operands))
         if name in _COMPARING:
-            result = tracer.watcher.compared(result, sys._getframe(1))
+            result = listener.watcher.compared(result, sys._getframe(1))
         elif name in _DIVIDING and nodes[1].constant is None:
-            tracer.watcher.check_failure(ZeroDivisionError, "a division")
+            listener.watcher.check_failure(ZeroDivisionError, "a division")
         elif name in _PARTIAL:
-            tracer.watcher.check_failure(ValueError, name.removeprefix("sym_"))
+            listener.watcher.check_failure(ValueError, name.removeprefix("sym_"))
         return ScalarNode(result)
 
     return method

@@ -3,59 +3,26 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from onnxsmith.exporter.capture import aliasing
-from onnxsmith.exporter.capture.control.higher_order import as_tensor
-from onnxsmith.exporter.capture.python.frames import outwards
-from onnxsmith.exporter.capture.symbolic import SYMBOLIC, from_torch, to_torch
-from onnxsmith.exporter.capture.tensors import Traced, owner
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.operators.registry import aten
-from onnxsmith.exporter.torch_internals import schema_of, torch, untraced
+from onnxsmith.exporter.operators.tracing import OVERRIDES, Tracing, overrides
+from onnxsmith.exporter.proxies.numbers import SYMBOLIC
+from onnxsmith.exporter.proxies.tensors import Traced, as_tensor, owner
+from onnxsmith.exporter.torch_internals import OpOverload, schema_of, torch, untraced
 from onnxsmith.exporter.trace.record import contiguous_strides
 
-if TYPE_CHECKING:
-    from onnxsmith.exporter.capture.tracer import Tracer
-
 functional = torch.nn.functional
-REPAIRS: dict[Any, Callable[..., Any]] = {}
-
-
-class Overrides(torch.overrides.TorchFunctionMode):
-    """Its mere presence also turns off the fused fast paths of torch's attention modules."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self._tracer.watcher.meet(sys._getframe(1))
-        if (repair := REPAIRS.get(function)) is None:
-            return function(*args, **kwargs) if kwargs else function(*args)
-        return repair(self._tracer, function, *args, **(kwargs or {}))
-
-
-def repairs(*functions: Any) -> Callable[[Any], Any]:
-    """Register `repair(tracer, function, *args, **kwargs)`, to be called in place of functions."""
-
-    def register(repair: Any) -> Any:
-        REPAIRS.update(dict.fromkeys(functions, repair))
-        return repair
-
-    return register
 
 
 def _varies(data: Any) -> bool:
     return any(isinstance(item, (*SYMBOLIC, torch.Tensor)) for item in flatten(data))
 
 
-@repairs(torch.tensor, torch.as_tensor, torch.asarray)
-def _tensor(tracer: Tracer, function: Any, data: Any, dtype: Any = None, **options: Any) -> Any:
+@overrides(torch.tensor, torch.as_tensor, torch.asarray)
+def _tensor(tracer: Tracing, function: Any, data: Any, dtype: Any = None, **options: Any) -> Any:
     if isinstance(data, torch.Tensor):
         return data.to(dtype or data.dtype, copy=function is torch.tensor)
     if not _varies(data):
@@ -74,26 +41,26 @@ def _tensor(tracer: Tracer, function: Any, data: Any, dtype: Any = None, **optio
     return build(data)
 
 
-@repairs(torch.Tensor.new_tensor)
+@overrides(torch.Tensor.new_tensor)
 def _new_tensor(
-    tracer: Tracer, function: Any, like: Any, data: Any, dtype: Any = None, **options: Any
+    tracer: Tracing, function: Any, like: Any, data: Any, dtype: Any = None, **options: Any
 ) -> Any:
     return _tensor(tracer, torch.tensor, data, dtype or like.dtype, **options)
 
 
-@repairs(torch.Tensor.tolist)
-def _tolist(tracer: Tracer, function: Any, tensor: Any) -> Any:
-    if (value := tracer.value_of(tensor)) is not None:
+@overrides(torch.Tensor.tolist)
+def _tolist(tracer: Tracing, function: Any, tensor: Any) -> Any:
+    if (value := tracer.memory.value_of(tensor)) is not None:
         with untraced():
             return value.tolist()
     if not tensor.ndim:
-        return _handed_over(tracer, tensor.item())
+        return tracer.hand_over(tensor.item())
     return [_tolist(tracer, function, row) for row in tensor]
 
 
-@repairs(torch.Tensor.numpy, torch.Tensor.__array__)
-def _numpy(tracer: Tracer, function: Any, tensor: Any, *args: Any, **options: Any) -> Any:
-    if (value := tracer.value_of(tensor)) is None:
+@overrides(torch.Tensor.numpy, torch.Tensor.__array__)
+def _numpy(tracer: Tracing, function: Any, tensor: Any, *args: Any, **options: Any) -> Any:
+    if (value := tracer.memory.value_of(tensor)) is None:
         fix = "use torch functions in place of NumPy's"
         raise tracer.error(
             "escaped-tensor", "a tensor that depends on the inputs is given to NumPy", fix
@@ -102,22 +69,15 @@ def _numpy(tracer: Tracer, function: Any, tensor: Any, *args: Any, **options: An
         return function(value.clone(), *args, **options)
 
 
-@repairs(torch.Tensor.__repr__, torch.Tensor.__format__)
-def _show(tracer: Tracer, function: Any, tensor: Any, *args: Any, **options: Any) -> str:
-    text = tracer.watcher.tensor_text(tensor, args[0] if args else None)
+@overrides(torch.Tensor.__repr__, torch.Tensor.__format__)
+def _show(tracer: Tracing, function: Any, tensor: Any, *args: Any, **options: Any) -> str:
+    text = tracer.tensor_text(tensor, args[0] if args else None)
     return f"traced({tracer.memory.read(tensor).meta})" if text is None else text
 
 
-@repairs(torch.Tensor.item)
-def _item(tracer: Tracer, function: Any, tensor: Any) -> Any:
-    return _handed_over(tracer, function(tensor))
-
-
-def _handed_over(tracer: Tracer, number: Any) -> Any:
-    if not isinstance(number, torch.SymBool):
-        return number
-    caller = next(f for f in outwards(sys._getframe()) if f.f_globals is not globals())
-    return to_torch(tracer.watcher.handed_over(from_torch(number), caller))
+@overrides(torch.Tensor.item)
+def _item(tracer: Tracing, function: Any, tensor: Any) -> Any:
+    return tracer.hand_over(function(tensor))
 
 
 def _selected(tensor: Any, index: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
@@ -135,12 +95,12 @@ def _selected(tensor: Any, index: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]
     return tensor, index
 
 
-@repairs(torch.Tensor.__getitem__, torch.Tensor.__setitem__)
-def _index(tracer: Tracer, function: Any, tensor: Any, index: Any, *value: Any) -> Any:
+@overrides(torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+def _index(tracer: Tracing, function: Any, tensor: Any, index: Any, *value: Any) -> Any:
     def number(item: Any) -> Any:
         return item.item() if type(item) is Traced else item
 
-    def repaired(item: Any) -> Any:
+    def symbolic(item: Any) -> Any:
         if type(item) is slice:
             return slice(number(item.start), number(item.stop), number(item.step))
         if type(item) is Traced and not item.ndim and item.dtype not in (torch.bool, torch.uint8):
@@ -149,7 +109,7 @@ def _index(tracer: Tracer, function: Any, tensor: Any, index: Any, *value: Any) 
             return _tensor(tracer, torch.tensor, item)
         return item
 
-    index = tuple(map(repaired, index)) if type(index) is tuple else repaired(index)
+    index = tuple(map(symbolic, index)) if type(index) is tuple else symbolic(index)
     if type(index) is tuple or isinstance(index, torch.SymInt):
         tensor, index = _selected(tensor, index if type(index) is tuple else (index,))
     if value and isinstance(value[0], SYMBOLIC):
@@ -157,9 +117,9 @@ def _index(tracer: Tracer, function: Any, tensor: Any, index: Any, *value: Any) 
     return function(tensor, index, *value)
 
 
-@repairs(torch.Tensor.is_contiguous)
+@overrides(torch.Tensor.is_contiguous)
 def _is_contiguous(
-    tracer: Tracer, function: Any, tensor: Any, memory_format: Any = torch.contiguous_format
+    tracer: Tracing, function: Any, tensor: Any, memory_format: Any = torch.contiguous_format
 ) -> bool:
     meta = tracer.memory.stand_in(tensor).ref.meta
     if memory_format != torch.contiguous_format:
@@ -170,29 +130,24 @@ def _is_contiguous(
     return all(size == 1 or a == b for size, a, b in zip(meta.dims, meta.strides, dense))
 
 
-@repairs(torch.Tensor.contiguous)
+@overrides(torch.Tensor.contiguous)
 def _contiguous(
-    tracer: Tracer, function: Any, tensor: Any, memory_format: Any = torch.contiguous_format
+    tracer: Tracing, function: Any, tensor: Any, memory_format: Any = torch.contiguous_format
 ) -> Any:
-    source = tracer.memory.stand_in(tensor)
-    if source.is_static or memory_format != torch.contiguous_format:
-        shares = _is_contiguous(tracer, torch.Tensor.is_contiguous, tensor, memory_format)
-    else:
-        sizes = source.ref.meta.dims
-        shares = tracer.shares_memory(source, functools.partial(aliasing.is_contiguous, sizes))
-    if shares:
+    if memory_format == torch.contiguous_format and not tracer.memory.stand_in(tensor).is_static:
+        return tracer.contiguous(tensor)
+    if _is_contiguous(tracer, torch.Tensor.is_contiguous, tensor, memory_format):
         return tensor
-    copy = tensor.clone(memory_format=memory_format)
-    return copy if shares is False else tracer.perhaps_a_view(copy, source)
+    return tensor.clone(memory_format=memory_format)
 
 
-@repairs(torch.Tensor.data.__get__)
-def _data(tracer: Tracer, function: Any, tensor: Any) -> Any:
+@overrides(torch.Tensor.data.__get__)
+def _data(tracer: Tracing, function: Any, tensor: Any) -> Any:
     return tensor.detach()
 
 
-@repairs(torch.Tensor.data.__set__)
-def _set_data(tracer: Tracer, function: Any, tensor: Any, value: Any) -> None:
+@overrides(torch.Tensor.data.__set__)
+def _set_data(tracer: Tracing, function: Any, tensor: Any, value: Any) -> None:
     old, new = map(tracer.memory.stand_in, (tensor, value))
     unmoved = all(step.operator.overloadpacket in (aten.to, aten.detach) for step in new.steps)
     if owner(new) is old and unmoved:  # as when `Module.to` has nothing to change
@@ -201,16 +156,16 @@ def _set_data(tracer: Tracer, function: Any, tensor: Any, value: Any) -> None:
     raise tracer.error("unsupported-write", "an assignment to .data cannot be traced", fix)
 
 
-@repairs(torch.Tensor.backward, torch.autograd.grad, torch.autograd.backward)
-def _gradient(tracer: Tracer, function: Any, *args: Any, **options: Any) -> None:
+@overrides(torch.Tensor.backward, torch.autograd.grad, torch.autograd.backward)
+def _gradient(tracer: Tracing, function: Any, *args: Any, **options: Any) -> None:
     fix = "write the derivative out with torch operators"
     raise tracer.error("unsupported-operator", "forward computes gradients with autograd", fix)
 
 
-def _keeping_sizes(operator: Any) -> Callable[..., Any]:
+def _keeping_sizes(operator: OpOverload) -> Callable[..., Any]:
     """Torch's parser makes the int arguments of some operators plain. This goes around it."""
 
-    def repair(tracer: Tracer, function: Any, *args: Any, **options: Any) -> Any:
+    def override(tracer: Tracing, function: Any, *args: Any, **options: Any) -> Any:
         if not any(isinstance(item, SYMBOLIC) for item in flatten([args, options])):
             return function(*args, **options)
         formals = schema_of(operator).arguments
@@ -229,7 +184,7 @@ def _keeping_sizes(operator: Any) -> Callable[..., Any]:
             result[0] if isinstance(result, tuple) and not given.get("return_indices") else result
         )
 
-    return repair
+    return override
 
 
 for _function, _operator in {
@@ -249,12 +204,12 @@ for _function, _operator in {
         for name in (f"{kind}{axes}d" for axes in (1, 2, 3))
     },
 }.items():
-    REPAIRS[_function] = _keeping_sizes(_operator)
+    OVERRIDES[_function] = _keeping_sizes(_operator)
 
 
-@repairs(torch.hann_window, torch.blackman_window, torch.bartlett_window)
+@overrides(torch.hann_window, torch.blackman_window, torch.bartlett_window)
 def _window(
-    tracer: Tracer, function: Any, window_length: Any, periodic: bool = True, **options: Any
+    tracer: Tracing, function: Any, window_length: Any, periodic: bool = True, **options: Any
 ) -> Any:
     operator = getattr(aten, function.__name__).periodic
     return _keeping_sizes(operator)(tracer, function, window_length, periodic, **options)
@@ -264,7 +219,7 @@ def attention(plain: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap scaled_dot_product_attention, whose parser rejects symbolic flags before any mode."""
 
     @functools.wraps(plain)
-    def repaired(query: Any, *args: Any, **options: Any) -> Any:
+    def wrapper(query: Any, *args: Any, **options: Any) -> Any:
         if isinstance(options.get("scale"), SYMBOLIC):
             query, options["scale"] = query * options["scale"], 1.0
 
@@ -273,4 +228,4 @@ def attention(plain: Callable[..., Any]) -> Callable[..., Any]:
 
         return plain(query, *map(flag, args), **{name: flag(v) for name, v in options.items()})
 
-    return repaired
+    return wrapper

@@ -6,11 +6,11 @@ import functools
 import inspect
 from typing import Any
 
-from onnxsmith.exporter.capture.overrides import Overrides, repairs
-from onnxsmith.exporter.capture.symbolic import SYMBOLIC
 from onnxsmith.exporter.operators.nn.resampling import OPERATORS, scaled_sizes
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.operators.support.spatial import per_axis
+from onnxsmith.exporter.operators.tracing import Tracing, overrides
+from onnxsmith.exporter.proxies.numbers import SYMBOLIC
 from onnxsmith.exporter.torch_internals import torch, untraced
 
 functional = torch.nn.functional
@@ -22,7 +22,7 @@ def _bound(function: Any, args: Any, options: dict[str, Any]) -> tuple[Any, ...]
     return call.args
 
 
-def _dispatched(tracer: Any, name: str, *args: Any) -> Any:
+def _dispatched(tracer: Tracing, name: str, *args: Any) -> Any:
     """Goes around torch's parser, which would make the numbers plain."""
     with untraced():
         return tracer.dispatch(getattr(aten, name).default, args, {})
@@ -34,8 +34,8 @@ def _numbers(given: Any, count: int) -> list[Any] | None:
     return [x.item() if isinstance(x, torch.Tensor) else x for x in per_axis(given, count)]
 
 
-@repairs(functional.interpolate)
-def _interpolate(tracer: Any, function: Any, *args: Any, **options: Any) -> Any:
+@overrides(functional.interpolate)
+def _interpolate(tracer: Tracing, function: Any, *args: Any, **options: Any) -> Any:
     x, sizes, factors, mode, corners, recompute, antialias = _bound(function, args, options)
     sizes, factors = (_numbers(given, x.ndim - 2) for given in (sizes, factors))
     if mode == "area" and x.ndim == 3 and corners is None and not antialias:
@@ -54,13 +54,13 @@ def _interpolate(tracer: Any, function: Any, *args: Any, **options: Any) -> Any:
     return _dispatched(tracer, name, x, scaled_sizes(x, factors), *spacing, *factors)
 
 
-@repairs(functional.adaptive_avg_pool1d)
-def _adaptive_average(tracer: Any, function: Any, input: Any, output_size: Any) -> Any:
+@overrides(functional.adaptive_avg_pool1d)
+def _adaptive_average(tracer: Tracing, function: Any, input: Any, output_size: Any) -> Any:
     return _dispatched(tracer, "adaptive_avg_pool1d", input, _numbers(output_size, 1))
 
 
 def _adaptive_maximum(
-    count: int, tracer: Any, function: Any, x: Any, sizes: Any, return_indices: bool
+    count: int, tracer: Tracing, function: Any, x: Any, sizes: Any, return_indices: bool
 ) -> Any:
     given = _numbers(sizes, count) or ()
     sizes = [old if new is None else new for old, new in zip(x.shape[-count:], given, strict=True)]
@@ -69,23 +69,23 @@ def _adaptive_maximum(
 
 
 def _maximum_with_indices(
-    count: int, tracer: Any, function: Any, *args: Any, **options: Any
+    count: int, tracer: Tracing, function: Any, *args: Any, **options: Any
 ) -> Any:
     x, kernel, stride, padding, dilation, ceil, _ = _bound(function, args, options)
     lists = (_numbers(given, count) or [] for given in (kernel, stride, padding, dilation))
     return _dispatched(tracer, f"max_pool{count}d_with_indices", x, *lists, ceil)
 
 
-@repairs(functional.lp_pool1d, functional.lp_pool2d, functional.lp_pool3d)
-def _with_inner_repairs(tracer: Any, function: Any, *args: Any, **options: Any) -> Any:
-    with Overrides(tracer):
+@overrides(functional.lp_pool1d, functional.lp_pool2d, functional.lp_pool3d)
+def _with_inner_overrides(tracer: Tracing, function: Any, *args: Any, **options: Any) -> Any:
+    with tracer.overriding():
         return torch.overrides.redispatch_function(function, (), args, options)
 
 
 for _count in (1, 2, 3):
-    for _name, _repair in {
+    for _name, _override in {
         "adaptive_max_pool{}d": _adaptive_maximum,
         "adaptive_max_pool{}d_with_indices": _adaptive_maximum,
         "max_pool{}d_with_indices": _maximum_with_indices,
     }.items():
-        repairs(getattr(functional, _name.format(_count)))(functools.partial(_repair, _count))
+        overrides(getattr(functional, _name.format(_count)))(functools.partial(_override, _count))

@@ -12,7 +12,7 @@ from onnxsmith.sizes import scalars
 from onnxsmith.sizes.scalars import Truth
 
 
-def attempts(
+def trial_sizes(
     shape_env: ShapeEnv, numbers: Sequence[object], shapes: Sequence[Sequence[Dim]]
 ) -> Iterator[Hints]:
     """For a call whose tensors have these `shapes`. `numbers` has their sizes and its numbers."""

@@ -4,30 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxsmith.exporter.capture.numbers import as_number
-from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, current_tracer, from_torch, to_torch
-from onnxsmith.exporter.capture.tensors import Traced
 from onnxsmith.exporter.operators.registry import aten, decomposes
+from onnxsmith.exporter.operators.tracing import current_tracer
+from onnxsmith.exporter.proxies.numbers import PLAIN_EXAMPLES, from_torch
+from onnxsmith.exporter.proxies.tensors import Traced
 from onnxsmith.exporter.torch_internals import insist, torch, untraced
-from onnxsmith.exporter.trace.checks import Cause
-from onnxsmith.exporter.trace.record import Item
 
 
 @decomposes(aten.item, aten._local_scalar_dense)
 def item(x: Any) -> Any:
     tracer = current_tracer()
-    if (value := tracer.value_of(x)) is not None:
+    if (value := tracer.memory.value_of(x)) is not None:
         with untraced():
             return value.item()
     if x.is_complex():
         raise tracer.error("unsupported-type", "a complex tensor is made a Python number")
     insist(x.numel() == 1, "only a tensor of one element can become a Python number")
-    if (number := as_number(tracer, tracer.memory.read(x))) is not None:
-        return number
-    element, formulas = Item.of(tracer.memory.read(x)), tracer.record.formulas
-    if x.dtype == torch.bool:
-        return to_torch(formulas.truth_of(element))
-    return to_torch(element if x.is_floating_point() else formulas.symbol_for(element))
+    return tracer.number_in(x)
 
 
 @decomposes(aten.is_nonzero)
@@ -79,7 +72,7 @@ def type_question(*args: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    return PLAIN_TWINS.get(type(value), value)
+    return PLAIN_EXAMPLES.get(type(value), value)
 
 
 @decomposes(aten.lift_fresh, aten.lift_fresh_copy)
@@ -97,7 +90,7 @@ def assert_async(x: Any, message: str = "an assertion on a tensor fails") -> Non
     tracer, holds = current_tracer(), (x if x.dtype == torch.bool else x != 0).item()
     if holds is False:
         insist(False, message)
-    tracer.require(from_torch(holds), message, tracer.origin(), Cause.TORCH)
+    tracer.require(from_torch(holds), message)
 
 
 @decomposes(aten.detach_, aten.requires_grad_)

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from onnxsmith.exporter.capture.control.rearranging import reassembled
+from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.capture.stand_ins import accepts
-from onnxsmith.exporter.capture.tensors import Memory
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
-from onnxsmith.exporter.torch_internals import schema_of
-from onnxsmith.exporter.trace.record import Call, Control, Item, Record, Ref, key_of
+from onnxsmith.exporter.torch_internals import OpOverloadPacket, schema_of
+from onnxsmith.exporter.trace.entries import (
+    Entry,
+    If,
+    Item,
+    Loop,
+    OnnxNode,
+    OpCall,
+    Parameters,
+    Ref,
+)
+from onnxsmith.exporter.trace.record import Record, key_of
 from onnxsmith.ir import Dim, SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes import scalars, solver
@@ -30,40 +40,41 @@ _NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
 _MOVES = {aten.pad, aten.constant_pad_nd, aten.roll}
 
 
-def in_one_spelling(memory: Memory, shape_env: ShapeEnv, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_canonical_sizes(recorder: Recorder, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The arguments, with one form for sizes that are always equal, as n - n//2 and (n + 1)//2."""
+    shape_env = recorder.shape_env
     numbering = Numbering([], shape_env.hints, lambda truth: solver.solve([truth], shape_env.hints))
 
-    def spelling(size: Any) -> Any:
+    def canonical(size: Any) -> Any:
         if isinstance(size, int) or shape_env.from_data(size):
             return size
         return numbering.dim(size)
 
-    def respelt(item: Any) -> Any:
-        if type(item) is not Ref or (sizes := walk(spelling, item.meta.dims)) == item.meta.dims:
+    def rewritten(item: Any) -> Any:
+        if type(item) is not Ref or (sizes := walk(canonical, item.meta.dims)) == item.meta.dims:
             return item
-        return memory.with_meta(item, shape_env.record.meta(item.meta.dtype, sizes))
+        return recorder.with_meta(item, shape_env.record.meta(item.meta.dtype, sizes))
 
-    return walk(respelt, args)
+    return walk(rewritten, args)
 
 
-def _takes_indices(call: Call) -> bool:
+def _takes_indices(call: OpCall) -> bool:
     formals = schema_of(call.operator).arguments
     return any(each.name in ("index", "indices") and "Tensor" in each.type for each in formals)
 
 
-class Forms:
-    """Gives each tensor a form, which it shares with those that equal it in all of `cases`."""
+class ValueNumbers:
+    """Value numbering: two tensors get one number if they are equal in all of `cases`."""
 
-    def __init__(self, record: Record, cases: Numbering, calls: Iterable[Call]) -> None:
+    def __init__(self, record: Record, cases: Numbering, calls: Iterable[Entry]) -> None:
         self._record, self._cases = record, cases
-        self._symbols: dict[Any, Symbol] = {}  # the first that came from data of each form
-        self._forms: dict[Ref, Any] = {}
-        self._computed: set[Ref] = set()  # whose form tells its sizes too
-        self._numbers: dict[Any, int] = {}
+        self._symbols: dict[Any, Symbol] = {}  # the first that came from data of each number
+        self._numbers: dict[Ref, Any] = {}
+        self._computed: set[Ref] = set()  # whose number tells its sizes too
+        self._by_expression: dict[Any, int] = {}
         for call in sorted(set(calls), key=lambda call: call.serial):
             for ref in filter(None, call.outputs):
-                self._forms[ref] = self._simplified(call, ref) or self._general(call, ref)
+                self._numbers[ref] = self._simplified(call, ref) or self._general(call, ref)
 
     def of(self, item: Any) -> Any:
         if type(item) is Ref:
@@ -71,7 +82,7 @@ class Forms:
             return (
                 ("empty", item.meta.dtype, sizes)
                 if 0 in sizes
-                else (self._forms.get(item, item), sizes)
+                else (self._numbers.get(item, item), sizes)
             )
         return (
             self._cases.scalar(self._renamed(item))
@@ -79,16 +90,16 @@ class Forms:
             else item
         )
 
-    def runs_on_empty(self, shape_env: ShapeEnv, calls: Iterable[Call]) -> bool:
+    def runs_on_empty(self, shape_env: ShapeEnv, calls: Iterable[Entry]) -> bool:
         """Whether the calls take the empty tensors that they get here, as indexing does not."""
 
-        def is_risky(call: Call) -> bool:
+        def is_risky(call: OpCall) -> bool:
             given = [x for x in flatten(call.args) if type(x) is Ref]
             indices = [x for x in given if not x.meta.dtype.is_floating_point]
             filled = (0 not in self._sizes(x) for x in (*indices, *call.outputs) if x)
             return any(0 in self._sizes(x) for x in given) and any(filled)
 
-        risky = [c for c in set(calls) if not isinstance(c.operator, Control) and is_risky(c)]
+        risky = [c for c in set(calls) if isinstance(c, OpCall) and is_risky(c)]
         if any(_takes_indices(call) for call in risky):  # torch overlooks some that are too large
             return False
         case = next(self._cases.cases(), {}) if risky else {}
@@ -103,7 +114,7 @@ class Forms:
             if isinstance(symbol, Computed) and isinstance(symbol.formula, Item):
                 key: Any = self.of(symbol.formula.ref)
             elif (source := self._record.definitions.get(symbol)) and source in self._computed:
-                key = self._forms[source], source.meta.dims.index(symbol.dim)
+                key = self._numbers[source], source.meta.dims.index(symbol.dim)
             else:
                 continue
             names[symbol] = self._symbols.setdefault(key, symbol).dim
@@ -115,39 +126,50 @@ class Forms:
     def _sizes(self, ref: Ref) -> tuple[Any, ...]:
         return tuple(map(self.of, ref.meta.dims))
 
-    def _general(self, call: Call, ref: Ref) -> Any:
-        if call.is_random or call.operator is Control.PARAMETERS:
+    def _general(self, call: Entry, ref: Ref) -> Any:
+        if call.is_random or isinstance(call, Parameters):
             return ref
+        self._computed.add(ref)
+        key = ref.index, self._expression(call)
+        return "call", self._by_expression.setdefault(key, len(self._by_expression))
+
+    def _expression(self, call: Entry) -> Hashable:
+        if isinstance(call, OnnxNode):
+            names = call.operator, tuple(call.attributes), tuple(call.metadata.items())
+            return names, key_of(walk(self.of, (call.inputs, *call.attributes.values())))
+        if not isinstance(call, OpCall):
+            parameters = call.parameters if isinstance(call, Loop) else None
+            return type(call), parameters, key_of(walk(self.of, call.operands))
         args = call.args
         if call.operator is aten.scaled_dot_product_attention.default:
             args += (None, 0.0, False)[len(args) - 3 :]
             if self.of(dims.maximum(args[1].meta.dims[-2], 1)) == 1:
                 args = (*args[:5], False)  # with one key, causality hides nothing
-        key = call.operator, ref.index, key_of(walk(self.of, (args, *sorted(call.kwargs.items()))))
-        self._computed.add(ref)
-        return "call", self._numbers.setdefault(key, len(self._numbers))
+        return call.operator, key_of(walk(self.of, (args, *sorted(call.kwargs.items()))))
 
-    def _simplified(self, call: Call, ref: Ref) -> Any:
-        """The form of the argument whose elements the call merely passes on, if there is one."""
-        if call.operator is Control.IF:
-            taken = self.of(call.args[0])
-            source = call.args[1 if taken else 2][ref.index] if isinstance(taken, bool) else None
-        elif isinstance(call.operator, Control):
+    def _simplified(self, call: Entry, ref: Ref) -> Any:
+        """The number of the argument whose elements the call merely passes on, if there is one."""
+        if isinstance(call, If):
+            taken = self.of(call.condition)
+            source = call.side(taken).results[ref.index] if isinstance(taken, bool) else None
+        elif not isinstance(call, OpCall):
             source = None
         else:
             source = self._passed_on(call.operator.overloadpacket, call, ref)
         if type(source) is not Ref or source.meta.dtype != ref.meta.dtype:
             return None
-        return self._forms.get(source, source)
+        return self._numbers.get(source, source)
 
-    def _passed_on(self, family: Any, call: Call, ref: Ref) -> Any:
+    def _passed_on(self, family: OpOverloadPacket, call: OpCall, ref: Ref) -> Any:
         first, *rest = call.args or (None,)
         if family in _RESHAPES:
             return first
         if family in (aten.cat, aten.concat):
             filled = [part for part in first if 0 not in self._sizes(part)]
             return (
-                filled[0] if len(filled) == 1 else reassembled(ref, self._forms, self.of, _RESHAPES)
+                filled[0]
+                if len(filled) == 1
+                else reassembled(ref, self._numbers, self.of, _RESHAPES)
             )
         if family in _RESIZES:
             return first if self._sizes(first) == self._sizes(ref) else None

@@ -1,96 +1,38 @@
-"""The tensors that the model sees while it is traced, and what views and writes do to them."""
+"""What views and writes do to traced tensors. A write makes a new value of the root."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 from onnxsmith.exporter.capture import weights
 from onnxsmith.exporter.capture.aliasing import PossibleAliases
-from onnxsmith.exporter.capture.signals import Restart
-from onnxsmith.exporter.capture.symbolic import active_tracer, current_tracer, to_torch
+from onnxsmith.exporter.capture.recorder import Recorder
+from onnxsmith.exporter.capture.signals import Reason, Restart
 from onnxsmith.exporter.nesting import walk
 from onnxsmith.exporter.operators.registry import aten
+from onnxsmith.exporter.proxies.numbers import to_torch
+from onnxsmith.exporter.proxies.tensors import SAME_ORDER, Step, Traced, owner
 from onnxsmith.exporter.torch_internals import (
+    OpOverload,
     adopt_sizes,
     make_dataless,
-    no_torch_function,
     torch,
     untraced,
     version_of,
 )
-from onnxsmith.exporter.trace.record import Call, Meta, Record, Ref
-from onnxsmith.ir import Origin, dims
-
-SAME_ORDER = {
-    *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.view_as),
-    *(aten.squeeze, aten.unsqueeze, aten.alias, aten.detach, aten.contiguous, aten.to),
-    *(aten.type_as, aten.reshape_as, aten.ravel, aten.dropout),
-}
-
-
-class Step(NamedTuple):
-    """One call that takes a view: `position` is its result and `...` stands for its source."""
-
-    operator: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    position: int
-
-
-class Traced(torch.Tensor):
-    """A tensor without data, whose present value is `ref`.
-
-    A view also has the `root` whose memory it shares and the `steps` that lead here from it. It is
-    taken again if it is read after the root has left the value that it has `seen`.
-    """
-
-    ref: Ref
-    born: int
-    root: Traced | None = None
-    steps: tuple[Step, ...] = ()
-    seen: Ref | None = None
-    weight: torch.Tensor | None = None  # the real tensor that this one stands in for
-    # Set where the sides of a branch disagree on what shares this memory, and called on a write.
-    on_write: Callable[[], None] | None = None
-
-    __torch_function__ = no_torch_function
-
-    @classmethod
-    def __torch_dispatch__(
-        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return current_tracer().dispatch(operator, args, kwargs or {})
-
-    @property
-    def is_static(self) -> bool:
-        """Whether its strides are known exactly, since no size that they depend on varies."""
-        sizes = (*self.ref.meta.dims, *owner(self).ref.meta.dims)
-        return all(isinstance(size, int) for size in sizes)
-
-    def __repr__(self, **_: Any) -> str:
-        tracer = active_tracer.get()
-        return (tracer and tracer.watcher.tensor_text(self, None)) or f"traced({self.ref.meta})"
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self.clone()
-
-
-def owner(tensor: Traced) -> Traced:
-    """The tensor whose memory this one shares. A root may since have become a view of its heir."""
-    while tensor.root is not None:
-        tensor = tensor.root
-    return tensor
+from onnxsmith.exporter.trace.entries import Meta, Ref
+from onnxsmith.exporter.trace.interpreter import Interpreter
+from onnxsmith.ir import dims
 
 
 class Memory:
-    """Which value each traced tensor has now. `apply` records a call on refs."""
+    """Which value each traced tensor has now. `names` has the name of each weight, by its id."""
 
-    def __init__(
-        self, record: Record, apply: Callable[..., Call], log: list[Call], names: dict[int, str]
-    ) -> None:
-        self._record, self._apply, self._log, self._names = record, apply, log, names
+    def __init__(self, recorder: Recorder, names: dict[int, str]) -> None:
+        self._recorder, self._record, self._names = recorder, recorder.record, names
+        self.constants = Interpreter(self._record)  # computes what only weights decide
         self._clock = itertools.count(1)
         self._geometry: dict[Meta, tuple[list[Any], list[Any]]] = {}
         self._by_identity: dict[int, tuple[torch.Tensor, Traced]] = {}
@@ -130,7 +72,9 @@ class Memory:
         if id(tensor) not in self._by_identity:
             if tensor.layout != torch.strided:
                 message = f"the model uses a tensor of layout {tensor.layout}"
-                raise current_tracer().error("unsupported-type", message, "call .to_dense() on it")
+                raise self._recorder.origins.error(
+                    "unsupported-type", message, "call .to_dense() on it"
+                )
             with untraced():
                 base = next((each for each in self._bases if weights.covers(each, tensor)), tensor)
             made = self._weight(tensor) if base is tensor else self._part_of(base, tensor)
@@ -152,7 +96,7 @@ class Memory:
     def _part_of(self, base: torch.Tensor, tensor: torch.Tensor) -> Traced:
         if base.dtype != tensor.dtype:
             message = "forward writes to memory that tensors of two dtypes share"
-            raise current_tracer().error("unsupported-write", message)
+            raise self._recorder.origins.error("unsupported-write", message)
         with untraced():
             offset = (tensor.data_ptr() - base.data_ptr()) // tensor.element_size()
             layout = tuple(tensor.shape), tensor.stride()
@@ -176,7 +120,7 @@ class Memory:
         self.undo(0, born_before=1)
         for table in (self.weights, self._by_identity, self._written_weights):
             table.clear()
-        raise Restart
+        raise Restart(Reason.SHARED_WEIGHTS)
 
     def literal(self, tensor: torch.Tensor) -> Traced:
         """A tensor that forward made from Python data. Equal ones share a ref, but no memory."""
@@ -195,6 +139,14 @@ class Memory:
             traced.ref = self.views_leading_to(traced)[-1]
         return traced.ref
 
+    def value_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The real value of a tensor that no input reaches."""
+        if not (ref := self.read(tensor)).constant:
+            return None
+        with untraced():
+            value = self.constants.value(ref)
+            return None if value.is_meta else value
+
     def write(self, tensor: torch.Tensor, value: Ref) -> None:
         traced = self.stand_in(tensor)
         root = owner(traced)
@@ -208,17 +160,9 @@ class Memory:
         for step, source in zip(traced.steps[::-1], self.views_leading_to(traced)[-2::-1]):
             value = self._written_back(step, source, value)
         if value.meta is not root.ref.meta:  # the memory keeps its layout
-            value = self.with_meta(value, root.ref.meta)
+            value = self._recorder.with_meta(value, root.ref.meta)
         self.journal.append((root, root.ref))
         root.ref = value
-
-    def with_meta(self, ref: Ref, meta: Meta) -> Ref:
-        """The same elements, with other strides or another spelling of their sizes."""
-        call = self._record.calls.get(key := ("layout", ref, meta)) or self._record.add(
-            key, aten.alias.default, (ref,), {}, [meta], Origin(), constant=ref.constant
-        )
-        self._log.append(call)
-        return call.outputs[0] or ref
 
     def undo(self, length: int, born_before: float) -> dict[int, tuple[Traced, Ref]]:
         """Take back the later writes to older tensors. Returns each with the value that it had."""
@@ -241,10 +185,10 @@ class Memory:
 
     def _take(self, step: Step, source: Ref) -> Any:
         args = walk(lambda item: source if item is ... else item, step.args)
-        return self._apply(step.operator, args, step.kwargs).outputs[step.position]
+        return self._recorder.apply(step.operator, args, step.kwargs).outputs[step.position]
 
-    def _one(self, operator: Any, *args: Any) -> Any:
-        return self._apply(operator, args, {}).outputs[0]
+    def _one(self, operator: OpOverload, *args: Any) -> Any:
+        return self._recorder.apply(operator, args, {}).outputs[0]
 
     def _written_back(self, step: Step, source: Ref, value: Ref) -> Ref:
         """`source`, with `value` in the part that `step` views."""
@@ -259,7 +203,7 @@ class Memory:
         if family is aten.imag:
             return self._one(aten.complex.default, self._one(aten.real.default, source), value)
         if value.meta.dtype != source.meta.dtype:
-            raise current_tracer().error(
+            raise self._recorder.origins.error(
                 "unsupported-write", "a write goes through a view of another dtype"
             )
         if family in SAME_ORDER:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxsmith.exporter.capture.overrides import repairs
-from onnxsmith.exporter.capture.symbolic import current_tracer, from_torch, to_torch
-from onnxsmith.exporter.capture.tensors import Traced, owner
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.aten.slicing import reach
 from onnxsmith.exporter.operators.registry import aten, decomposes
+from onnxsmith.exporter.operators.tracing import Tracing, current_tracer, overrides
+from onnxsmith.exporter.proxies.numbers import from_torch, to_torch
+from onnxsmith.exporter.proxies.tensors import Traced, owner
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.exporter.trace.record import Ref
+from onnxsmith.exporter.trace.entries import Ref
 from onnxsmith.ir import Dim, dims
 
 
@@ -52,8 +52,8 @@ def _same_view(x: Traced, root: Any) -> Any:
     return root
 
 
-@repairs(torch.Tensor.storage_offset)
-def _storage_offset(tracer: Any, function: Any, tensor: Any) -> Any:
+@overrides(torch.Tensor.storage_offset)
+def _storage_offset(tracer: Tracing, function: Any, tensor: Any) -> Any:
     if (x := tracer.memory.stand_in(tensor)).root is None or 0 in x.ref.meta.dims:
         return 0
     with tracer.tracing():

@@ -18,17 +18,18 @@ from typing import Any
 
 import numpy as np
 
+from onnxsmith.exporter.capture.python import frames
+from onnxsmith.exporter.capture.python.call_graph import codes_in, functions_reached
 from onnxsmith.exporter.capture.python.identity import plain_class, tests_in
-from onnxsmith.exporter.capture.reach import codes_in, functions_reached
-from onnxsmith.exporter.capture.symbolic import PLAIN_TWINS, SYMBOLIC, from_torch, to_torch
-from onnxsmith.exporter.capture.tensors import Traced
+from onnxsmith.exporter.proxies.numbers import PLAIN_EXAMPLES, SYMBOLIC, from_torch, to_torch
+from onnxsmith.exporter.proxies.tensors import Traced
 from onnxsmith.exporter.torch_internals import patched, torch
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.evaluation import FUNCTIONS
 from onnxsmith.sizes.formulas import formula
 
 _NOT_THE_ASKER = (
-    "onnxsmith.exporter.capture",
+    *frames.TRACING_PACKAGES,
     "torch.fx.experimental",
     "torch.overrides",
     "torch._tensor",
@@ -36,8 +37,8 @@ _NOT_THE_ASKER = (
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    twin = PLAIN_TWINS.get(type(value))
-    return isinstance(value, kinds) or (twin is not None and isinstance(twin, kinds))
+    example = PLAIN_EXAMPLES.get(type(value))
+    return isinstance(value, kinds) or (example is not None and isinstance(example, kinds))
 
 
 def _len(value: Any) -> Any:
@@ -104,7 +105,7 @@ class _TypeType(_NumberType):
 
     def __call__(cls, *args: Any, **options: Any) -> Any:
         found = type(*args, **options)
-        found = type(PLAIN_TWINS[found]) if found in PLAIN_TWINS else found
+        found = type(PLAIN_EXAMPLES[found]) if found in PLAIN_EXAMPLES else found
         found = torch.Tensor if found is Traced else found
         is_number = found is int or found is float
         return sys._getframe(1).f_globals.get(found.__name__, found) if is_number else found
@@ -156,11 +157,11 @@ _ON_DEMAND: dict[Any, Any] = {
     **{getattr(math, name): function for name, function in _MATH.items()},
     **{getattr(builtins, name): _HARMLESS[name] for name in ("len", "min", "max")},
 }
-_BY_IDENTITY = {id(plain): shim for plain, shim in _ON_DEMAND.items()}
+_BY_IDENTITY = {id(plain): replacement for plain, replacement in _ON_DEMAND.items()}
 
 
-class Shims(ExitStack):
-    """Removes each shim on exit."""
+class BuiltinPatches(ExitStack):
+    """Removes each replacement on exit."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -177,7 +178,7 @@ class Shims(ExitStack):
         self._shadow(np.isscalar.__globals__, "isinstance", _isinstance)
 
     def prepare(self, source: Any) -> None:
-        """Put the harmless shims around what a function, or a module class, may call."""
+        """Put the harmless replacements around what a function, or a module class, may call."""
         if source not in self._prepared:
             self._prepared.add(source)
             for function, _ in functions_reached(source, self._reached):
@@ -216,25 +217,25 @@ class Shims(ExitStack):
             for kind in SYMBOLIC:
                 self.enter_context(patched(kind, "__getattribute__", plain_class))
 
-    def repair(self, frame: Any, *, for_number: bool) -> bool:
-        """Shim what the code that asked a question names. Returns whether that is anything new."""
+    def patch_asker(self, frame: Any, *, for_number: bool) -> bool:
+        """Replace the built-ins that the asking code names. Returns whether any is new."""
         while (name := frame.f_globals.get("__name__", "")) == "torch" or name.startswith(
             _NOT_THE_ASKER
         ):
             frame = frame.f_back
         namespace, found = frame.f_globals, False
         for name in frame.f_code.co_names:
-            shim = _BY_IDENTITY.get(id(namespace.get(name, vars(builtins).get(name))))
-            if shim is not None and (for_number or name in ("min", "max")):
-                self._shadow(namespace, name, shim)
-                if isinstance(shim, _NumberType) and "type" not in namespace:
+            replacement = _BY_IDENTITY.get(id(namespace.get(name, vars(builtins).get(name))))
+            if replacement is not None and (for_number or name in ("min", "max")):
+                self._shadow(namespace, name, replacement)
+                if isinstance(replacement, _NumberType) and "type" not in namespace:
                     self._shadow(namespace, "type", _TYPE)
                 found = True
         return found
 
-    def _shadow(self, namespace: dict[str, Any], name: str, shim: Any) -> None:
+    def _shadow(self, namespace: dict[str, Any], name: str, replacement: Any) -> None:
         if name in namespace:
             self.callback(namespace.__setitem__, name, namespace[name])
         else:
             self.callback(namespace.pop, name, None)
-        namespace[name] = shim
+        namespace[name] = replacement

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from onnxsmith.exporter.capture.overrides import repairs
 from onnxsmith.exporter.operators.nn.recurrent import KINDS
 from onnxsmith.exporter.operators.registry import aten, decomposes
+from onnxsmith.exporter.operators.tracing import Tracing, overrides
 from onnxsmith.exporter.torch_internals import pad_packed_sequence, torch
 
 
@@ -41,8 +41,8 @@ def pad(data: Any, batch_sizes: Any, batch_first: bool, fill: Any, steps: Any) -
     return x.transpose(0, 1) if batch_first else x, running.sum(0)
 
 
-@repairs(pad_packed_sequence)
-def _pad_to_dynamic_length(tracer: Any, function: Any, *args: Any) -> Any:
+@overrides(pad_packed_sequence)
+def _pad_to_dynamic_length(tracer: Tracing, function: Any, *args: Any) -> Any:
     with tracer.tracing():
         return pad(*args)
 

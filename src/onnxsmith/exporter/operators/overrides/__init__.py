@@ -1,0 +1,1 @@
+"""Functions that torch's Python binding would specialize, reject or answer wrongly."""

@@ -1,0 +1,37 @@
+"""What a capture gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.trace.checks import Check
+from onnxsmith.exporter.trace.entries import Ref
+from onnxsmith.exporter.trace.record import Record
+from onnxsmith.ir import Origin
+from onnxsmith.ir.dims import Symbol
+from onnxsmith.sizes.scalars import Condition
+
+
+@dataclass
+class Trace:
+    """The record of a model, where it starts and ends, and what it assumes of the inputs."""
+
+    record: Record
+    inputs: list[Ref]
+    outputs: list[Ref]
+    output_names: list[str]
+    updates: dict[Ref, Ref]  # the last value of each input and buffer that forward writes to
+    weights: list[Ref]
+    weights_read: set[Ref]  # whose values steered the trace itself
+    written: list[torch.Tensor]  # the real tensors that forward would change
+    checks: list[Check]  # on the sizes of the inputs
+    data_checks: dict[str, str]  # the reason for each guard on data, by its condition's text
+    branches: dict[Condition, Origin]
+    comparisons: dict[Condition, Origin]  # of sizes, that the model made and never branched on
+    examined: set[Symbol]  # the axes that Python tested, or set against themselves
+
+    @property
+    def results(self) -> list[Ref]:
+        """What the graph returns: the outputs, then the updates."""
+        return [*self.outputs, *self.updates.values()]
