@@ -13,6 +13,7 @@ import onnx
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import Difference, Verification, VerificationError, format_value
 from onnxsmith.ir import Model, Value
+from onnxsmith.ops.legalization.accuracy import round_each_step
 from onnxsmith.verifier.archives import read_arrays
 from onnxsmith.verifier.inputs import generate_inputs
 from onnxsmith.verifier.locate import locate, sources_of, upstream
@@ -57,9 +58,20 @@ def compare(
         theirs.load()
         ours.load()
         first, second = theirs.model, ours.model
+
+    @functools.cache
+    def rounding() -> ops.Session | None:
+        copy = ir.clone(first)
+        return ops.Session(copy, optimize=optimize) if round_each_step(copy) else None
+
+    def run_rounding(feeds: Feeds) -> Sequence[object]:
+        """On the CPU the runtime keeps float16 wider between nodes, but need not."""
+        return session.run(feeds) if (session := rounding()) else ()
+
     ask = functools.partial(
         expect,
         reference=theirs.run_fixed,
+        alike=[run_rounding],
         names=list(order),
         tolerance=tolerance,
         tolerances=tolerances_of(tolerance, first.graph.outputs, second.graph.outputs),

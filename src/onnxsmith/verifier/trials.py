@@ -158,7 +158,12 @@ def is_hang_or_crash(error: BaseException) -> bool:
 
 
 def expect(
-    label: str, feeds: Feeds, reference: Runner, names: Sequence[str] = (), **options: Any
+    label: str,
+    feeds: Feeds,
+    reference: Runner,
+    names: Sequence[str] = (),
+    alike: Sequence[Runner] = (),
+    **options: Any,
 ) -> Expected:
     """Run `reference`. Its sensitivity is how far it moves when its float inputs are rounded."""
 
@@ -168,6 +173,9 @@ def expect(
             arrays = {k: coarsened(v, up) for k, v in feeds.items() if isinstance(v, np.ndarray)}
             with suppress(Exception):
                 runs.append(reference({**feeds, **arrays}))
+        for run in alike:
+            with suppress(Exception):
+                runs.append(run(feeds))
         return runs
 
     outputs = reference(dict(feeds))

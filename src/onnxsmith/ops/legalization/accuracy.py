@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeAlias
 
-from onnxsmith.ir import DataType, Graph, Node, Value
+from onnxsmith.ir import DataType, Graph, Model, Node, Value
 from onnxsmith.ops.adapters.versioned_call import VersionedCall
 from onnxsmith.ops.builder import GraphBuilder
 from onnxsmith.ops.conversion import replace_node
@@ -115,6 +115,14 @@ def _max_pool(call: VersionedCall) -> Value:
         call, op.Where(op.IsNaN(x), 2.0, op.Cast(x > -math.inf, to=DataType.FLOAT))
     )
     return op.Where(kinds > 1, math.nan, op.Where(kinds < 1, -math.inf, same_operator(call, x)))
+
+
+def round_each_step(model: Model) -> bool:
+    """Make the runtime round each float16 result, as a GPU does. Returns whether there is one."""
+    nodes = list(filter(_rounds_in_float16, model.graph.all_nodes()))
+    for node in nodes:
+        _round_explicitly(node, model.opset_imports)
+    return bool(nodes)
 
 
 def _rounds_in_float16(node: Node) -> bool:
