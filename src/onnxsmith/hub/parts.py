@@ -94,7 +94,7 @@ def outputs_of(checkpoint: Checkpoint, function: Function, inputs: Tensors) -> d
 
     def output(ref: Ref) -> Output:
         calls = Schedule(trace.record).everything([ref]) if checkpoint.missing else ()
-        read = {x.name for call in calls for x in flatten(call.args) if type(x) is Ref}
+        read = {x.name for call in calls for x in flatten(call.operands) if type(x) is Ref}
         sizes = [size if isinstance(size, int) else 0 for size in ref.meta.dims]
         blank = torch.empty(sizes, dtype=ref.meta.dtype, device="meta")
         return Output(blank, sorted(checkpoint.missing & read))

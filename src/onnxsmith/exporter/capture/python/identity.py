@@ -81,7 +81,7 @@ def _size_variables(function: ast.AST) -> set[str]:
 
 def _is_size(node: ast.AST) -> bool:
     match node:
-        case ast.Subscript(value=inner) | ast.Entry(func=inner):
+        case ast.Subscript(value=inner) | ast.Call(func=inner):
             return _is_size(inner)
         case ast.BinOp(left=left, right=right):
             return _is_size(left) or _is_size(right)

@@ -73,7 +73,7 @@ def _judged(frame: FrameType) -> tuple[bool, bool]:
     source = frames.source_of(frame.f_code)
     if (node := source.expression_at(frames.running_span(frame))) is None:
         return _is_inside_report(frame), False
-    if isinstance(node, ast.Entry) and _reports(node):
+    if isinstance(node, ast.Call) and _reports(node):
         return True, False
     flow = _Flow(source, frame)
     return flow.is_harmless(node), flow.is_returned
@@ -90,11 +90,11 @@ def _is_inside_report(frame: FrameType) -> bool:
     return raises or any(map(_REPORTER.fullmatch, callees))
 
 
-def _callee(call: ast.Entry) -> str:
+def _callee(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
-def _reports(call: ast.Entry) -> bool:
+def _reports(call: ast.Call) -> bool:
     return bool(_REPORTER.fullmatch(_callee(call))) or ast.unparse(call.func).endswith(_STREAMS)
 
 
@@ -127,7 +127,7 @@ class _Flow:
                 return parent.attr == "append" or (
                     parent.attr in _KEEPS_TEXT and self.is_harmless(parent)
                 )
-            case ast.Entry():
+            case ast.Call():
                 return self._is_passed_harmlessly(node, parent)
             case ast.If():  # as in `if problems: raise ...`
                 return isinstance(node, ast.Name)
@@ -150,7 +150,7 @@ class _Flow:
                 return False
         return True
 
-    def _is_passed_harmlessly(self, node: ast.AST, call: ast.Entry) -> bool:
+    def _is_passed_harmlessly(self, node: ast.AST, call: ast.Call) -> bool:
         if _reports(call):
             return True
         if _callee(call) in _KEEPS_TEXT:
@@ -191,7 +191,7 @@ class _Flow:
         return None
 
 
-def _receivers(function: ast.FunctionDef, call: ast.Entry, argument: ast.AST) -> list[str]:
+def _receivers(function: ast.FunctionDef, call: ast.Call, argument: ast.AST) -> list[str]:
     """The parameter that an argument goes to, or all of them if that is not plain to see."""
     every = [node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)]
     if isinstance(argument, ast.keyword):
