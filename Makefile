@@ -1,9 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
-BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+NEWEST_VENV := .venv-2.14
+NEWEST_TORCH := torch==2.14.1 torchvision==0.29.1
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+BIN := $(VENV)/$(SCRIPTS)
+NEWEST_BIN := $(NEWEST_VENV)/$(SCRIPTS)
 
-.PHONY: demo test lint test-operators test-torches benchmarks
+.PHONY: demo test lint test-operators test-vision test-torches benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -20,8 +24,11 @@ lint: $(VENV)/installed
 test-operators: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto tests/exporter/test_opinfo.py --all-operators
 
-test-torches: test
-	$(MAKE) test VENV=.venv-2.14 TORCH="torch==2.14.1 torchvision==0.29.1"
+test-vision: $(NEWEST_VENV)/vision-installed
+	$(NEWEST_BIN)/python -m pytest -q -n auto --dist loadfile tests/vision
+
+test-torches: test test-vision
+	$(MAKE) test VENV=$(NEWEST_VENV) TORCH="$(NEWEST_TORCH)"
 
 benchmarks: $(VENV)/installed
 	$(BIN)/python -m pip install -q -e ".[peers]"
@@ -35,4 +42,10 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/python -m pip install -q $(TORCH)
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	$(BIN)/python -m compileall -q src
+	touch $@
+
+$(NEWEST_VENV)/vision-installed: pyproject.toml
+	$(PYTHON) -m venv $(NEWEST_VENV)
+	$(NEWEST_BIN)/python -m pip install -q $(NEWEST_TORCH)
+	$(NEWEST_BIN)/python -m pip install -q -e ".[vision]"
 	touch $@

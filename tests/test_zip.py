@@ -16,10 +16,17 @@ assert ".zip" in onnxsmith.__file__
 with diagnostics.reporting("report.html"):
     diagnostics.report("graph-cycle", "a note")
 print(diagnostics.explain("graph-cycle"))
+
+import torch
+
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU())
+program = onnxsmith.export(model, (torch.randn(2, 64),), "m.onnx", precision="int8")
+assert program.verification and program.drift.ok
+onnxsmith.optimize(onnxsmith.load("m.onnx"), verify=True)  # in a worker, which uses the zip too
 """
 
 
-def test_names_codes_and_reports_load_from_a_zip(tmp_path):
+def test_reports_exports_and_checks_work_from_a_zip(tmp_path):
     root = Path(onnxsmith.__file__).parent
     with zipfile.ZipFile(tmp_path / "package.zip", "w") as archive:
         for file in root.rglob("*"):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from sarif import loader
 
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import (
@@ -59,7 +60,6 @@ def test_sarif_fields(failed):
 
 
 def test_sarif_tools_reads_the_file(failed):
-    loader = pytest.importorskip("sarif.loader")
     records = loader.load_sarif_file(str(failed / "onnxsmith_report.sarif")).get_records()
     assert [(r["Code"], r["Severity"]) for r in records] == [
         ("stage", "warning"),

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from export_kit import check_export, op_types
+import transformers
+from architecture_kit import IMAGE, count_ifs, images, sharpened
 from torch import randn
 
 LAYER = {
@@ -11,7 +12,6 @@ LAYER = {
     "num_attention_heads": 2,
     "intermediate_size": 24,
 }
-IMAGE = {0: "batch", 2: "height", 3: "width"}
 
 
 @pytest.fixture(autouse=True)
@@ -19,16 +19,8 @@ def seeded():
     torch.manual_seed(0)
 
 
-def sharpened(model):
-    """The usual small weights would hide a wrong mask below the tolerance."""
-    for weight in model.parameters():
-        if weight.ndim > 1:
-            torch.nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
-    return model.eval()
-
-
 def from_transformers(name, **settings):
-    kind = getattr(pytest.importorskip("transformers"), name)
+    kind = getattr(transformers, name)
     config = kind.config_class(**settings)
     config.use_cache = False
     return sharpened(kind(config))
@@ -37,15 +29,6 @@ def from_transformers(name, **settings):
 def tokens(batch, length):
     mask = torch.arange(length) < length - torch.arange(batch)[:, None]
     return torch.randint(4, 32, (batch, length)) * mask, mask.long()
-
-
-def images(channels, *shapes):
-    return [(randn(batch, channels, height, width),) for batch, height, width in shapes]
-
-
-def count_ifs(model, inputs, *axes):
-    program = check_export(model, *inputs, dynamic_shapes=axes, rtol=1e-3, atol=1e-4)
-    return op_types(program).count("If")
 
 
 @pytest.mark.parametrize(
@@ -83,25 +66,3 @@ def test_a_codec_that_pads_short_sounds():
     )
     sounds = [(randn(2, 1, length),) for length in (40, 3, 17)]
     assert count_ifs(model.encoder, sounds, {2: "samples"}) == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("test_vit", {"depth": 1, "dynamic_img_size": True, "dynamic_img_pad": True}),
-        ("xcit_nano_12_p16_224", {"depth": 1}),
-    ],
-)
-def test_timm(name, settings):
-    model = sharpened(pytest.importorskip("timm").create_model(name, num_classes=5, **settings))
-    assert count_ifs(model, images(3, (2, 64, 96), (1, 32, 32), (3, 50, 72)), IMAGE) == 0
-
-
-def test_diffusers_autoencoder():
-    model = pytest.importorskip("diffusers").AutoencoderKL(
-        block_out_channels=(8, 16),
-        norm_num_groups=4,
-        down_block_types=("DownEncoderBlock2D",) * 2,
-        up_block_types=("UpDecoderBlock2D",) * 2,
-    )
-    assert count_ifs(sharpened(model), images(3, (2, 8, 12), (1, 4, 4), (3, 7, 9)), IMAGE) == 0

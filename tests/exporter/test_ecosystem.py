@@ -42,7 +42,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_openvino_runs_the_file(name, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # it would call home
-    openvino = pytest.importorskip("openvino")
+    import openvino
+
     class_name, settings, inputs, axes = MODELS[name]
     kind = getattr(transformers, class_name)
     model, path = kind(kind.config_class(**settings)).eval(), tmp_path / "model.onnx"

@@ -10,6 +10,8 @@ from hub_kit import BART, LLAMA, TEXT, TOKENS, assert_same, padded_batch, run, s
 
 from onnxsmith.diagnostics import HubError, VerificationError
 from onnxsmith.hub import caches, export_pretrained, generate
+from onnxsmith.hub.generation import Decoding
+from onnxsmith.hub.parts import Part
 
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 DECODERS = {
@@ -144,6 +146,28 @@ def test_a_cache_that_is_mishandled_is_caught(tmp_path, monkeypatch):
     with pytest.raises(VerificationError, match="logits of step 2"):
         export_pretrained(tmp_path / "in", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_decoding_is_checked_after_an_inconclusive_export(tmp_path, monkeypatch):
+    saved(tmp_path / "in", "LlamaForCausalLM", **TEXT)
+    plain = Part.export
+
+    def inconclusive(*arguments):
+        program = plain(*arguments)
+        program.verification.gaps.append("a branch was never taken")
+        return program
+
+    monkeypatch.setattr(Part, "export", inconclusive)
+    assert export_pretrained(tmp_path / "in", tmp_path / "out").decoding
+
+
+def test_decoding_is_held_to_the_given_tolerance(tmp_path, monkeypatch):
+    saved(tmp_path / "in", "LlamaForCausalLM", **TEXT)
+    plain = Decoding.step
+    monkeypatch.setattr(Decoding, "step", lambda *arguments: plain(*arguments) + 0.01)
+    assert export_pretrained(tmp_path / "in", tmp_path / "out", atol=0.02).decoding
+    with pytest.raises(VerificationError, match="logits of step 1"):
+        export_pretrained(tmp_path / "in", tmp_path / "strict", atol=0.005)
 
 
 def test_a_model_from_the_hub(tmp_path):

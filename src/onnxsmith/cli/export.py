@@ -62,18 +62,22 @@ def command(
     report: ReportOption = None,
 ) -> None:
     """Export a Hugging Face or PyTorch model to ONNX."""
-    options: dict[str, Any] = {
-        "opset_version": opset,
-        "precision": precision,
-        "max_drift": max_drift,
-        "rtol": rtol,
-        "atol": atol,
-    }
-    options |= {"verify": verify, "target": None if target == "onnx" else target}
-    options = {name: value for name, value in options.items() if value is not None}
-    for_hub = {"task": task, "revision": revision, "stream": stream}
-    for_hub |= {"trust_remote_code": trust_remote_code or None, "last_logits": last_logits or None}
-    for_hub = {name: value for name, value in for_hub.items() if value is not None}
+    options = _given(
+        opset_version=opset,
+        target=None if target == "onnx" else target,  # a factory may name its own
+        precision=precision,
+        max_drift=max_drift,
+        verify=verify,
+        rtol=rtol,
+        atol=atol,
+    )
+    for_hub = _given(
+        task=task,
+        revision=revision,
+        stream=stream,
+        trust_remote_code=trust_remote_code or None,
+        last_logits=last_logits or None,
+    )
     is_own = not Path(source).is_dir() and re.search(r"(\.pt2|..:\w+)$", source)
     if is_own and for_hub:
         option = "--" + next(iter(for_hub)).replace("_", "-")
@@ -88,6 +92,10 @@ def command(
             lines = _export_pretrained(source, destination, options | for_hub)
     seconds = sum(stage.seconds for stage in context.stages if not stage.depth)
     typer.echo("\n".join(lines) + f", in {seconds:.1f} s")
+
+
+def _given(**options: object) -> dict[str, object]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _export_own(source: str, destination: Path, options: dict[str, Any]) -> list[str]:

@@ -21,7 +21,7 @@ from onnxsmith.exporter.inputs.dynamic_shapes import (
     varying_axes,
 )
 from onnxsmith.exporter.inputs.models import declared_by, source_of
-from onnxsmith.exporter.inputs.signature import ExampleCall, Signature
+from onnxsmith.exporter.inputs.signature import ExampleCall, Signature, TorchModel
 from onnxsmith.exporter.job import ExportJob
 from onnxsmith.exporter.modes import in_mode, keep_merged_weights
 from onnxsmith.exporter.program import Program
@@ -32,21 +32,21 @@ from onnxsmith.verifier.tolerance import Tolerance
 
 
 def export(
-    model: Any,
-    args: Any = (),
+    model: TorchModel | torch.export.ExportedProgram,
+    args: object = (),
     f: Destination = None,
     *,
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, object] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     opset_version: int | None = None,
-    dynamic_shapes: Any = None,
-    dynamic_axes: Mapping[str, Any] | None = None,
+    dynamic_shapes: object = None,
+    dynamic_axes: Mapping[str, object] | None = None,
     examples: Sequence[ExampleCall] = (),
     external_data: bool | None = None,
     export_params: bool = True,
     keep_initializers_as_inputs: bool | None = False,
-    custom_translation_table: Mapping[Any, Any] | None = None,
+    custom_translation_table: Mapping[Any, object] | None = None,
     export_modules_as_functions: bool | Collection[type] = False,
     training: torch.onnx.TrainingMode | None = None,
     input_checks: bool = True,
@@ -61,7 +61,7 @@ def export(
     verbose: bool | None = None,
     report: bool | str | os.PathLike[str] | None = False,
     artifacts_dir: str | os.PathLike[str] | None = None,
-    **torch_options: Any,
+    **torch_options: object,
 ) -> Program:
     """Export a module, a function or an `ExportedProgram` to ONNX, as `torch.onnx.export` does.
 
@@ -144,7 +144,7 @@ def export(
 
 
 def _declared(
-    model: Any, signature: Signature, dynamic_shapes: Any, dynamic_axes: Any
+    model: object, signature: Signature, dynamic_shapes: object, dynamic_axes: object
 ) -> tuple[Declared, Declared]:
     """The inputs' axes and the outputs' labels. `dynamic_shapes` wins where both speak."""
     declared, labels = read_dynamic_axes(signature, {} if dynamic_axes is None else dynamic_axes)

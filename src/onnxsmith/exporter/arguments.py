@@ -14,8 +14,11 @@ from onnxsmith.exporter.torch_internals import OpOverload, OpOverloadPacket, ope
 
 LOWEST_OPSET, DEFAULT_OPSET, HIGHEST_OPSET = 13, 20, 28
 
+# The user's own lowerings, by operator.
+Translations = dict[OpOverload | OpOverloadPacket | str, Callable[..., object]]
+
 # For each option of torch.onnx.export, whether a value of it changes nothing here.
-_HARMLESS: dict[str, Callable[[Any], bool]] = {
+_HARMLESS: dict[str, Callable[[object], bool]] = {
     **dict.fromkeys(["dynamo", "do_constant_folding", "autograd_inlining"], lambda value: True),
     **dict.fromkeys(
         ["profile", "dump_exported_program", "custom_opsets", "fallback"], lambda value: not value
@@ -24,7 +27,7 @@ _HARMLESS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def check_torch_options(options: Mapping[str, Any]) -> None:
+def check_torch_options(options: Mapping[str, object]) -> None:
     for name, value in options.items():
         if name not in _HARMLESS:
             raise bad_call(f"export has no option {name!r}")
@@ -49,8 +52,8 @@ def check_opset(version: int) -> None:
         )
 
 
-def checked_translations(table: Mapping[Any, Any] | None) -> dict[Any, Callable[..., Any]]:
-    translations = {}
+def checked_translations(table: Mapping[Any, object] | None) -> Translations:
+    translations: Translations = {}
     for operator, translation in (table or {}).items():
         operator = operator_of(operator)
         if not isinstance(operator, OpOverload | OpOverloadPacket | str):
@@ -70,13 +73,13 @@ def checked_translations(table: Mapping[Any, Any] | None) -> dict[Any, Callable[
     return translations
 
 
-def check_names(**lists: Any) -> None:
+def check_names(**lists: object) -> None:
     for option, names in lists.items():
         if names is not None and not isinstance(names, list | tuple):
             raise bad_call(f"{option} must be a list of strings, not {names!r}")
 
 
-def check_destination(f: Any) -> None:
+def check_destination(f: object) -> None:
     """Say now what saving would only find out after the work is done."""
     if isinstance(f, str | os.PathLike):
         if (path := Path(f)).is_dir() or not path.parent.is_dir():

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith._version import __version__
+from onnxsmith.exporter.arguments import Translations
 from onnxsmith.exporter.functions import outline_modules
 from onnxsmith.exporter.guards import add_size_guards
 from onnxsmith.exporter.inputs.axes import Axes
@@ -40,7 +40,7 @@ class Assembly:
     name: str = "main"
     output_names: Sequence[str] = ()
     output_labels: Declared = field(default_factory=dict)
-    custom: dict[Any, Callable[..., Any]] = field(default_factory=dict)
+    custom: Translations = field(default_factory=dict)
     export_params: bool = True
     keep_initializers_as_inputs: bool = False
     input_checks: bool = True
@@ -131,6 +131,7 @@ class Assembly:
 
     def _tensor(self, ref: Ref) -> ir.Tensor:
         if ref not in self.weights:
+            assert ref.weight is not None
             # A weight that is streamed from a file says itself what is to be stored.
             own = getattr(ref.weight, "onnx_weight", None)
             self.weights[ref] = own() if own else TorchTensor(ref.weight, ref.name)
@@ -152,8 +153,9 @@ class Assembly:
             shape = list(outputs[name].shape or ())
             for axis, label in labels.items():
                 dim = shape[axis] if -len(shape) <= axis < len(shape) else None
-                is_new = isinstance(label, str) and label not in inputs
-                if isinstance(dim, SymbolicDim) and is_new and taken.setdefault(label, dim) == dim:
+                if not isinstance(label, str) or label in inputs:
+                    continue
+                if isinstance(dim, SymbolicDim) and taken.setdefault(label, dim) == dim:
                     shape[axis] = ir.dims.symbol(label)
             outputs[name].shape = tuple(shape)
 

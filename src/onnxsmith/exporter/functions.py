@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from onnxsmith import ir
 from onnxsmith.exporter.inputs.signature import bad_call
@@ -14,7 +13,7 @@ from onnxsmith.ir import Function, Graph, Model, Node, Origin, Value
 DOMAIN = "modules"
 
 
-def chosen_modules(model: Any, choice: bool | Collection[type]) -> dict[str, str]:
+def chosen_modules(model: object, choice: bool | Collection[type]) -> dict[str, str]:
     """The class name of each submodule, by path, that is to become a function."""
     classes = (torch.nn.Module,) if choice is True else choice or ()
     if not isinstance(classes, Collection) or not all(isinstance(kind, type) for kind in classes):
@@ -31,12 +30,10 @@ def outline_modules(model: Model, chosen: Mapping[str, str]) -> None:
         for graph in reversed(list(model.graph.all_graphs())):
             for path, nodes in _runs(graph, depth):
                 if name := chosen.get(path):
-                    call, body = _outline(graph, nodes, path)
+                    call, body = _move_to_body(graph, nodes, path)
                     function = Function(DOMAIN, name, body, opset_imports=imports)
-                    known, text = (
-                        variants.setdefault(name, {}),
-                        ir.to_proto(function).SerializeToString(),
-                    )
+                    known = variants.setdefault(name, {})
+                    text = ir.to_proto(function).SerializeToString()
                     if text not in known:
                         function.name = known[text] = f"{name}.{len(known)}" if known else name
                         model.functions[function.identifier()] = function
@@ -58,7 +55,7 @@ def _runs(graph: Graph, depth: int) -> Iterator[tuple[str, list[Node]]]:
             yield path, nodes[indices[0] : indices[-1] + 1]
 
 
-def _outline(graph: Graph, nodes: list[Node], path: str) -> tuple[Node, Graph]:
+def _move_to_body(graph: Graph, nodes: list[Node], path: str) -> tuple[Node, Graph]:
     """Move the nodes to a graph of their own, and put a call in their place."""
     inside = {*nodes, *(inner for n in nodes for sub in n.subgraphs for inner in sub.all_nodes())}
     leaving = [
@@ -77,7 +74,7 @@ def _outline(graph: Graph, nodes: list[Node], path: str) -> tuple[Node, Graph]:
     graph.outputs = [renamed.get(value, value) for value in graph.outputs]
     body = Graph(outputs=leaving, nodes=[graph.take(node) for node in nodes])
     call.set_inputs(value for value in body.captured() if not _is_setting(value))
-    for outer in filter(lambda value: value is not None, call.inputs):
+    for outer in [value for value in call.inputs if value is not None]:
         body.inputs.append(Value())
         _redirect(outer, body.inputs[-1], inside.__contains__)
     for node in body.all_nodes():  # whatever tells this module from its twins
@@ -91,7 +88,7 @@ def _outline(graph: Graph, nodes: list[Node], path: str) -> tuple[Node, Graph]:
     return call, body
 
 
-def _redirect(old: Any, new: Value, chosen: Any) -> None:
+def _redirect(old: Value, new: Value, chosen: Callable[[Node], bool]) -> None:
     for node, position in old.uses():
         if chosen(node):
             node.replace_input_with(position, new)

@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class Program:
         self.check_weights()
         return ir.to_proto(self.model)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+    def __call__(self, *args: object, **kwargs: object) -> tuple[torch.Tensor, ...]:
         """The outputs as a flat tuple. Inputs that the graph cannot stand for are refused."""
         tensors = self.assembly.signature.tensors_of(args, kwargs)
         self.check_inputs([tensor.shape for tensor in tensors])
@@ -83,7 +83,7 @@ class Program:
             torch.view_as_complex(x) if ref.meta.dtype.is_complex else x for x, ref in pairs
         )
 
-    def feeds(self, tensors: Sequence[Any]) -> dict[str, Array]:
+    def feeds(self, tensors: Sequence[torch.Tensor | Array]) -> dict[str, Array]:
         """What ONNX Runtime needs for these inputs, with any weights that the file lacks."""
         inputs, weights = self.model.graph.inputs, self.assembly.named_weights()
         arrays = [to_numpy(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in tensors]

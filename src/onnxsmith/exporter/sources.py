@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from onnxsmith.diagnostics import shorten
-from onnxsmith.exporter.inputs.signature import bad_call
+from onnxsmith.exporter.inputs.signature import TorchModel, bad_call
 from onnxsmith.exporter.torch_internals import torch
 
 
-def load_source(source: str) -> tuple[Any, Any, dict[str, Any]]:
+def load_source(
+    source: str,
+) -> tuple[TorchModel | torch.export.ExportedProgram, object, dict[str, Any]]:
     """The model, example and export options from a `.pt2` file or from `module:factory`.
 
     The factory returns the model and its example, a tuple or a dict of keyword arguments, and may
@@ -39,9 +41,8 @@ def load_source(source: str) -> tuple[Any, Any, dict[str, Any]]:
     return model, example, dict(options)
 
 
-def _factory(place: str, name: str) -> Any:
+def _factory(place: str, name: str) -> Callable[[], object]:
     is_file = place.endswith(".py")
-    sys.path.insert(
-        0, str(Path(place).parent.resolve() if is_file else Path.cwd())
-    )  # as python does
+    folder = Path(place).parent.resolve() if is_file else Path.cwd()
+    sys.path.insert(0, str(folder))  # as python does
     return getattr(importlib.import_module(Path(place).stem if is_file else place), name)

@@ -22,7 +22,10 @@ from onnxsmith.targets import target_named
 from onnxsmith.verifier.tolerance import Tolerance
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
     from onnxsmith.exporter import Program
+    from onnxsmith.ir.tensors import Array
     from onnxsmith.verifier import Drift
 
 
@@ -105,12 +108,12 @@ def export_pretrained(
 
 def generate(
     folder: str | os.PathLike[str],
-    inputs: str | Sequence[str] | Mapping[str, Any],
+    inputs: str | Sequence[str] | Mapping[str, ArrayLike],
     max_new_tokens: int = 32,
     *,
     trust_remote_code: bool = False,
     **settings: object,
-) -> Any:
+) -> str | list[str] | Array:
     """Continue a text or a list of texts, and return the new text in the same form.
 
     `inputs` may also be what a tokenizer or processor returns, padded on the left for a model

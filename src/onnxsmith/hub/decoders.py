@@ -6,10 +6,12 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils import ModelOutput
 
-from onnxsmith.exporter.verification.eager import isolated
+from onnxsmith.exporter.frontend import isolated
 from onnxsmith.hub.caches import cache_of, tensors_of
 from onnxsmith.hub.examples import (
     BATCH,
@@ -98,7 +100,7 @@ def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     model, source = checkpoint.model, example_for(checkpoint)
     keyword = _cache_keyword(model) or "cache"
 
-    def run(past: Tensors, **inputs: Any) -> tuple[Any, Tensors, Tensors]:
+    def run(past: Tensors, **inputs: object) -> tuple[ModelOutput, Tensors, Tensors]:
         own, crossed = (cache_of(_decoder_config(model), past, x) for x in ("decoder.", "encoder."))
         result = model(**inputs, **{keyword: EncoderDecoderCache(own, crossed)}, use_cache=True)
         return result, tensors_of(own, "decoder."), tensors_of(crossed, "encoder.")
@@ -106,7 +108,7 @@ def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     def start(inputs: Tensors) -> Tensors:
         rows = next(iter(inputs.values())).shape[0]
         first = torch.zeros(rows, 1, dtype=torch.long)
-        encoded: list[Any] = []
+        encoded: list[ModelOutput] = []
         with model.get_encoder().register_forward_hook(lambda _, __, out: encoded.append(out)):
             result, own, crossed = run({}, **inputs, decoder_input_ids=first)
         hidden = {"logits": result.logits, "last_hidden_state": result.encoder_last_hidden_state}
@@ -148,22 +150,22 @@ def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     return [Part(ENCODER, model, encode, source), Part(DECODER, model, step, example)]
 
 
-def _cache_keyword(model: Any) -> str | None:
+def _cache_keyword(model: PreTrainedModel) -> str | None:
     names = [name for name in ("cache", "past_key_values") if name in parameters_of(model)]
     return names[0] if names and model._supports_default_dynamic_cache() else None
 
 
-def _decoder_config(model: Any) -> Any:
+def _decoder_config(model: PreTrainedModel) -> PreTrainedConfig:
     return model.config.get_text_config(decoder=True)
 
 
-def logits_of(model: Any, last: bool, **inputs: Any) -> Tensors:
+def logits_of(model: PreTrainedModel, last: bool, **inputs: Any) -> Tensors:
     """The last logits are those of each row's last token, on whichever side the padding is."""
     if not last:
         return {"logits": model(**inputs).logits}
     head, is_cut = model.get_output_embeddings(), False
 
-    def cut(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def cut(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         nonlocal is_cut
         is_cut = args[0].ndim == 3
         return (_at_last_token(args[0], inputs), *args[1:]) if is_cut else args

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxsmith.exporter.tensors import to_numpy
+from onnxsmith.exporter.frontend import to_numpy
 from onnxsmith.hub.examples import random_tokens, tokenizer_of
 from onnxsmith.hub.generation import Decoding
 from onnxsmith.hub.loading import Checkpoint

@@ -40,7 +40,7 @@ class Example:
         self.inputs[name], self.axes[name] = tensor, axes
 
 
-def parameters_of(model: Any) -> list[str]:
+def parameters_of(model: transformers.PreTrainedModel) -> list[str]:
     return list(inspect.signature(model.forward).parameters)
 
 
@@ -69,13 +69,13 @@ def example_for(checkpoint: Checkpoint) -> Example:
     return example
 
 
-def random_tokens(model: Any, *shape: int) -> torch.Tensor:
+def random_tokens(model: transformers.PreTrainedModel, *shape: int) -> torch.Tensor:
     """Ordinary tokens: the special ones are mostly the first or the last few."""
     size = model.config.get_text_config(decoder=True).vocab_size
     return torch.from_numpy(np.random.default_rng(0).integers(size // 8, size // 2, shape))
 
 
-def tokenizer_of(checkpoint: Checkpoint) -> Any:
+def tokenizer_of(checkpoint: Checkpoint) -> transformers.PreTrainedTokenizerBase | None:
     has_one = any(any(checkpoint.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
     return _load(transformers.AutoTokenizer, checkpoint) if has_one else None
 
@@ -93,14 +93,14 @@ def _text(checkpoint: Checkpoint) -> Iterable[Tensors]:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
         batches = [dict(tokenizer(x, padding=True, return_tensors="pt")) for x in _TEXTS]
     else:
-        batches = [_unworded(model, 2, 9), _unworded(model, 3, 14)]
+        batches = [_random_text(model, 2, 9), _random_text(model, 3, 14)]
     if checkpoint.task == "multiple-choice":
         for choices, batch in enumerate(batches, 4):
             batch.update({name: torch.stack([x] * choices, 1) for name, x in batch.items()})
     return batches
 
 
-def _unworded(model: Any, batch: int, length: int) -> Tensors:
+def _random_text(model: transformers.PreTrainedModel, batch: int, length: int) -> Tensors:
     ids, mask = random_tokens(model, batch, length), torch.ones(batch, length, dtype=torch.long)
     config = model.config.get_text_config()
     if isinstance(end := getattr(config, "eos_token_id", None), int) and end < config.vocab_size:
@@ -120,14 +120,14 @@ def _image(checkpoint: Checkpoint) -> Iterable[Tensors]:
     for part in ("vision_config", "encoder"):
         config = getattr(config, part, None) or config
     size = getattr(config, "image_size", None)
-    sizes: Any = [np.broadcast_to(size, 2)] * 2 if size else [(96, 128), (160, 96)]
+    sizes = [tuple(np.broadcast_to(size, 2))] * 2 if size else [(96, 128), (160, 96)]
     channels = getattr(config, "num_channels", 3)
     return [{"pixel_values": _noise(n, channels, *size)} for n, size in enumerate(sizes, 2)]
 
 
 def _audio(checkpoint: Checkpoint) -> Iterable[Tensors]:
     if not _has_preprocessor(checkpoint):
-        return _unheard(checkpoint.model)
+        return _random_audio(checkpoint.model)
     extractor = _load(transformers.AutoFeatureExtractor, checkpoint)
     rate, results = extractor.sampling_rate, []
     # An extractor that pads to a fixed length by default serves a model that needs that length.
@@ -141,7 +141,7 @@ def _audio(checkpoint: Checkpoint) -> Iterable[Tensors]:
     return results
 
 
-def _unheard(model: Any) -> Iterable[Tensors]:
+def _random_audio(model: transformers.PreTrainedModel) -> Iterable[Tensors]:
     """Without a feature extractor, a config tells only of raw sound or of a fixed spectrogram."""
     config, name = model.config, model.main_input_name
     if hasattr(config, "conv_stride") and name == "input_values":
@@ -170,7 +170,7 @@ def _load(auto_class: Any, checkpoint: Checkpoint) -> Any:
     )
 
 
-def _tensors(batch: Any) -> Tensors:
+def _tensors(batch: transformers.BatchFeature) -> Tensors:
     return {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
 
 
@@ -178,7 +178,7 @@ def _noise(*shape: int) -> torch.Tensor:
     return torch.from_numpy(np.random.default_rng(shape).standard_normal(shape, np.float32))
 
 
-def _no_example(model: Any) -> HubError:
+def _no_example(model: transformers.PreTrainedModel) -> HubError:
     return HubError(
         "model-unsupported",
         f"no example can be made for {model.main_input_name}, the input of {type(model).__name__}",

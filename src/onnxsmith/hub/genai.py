@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+
+from transformers import GenerationConfig, PreTrainedModel
 
 from onnxsmith import diagnostics
 from onnxsmith.hub.generation import MODEL, PAST_PREFIX, PRESENT_PREFIX
@@ -16,9 +17,9 @@ _KINDS = ("key", "value")
 _UNLIMITED_CONTEXT = 2048  # GenAI needs a number, where the model states none
 
 
-def write_config(model: Any, graph: Model, folder: Path) -> None:
+def write_config(model: PreTrainedModel, graph: Model, folder: Path) -> None:
     """`graph` is the export of `model`. GenAI takes one kind of cache, alike in all layers."""
-    inputs: dict[Any, Any] = {value.name: value for value in graph.graph.inputs}
+    inputs = {value.name: value for value in graph.graph.inputs}
     pasts = [value for name, value in inputs.items() if name not in _PLAIN_INPUTS]
     layers = len(pasts) // 2
     names = {f"{PAST_PREFIX}{layer}.{kind}" for layer in range(layers) for kind in _KINDS}
@@ -27,7 +28,7 @@ def write_config(model: Any, graph: Model, folder: Path) -> None:
         diagnostics.report("no-genai-config", message)
         return
     config = model.config.get_text_config(decoder=True)
-    _, heads, _, width = pasts[0].shape
+    _, heads, _, width = pasts[0].shape or ()
     context = getattr(config, "max_position_embeddings", None) or _UNLIMITED_CONTEXT
     decoder = {
         "filename": MODEL,
@@ -42,8 +43,8 @@ def write_config(model: Any, graph: Model, folder: Path) -> None:
         "outputs": {"logits": "logits"}
         | {f"present_{kind}_names": f"{PRESENT_PREFIX}%d.{kind}" for kind in _KINDS},
     }
-    logits: Any = graph.graph.outputs[0]
-    sizes = {"context_length": context, "vocab_size": logits.shape[-1]}
+    *_, vocab_size = graph.graph.outputs[0].shape or ()
+    sizes = {"context_length": context, "vocab_size": vocab_size}
     search = {"max_length": context, "past_present_share_buffer": can_share_cache(graph, pasts)}
     settings = {
         "model": {
@@ -57,7 +58,7 @@ def write_config(model: Any, graph: Model, folder: Path) -> None:
     (folder / "genai_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def _tokens(settings: Any) -> dict[str, Any]:
+def _tokens(settings: GenerationConfig) -> dict[str, object]:
     end = settings.eos_token_id
     tokens = {"bos_token_id": settings.bos_token_id, "eos_token_id": end}
     padding = settings.pad_token_id
@@ -67,6 +68,6 @@ def _tokens(settings: Any) -> dict[str, Any]:
     return {name: token for name, token in tokens.items() if token is not None}
 
 
-def _sampling(settings: Any) -> dict[str, Any]:
+def _sampling(settings: GenerationConfig) -> dict[str, object]:
     names = "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"
     return {name: x for name in names if (x := getattr(settings, name, None)) is not None}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -22,11 +22,14 @@ from onnxsmith.hub.shards import Weights
 from onnxsmith.hub.streaming import Streamed
 from onnxsmith.hub.tasks import FEATURES, TASKS
 
+if TYPE_CHECKING:
+    from transformers.models.auto.auto_factory import _LazyAutoMapping
+
 
 @dataclass
 class Checkpoint:
     folder: Path
-    model: Any
+    model: transformers.PreTrainedModel
     task: str
     missing: set[str]  # weights that the files lack, so that they hold random numbers
     trust_remote_code: bool
@@ -48,7 +51,9 @@ def load(
         remote = settings.get("auto_map", {}) if trust_remote_code else {}
         model_class = _class_of(folder, config, task, pipeline, remote)
         options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
-        stored = {name: Streamed(ir.ArrayTensor(x), widen) for name, x in weights.streamed.items()}
+        stored: dict[str, torch.Tensor] = {
+            name: Streamed(ir.ArrayTensor(x), widen) for name, x in weights.streamed.items()
+        }
         stored |= {name: torch.from_numpy(x) for name, x in weights.widened().items()}
         if stored:
             model, found = model_class.from_pretrained(None, state_dict=stored, **options)
@@ -77,7 +82,7 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def _check_supported(settings: dict[str, Any], trust_remote_code: bool) -> None:
+def _check_supported(settings: Mapping[str, object], trust_remote_code: bool) -> None:
     if settings.get("quantization_config"):
         fix = "export the original checkpoint, and choose a precision"
         raise HubError("model-unsupported", "the checkpoint is already quantized", fix=fix)
@@ -91,8 +96,12 @@ def _check_supported(settings: dict[str, Any], trust_remote_code: bool) -> None:
 
 
 def _class_of(
-    folder: Path, config: Any, task: str | None, pipeline: Pipeline | None, remote: dict[str, str]
-) -> Any:
+    folder: Path,
+    config: transformers.PreTrainedConfig,
+    task: str | None,
+    pipeline: Pipeline | None,
+    remote: dict[str, str],
+) -> type[transformers.PreTrainedModel]:
     """The class that the task asks for, or else the one that the checkpoint was saved from."""
     saved = (config.architectures or [""])[0]
     if task is None and pipeline is None:
@@ -112,7 +121,9 @@ def _class_of(
     raise HubError("model-unsupported", message)
 
 
-def _endings(config: Any, task: str | None, pipeline: Pipeline | None, saved: str) -> list[str]:
+def _endings(
+    config: transformers.PreTrainedConfig, task: str | None, pipeline: Pipeline | None, saved: str
+) -> list[str]:
     if pipeline:
         task = pipeline.backbone.task
         if task == FEATURES and (config.is_encoder_decoder or saved.endswith("EncoderModel")):
@@ -121,14 +132,16 @@ def _endings(config: Any, task: str | None, pipeline: Pipeline | None, saved: st
         return [TASKS[task]]
     # Old checkpoints name no class, or one that is gone.
     guesses = ["ForSeq2SeqLM"] if config.is_encoder_decoder else ["ForImageClassification"]
-    return [*guesses, *["ForCausalLM"] * ("LM" in saved), ""]
+    if "LM" in saved:
+        guesses.append("ForCausalLM")
+    return [*guesses, ""]
 
 
-def _classes(ending: str) -> Any:
+def _classes(ending: str) -> _LazyAutoMapping:
     return getattr(modeling_auto, f"AutoModel{ending}")._model_mapping
 
 
-def _task_of(model: Any) -> str:
+def _task_of(model: transformers.PreTrainedModel) -> str:
     """Only names are compared, since looking a class up imports its module."""
     name = type(model).__name__
     for task, ending in TASKS.items():

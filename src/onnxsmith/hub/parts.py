@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from onnxsmith import diagnostics
-from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import ExportError, HubError, Level
 from onnxsmith.exporter import Program, export
-from onnxsmith.exporter.arguments import DEFAULT_OPSET
-from onnxsmith.exporter.capture import capture
-from onnxsmith.exporter.inputs.axes import Axes
-from onnxsmith.exporter.inputs.signature import Signature
-from onnxsmith.exporter.nesting import flatten
-from onnxsmith.exporter.trace.entries import Ref
-from onnxsmith.exporter.trace.schedule import Schedule
+from onnxsmith.exporter.frontend import TracedOutput, trace_outputs
 from onnxsmith.hub.examples import (
     BATCH,
     Example,
@@ -80,34 +74,19 @@ class Part(NamedTuple):
         )
 
 
-class Output(NamedTuple):
-    blank: torch.Tensor  # on the meta device
-    untrained: list[str]  # the weights behind it that the checkpoint lacks
+def outputs_of(
+    checkpoint: Checkpoint, function: Function, inputs: Tensors
+) -> dict[str, TracedOutput]:
+    """What a function of the model returns, each with the untrained weights behind it."""
+    return trace_outputs(_Flat(checkpoint.model, function), inputs, checkpoint.missing)
 
 
-def outputs_of(checkpoint: Checkpoint, function: Function, inputs: Tensors) -> dict[str, Output]:
-    """What a function of the model returns. It is traced and not run, so no weight is read."""
-    module = _Flat(checkpoint.model, function)
-    signature = Signature(module, (), inputs)
-    with diagnostics.muted(), collector_paused():
-        trace = capture(module, signature, Axes(signature.inputs, {}), DEFAULT_OPSET, {})
-
-    def output(ref: Ref) -> Output:
-        calls = Schedule(trace.record).everything([ref]) if checkpoint.missing else ()
-        read = {x.name for call in calls for x in flatten(call.operands) if type(x) is Ref}
-        sizes = [size if isinstance(size, int) else 0 for size in ref.meta.dims]
-        blank = torch.empty(sizes, dtype=ref.meta.dtype, device="meta")
-        return Output(blank, sorted(checkpoint.missing & read))
-
-    return dict(zip(trace.output_names, map(output, trace.outputs)))
-
-
-def require_trained(checkpoint: Checkpoint, output: Output) -> None:
-    if output.untrained:
+def require_trained(checkpoint: Checkpoint, output: TracedOutput) -> None:
+    if output.weights:
         raise HubError(
             "untrained-weights",
             f"the checkpoint lacks weights that {type(checkpoint.model).__name__} needs for "
-            f"{checkpoint.task}: {diagnostics.format_value(output.untrained)}",
+            f"{checkpoint.task}: {diagnostics.format_value(sorted(output.weights))}",
             fix="choose the task that it was trained for",
         )
 
@@ -125,7 +104,7 @@ def whole_model(checkpoint: Checkpoint) -> Part:
     outputs = outputs_of(checkpoint, everything, example.inputs)
     names = [name for name in outputs if "logits" not in outputs or "hidden_state" not in name]
     require_trained(checkpoint, outputs[names[0]])
-    for name in [name for name in names if outputs[name].untrained]:
+    for name in [name for name in names if outputs[name].weights]:
         names.remove(name)
         message = f"the output {name} is left out, as the checkpoint lacks its weights"
         diagnostics.report("untrained-weights", message, level=Level.WARNING)
@@ -141,7 +120,7 @@ def warn_of_limit(what: str) -> None:
     diagnostics.report("model-unsupported", f"the graph is limited: {what}", level=Level.WARNING)
 
 
-def uncached(model: Any) -> dict[str, bool]:
+def uncached(model: PreTrainedModel) -> dict[str, bool]:
     return {"use_cache": False} if "use_cache" in parameters_of(model) else {}
 
 
@@ -153,11 +132,11 @@ class _Flat(torch.nn.Module):
     def forward(self, **inputs: torch.Tensor) -> Tensors:
         return self.function(inputs)
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
         """Weights and modules keep the names that they have in the model."""
         return self.model.named_modules(*args, **kwargs)
 
 
-def _dim(label: str) -> Any:
+def _dim(label: str) -> torch.export.Dim | str:
     """Only a cache is ever empty, which spares the tracer the model's branches for empty inputs."""
     return torch.export.Dim(label, min=int(label != PAST)) if label.isidentifier() else label

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import safe_open
@@ -64,7 +63,7 @@ def opened(folder: Path, stream: bool | None) -> Iterator[Weights]:
         pool.shutdown(cancel_futures=True)
 
 
-def _is_plain(folder: Path, settings: dict[str, Any]) -> bool:
+def _is_plain(folder: Path, settings: dict[str, object]) -> bool:
     """Whether the files of the customary names are the weights, and all of them."""
     is_special = settings.get("transformers_weights") or settings.get("quantization_config")
     return not is_special and not (folder / "adapter_config.json").is_file()

@@ -12,11 +12,22 @@ from typing import Any
 import torch
 
 from onnxsmith import ir
-from onnxsmith.exporter.inputs import containers
-from onnxsmith.exporter.tensors import TORCH_TYPES, data_type, from_numpy, to_numpy
-from onnxsmith.exporter.torch_internals import make_wrapper, no_torch_function, schema_of
+from onnxsmith.exporter.frontend import (
+    TORCH_TYPES,
+    OpOverload,
+    Path,
+    data_type,
+    from_numpy,
+    leaves,
+    make_wrapper,
+    no_torch_function,
+    rebuilt,
+    schema_of,
+    to_numpy,
+)
 from onnxsmith.ir import DataType
 from onnxsmith.ir.deferred import elementwise
+from onnxsmith.ir.tensors import Array
 
 _SAME = {"alias", "detach", "clone"}
 # With these, transformers merges and splits the weights of a checkpoint as it loads them.
@@ -28,9 +39,9 @@ class Streamed(torch.Tensor):
 
     stored: ir.Tensor
     widen: bool
-    __torch_function__ = no_torch_function
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
-    def __new__(cls, stored: ir.Tensor, widen: bool) -> Any:
+    def __new__(cls, stored: ir.Tensor, widen: bool) -> Streamed:
         dtype = torch.float32 if stored.dtype.is_floating_point() else TORCH_TYPES[stored.dtype]
         self = make_wrapper(cls, stored.shape, dtype=dtype)
         self.stored, self.widen = stored, widen or stored.dtype is DataType.DOUBLE
@@ -42,19 +53,24 @@ class Streamed(torch.Tensor):
             return elementwise(lambda array: array, [self.stored], DataType.FLOAT)
         return self.stored
 
-    def __repr__(self) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"Streamed({self.stored})"
 
     @classmethod
-    def __torch_dispatch__(
-        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        operator: OpOverload,
+        types: object,
+        args: Any = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         name, call = operator.overloadpacket.__name__, (args, kwargs or {})
         if name in _SAME:
             return cls(args[0].stored, args[0].widen)
-        tensors = [leaf for _, leaf in containers.leaves(call) if isinstance(leaf, torch.Tensor)]
-        if name in _REARRANGING and all(isinstance(tensor, cls) for tensor in tensors):
-            return _rearranged(operator, call, tensors)
+        tensors = [leaf for _, leaf in leaves(call) if isinstance(leaf, torch.Tensor)]
+        streamed = [tensor for tensor in tensors if isinstance(tensor, cls)]
+        if name in _REARRANGING and len(streamed) == len(tensors):
+            return _rearranged(operator, call, streamed)
         if schema_of(operator).writes and isinstance(args[0], cls):
             raise RuntimeError(f"{name} changes a weight that is streamed from its file")
         return _called(operator, call, [_in_memory(tensor) for tensor in tensors])
@@ -66,25 +82,23 @@ def _in_memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _called(operator: Any, call: Any, tensors: Sequence[torch.Tensor]) -> Any:
+def _called(operator: OpOverload, call: object, tensors: Sequence[torch.Tensor]) -> object:
     """The operator's result, with `tensors` in place of those of the call."""
     rest = iter(tensors)
-    args, kwargs = containers.rebuilt(
-        call, lambda _, x: next(rest) if isinstance(x, torch.Tensor) else x
-    )
+    args, kwargs = rebuilt(call, lambda _, x: next(rest) if isinstance(x, torch.Tensor) else x)
     return operator(*args, **kwargs)
 
 
-def _rearranged(operator: Any, call: Any, weights: Sequence[Streamed]) -> Any:
+def _rearranged(operator: OpOverload, call: object, weights: Sequence[Streamed]) -> object:
     sources = [weight.stored for weight in weights]
     blanks = [torch.empty(x.shape, dtype=TORCH_TYPES[x.dtype], device="meta") for x in sources]
 
-    def deferred(path: containers.Path, blank: torch.Tensor) -> Streamed:
-        def compute(*arrays: Any) -> Any:
+    def deferred(path: Path, blank: torch.Tensor) -> Streamed:
+        def compute(*arrays: Array) -> Array:
             result = _called(operator, call, [from_numpy(x).contiguous() for x in arrays])
-            return to_numpy(dict(containers.leaves(result))[path])
+            return to_numpy(dict(leaves(result))[path])
 
         dtype = data_type(blank.dtype)
         return Streamed(ir.LazyTensor(compute, sources, dtype, blank.shape), weights[0].widen)
 
-    return containers.rebuilt(_called(operator, call, blanks), deferred)
+    return rebuilt(_called(operator, call, blanks), deferred)

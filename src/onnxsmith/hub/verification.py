@@ -8,16 +8,14 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Verification, VerificationError
-from onnxsmith.exporter.tensors import to_numpy
-from onnxsmith.exporter.verification.eager import isolated
-from onnxsmith.exporter.verification.sensitivity import variants
+from onnxsmith.exporter.frontend import DispatchMode, isolated, to_numpy, variants
 from onnxsmith.hub.examples import random_tokens
 from onnxsmith.hub.generation import Decoding, positions
 from onnxsmith.hub.parts import Part, uncached
@@ -31,7 +29,9 @@ from onnxsmith.verifier.trials import Expected, warn_if_inconclusive
 _ENDS = (4, 5, 6, 8)
 
 
-def verify_decoding(model: Any, first: Part, folder: Path, tolerance: Tolerance) -> Verification:
+def verify_decoding(
+    model: PreTrainedModel, first: Part, folder: Path, tolerance: Tolerance
+) -> Verification:
     """`first` is the part that takes the model's own inputs: its encoder, if it has one."""
     ids = random_tokens(model, 2, _ENDS[-1])
     mask = torch.ones_like(ids)
@@ -47,7 +47,7 @@ def verify_decoding(model: Any, first: Part, folder: Path, tolerance: Tolerance)
     is_streamed = any(hasattr(weight, "onnx_weight") for weight in weights)
     optimize = not is_streamed and sum(x.nbytes for x in weights) <= DEFAULT_SESSION_BYTES
 
-    def whole(tensors: list[torch.Tensor], mode: Any = None) -> list[Array]:
+    def whole(tensors: list[torch.Tensor], mode: DispatchMode | None = None) -> list[Array]:
         with isolated(), mode or torch.no_grad():
             logits = model(**dict(zip(inputs, tensors)), **uncached(model)).logits
         return [to_numpy(logits[:, end - 1]) for end in _ENDS]

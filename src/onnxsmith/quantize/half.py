@@ -6,8 +6,6 @@ masks, positions, normalizations and the residual stream keep their range.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from onnxsmith import ir
@@ -92,7 +90,8 @@ class _Conversion:
         return self.constants[value]
 
 
-def _cast(beside: Node, source: Value, result: Any) -> Node:
+def _cast(beside: Node, source: Value, result: Value) -> Node:
+    assert result.dtype is not None
     to = {"to": int(result.dtype)}
     return Node("", "Cast", [source], to, outputs=[result], origin=beside.origin)
 
@@ -102,8 +101,10 @@ def _is_lookup(node: Node) -> bool:
     return table is not None and len(table.shape) == 2 and table.size >= _SMALLEST_TABLE
 
 
-def _is_view_of_weight(value: Any) -> bool:
+def _is_view_of_weight(value: Value) -> bool:
     """A tied weight is transposed or cast in the graph, so that it is stored once."""
     while (node := value.producer()) and node.op_type in ("Cast", "Transpose"):
-        value = node.inputs[0]
+        if (source := node.inputs[0]) is None:
+            break
+        value = source
     return value.const_value is not None

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from onnxsmith.diagnostics import VerificationError
+from onnxsmith.ir.tensors import Array
 
 
-def read_arrays(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
@@ -22,7 +22,7 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise VerificationError("cannot-compare", message, fix=fix) from None
 
 
-def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
+def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, object]) -> None:
     """As `numpy.savez`, which cannot take an array named "file"."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, value in arrays.items():

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from onnxsmith.verifier.comparison import GENERATED_SETS, given_inputs
 from onnxsmith.verifier.equivalence import Inputs
 from onnxsmith.verifier.inputs import generate_inputs
 from onnxsmith.verifier.randomness import is_random, random_outputs, with_fixed_noise
+from onnxsmith.verifier.trials import Feeds
+
+Given = TypeVar("Given")
 
 # The defaults of `max_drift`: in nats for a language model, and else as a share of an output.
 KL_LIMITS = {"fp16": 0.01, "int8": 0.05, "int4": 0.75}
@@ -72,9 +75,9 @@ class Meter:
     agreements: list[Array] = field(default_factory=list)
     squares: dict[int, Array] = field(default_factory=dict)  # of errors and values, by output
 
-    def add(self, runs: Sequence[Callable[..., Sequence[Any]]], *arguments: Any) -> None:
-        """Both `runs` take `arguments`. For a language model, their first output is its logits."""
-        (theirs, slow), (ours, fast) = (_timed(run, arguments) for run in runs)
+    def add(self, runs: Sequence[Callable[[Given], Sequence[Array]]], given: Given) -> None:
+        """Both `runs` take `given`. For a language model, their first output is its logits."""
+        (theirs, slow), (ours, fast) = (_timed(run, given) for run in runs)
         self.seconds.append((slow, fast))
         with np.errstate(all="ignore"):
             if self.is_language:
@@ -146,7 +149,8 @@ def measure_drift(
     if meter.squares and not any(sums.any() for sums in meter.squares.values()):
         message = "the drift cannot be measured: the outputs hold no finite value but 0"
         raise VerificationError("cannot-compare", message, fix="give inputs of your own")
-    basis = f"{count} {'generated ' * (inputs is None)}input set{'s' * (count > 1)}"
+    kind = "generated input set" if inputs is None else "input set"
+    basis = f"{count} {kind}s" if count > 1 else f"1 {kind}"
     return meter.verdict(
         precision, max_drift, (weight_bytes(reference), weight_bytes(candidate)), basis
     )
@@ -165,11 +169,11 @@ def _token_logits(model: Model) -> int | None:
     return None
 
 
-def _choosing(session: ops.Session, positions: Iterable[int]) -> Callable[..., list[Any]]:
+def _choosing(session: ops.Session, positions: Iterable[int]) -> Callable[[Feeds], list[Array]]:
     return lambda feeds: list(map(session.run(feeds).__getitem__, positions))
 
 
-def _accepts(session: ops.Session, feeds: Any, must: bool) -> bool:
+def _accepts(session: ops.Session, feeds: Feeds, must: bool) -> bool:
     try:
         session.run(feeds)
     except OnnxsmithError:
@@ -179,9 +183,9 @@ def _accepts(session: ops.Session, feeds: Any, must: bool) -> bool:
     return True
 
 
-def _timed(run: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, float]:
+def _timed(run: Callable[[Given], Sequence[Array]], given: Given) -> tuple[Sequence[Array], float]:
     start = time.perf_counter()
-    return run(*arguments), time.perf_counter() - start
+    return run(given), time.perf_counter() - start
 
 
 def _divergence(theirs: Array, ours: Array) -> Array:
@@ -194,14 +198,14 @@ def _log_softmax(logits: Array) -> Array:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def _squares(theirs: Any, ours: Any) -> Array:
+def _squares(theirs: object, ours: object) -> Array:
     """The sums of squared errors and of squared values. What is no float is right or wrong."""
-    if isinstance(theirs, list) and len(theirs) == len(ours):
+    if isinstance(theirs, list) and isinstance(ours, list) and len(theirs) == len(ours):
         return sum(map(_squares, theirs, ours), np.zeros(2))
-    if not isinstance(theirs, np.ndarray) or theirs.shape != np.shape(ours):
-        if isinstance(theirs, np.ndarray):  # all of it is wrong, with the weight that it has
-            return np.full(2, _squares(theirs, theirs)[1] or 1.0)
+    if not isinstance(theirs, np.ndarray):
         return np.array([theirs != ours, 1.0])
+    if not isinstance(ours, np.ndarray) or theirs.shape != ours.shape:
+        return np.full(2, _squares(theirs, theirs)[1] or 1.0)  # all of it is wrong
     if not ir.DataType.from_numpy(theirs.dtype).is_floating_point():
         return np.array([np.sum(theirs != ours), theirs.size], float)
     a, b = theirs.astype(float), ours.astype(float)

@@ -6,7 +6,6 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
@@ -27,7 +26,7 @@ def mapped_session(path: Path, optimize: bool = False) -> ops.Session:
     """
     data = MappedFile(path).view()
 
-    def refer(start: int, end: int, fields: list[wire.Field]) -> list[Any]:
+    def refer(start: int, end: int, fields: list[wire.Field]) -> list[memoryview]:
         for field in fields:
             if field.number == wire.RAW_DATA and field.end - field.start >= _MAPPED_FROM:
                 rest = b"".join([data[start : field.tag], data[field.end : end]])

@@ -15,6 +15,9 @@ from onnxsmith.diagnostics import Difference, VerificationError, format_value
 from onnxsmith.ir import DataType
 from onnxsmith.ir.tensors import Array
 
+# Gives the other results that a reference could have had.
+Variants = Callable[[], Sequence[Any]]
+
 # How many times larger, and more frequent, errors may be than the reference's own wobble.
 SLACK = 3
 # Wobble excuses errors of this many tolerances, and this share of a value, at most.
@@ -91,10 +94,10 @@ def _median(values: Array) -> float:
 
 def difference(
     name: str,
-    want: Any,
-    got: Any,
+    want: object,
+    got: object,
     tolerance: Tolerance,
-    variants: Callable[[], Sequence[Any]] = tuple,
+    variants: Variants = tuple,
 ) -> Difference:
     """Compare two arrays, or lists or dicts of them.
 
@@ -133,22 +136,21 @@ def difference(
 
 
 def _container_difference(
-    name: str, want: Any, got: Any, tolerance: Tolerance, variants: Callable[[], Sequence[Any]]
+    name: str, want: object, got: object, tolerance: Tolerance, variants: Variants
 ) -> Difference:
-    def keys(container: Any) -> Any:
-        if isinstance(container, list | tuple):
-            return range(len(container))
-        return container.keys() if isinstance(container, dict) else None
+    wanted, found = _items(want) or {}, _items(got)
 
-    def items(key: Any) -> list[Any]:
-        return [other[key] for other in variants() if keys(other) == keys(want)]
+    def variants_of(key: object) -> list[object]:
+        others = [_items(other) or {} for other in variants()]
+        return [other[key] for other in others if other.keys() == wanted.keys()]
 
     shown = format_value(want)
-    if keys(want) != keys(got):
+    is_alike = isinstance(want, dict) == isinstance(got, dict)
+    if found is None or not is_alike or wanted.keys() != found.keys():
         return Difference(name, shown, math.inf, math.inf, f"is {format_value(got)}, not {shown}")
     parts = {
-        key: difference(name, want[key], got[key], tolerance, functools.partial(items, key))
-        for key in keys(want)
+        key: difference(name, item, found[key], tolerance, functools.partial(variants_of, key))
+        for key, item in wanted.items()
     }
     problems = (f"item {key!r} {part.problem}" for key, part in parts.items() if not part.ok)
     worst = max(parts.values(), key=lambda part: part.max_abs, default=Difference(name, shown))
@@ -161,13 +163,19 @@ def _container_difference(
     )
 
 
+def _items(container: object) -> dict[object, object] | None:
+    if isinstance(container, list | tuple):
+        return dict(enumerate(container))
+    return container if isinstance(container, dict) else None
+
+
 def _array_difference(
     name: str,
     want: Array,
     got: Array,
     dtype: DataType,
     tolerance: Tolerance,
-    variants: Callable[[], Sequence[Any]],
+    variants: Variants,
 ) -> Difference:
     found = Difference(name, format_value(want))
     if not (unequal := np.ravel(want != got)).any():

@@ -40,7 +40,7 @@ class Expected:
     feeds: Feeds
     outputs: Sequence[Any]
     names: Sequence[str]
-    variants: Callable[[], Sequence[Sequence[Any]]] = tuple
+    variants: Callable[[], Sequence[Sequence[object]]] = tuple
     tolerance: Tolerance = field(default_factory=Tolerance)
     tolerances: Mapping[int, Tolerance] = field(default_factory=dict)
     random: Mapping[int, bool] = field(default_factory=dict)
@@ -68,10 +68,10 @@ class Expected:
             return Trial(self.label, failure=f"{len(got)} outputs, not {len(self.outputs)}")
         return self._settle(got, inside) if inside and not self.random else self.compare(got)
 
-    def compare(self, got: Sequence[Any]) -> Trial:
+    def compare(self, got: Sequence[object]) -> Trial:
         return Trial(self.label, tuple(self.difference(*pair) for pair in enumerate(got)))
 
-    def _settle(self, got: Sequence[Any], inside: Inside) -> Trial:
+    def _settle(self, got: Sequence[object], inside: Inside) -> Trial:
         if (trial := replace(self, variants=tuple).compare(got)).agrees:
             return trial
         at_choices = self._compare_inside(got, inside(self, Cut.CHOICES))
@@ -82,7 +82,7 @@ class Expected:
             return trial
         return self._compare_inside(got, inside(self, Cut.EVERYWHERE)) or at_choices or trial
 
-    def _compare_inside(self, got: Sequence[Any], probed: Probed | None) -> Trial | None:
+    def _compare_inside(self, got: Sequence[object], probed: Probed | None) -> Trial | None:
         """The verdict on `got` from a run that shows inner values, if that run has one."""
         if probed is None:
             return None
@@ -95,16 +95,16 @@ class Expected:
         note, pairs = "compared in steps", zip(trial.outputs, self.names)
         return Trial(self.label, tuple(replace(d, name=name, note=note) for d, name in pairs))
 
-    def difference(self, position: int, got: Any) -> Difference:
+    def difference(self, position: int, got: object) -> Difference:
         name, want = self.names[position], self.outputs[position]
         tolerance = self.tolerances.get(position, self.tolerance)
         if position in self.random:
-            want, got = (_outline(value, self.random[position]) for value in (want, got))
+            want, got = (_zeros_like(value, self.random[position]) for value in (want, got))
             found = difference(name, want, got, tolerance)
             shown = format_value(self.outputs[position])
             return replace(found, type=shown, doubt="is random, so only its shape was compared")
 
-        def variants() -> list[Any]:
+        def variants() -> list[object]:
             return [run[position] for run in self.variants() if len(run) == len(self.outputs)]
 
         return difference(name, want, got, tolerance, variants)
@@ -136,11 +136,11 @@ def fault_inside(probed: Probed | None) -> Trial | None:
     return Trial(steered.label, (wrong,), failure=f"{wrong.name} {wrong.problem}")
 
 
-def _outline(value: Any, rank_only: bool) -> Any:
+def _zeros_like(value: object, rank_only: bool) -> object:
     if isinstance(value, list):
-        return [_outline(item, rank_only) for item in value]
-    value = np.asarray(value)
-    return np.zeros([0] * value.ndim if rank_only else value.shape, value.dtype)
+        return [_zeros_like(item, rank_only) for item in value]
+    array = np.asarray(value)
+    return np.zeros([0] * array.ndim if rank_only else array.shape, array.dtype)
 
 
 def reason(error: BaseException) -> str:
@@ -167,7 +167,7 @@ def expect(
 ) -> Expected:
     """Run `reference`. Its sensitivity is how far it moves when its float inputs are rounded."""
 
-    def variants() -> list[Sequence[Any]]:
+    def variants() -> list[Sequence[object]]:
         runs = []
         for up in (False, True):
             arrays = {k: coarsened(v, up) for k, v in feeds.items() if isinstance(v, np.ndarray)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from onnxsmith.diagnostics import Level, report
 from onnxsmith.exporter.inputs.dynamic_shapes import (
@@ -38,9 +37,9 @@ class Axes:
         self._symbols: dict[str, Symbol] = {}
         specs = [(item, declared.get(item.name, {})) for item in inputs]
         for dim in (dim for _, spec in specs for dim in spec.values()):  # bounds come first
-            if isinstance(getattr(dim, "__name__", None), str) and is_dynamic(dim):
-                root = getattr(dim, "root", dim)
-                self._bounded(root.__name__, root)
+            root = getattr(dim, "root", dim)
+            if isinstance(name := getattr(root, "__name__", None), str) and is_dynamic(dim):
+                self._bounded(name, root)
         self.dims = [
             tuple(self._dim(item, axis, spec.get(axis)) for axis in range(item.example.ndim))
             for item, spec in specs
@@ -85,7 +84,7 @@ class Axes:
         self.bounds = _substituted(self.bounds, values)
         self.built_in_bounds = _substituted(self.built_in_bounds, values)
 
-    def _dim(self, item: Input, axis: int, spec: Any) -> Dim:
+    def _dim(self, item: Input, axis: int, spec: object) -> Dim:
         size = item.example.shape[axis]
         if not is_dynamic(spec):
             if not hint_kind(spec) and getattr(spec, "value", spec) not in (None, size):
@@ -105,10 +104,11 @@ class Axes:
             for sign, factor, scaled, number, alone in re.findall(f"([+-]?){_TERM}", name)
         )
 
-    def _bounded(self, name: str, dim: Any) -> Symbol:
+    def _bounded(self, name: str, dim: object) -> Symbol:
         if name not in self._symbols:
             size = self._symbol(name)
-            gaps = [size - (dim.min or 0), dim.max - size if isinstance(dim.max, int) else 0]
+            low, high = getattr(dim, "min", None), getattr(dim, "max", None)
+            gaps = [size - (low or 0), high - size if isinstance(high, int) else 0]
             truths = map(scalars.is_nonnegative, gaps)
             bounds = [truth for truth in truths if not isinstance(truth, bool)]
             self.bounds += bounds

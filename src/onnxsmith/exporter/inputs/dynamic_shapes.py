@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from onnxsmith.diagnostics import ExportError
 from onnxsmith.exporter.inputs import containers
-from onnxsmith.exporter.inputs.containers import Path
-from onnxsmith.exporter.inputs.signature import Input, Signature, call_of
+from onnxsmith.exporter.inputs.containers import Key, Path
+from onnxsmith.exporter.inputs.signature import ExampleCall, Input, Signature, TorchModel, call_of
 from onnxsmith.exporter.torch_internals import torch
 
-# For each input by name, what is declared for each of its axes: a string, a Dim or an int.
-Declared = dict[str, dict[int, Any]]
+# For each input by name, what the user declared for each of its axes: a string, a Dim or an int.
+Declared = dict[str, dict[int, object]]
 
 
 def from_dynamic_axes_to_dynamic_shapes(
-    model: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
+    model: TorchModel,
+    args: Sequence[object],
+    kwargs: Mapping[str, object] | None = None,
     *,
-    dynamic_axes: Mapping[str, Any] | None,
+    dynamic_axes: Mapping[str, object] | None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
-) -> dict[str, Any] | None:
+) -> dict[str, object] | None:
     """`dynamic_shapes` by argument name, in the order of the signature and nested as the inputs."""
     if dynamic_axes is None:
         return None
@@ -35,7 +34,7 @@ def from_dynamic_axes_to_dynamic_shapes(
     return _nested(signature, declared)
 
 
-def infer_dynamic_shapes(model: Any, examples: Sequence[Any]) -> dict[str, Any]:
+def infer_dynamic_shapes(model: TorchModel, examples: Sequence[ExampleCall]) -> dict[str, object]:
     """`dynamic_shapes` with each axis dynamic that differs among the example calls.
 
     A call is a tuple of arguments or a dict of keyword arguments.
@@ -46,7 +45,7 @@ def infer_dynamic_shapes(model: Any, examples: Sequence[Any]) -> dict[str, Any]:
     return _nested(signature, varying_axes(signature, examples[1:]))
 
 
-def varying_axes(signature: Signature, calls: Sequence[Any]) -> Declared:
+def varying_axes(signature: Signature, calls: Sequence[ExampleCall]) -> Declared:
     """Each gets a symbol of its own: the trace, and not a coincidence, decides which are equal."""
     declared: Declared = {}
     for call in calls:
@@ -59,27 +58,30 @@ def varying_axes(signature: Signature, calls: Sequence[Any]) -> Declared:
     return declared
 
 
-def _nested(signature: Signature, declared: Declared) -> dict[str, Any]:
+def _nested(signature: Signature, declared: Declared) -> dict[str, object]:
     by_path = {item.path: declared.get(item.name) or None for item in signature.inputs}
 
-    def nested(tree: Any, path: Path) -> Any:
+    def nested(tree: object, path: Path) -> object:
         if (branch := containers.branch_of(tree)) is None:
             return by_path.get(path)
         parts = {key: nested(child, (*path, key)) for key, child in branch.children.items()}
-        return type(tree)(parts.values()) if type(tree) in (list, tuple) else parts
+        if type(tree) is list:
+            return list(parts.values())
+        return tuple(parts.values()) if type(tree) is tuple else parts
 
-    return nested(signature.in_signature_order(), ())
+    arguments = signature.in_signature_order()
+    return {name: nested(argument, (name,)) for name, argument in arguments.items()}
 
 
 def from_dynamic_shapes_to_dynamic_axes(
-    dynamic_shapes: Any, input_names: Sequence[str]
+    dynamic_shapes: object, input_names: Sequence[str]
 ) -> dict[str, dict[int, str]]:
     """`dynamic_axes` for the same inputs. Each entry, None too, takes one of the names."""
 
-    def entries(spec: Any) -> list[Any]:
-        parts = spec.values() if isinstance(spec, Mapping) else spec
+    def entries(spec: object) -> list[object]:
         if not isinstance(spec, Mapping | list | tuple):
             raise bad_axes(f"dynamic_shapes holds {spec!r} where a tensor's axes belong")
+        parts = spec.values() if isinstance(spec, Mapping) else spec
         return [x for part in parts for x in ([part] if _describes_tensor(part) else entries(part))]
 
     specs = entries(dynamic_shapes)
@@ -95,11 +97,11 @@ def from_dynamic_shapes_to_dynamic_axes(
     return result
 
 
-def read_dynamic_shapes(signature: Signature, dynamic_shapes: Any) -> Declared:
+def read_dynamic_shapes(signature: Signature, dynamic_shapes: object) -> Declared:
     inputs = {item.path: item for item in signature.inputs}
     declared: Declared = {}
 
-    def visit(tree: Any, spec: Any, path: Path) -> None:
+    def visit(tree: object, spec: object, path: Path) -> None:
         where = containers.name_of(path) or "the arguments"
         if path in inputs:
             declared[inputs[path].name] = _within_rank(inputs[path], _by_axis(where, spec))
@@ -121,7 +123,7 @@ def read_dynamic_shapes(signature: Signature, dynamic_shapes: Any) -> Declared:
     return declared
 
 
-def read_dynamic_axes(signature: Signature, dynamic_axes: Any) -> tuple[Declared, Declared]:
+def read_dynamic_axes(signature: Signature, dynamic_axes: object) -> tuple[Declared, Declared]:
     """What is declared for inputs, and the labels under all other names, which may be outputs'."""
     if not isinstance(dynamic_axes, Mapping):
         raise bad_axes("dynamic_axes must be a dict from input and output names to their axes")
@@ -143,10 +145,10 @@ def read_dynamic_axes(signature: Signature, dynamic_axes: Any) -> tuple[Declared
     return declared, labels
 
 
-def _without_mere_labels(axes: dict[int, Any]) -> dict[int, Any]:
+def _without_mere_labels(axes: dict[int, object]) -> dict[int, object]:
     """To torch these names are only labels. One such as "?" or "0" names no size, and one that a
     tensor has twice need not say that it is square."""
-    kept: dict[int, Any] = {}
+    kept: dict[int, object] = {}
     for axis, name in axes.items():
         is_label = isinstance(name, str) and (
             name in kept.values() or not any(letter.isalpha() for letter in name)
@@ -155,18 +157,18 @@ def _without_mere_labels(axes: dict[int, Any]) -> dict[int, Any]:
     return kept
 
 
-def is_dynamic(dim: Any) -> bool:
+def is_dynamic(dim: object) -> bool:
     fixed = dim is None or isinstance(dim, int) or hasattr(dim, "value")
     return not fixed and hint_kind(dim) != "STATIC"
 
 
-def hint_kind(dim: Any) -> str | None:
+def hint_kind(dim: object) -> str | None:
     """The kind of `Dim.AUTO`, `Dim.DYNAMIC` and `Dim.STATIC`, and None for anything else."""
     return dim.type.name if isinstance(dim, type(torch.export.Dim.AUTO)) else None
 
 
-def axis_name(tensor_name: str, axis: int, dim: Any) -> str:
-    return f"{tensor_name}_dim{axis}" if hint_kind(dim) else getattr(dim, "__name__", dim)
+def axis_name(tensor_name: str, axis: int, dim: object) -> str:
+    return f"{tensor_name}_dim{axis}" if hint_kind(dim) else str(getattr(dim, "__name__", dim))
 
 
 def bad_axes(message: str, fix: str | None = None) -> ExportError:
@@ -179,7 +181,7 @@ def unknown_name(name: str, signature: Signature) -> ExportError:
     return bad_axes(message, "list it in input_names or output_names")
 
 
-def _by_parameter(signature: Signature, arguments: dict[str, Any], spec: Any) -> Any:
+def _by_parameter(signature: Signature, arguments: dict[str, object], spec: object) -> object:
     """Accept the entries for *args spread out, and those for **kwargs gathered."""
     kinds = {p.kind: name for name, p in signature.parameters.parameters.items()}
     if isinstance(spec, Mapping):
@@ -195,22 +197,22 @@ def _by_parameter(signature: Signature, arguments: dict[str, Any], spec: Any) ->
             if k in arguments or part is not None or k not in known
         }
     spread = kinds.get(inspect.Parameter.VAR_POSITIONAL)
-    if isinstance(spec, list | tuple) and spread in arguments:
+    if (
+        isinstance(spec, list | tuple)
+        and spread
+        and isinstance(rest := arguments.get(spread), tuple)
+    ):
         start = list(arguments).index(spread)
-        end = start + len(arguments[spread])
-        is_one = (
-            end == start + 1
-            and len(spec) > start
-            and isinstance(arguments[spread][0], torch.Tensor)
-        )
+        end = start + len(rest)
+        is_one = end == start + 1 and len(spec) > start and isinstance(rest[0], torch.Tensor)
         if len(spec) != len(arguments) or (is_one and _describes_tensor(spec[start])):
             return (*spec[:start], spec[start:end], *spec[end:])
     return spec
 
 
 def _paired(
-    where: str, children: dict[Any, Any], spec: Any, path: Path, inputs: dict[Path, Input]
-) -> dict[Any, Any]:
+    where: str, children: Mapping[Key, object], spec: object, path: Path, inputs: dict[Path, Input]
+) -> Mapping[Key, object]:
     if isinstance(spec, list | tuple) and len(spec) == len(children):
         return dict(zip(children, spec))
     if isinstance(spec, Mapping):
@@ -228,7 +230,7 @@ def _paired(
     raise bad_axes(f"dynamic_shapes has {size} for {where}, which has {len(children)}")
 
 
-def _is_axis(dim: Any) -> bool:
+def _is_axis(dim: object) -> bool:
     return (
         dim is None
         or type(dim) in (int, str)
@@ -237,7 +239,7 @@ def _is_axis(dim: Any) -> bool:
     )
 
 
-def _describes_tensor(spec: Any) -> bool:
+def _describes_tensor(spec: object) -> bool:
     if isinstance(spec, Mapping):
         return all(type(axis) is int and _is_axis(dim) for axis, dim in spec.items())
     return spec is None or (
@@ -247,7 +249,7 @@ def _describes_tensor(spec: Any) -> bool:
     )
 
 
-def _by_axis(where: str, spec: Any) -> dict[int, Any]:
+def _by_axis(where: str, spec: object) -> dict[int, object]:
     if spec is not None and not isinstance(spec, Mapping | list | tuple):
         raise bad_axes(
             f"the axes of {where} must be a dict, a list or None: {spec!r}", "write {0: ...}"
@@ -261,7 +263,7 @@ def _by_axis(where: str, spec: Any) -> dict[int, Any]:
     return axes
 
 
-def _within_rank(item: Input, axes: dict[int, Any]) -> dict[int, Any]:
+def _within_rank(item: Input, axes: dict[int, object]) -> dict[int, object]:
     rank = item.example.ndim
     if beyond := [axis for axis in axes if not -rank <= axis < rank]:
         raise bad_axes(f"{item.name} has {rank} axes, so it has no axis {beyond[0]}")

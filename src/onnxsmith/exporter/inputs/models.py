@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from onnxsmith.diagnostics import Level, report
 from onnxsmith.exporter.inputs.dynamic_shapes import Declared, axis_name, hint_kind, is_dynamic
-from onnxsmith.exporter.inputs.signature import Signature, bad_call, parameters_of
+from onnxsmith.exporter.inputs.signature import Signature, TorchModel, bad_call, parameters_of
 from onnxsmith.exporter.torch_internals import torch, uncompiled
+
+if TYPE_CHECKING:
+    import sympy
 
 
 class Source(NamedTuple):
-    model: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    model: TorchModel
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
 
-def source_of(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Source:
-    if isinstance(args, list):
-        args = tuple(args)
-    elif not isinstance(args, tuple):
-        args = (args,)
+def source_of(model: object, example: object, kwargs: Mapping[str, object] | None) -> Source:
+    args = tuple(example) if isinstance(example, list | tuple) else (example,)
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise bad_call(f"kwargs must be a dict, not a {type(kwargs).__name__}")
     if isinstance(model, torch.export.ExportedProgram):
@@ -30,7 +30,8 @@ def source_of(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Source
                 raise bad_call("the ExportedProgram holds no example inputs", "pass args")
             args, kwargs = model.example_inputs
         module = model.module(check_guards=False)
-        module.validate_inputs = False  # `declared_by` does that, without SymPy's sizes
+        # `declared_by` validates the inputs, without SymPy's sizes.
+        module.validate_inputs = False  # type: ignore[assignment]
         return Source(module, args, dict(kwargs or {}))
     if not callable(model) or isinstance(model, type):
         raise bad_call(
@@ -43,17 +44,19 @@ def source_of(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Source
     return Source(model, args, dict(kwargs or {}))
 
 
-def _ends_with_keywords(model: Any, args: tuple[Any, ...]) -> bool:
+def _ends_with_keywords(model: TorchModel, args: tuple[object, ...]) -> bool:
     """torch.onnx reads a last dict as keywords. Here its keys must be the other parameters'."""
-    if not args or type(args[-1]) is not dict:
+    if not args or type(last := args[-1]) is not dict:
         return False
     remaining = list(parameters_of(model).parameters)[len(args) - 1 :]
-    if not args[-1]:  # which there shields a dict before it
+    if not last:  # in torch.onnx, an empty dict marks the dict before it as an argument
         return len(args) > 1 and isinstance(args[-2], dict)
-    return set(args[-1]) <= set(remaining)
+    return set(last) <= set(remaining)
 
 
-def declared_by(program: Any, signature: Signature, wanted: Declared) -> Declared:
+def declared_by(
+    program: torch.export.ExportedProgram, signature: Signature, wanted: Declared
+) -> Declared:
     """The dynamic axes that an ExportedProgram was made with, under the names that are `wanted`.
 
     It has the sizes of all its other axes built in, so those stay static whatever is asked.
@@ -63,7 +66,7 @@ def declared_by(program: Any, signature: Signature, wanted: Declared) -> Declare
     tensors = [n.meta["val"] for n in nodes if isinstance(n.meta.get("val"), torch.Tensor)]
     keywords = list(program.call_spec.in_spec.child(1).context)
     order = [name for name in signature.arguments if name not in keywords] + keywords
-    inputs = sorted(signature.inputs, key=lambda item: order.index(item.path[0]))
+    inputs = sorted(signature.inputs, key=lambda item: order.index(str(item.path[0])))
     if [(x.dtype, x.ndim) for x in tensors] != [(i.example.dtype, i.example.ndim) for i in inputs]:
         raise bad_call("the example is not like the inputs that the ExportedProgram was made for")
     sizes = {
@@ -71,7 +74,7 @@ def declared_by(program: Any, signature: Signature, wanted: Declared) -> Declare
         for item, tensor in zip(inputs, tensors)
         for axis, size in enumerate(tensor.shape)
     }
-    names: dict[Any, str] = {}
+    names: dict[sympy.Symbol, str] = {}
     for (name, axis), size in sizes.items():
         if is_dynamic(dim := wanted.get(name, {}).get(axis)):
             if isinstance(size, int):
@@ -82,7 +85,7 @@ def declared_by(program: Any, signature: Signature, wanted: Declared) -> Declare
             elif size.is_Symbol and not hint_kind(dim):
                 names.setdefault(size, axis_name(name, axis, dim))
 
-    def declared(size: Any) -> Any:
+    def declared(size: int | sympy.Expr) -> int | str | NamedAxis:
         if isinstance(size, int):
             return size
         if not size.is_Symbol:

@@ -34,9 +34,9 @@ class Signature:
 
     def __init__(
         self,
-        model: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        model: TorchModel,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
         input_names: Sequence[str] | None = None,
     ) -> None:
         self.parameters = parameters_of(model)
@@ -53,7 +53,7 @@ class Signature:
             raise bad_call(f"input_names has {len(names)} names for {len(paths)} tensor inputs")
         if names:
             order = list(self.in_signature_order())
-            paths.sort(key=lambda path: order.index(path[0]))
+            paths.sort(key=lambda path: order.index(str(path[0])))
             # Keywords that are given their own names keep them, in whatever order those come.
             keywords = {name_of(path): path for path in paths if path[0] in kwargs}
             start = len(paths) - len(keywords)
@@ -71,7 +71,7 @@ class Signature:
             ):
                 raise bad_call(f"the input {item.name} is not a plain dense tensor")
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
         """The arguments by parameter name: the positional ones, then the keywords as given."""
         try:
             bound = self.parameters.bind_partial(*args).arguments
@@ -80,22 +80,22 @@ class Signature:
             raise bad_call(f"the arguments do not fit forward{self._outline()}: {error}") from None
         return {**bound, **kwargs}
 
-    def in_signature_order(self) -> dict[str, Any]:
+    def in_signature_order(self) -> dict[str, object]:
         order = [name for name in self.parameters.parameters if name in self.arguments]
         return {name: self.arguments[name] for name in (*order, *self.arguments)}
 
-    def call_with(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def call_with(self, tensors: Sequence[object]) -> tuple[tuple[object, ...], dict[str, object]]:
         """The example call, in containers of its own, with these tensors for `inputs`."""
         given = {item.path: tensor for item, tensor in zip(self.inputs, tensors, strict=True)}
         arguments = containers.rebuilt(self.arguments, lambda path, leaf: given.get(path, leaf))
         keywords = {name: arguments.pop(name) for name in self._keywords}
-        args: list[Any] = []
+        args: list[object] = []
         for name, value in arguments.items():
             spread = self.parameters.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
             args += value if spread else [value]
         return tuple(args), keywords
 
-    def tensors_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def tensors_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
         """The values for `inputs` in another call, whose other arguments must be as exported."""
         names = [item.name for item in self.inputs]
         flat = all(hasattr(value, "shape") for value in (*args, *kwargs.values()))
@@ -108,7 +108,7 @@ class Signature:
                     f"the graph orders its inputs unlike forward: {order}", "use keywords"
                 )
             return [*args, *(kwargs[name] for name in names[len(args) :])]
-        omitted = {p[0]: self.arguments[p[0]] for p in self.settings if len(p) == 1}
+        omitted = {str(p[0]): self.arguments[str(p[0])] for p in self.settings if len(p) == 1}
         given = self.parameters.bind_partial(*args[: len(self.parameters.parameters)]).arguments
         found = dict(
             containers.leaves(
@@ -120,7 +120,7 @@ class Signature:
                 raise bad_call(f"the call has no tensor for the input {item.name}")
         tensors = [found.pop(item.path) for item in self.inputs]
         for path, leaf in found.items():
-            default = getattr(self.parameters.parameters.get(path[0]), "default", None)
+            default = getattr(self.parameters.parameters.get(str(path[0])), "default", None)
             if hasattr(leaf, "shape") or leaf != self.settings.get(path, default):
                 old = format_value(self.settings.get(path, default))
                 raise bad_call(
@@ -132,14 +132,14 @@ class Signature:
         return f"({', '.join(self.parameters.parameters)})"
 
 
-def call_of(example: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+def call_of(example: object) -> tuple[tuple[object, ...], Mapping[str, object]]:
     """The args and kwargs of a tuple of arguments, a dict of keywords, or one argument."""
     if isinstance(example, Mapping):
         return (), example
     return tuple(example) if isinstance(example, tuple | list) else (example,), {}
 
 
-def named_results(result: Any) -> list[tuple[str, Any]]:
+def named_results(result: object) -> list[tuple[str, Any]]:
     """The tensors and numbers in a result, with their default names."""
     named = []
     for path, leaf in containers.leaves(result):
@@ -149,12 +149,8 @@ def named_results(result: Any) -> list[tuple[str, Any]]:
             if any(isinstance(key, CachePart) for key in path):
                 start = path.index("past_key_values") + 1 if "past_key_values" in path else -2
                 path = ("present", *path[start:])
-            named.append(
-                (
-                    name_of(path if path and isinstance(path[0], str) else ("output", *path)),
-                    leaf,
-                )
-            )
+            is_named = bool(path) and isinstance(path[0], str)
+            named.append((name_of(path if is_named else ("output", *path)), leaf))
         elif leaf is not None and not isinstance(leaf, str | torch.dtype | torch.device):
             where = name_of(("output", *path))
             raise bad_call(
@@ -185,7 +181,7 @@ def bad_call(message: str, fix: str | None = None) -> ExportError:
     return ExportError("bad-call", message, fix=fix)
 
 
-def parameters_of(model: Any) -> inspect.Signature:
+def parameters_of(model: TorchModel) -> inspect.Signature:
     model = python_source(uncompiled(model))
     try:
         return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from export_kit import check_export, module
-
-vision = pytest.importorskip("torchvision.ops")
+from torchvision import ops as vision
 
 
 @pytest.fixture(autouse=True)
