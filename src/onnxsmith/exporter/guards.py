@@ -220,9 +220,11 @@ def _enforced_by_nodes(graph: Graph, axes: dict[Symbol, int]) -> Iterator[Truth]
     """Conditions on the inputs' axes without which a node that always runs is sure to fail."""
     for node in graph:
         shapes = [_known_shape(value, axes) for value in (*node.inputs, *node.outputs)]
-        if node.domain or len(shapes) != 3 or shapes[0] is None:
+        if node.domain or len(shapes) != 3:
             continue
         first, second, result = shapes
+        if first is None:
+            continue
         if node.op_type == "Reshape" and result is not None:
             yield scalars.is_zero(dims.product(first) - dims.product(result))
         elif node.op_type == "MatMul" and first and second:

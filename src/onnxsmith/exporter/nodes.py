@@ -8,21 +8,24 @@ from typing import Any
 from onnxsmith.exporter.inputs.signature import bad_call
 from onnxsmith.exporter.operators.registry import decomposes
 from onnxsmith.exporter.operators.tracing import active_tracer
+from onnxsmith.exporter.proxies.numbers import Size
 from onnxsmith.exporter.tensors import TORCH_TYPES, evaluate_node
+from onnxsmith.exporter.torch_internals import Tensor, torch
+from onnxsmith.ir import DataType
 from onnxsmith.ops import NEWEST_RUNNABLE, Opset
 
 
 def symbolic(
     domain_op: str,
     /,
-    inputs: Sequence[Any],
-    attrs: Mapping[str, Any] | None = None,
+    inputs: Sequence[Tensor | None],
+    attrs: Mapping[str, object] | None = None,
     *,
-    dtype: Any,
-    shape: Sequence[Any],
+    dtype: torch.dtype | int,
+    shape: Sequence[Size],
     version: int | None = None,
     metadata_props: Mapping[str, str] | None = None,
-) -> Any:
+) -> Tensor:
     """The result of the ONNX operator "Name" or "domain::Name", of the given dtype and shape.
 
     In an export this adds the node. Elsewhere ONNX Runtime computes it.
@@ -41,14 +44,14 @@ def symbolic(
 def symbolic_multi_out(
     domain_op: str,
     /,
-    inputs: Sequence[Any],
-    attrs: Mapping[str, Any] | None = None,
+    inputs: Sequence[Tensor | None],
+    attrs: Mapping[str, object] | None = None,
     *,
-    dtypes: Sequence[Any],
-    shapes: Sequence[Sequence[Any]],
+    dtypes: Sequence[torch.dtype | int],
+    shapes: Sequence[Sequence[Size]],
     version: int | None = None,
     metadata_props: Mapping[str, str] | None = None,
-) -> list[Any]:
+) -> list[Tensor]:
     """As `symbolic`, for an operator with several results."""
     domain, _, name = domain_op.rpartition("::")
     tracer, attributes = active_tracer.get(), dict(attrs or {})
@@ -60,20 +63,27 @@ def symbolic_multi_out(
         raise bad_call(f"{name} is given {len(dtypes)} dtypes and {len(shapes)} shapes")
     if tracer is None:
         return evaluate_node(getattr(opset, name), inputs, attributes, len(dtypes))
-    torch_types = [TORCH_TYPES[x] if isinstance(x, int) else x for x in dtypes]
+    torch_types = [TORCH_TYPES[DataType(x)] if isinstance(x, int) else x for x in dtypes]
     results = list(zip(torch_types, shapes))
     return tracer.onnx_node(getattr(opset, name), inputs, attributes, metadata_props or {}, results)
 
 
 @decomposes("onnx_symbolic::_symbolic")
-def _torch_symbolic(inputs: Any, name: str, dtype: int, *, shape: Any, **encoded: Any) -> Any:
+def _torch_symbolic(
+    inputs: Sequence[Tensor | None], name: str, dtype: int, *, shape: Sequence[Size], **encoded: Any
+) -> Tensor:
     return _torch_symbolic_multi_out(inputs, name, [dtype], shapes=[shape], **encoded)[0]
 
 
 @decomposes("onnx_symbolic::_symbolic_multi_out")
 def _torch_symbolic_multi_out(
-    inputs: Any, name: str, dtypes: Any, *, shapes: Any, **encoded: Any
-) -> Any:
+    inputs: Sequence[Tensor | None],
+    name: str,
+    dtypes: Sequence[int],
+    *,
+    shapes: Sequence[Sequence[Size]],
+    **encoded: Any,
+) -> list[Tensor]:
     """`torch.onnx.ops.symbolic` passes attributes as ranges of one list for each element type."""
     pools = {"i": encoded["attr_ints"], "f": encoded["attr_floats"], "s": encoded["attr_strs"]}
     attributes = {

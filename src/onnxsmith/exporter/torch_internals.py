@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial, wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from onnxsmith.diagnostics import ExportError
 
@@ -32,7 +32,7 @@ try:
     _BelowAutograd = torch._C._AutoDispatchBelowADInplaceOrView
     pad_packed_sequence = torch._pad_packed_sequence
     make_wrapper = torch.Tensor._make_wrapper_subclass
-    is_alias = torch._C._is_alias_of
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
     no_torch_function = torch._C._disabled_torch_function_impl
     call_module = torch.nn.Module._call_impl
     _FLAGS = [(torch.compiler, "_is_compiling_flag"), (torch.compiler, "_is_exporting_flag")]
@@ -42,6 +42,10 @@ except (ImportError, AttributeError) as error:
     message = f"the internals of torch {torch.__version__} are not as expected: {error}"
     fix = f"use one of the tested releases, {TESTED_RELEASES}"
     raise ExportError("torch-needed", message, fix=fix) from None
+
+_CPU = torch.device("cpu")
+SomeTensor = TypeVar("SomeTensor", bound=Tensor)
+SomeModel = TypeVar("SomeModel")
 
 # What a module holds besides its state. Only its hooks may change during a call.
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
@@ -75,24 +79,30 @@ class Schema(NamedTuple):
 
 
 @cache
-def schema_of(operator: Any) -> Schema:
+def schema_of(operator: OpOverload) -> Schema:
     schema = operator._schema
     arguments = tuple(
         Argument(
-            *(item.name, str(item.type), item.kwarg_only),
-            bool(item.alias_info and item.alias_info.is_write),
-            *(item.has_default_value(), item.default_value),
+            name=item.name,
+            type=str(item.type),
+            keyword_only=item.kwarg_only,
+            written=bool(item.alias_info and item.alias_info.is_write),
+            has_default=item.has_default_value(),
+            default=item.default_value,
         )
         for item in schema.arguments
     )
     return Schema(
-        *(operator._opname, arguments, len(schema.returns), schema.is_mutable),
+        name=operator._opname,
+        arguments=arguments,
+        returns=len(schema.returns),
+        writes=schema.is_mutable,
         random=torch.Tag.nondeterministic_seeded in operator.tags,
         reshapes_in_place=torch.Tag.inplace_view in operator.tags,
     )
 
 
-def decompositions_of(operator: Any) -> Iterator[Callable[..., Any]]:
+def decompositions_of(operator: OpOverload) -> Iterator[Callable[..., object]]:
     """Torch's own ways to write the operator with others, the best first."""
     if operator.namespace == "prims" and hasattr(operator, "impl_aten"):
         yield operator.impl_aten
@@ -104,7 +114,7 @@ def decompositions_of(operator: Any) -> Iterator[Callable[..., Any]]:
         yield partial(_run_composite, operator)
 
 
-def _run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_composite(operator: OpOverload, *args: object, **kwargs: object) -> object:
     with torch._C.DisableTorchFunction():  # a function mode would call the operator itself again
         return operator.decompose(*args, **kwargs)
 
@@ -126,7 +136,7 @@ def insist(condition: bool | torch.SymBool, message: str) -> None:
         raise FailedCheck(message)
 
 
-def uncompiled(model: Any) -> Any:
+def uncompiled(model: SomeModel) -> SomeModel:
     """What `torch.compile` wraps."""
     return getattr(model, "_orig_mod", model)
 
@@ -136,17 +146,22 @@ def operator_of(definition: Any) -> Any:
     return getattr(definition, "_opoverload", definition)
 
 
-def make_dataless(cls: type, sizes: Sequence[Any], strides: Sequence[Any], dtype: Any) -> Any:
-    return make_wrapper(cls, sizes, strides, 0, dtype=dtype, device="cpu", storage_size=0)
+def make_dataless(
+    cls: type[SomeTensor],
+    sizes: Sequence[int | torch.SymInt],
+    strides: Sequence[int | torch.SymInt],
+    dtype: torch.dtype,
+) -> SomeTensor:
+    return make_wrapper(cls, sizes, strides, 0, dtype=dtype, device=_CPU, storage_size=0)
 
 
-def adopt_sizes(tensor: Any, source: Any) -> None:
+def adopt_sizes(tensor: Tensor, source: Tensor) -> None:
     """Give one dataless tensor the sizes of another."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         tensor.data = source
 
 
-def saved_buffers(model: Any) -> list[tuple[dict[str, Any], str, Any]]:
+def saved_buffers(model: object) -> list[tuple[dict[str, Tensor | None], str, Tensor]]:
     """Each buffer of the state dict, with the dict that holds it and its key there."""
     return [
         (module._buffers, key, buffer)
@@ -162,12 +177,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def version_of(tensor: Any) -> int:
+def version_of(tensor: Tensor) -> int:
     """A count that grows with each write in place. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-def python_source(model: Any) -> Any:
+def python_source(model: SomeModel) -> SomeModel:
     """What `torch.jit.script` was applied to, if that is known. Its interpreter freezes sizes."""
     if isinstance(model, torch.jit.ScriptFunction):
         return getattr(model, "_torchdynamo_inline", model)
@@ -181,18 +196,18 @@ def python_source(model: Any) -> Any:
     return model
 
 
-def _tensor_ids(module: Any) -> dict[str, int]:
+def _tensor_ids(module: torch.nn.Module) -> dict[str, int]:
     return {name: id(tensor) for name, tensor in module.state_dict(keep_vars=True).items()}
 
 
-def has_hooks(module: Any) -> bool:
+def has_hooks(module: torch.nn.Module) -> bool:
     shared = torch.nn.modules.module
     if shared._global_forward_hooks or shared._global_forward_pre_hooks:
         return True
     return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
 
 
-def registered_children(container: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+def registered_children(container: object) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     """The parts of an object whose class is registered as a pytree, and how to rebuild it."""
     if (node := pytree.SUPPORTED_NODES.get(type(container))) is None:
         return None
@@ -208,7 +223,7 @@ def untraced() -> Iterator[None]:
 
 
 @contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute for a while. `unittest.mock` would do, but is slow to import."""
     missing = object()
     old = vars(owner).get(name, missing)
@@ -216,7 +231,10 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, value)
         yield
     finally:
-        delattr(owner, name) if old is missing else setattr(owner, name, old)
+        if old is missing:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, old)
 
 
 @contextmanager
@@ -224,7 +242,11 @@ def running_plainly() -> Iterator[None]:
     """Compile nothing, and skip autograd: composite operators arrive whole, and no write counts."""
     from torch._higher_order_ops import utils
 
-    def call_directly(function: Any, args: Any, kwargs: Any = None) -> Any:
+    def call_directly(
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         return function(*args, **(kwargs or {}))
 
     with ExitStack() as stack:

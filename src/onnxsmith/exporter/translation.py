@@ -219,7 +219,7 @@ class Translation:
 
     def _element(self, datum: Datum) -> Value:
         assert isinstance(datum, Item)
-        value = self._value(datum.ref)
+        value = self._edge(datum.ref)
         return value if value.rank == 0 else op.Reshape(value, [])
 
 

@@ -28,7 +28,8 @@ class Samples:
         gaps = (each.gap for condition in conditions for each in comparisons(condition))
         self._edges = _edges(gaps)
         cases = self._cases()
-        columns, kept = Columns(cases.__getitem__), np.bool_(True)
+        columns = Columns(cases.__getitem__)
+        kept: Array | np.bool_ = np.bool_(True)
         for condition in conditions:
             kept = kept & columns.of(condition)
         self._columns = {symbol: column[kept] for symbol, column in cases.items()}

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 from onnxsmith.exporter.capture import weights
 from onnxsmith.exporter.capture.aliasing import PossibleAliases
 from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.signals import Reason, Restart
-from onnxsmith.exporter.nesting import walk
 from onnxsmith.exporter.operators.registry import aten
-from onnxsmith.exporter.proxies.numbers import to_torch
+from onnxsmith.exporter.proxies.numbers import Size, to_torch
 from onnxsmith.exporter.proxies.tensors import SAME_ORDER, Step, Traced, owner
 from onnxsmith.exporter.torch_internals import (
     OpOverload,
@@ -34,10 +32,10 @@ class Memory:
         self._recorder, self._record, self._names = recorder, recorder.record, names
         self.constants = Interpreter(self._record)  # computes what only weights decide
         self._clock = itertools.count(1)
-        self._geometry: dict[Meta, tuple[list[Any], list[Any]]] = {}
+        self._geometry: dict[Meta, tuple[list[Size], list[Size]]] = {}
         self._by_identity: dict[int, tuple[torch.Tensor, Traced]] = {}
-        self.weights: dict[Any, Traced] = {}
-        self._literals: dict[Any, Ref] = {}
+        self.weights: dict[Hashable, Traced] = {}
+        self._literals: dict[Hashable, Ref] = {}
         self.journal: list[tuple[Traced, Ref]] = []  # each write, with the value that it replaced
         self.possible_aliases = PossibleAliases()
         self._written_weights: dict[int, torch.Tensor] = {}
@@ -183,12 +181,14 @@ class Memory:
             refs.append(self._take(step, refs[-1]))
         return refs
 
-    def _take(self, step: Step, source: Ref) -> Any:
-        args = walk(lambda item: source if item is ... else item, step.args)
-        return self._recorder.apply(step.operator, args, step.kwargs).outputs[step.position]
+    def _take(self, step: Step, source: Ref) -> Ref:
+        args = step.arguments_for(source)
+        view = self._recorder.apply(step.operator, args, step.kwargs).outputs[step.position]
+        assert view is not None
+        return view
 
-    def _one(self, operator: OpOverload, *args: Any) -> Any:
-        return self._recorder.apply(operator, args, {}).outputs[0]
+    def _one(self, operator: OpOverload, *args: object) -> Ref:
+        return self._recorder.apply(operator, args, {}).results[0]
 
     def _written_back(self, step: Step, source: Ref, value: Ref) -> Ref:
         """`source`, with `value` in the part that `step` views."""

@@ -15,7 +15,7 @@ from onnxsmith.exporter.torch_internals import OpOverload, schema_of, torch
 
 
 @cache
-def pure_form(operator: OpOverload) -> Any:
+def pure_form(operator: OpOverload) -> OpOverload | None:
     """The overload that returns what this one writes, or None."""
     schema = schema_of(operator)
     wanted = [a.type for a in schema.arguments if not (a.written and a.keyword_only)]
@@ -41,9 +41,10 @@ def mutate(
     branches: Branches,
     origins: Origins,
     operator: OpOverload,
+    pure: OpOverload,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-) -> Any:
+) -> object:
     schema = schema_of(operator)
     given = dict(zip((formal.name for formal in schema.arguments), args)) | kwargs
     written = [given[formal.name] for formal in schema.arguments if formal.written]
@@ -56,16 +57,16 @@ def mutate(
             raise origins.error("unsupported-write", f"{schema.name} changes the shape of a weight")
         branches.about_to_reshape(tensor)
         memory.become(old := memory.wrap(memory.read(tensor)), tensor)
-        memory.become(tensor, dispatch(pure_form(operator), (old, *args[1:]), kept))
+        memory.become(tensor, dispatch(pure, (old, *args[1:]), kept))
         return tensor
     if operator is aten.copy_.default:  # so that the result does not depend on the old value
         results = [dispatch(aten.expand.default, (args[1], list(args[0].shape)), {})]
     else:
         # The pure form may lack a default that this one has, as that of bernoulli_ does.
-        formals = schema_of(pure_form(operator)).arguments
+        formals = schema_of(pure).arguments
         needed = sum(not (formal.has_default or formal.keyword_only) for formal in formals)
         args = (*args, *(formal.default for formal in schema.arguments[len(args) : needed]))
-        results = flatten(dispatch(pure_form(operator), args, kept))
+        results = flatten(dispatch(pure, args, kept))
     targets = flatten(written)
     returned = results[: -len(targets)]  # the pure form gives these first, then what is written
     for target, result in zip(targets, results[-len(targets) :]):
@@ -82,7 +83,7 @@ def mutate(
 
 
 def _refuse_tracking_in_inputs(
-    memory: Memory, origins: Origins, operator: OpOverload, written: list[Any]
+    memory: Memory, origins: Origins, operator: OpOverload, written: list[object]
 ) -> None:
     """Such a write does not show in the model's code, yet it would add outputs to the graph."""
     schemas = map(schema_of, (*origins.decomposing, operator))
@@ -94,7 +95,7 @@ def _refuse_tracking_in_inputs(
             raise origins.error("unsupported-write", message, fix)
 
 
-def for_each(operator: OpOverload, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
+def for_each(operator: OpOverload, tensors: object, *args: object, **kwargs: object) -> object:
     """A `_foreach_` operator, as the plain one on each tensor."""
     schema = schema_of(operator)
     method = getattr(torch.Tensor, schema.name.removeprefix("_foreach_"), None)

@@ -8,13 +8,12 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError, report, shorten
+from onnxsmith.exporter.capture import repetition
 from onnxsmith.exporter.capture.checks import simplified
 from onnxsmith.exporter.capture.control.python_state import GeneratorState
 from onnxsmith.exporter.capture.origins import Origins, is_users
-from onnxsmith.exporter.capture.python import repetition
 from onnxsmith.exporter.capture.python.builtin_patches import BuiltinPatches
 from onnxsmith.exporter.capture.python.randomness import PythonDraws
 from onnxsmith.exporter.capture.shape_env import ShapeEnv, bound_check
@@ -22,7 +21,7 @@ from onnxsmith.exporter.capture.signals import Abort, Reason, Restart
 from onnxsmith.exporter.capture.tracer import Tracer
 from onnxsmith.exporter.capture.updates import lasting_updates
 from onnxsmith.exporter.inputs.axes import Axes
-from onnxsmith.exporter.inputs.signature import Signature, named_results
+from onnxsmith.exporter.inputs.signature import Signature, TorchModel, named_results
 from onnxsmith.exporter.operators.overrides.functions import attention
 from onnxsmith.exporter.operators.overrides.vision import loopless_batched_nms
 from onnxsmith.exporter.operators.registry import LoweringFunction, OperatorKey
@@ -44,7 +43,7 @@ from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import Dim, Origin
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes.printing import format_scalar
-from onnxsmith.sizes.scalars import free_symbols
+from onnxsmith.sizes.scalars import Scalar, free_symbols
 
 # The patches are process-wide. Eager runs of a model take this lock too, to stay clear of them.
 LOCK = threading.RLock()
@@ -54,7 +53,7 @@ MOST_RESTARTS = 1000  # far more than any model is known to need
 
 
 def capture(
-    model: object,
+    model: TorchModel,
     signature: Signature,
     axes: Axes,
     opset_version: int,
@@ -108,7 +107,7 @@ def _input_refs(record: Record, signature: Signature, axes: Axes) -> list[Ref]:
 
 
 def _attempt(
-    tracer: Tracer, model: object, signature: Signature, axes: Axes, inputs: list[Ref]
+    tracer: Tracer, model: TorchModel, signature: Signature, axes: Axes, inputs: list[Ref]
 ) -> Trace:
     """One run of the model. Raises `Restart` if another would do better."""
     try:
@@ -139,7 +138,7 @@ def _check_axes(shape_env: ShapeEnv, axes: Axes) -> None:
         raise _frozen(*shape_env.specialized[0], shape_env) from None
 
 
-def _trace(tracer: Tracer, model: object, signature: Signature, inputs: list[Ref]) -> Trace:
+def _trace(tracer: Tracer, model: TorchModel, signature: Signature, inputs: list[Ref]) -> Trace:
     memory, shape_env, record = tracer.memory, tracer.shape_env, tracer.shape_env.record
     tracer.start_over()
     tracer.builtins.prepare(type(model) if isinstance(model, torch.nn.Module) else model)
@@ -151,8 +150,10 @@ def _trace(tracer: Tracer, model: object, signature: Signature, inputs: list[Ref
         args, kwargs = signature.call_with(tensors)
         results = named_results(python_source(model)(*args, **kwargs))
         returned = [(name, memory.wrap(memory.read(as_tensor(value)))) for name, value in results]
-        rebound = [(old, new) for held, key, old in buffers if (new := held.get(key)) is not old]
-        for old, new in [(old, memory.read(new)) for old, new in rebound if new is not None]:
+        for held, key, old in buffers:
+            if (rebound := held.get(key)) is None or rebound is old:
+                continue
+            new = memory.read(rebound)
             if (new.meta.dtype, new.meta.dims) == (old.dtype, old.shape) and new.weight is not old:
                 memory.write(old, new)  # `self.total = self.total + x` is state, like `+=`
         for tensor in (*tensors, *memory.weights.values()):  # the caller sees writes to these
@@ -194,7 +195,7 @@ def _trace(tracer: Tracer, model: object, signature: Signature, inputs: list[Ref
 
 
 def _refuse_unrepeatable(
-    model: Any,
+    model: TorchModel,
     signature: Signature,
     axes: Axes,
     trace: Trace,
@@ -226,7 +227,7 @@ def _refuse_unrepeatable(
 def _patches(tracer: Tracer) -> Iterator[None]:
     plain_call = torch.nn.Module.__call__
 
-    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(module: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
         if active_tracer.get() is not tracer:  # another thread
             return plain_call(module, *args, **kwargs)
         return tracer.call_module(module, args, kwargs)
@@ -243,7 +244,7 @@ def _patches(tracer: Tracer) -> Iterator[None]:
         yield
 
 
-def _weight_names(model: Any) -> dict[int, str]:
+def _weight_names(model: TorchModel) -> dict[int, str]:
     if not isinstance(model, torch.nn.Module):
         return {}
     return {
@@ -266,7 +267,7 @@ def _explained(error: BaseException, calls: list[Entry]) -> BaseException:
     )
 
 
-def _frozen(scalar: Any, origin: Origin, shape_env: ShapeEnv) -> ExportError:
+def _frozen(scalar: Scalar, origin: Origin, shape_env: ShapeEnv) -> ExportError:
     value = shape_env.hint(scalar)
     return ExportError(
         "frozen-size",

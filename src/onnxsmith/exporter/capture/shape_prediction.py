@@ -7,7 +7,7 @@ operator's lowering, run on placeholders, tells the symbolic sizes. The two must
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -18,9 +18,14 @@ from onnxsmith.exporter.capture.stand_ins import run_on_stand_ins, sizes_ignore_
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.complex_value import PART_TYPES, Complex
 from onnxsmith.exporter.operators.invocation import Number, invoke
-from onnxsmith.exporter.operators.registry import Request, Unsupported
+from onnxsmith.exporter.operators.registry import (
+    LoweringFunction,
+    OperatorKey,
+    Request,
+    Unsupported,
+)
 from onnxsmith.exporter.tensors import data_type
-from onnxsmith.exporter.torch_internals import OpOverload, torch
+from onnxsmith.exporter.torch_internals import OpOverload, Tensor, torch
 from onnxsmith.exporter.trace.entries import Meta, Ref
 from onnxsmith.exporter.trace.record import contiguous_strides
 from onnxsmith.ir import DataType, Dim, Graph, SymbolicDim, Value, dims
@@ -33,7 +38,7 @@ from onnxsmith.sizes.scalars import Condition, Formula
 
 @dataclass
 class Prediction:
-    layout: Any  # the result, with each tensor's position among `metas` in its place
+    layout: object  # the result, with each tensor's position among `metas` in its place
     metas: list[Meta | None]
     aliases: list[int | None]  # for each result, the tensor argument that it is a view of
     unknown: list[Symbol]  # sizes that only running can tell; each call renames them
@@ -44,12 +49,15 @@ class Prediction:
 
 class ShapePredictor:
     def __init__(
-        self, shape_env: ShapeEnv, opset_version: int, custom: dict[Any, Callable[..., Any]]
+        self,
+        shape_env: ShapeEnv,
+        opset_version: int,
+        custom: Mapping[OperatorKey, LoweringFunction],
     ) -> None:
         self._shape_env, self._opset_version, self._custom = shape_env, opset_version, custom
 
     def predict(
-        self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, operator: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Prediction:
         shape_env, sizes = self._shape_env, sizes_in([args, kwargs])
         run = run_on_stand_ins(shape_env, operator, args, kwargs)
@@ -69,7 +77,7 @@ class ShapePredictor:
         is_fixed = cache(lambda: is_static and sizes_ignore_data(shape_env, operator, args, kwargs))
         # Guessed sizes may not fit each other, which torch overlooks in an empty tensor.
         guessed = any(map(shape_env.from_data, sizes))
-        unknown: dict[Any, Symbol] = {}
+        unknown: dict[Hashable, Symbol] = {}
 
         def size_of(tensor: torch.Tensor, axis: int, dim: Dim | None) -> Dim:
             seen = tensor.shape[axis]
@@ -101,7 +109,7 @@ class ShapePredictor:
         prediction.unknown = list(unknown.values())
         return prediction
 
-    def _last_obstacle(self, refusal: Exception, lower: Callable[[int], Any]) -> Exception:
+    def _last_obstacle(self, refusal: Exception, lower: Callable[[int], object]) -> Exception:
         """A lowering stops at the first node that the opset lacks. A later one may need more."""
         own = self._opset_version
         for version in range(own + 1, NEWEST_RUNNABLE + 1) if needs_opset(refusal) else ():
@@ -119,13 +127,13 @@ class ShapePredictor:
     def _lower(
         self,
         operator: OpOverload,
-        args: Any,
+        args: tuple[object, ...],
         kwargs: dict[str, Any],
-        tensors: list[Any],
+        tensors: list[Tensor | None],
         known: set[Symbol],
         prediction: Prediction,
         opset_version: int,
-    ) -> list[Any]:
+    ) -> list[Sequence[Dim | None] | None]:
         request = Request(operator, [x if x is None else data_type(x.dtype) for x in tensors])
         builder = GraphBuilder(Graph(), {"": opset_version}, strict=False)
         for symbol in known:
@@ -147,7 +155,7 @@ def needs_opset(refusal: Exception | None) -> bool:
     return isinstance(refusal, OnnxsmithError) and refusal.code == "opset-too-low"
 
 
-def _placeholder(item: Any) -> Any:
+def _placeholder(item: object) -> object:
     if isinstance(item, Formula | Condition):
         return Number(
             Value(None, DataType.DOUBLE if isinstance(item, Formula) else DataType.BOOL, ())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.proxies.numbers import Number, from_torch, to_torch
@@ -16,14 +15,14 @@ from onnxsmith.sizes.formulas import is_exact
 
 _DEEPEST = 24
 _COPIES = ("scalar_tensor", "to", "_to_copy", "clone", "alias", "detach", "view", "reshape")
-_UNARY: dict[str, Callable[[Any], Any]] = {
+_UNARY: dict[str, Callable[..., Number]] = {
     **dict.fromkeys([*_COPIES, "squeeze", "unsqueeze"], lambda x: x),
     "neg": operator.neg,
     "ceil": math.ceil,
     "floor": math.floor,
     "trunc": math.trunc,
 }
-_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+_BINARY: dict[str, Callable[..., Number]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     "div": operator.truediv,

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 import warnings
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxsmith.exporter.capture.python.randomness import TorchDraws
 from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
-from onnxsmith.exporter.capture.trial_sizes import trial_sizes
+from onnxsmith.exporter.capture.trial_sizes import larger_sizes, trial_sizes
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import (
     OpOverload,
+    Tensor,
     is_alias,
     meta_kernels_loaded,
     schema_of,
@@ -33,7 +34,7 @@ _META = None  # in place of a number to fill the stand-ins with
 
 @dataclass
 class StandInRun:
-    result: Any
+    result: object
     aliases: list[int | None]  # for each result, the tensor argument that it is a view of
     hints: Hints
 
@@ -48,13 +49,13 @@ class Rejection(Exception):
         self.by_size = by_size  # the call has dynamic sizes, and may work at others
 
 
-def sizes_in(args: Any) -> list[Any]:
+def sizes_in(args: object) -> list[Any]:
     """The numbers among arguments, and the sizes of their tensors."""
     return [n for item in flatten(args) for n in (item.meta.dims if type(item) is Ref else (item,))]
 
 
 def run_on_stand_ins(
-    shape_env: ShapeEnv, operator: OpOverload, args: Any, kwargs: dict[str, Any]
+    shape_env: ShapeEnv, operator: OpOverload, args: tuple[object, ...], kwargs: dict[str, Any]
 ) -> StandInRun:
     """Raises `Rejection` if torch accepts no plausible sizes."""
     sizes, errors = sizes_in([args, kwargs]), []
@@ -69,19 +70,42 @@ def run_on_stand_ins(
         *_, second, largest = sorted([0, *counts])
         # One large weight beside small tensors is only looked up in, or read once.
         is_cheap = largest <= limit or (limit == _MODERATE and 0 < second * largest <= 1 << 34)
-        fills: Any = (_META, 1, 0) if largest < _LARGEST_REAL else (_META,)
+        fills: tuple[int | None, ...] = (_META, 1, 0) if largest < _LARGEST_REAL else (_META,)
         if is_cheap and made <= limit and not draws(operator, args, kwargs):
             fills = (1, _META, 0)
         for fill in fills:
             try:
-                return _run(shape_env, operator, args, kwargs, hints, fill)
+                run = _run(shape_env, operator, args, kwargs, hints, fill)
             except Exception as error:
                 errors.append((hints is not shape_env.hints, fill is _META, error))
+            else:
+                return replace(
+                    run, aliases=_general_aliases(shape_env, operator, args, kwargs, run)
+                )
     raise Rejection(
         min(errors, key=lambda entry: entry[:2])[2],
         is_conclusive=not any(map(shape_env.from_data, sizes)),
         by_size=any(isinstance(size, SymbolicDim) for size in sizes),
     )
+
+
+def _general_aliases(
+    shape_env: ShapeEnv,
+    operator: OpOverload,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    run: StandInRun,
+) -> list[int | None]:
+    """The aliases away from sizes 0 and 1, where torch may just return its argument."""
+    if operator.is_view or all(alias is None for alias in run.aliases):
+        return run.aliases
+    tensors = [item for item in flatten([args, kwargs]) if type(item) is Ref]
+    dynamic = [size for size in sizes_in(tensors) if isinstance(size, SymbolicDim)]
+    if hints := larger_sizes(shape_env, dynamic, run.hints):
+        for fill in (1, _META, 0):
+            with suppress(Exception):
+                return _run(shape_env, operator, args, kwargs, hints, fill).aliases
+    return run.aliases
 
 
 def accepts(shape_env: ShapeEnv, call: OpCall, hints: Hints) -> bool:
@@ -94,7 +118,7 @@ def accepts(shape_env: ShapeEnv, call: OpCall, hints: Hints) -> bool:
 
 
 def sizes_ignore_data(
-    shape_env: ShapeEnv, operator: OpOverload, args: Any, kwargs: dict[str, Any]
+    shape_env: ShapeEnv, operator: OpOverload, args: tuple[object, ...], kwargs: dict[str, Any]
 ) -> bool:
     # Indexing has the tag only for masks, which the meta device refuses.
     if operator is not aten.index.Tensor and any(tag in operator.tags for tag in _SIZED_BY_DATA):
@@ -109,14 +133,14 @@ def sizes_ignore_data(
 def _run(
     shape_env: ShapeEnv,
     operator: OpOverload,
-    args: Any,
-    kwargs: Any,
+    args: object,
+    kwargs: dict[str, object],
     hints: Hints,
     fill: int | None,
 ) -> StandInRun:
     device, tensors = torch.device("meta" if fill is _META else "cpu"), []
 
-    def stand_in(item: Any) -> Any:
+    def stand_in(item: object) -> object:
         if isinstance(item, Varying):
             return shape_env.hint(item, hints)
         if type(item) is not Ref:
@@ -146,9 +170,9 @@ def _run(
             return StandInRun(aten.reshape.default(*args), [0], hints)
         result = operator(*args, **kwargs)
 
-    def source(output: Any) -> int | None:
+    def source(output: object) -> int | None:
         shared = (
-            i for i, x in enumerate(tensors) if torch.is_tensor(output) and is_alias(x, output)
+            i for i, x in enumerate(tensors) if isinstance(output, Tensor) and is_alias(x, output)
         )
         return next(shared, None)
 

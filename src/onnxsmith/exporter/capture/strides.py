@@ -6,7 +6,7 @@ from onnxsmith.exporter.capture.aliasing import Ask, view_strides
 from onnxsmith.exporter.capture.memory import Memory
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.capture.stand_ins import run_on_stand_ins
-from onnxsmith.exporter.nesting import flatten, walk
+from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.proxies.tensors import SAME_ORDER, Step, Traced
 from onnxsmith.exporter.trace.entries import Meta, Ref
 from onnxsmith.exporter.trace.record import contiguous_strides
@@ -32,7 +32,7 @@ def _after_step(step: Step, source: Meta, strides: list[Dim], shape_env: ShapeEn
     for axis, stride in enumerate(strides):
         unit = tuple(int(other == axis) for other in range(len(strides)))
         probe = Ref(shape_env.record.meta(source.dtype, source.dims, unit))
-        args = walk(lambda item, probe=probe: probe if item is ... else item, step.args)
+        args = step.arguments_for(probe)
         view = flatten(run_on_stand_ins(shape_env, step.operator, args, step.kwargs).result)[
             step.position
         ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,13 +18,13 @@ from onnxsmith.exporter.capture.mutation import for_each, mutate, pure_form
 from onnxsmith.exporter.capture.origins import Origins
 from onnxsmith.exporter.capture.python.builtin_patches import BuiltinPatches
 from onnxsmith.exporter.capture.python.handlers import Handlers
-from onnxsmith.exporter.capture.python.watching import Watcher
 from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.capture.shape_prediction import ShapePredictor, needs_opset
 from onnxsmith.exporter.capture.size_tensors import number_in
 from onnxsmith.exporter.capture.specialization import SizeQuestions
 from onnxsmith.exporter.capture.views import Views
+from onnxsmith.exporter.capture.watching import Watcher
 from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.operators.invocation import has_lowering
 from onnxsmith.exporter.operators.registry import (
@@ -133,8 +133,12 @@ class Tracer(DispatchMode):
             yield
 
     def __torch_dispatch__(
-        self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        operator: OpOverload,
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         try:
             return self.dispatch(operator, args, kwargs or {})
         except Exception as error:
@@ -146,7 +150,9 @@ class Tracer(DispatchMode):
                 self.recorder.failure = self.origins.here()
             raise
 
-    def dispatch(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def dispatch(
+        self, operator: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Any:
         if isinstance(operator, HigherOrderOperator):
             with self.tracing():
                 return self._higher_order.trace(operator.name(), args, kwargs)
@@ -163,9 +169,16 @@ class Tracer(DispatchMode):
         if own and (result := self._decomposed(operator, own, args, kwargs)) is not NotImplemented:
             return result
         schema = schema_of(operator)
-        if schema.writes and pure_form(operator):
+        if schema.writes and (pure := pure_form(operator)):
             return mutate(
-                self.dispatch, self.memory, self.branches, self.origins, operator, args, kwargs
+                self.dispatch,
+                self.memory,
+                self.branches,
+                self.origins,
+                operator,
+                pure,
+                args,
+                kwargs,
             )
         if not schema.writes and not schema.returns:
             return None  # an assertion
@@ -255,7 +268,7 @@ class Tracer(DispatchMode):
     def _guard_data(self, truth: Truth, reason: str) -> None:
         self.guards.add(truth, reason)
 
-    def _freeze(self, args: Any, tensors: list[Traced]) -> tuple[Any, ...]:
+    def _freeze(self, args: Iterable[object], tensors: list[Traced]) -> tuple[Any, ...]:
         """Arguments as the record keeps them. The tensors among them are added to `tensors`."""
         frozen = []
         for item in args:
@@ -270,8 +283,12 @@ class Tracer(DispatchMode):
         return tuple(frozen)
 
     def _decomposed(
-        self, operator: OpOverload, function: Any, args: Any, kwargs: dict[str, Any]
-    ) -> Any:
+        self,
+        operator: OpOverload,
+        function: Decomposition,
+        args: tuple[object, ...],
+        kwargs: dict[str, Any],
+    ) -> object:
         self.decomposing.append(operator)
         try:
             with self.tracing():
@@ -279,7 +296,9 @@ class Tracer(DispatchMode):
         finally:
             self.decomposing.pop()
 
-    def _by_torch(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Any, str]:
+    def _by_torch(
+        self, operator: OpOverload, args: tuple[object, ...], kwargs: dict[str, Any]
+    ) -> tuple[object, str]:
         """The result of one of torch's decompositions, or NotImplemented and what went wrong."""
         failure = ""
         for function in decompositions_of(operator) if operator not in self.decomposing else ():

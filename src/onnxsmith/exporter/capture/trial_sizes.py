@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from onnxsmith.exporter.capture.shape_env import Hints, ShapeEnv
 from onnxsmith.ir import Dim, SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol
-from onnxsmith.sizes import scalars
+from onnxsmith.sizes import scalars, solver
 from onnxsmith.sizes.scalars import Truth
 
 
@@ -31,14 +31,31 @@ def trial_sizes(
         return
     cases = shape_env.numbering(about=sum(symbol.dim for symbol in symbols)).cases()
     for step, case in zip(range(65), cases):
-        if step.bit_count() <= 1:
+        if step.bit_count() <= 1:  # the cases 0, 1, 2, 4, 8 and so on
             yield hints.with_(case)
     symbolic = [size for size in sizes if isinstance(size, SymbolicDim)]
     not_empty = [scalars.is_nonnegative(size - 1) for size in symbolic]
     for fit in dict.fromkeys(_fits(sizes, shapes, symbols)):
-        case = fit is not True and shape_env.solve(scalars.conjunction(fit, *not_empty))
-        if isinstance(case, dict):
-            yield hints.with_(case)
+        if fit is True:
+            continue
+        if isinstance(found := shape_env.solve(scalars.conjunction(fit, *not_empty)), dict):
+            yield hints.with_(found)
+
+
+def larger_sizes(shape_env: ShapeEnv, sizes: Sequence[SymbolicDim], hints: Hints) -> Hints | None:
+    """If `hints` make some of the sizes 0 or 1, hints that make as many as they can larger.
+
+    They need not take the present path, since what is learnt of a call is kept for all paths.
+    """
+    if all(shape_env.size_hint(size, hints) > 1 for size in sizes):
+        return None
+    wanted: list[Truth] = []
+    for least, size in itertools.product((1, 2), dict.fromkeys(sizes)):
+        is_larger = scalars.is_nonnegative(size - least)
+        if isinstance(case := solver.solve([*wanted, is_larger], hints), dict):
+            wanted.append(is_larger)
+            hints = hints.with_(case)
+    return hints
 
 
 def _fits(

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from onnxsmith.exporter.inputs.signature import TorchModel
 from onnxsmith.exporter.operators.registry import aten
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.entries import OpCall, Ref
 from onnxsmith.exporter.trace.record import Record
 from onnxsmith.exporter.trace.schedule import Schedule
 
 
 def lasting_updates(
-    finals: dict[Ref, Ref], model: Any, record: Record, outputs: list[Ref]
+    finals: dict[Ref, Ref], model: TorchModel, record: Record, outputs: list[Ref]
 ) -> dict[Ref, Ref]:
     """Those of the tensors' last values that a caller needs and that no output holds already."""
     updates = {
@@ -24,7 +24,7 @@ def lasting_updates(
     # A buffer that is not saved, and is overwritten before it is read, holds no state.
     calls = Schedule(record).everything([outputs, *updates.values()])
     read = {*outputs, *record.refs_in([call.operands for call in calls])}
-    saved = model.state_dict()
+    saved = model.state_dict() if isinstance(model, torch.nn.Module) else {}
     return {
         old: new
         for old, new in updates.items()

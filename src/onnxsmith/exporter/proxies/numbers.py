@@ -4,23 +4,38 @@ Torch lets any object stand behind those. With ours there, sizes are the same al
 graph, SymPy is never loaded, and each question that Python asks about a size reaches the tracer.
 """
 
+# `ScalarNode` is a `SymNode` in name only: one method of ours stands for several of torch's.
+# mypy: disable-error-code="assignment, override"
+
 from __future__ import annotations
 
+import builtins
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from onnxsmith.exporter.proxies.listener import active_listener, current_listener
 from onnxsmith.exporter.torch_internals import SymNode, torch
 from onnxsmith.exporter.trace.entries import Item
-from onnxsmith.ir import SymbolicDim, dims
+from onnxsmith.ir import Dim, SymbolicDim, dims
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.evaluation import FUNCTIONS
 from onnxsmith.sizes.formulas import Formulas, Relation, Rounding, formula, is_float
 from onnxsmith.sizes.printing import format_scalar
-from onnxsmith.sizes.scalars import And, Comparison, Condition, Formula, Not, conjunction, negation
+from onnxsmith.sizes.scalars import (
+    And,
+    Comparison,
+    Condition,
+    Formula,
+    Not,
+    Real,
+    Scalar,
+    Truth,
+    conjunction,
+    negation,
+)
 
 Size: TypeAlias = int | torch.SymInt
 Number: TypeAlias = int | float | torch.SymInt | torch.SymFloat | torch.SymBool
@@ -31,12 +46,13 @@ _KINDS = {SymbolicDim: int, Formula: float, Item: float, Comparison: bool, Not: 
 _WRAPPERS = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
 
-def to_torch(scalar: Any) -> Any:
+def to_torch(scalar: object) -> Any:
+    """A symbolic scalar as torch's number of its kind. All else stays as it is."""
     kind = _KINDS.get(type(scalar))
     return _WRAPPERS[kind](ScalarNode(scalar)) if kind else scalar
 
 
-def from_torch(value: Any) -> Any:
+def from_torch(value: object) -> Any:
     return value.node.scalar if isinstance(value, SYMBOLIC) else value
 
 
@@ -44,11 +60,11 @@ class _Environment:
     """Answers what torch would ask of a ShapeEnv, without ever assuming anything."""
 
     def evaluate_sym_node(
-        self, node: ScalarNode, *_: Any, fallback_value: Any = None, **__: Any
-    ) -> Any:
+        self, node: ScalarNode, *_: object, fallback_value: bool | None = None, **__: object
+    ) -> bool:
         return node.guard_bool() if fallback_value is None else node.known_or(fallback_value)
 
-    def _maybe_evaluate_static(self, scalar: Any, **_: Any) -> Any:
+    def _maybe_evaluate_static(self, scalar: object, **_: object) -> object:
         return None if type(scalar) in _KINDS else scalar
 
 
@@ -62,19 +78,19 @@ class ScalarNode(SymNode):
         self.pytype, self.constant = kind or type(scalar), None if kind else scalar
 
     @property
-    def expr(self) -> Any:
+    def expr(self) -> object:
         return self.scalar
 
-    def str(self) -> Any:
+    def str(self) -> builtins.str:
         return format_scalar(self.scalar)
 
     __str__ = __repr__ = str
 
-    def _graph_repr(self) -> Any:
+    def _graph_repr(self) -> builtins.str:
         """What `str` and `repr` give for the number."""
         return self.formatted("")
 
-    def formatted(self, spec: Any) -> Any:
+    def formatted(self, spec: builtins.str) -> builtins.str:
         number = self.constant
         if number is None and (listener := active_listener.get()):
             number = listener.watcher.number_for_text(self.scalar)
@@ -92,17 +108,17 @@ class ScalarNode(SymNode):
     def maybe_as_int(self) -> Any:
         return self.constant
 
-    def wrap_int(self, number: Any) -> ScalarNode:
+    def wrap_int(self, number: float) -> ScalarNode:
         return ScalarNode(number)
 
     wrap_float = wrap_bool = wrap_int
 
-    def guard_bool(self, *_: Any) -> bool:
+    def guard_bool(self, *_: object) -> bool:
         if self.constant is not None:
-            return self.constant
+            return bool(self.constant)
         return current_listener().sizes.decide(self.scalar)
 
-    def guard_int(self, *_: Any) -> Any:
+    def guard_int(self, *_: object) -> float:
         if self.constant is not None:
             return self.constant
         return current_listener().watcher.plain_number(self.scalar)
@@ -112,30 +128,28 @@ class ScalarNode(SymNode):
 
     def known_or(self, default: bool) -> bool:
         if self.constant is not None:
-            return self.constant
+            return bool(self.constant)
         return (
             listener.sizes.answer(self.scalar, default)
             if (listener := active_listener.get())
             else default
         )
 
-    def guard_or_false(self, *_: Any) -> bool:
+    def guard_or_false(self, *_: object) -> bool:
         return self.known_or(False)
 
-    def guard_or_true(self, *_: Any) -> bool:
+    def guard_or_true(self, *_: object) -> bool:
         return self.known_or(True)
 
-    def statically_known_true(self, *_: Any) -> bool:
+    def statically_known_true(self, *_: object) -> bool:
         return bool(self.constant)
 
-    def expect_true(self, *_: Any) -> bool:
-        return (
-            self.constant
-            if self.constant is not None
-            else current_listener().sizes.expect(self.scalar)
-        )
+    def expect_true(self, *_: object) -> bool:
+        if self.constant is not None:
+            return bool(self.constant)
+        return current_listener().sizes.expect(self.scalar)
 
-    def sym_sum(self, nodes: Any) -> ScalarNode:
+    def sym_sum(self, nodes: Iterable[ScalarNode]) -> ScalarNode:
         return ScalarNode(sum(node.scalar for node in nodes))
 
     def round(self, digits: int | None = None) -> ScalarNode:
@@ -143,7 +157,7 @@ class ScalarNode(SymNode):
             return ScalarNode(round(self.guard_float(), digits))
         return ScalarNode(_whole("round", self.scalar))
 
-    def _layout_unknown(self, *_: Any) -> ScalarNode:
+    def _layout_unknown(self, *_: object) -> ScalarNode:
         return ScalarNode(False)
 
     is_contiguous = is_non_overlapping_and_dense = _layout_unknown
@@ -151,19 +165,19 @@ class ScalarNode(SymNode):
     is_channels_last_strides_2d = is_channels_last_strides_3d = _layout_unknown
 
 
-def _arithmetic(name: str, on_dims: Callable[..., Any]) -> Callable[..., Any]:
+def _arithmetic(name: str, on_dims: Callable[..., Dim]) -> Callable[..., Real]:
     return lambda *args: formula(name, *args) if is_float(*args) else on_dims(*args)
 
 
-def _comparison(relation: Relation) -> Callable[[Any, Any], Any]:
-    def compare(a: Any, b: Any) -> Any:
+def _comparison(relation: Relation) -> Callable[[Scalar, Scalar], Truth]:
+    def compare(a: Scalar, b: Scalar) -> Truth:
         listener = active_listener.get()
         return (listener.sizes.formulas if listener else Formulas()).compare(relation, a, b)
 
     return compare
 
 
-def _whole(rounding: Rounding, value: Any) -> Any:
+def _whole(rounding: Rounding, value: Real) -> Dim:
     return current_listener().sizes.formulas.whole(rounding, value)
 
 
@@ -192,12 +206,12 @@ def _choose(condition: Any, a: Any, b: Any) -> Any:
     return b + scalars.as_dim(condition) * (a - b)
 
 
-def _specializing(function: Callable[..., Any]) -> Callable[..., Any]:
+def _specializing(function: Callable[..., int]) -> Callable[..., int]:
     return lambda *args: function(*(ScalarNode(arg).guard_int() for arg in args))
 
 
 _equal, _at_least, _greater = _comparison("eq"), _comparison("ge"), _comparison("gt")
-_METHODS: dict[str, Callable[..., Any]] = {
+_METHODS: dict[str, Callable[..., object]] = {
     **{name: _arithmetic(name, getattr(operator, name)) for name in ("add", "sub", "mul", "neg")},
     **{name: functools.partial(_whole, name) for name in ("floor", "ceil", "trunc")},
     **{f"sym_{name}": functools.partial(formula, name) for name in FUNCTIONS},

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from onnxsmith.exporter.nesting import walk
 from onnxsmith.exporter.proxies.listener import active_listener, current_listener
-from onnxsmith.exporter.torch_internals import OpOverload, no_torch_function, torch
+from onnxsmith.exporter.torch_internals import OpOverload, Tensor, no_torch_function, torch
 from onnxsmith.exporter.trace.entries import Ref
 
 aten = torch.ops.aten
@@ -40,6 +41,9 @@ class Step(NamedTuple):
     kwargs: dict[str, Any]
     position: int
 
+    def arguments_for(self, source: Ref) -> tuple[object, ...]:
+        return walk(lambda item: source if item is ... else item, self.args)
+
 
 class Traced(torch.Tensor):
     """A tensor without data, whose present value is `ref`.
@@ -57,12 +61,16 @@ class Traced(torch.Tensor):
     # Set where the sides of a branch disagree on what shares this memory, and called on a write.
     on_write: Callable[[], None] | None = None
 
-    __torch_function__ = no_torch_function
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(
-        cls, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        operator: OpOverload,
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         return current_listener().dispatch(operator, args, kwargs or {})
 
     @property
@@ -71,11 +79,11 @@ class Traced(torch.Tensor):
         sizes = (*self.ref.meta.dims, *owner(self).ref.meta.dims)
         return all(isinstance(size, int) for size in sizes)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         listener = active_listener.get()
         return (listener and listener.watcher.tensor_text(self, None)) or f"traced({self.ref.meta})"
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
 
 
@@ -89,9 +97,14 @@ def owner(tensor: Traced) -> Traced:
     return tensor
 
 
-def as_tensor(value: Any) -> torch.Tensor:
+def as_tensor(value: object) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
     kinds = {torch.bool: (bool, torch.SymBool), torch.int64: (int, torch.SymInt)}
     dtype = next((d for d, kind in kinds.items() if isinstance(value, kind)), torch.float32)
-    return torch.scalar_tensor(value, dtype=dtype)
+    return scalar_tensor(value, dtype)
+
+
+def scalar_tensor(number: object, dtype: torch.dtype) -> torch.Tensor:
+    """Torch takes symbolic numbers here, though its stubs say otherwise."""
+    return torch.scalar_tensor(number, dtype=dtype)  # type: ignore[arg-type]

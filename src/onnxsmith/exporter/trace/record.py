@@ -24,7 +24,7 @@ class Record:
     # For each size that only running can tell, a tensor that has it.
     definitions: dict[Symbol, Ref] = field(default_factory=dict)
     formulas: Formulas = field(default_factory=Formulas)
-    entries: dict[Hashable, Entry] = field(default_factory=dict)
+    entries: dict[object, Entry] = field(default_factory=dict)
     _metas: dict[Hashable, Meta] = field(default_factory=dict)
     _serials: Iterator[int] = field(default_factory=itertools.count)
 
@@ -38,7 +38,7 @@ class Record:
 
     def add(
         self,
-        key: Hashable,
+        key: object,
         entry: Entry,
         metas: Iterable[Meta | None],
         *,

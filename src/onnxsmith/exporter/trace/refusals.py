@@ -13,7 +13,8 @@ def refuse_unsupported(calls: Iterable[Entry]) -> None:
     groups: dict[OpOverload, list[OpCall]] = {}
     for call in calls:
         if call.refusal and isinstance(call, OpCall):
-            groups.setdefault(call.origin.op or call.operator, []).append(call)
+            written = call.origin.op if isinstance(call.origin.op, OpOverload) else call.operator
+            groups.setdefault(written, []).append(call)
     if groups:
         first, *more = (_diagnostic(*group) for group in groups.items())
         raise UnsupportedOperatorError(

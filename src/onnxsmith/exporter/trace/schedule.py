@@ -19,7 +19,7 @@ class Schedule:
         """Each entry that the results, which may be nested, can need, in order."""
         return _closure(self._producers(results), self._inputs_of, ())
 
-    def block(self, results: object, done: Container[Entry] = ()) -> list[Entry]:
+    def block(self, results: object, done: Container[object] = ()) -> list[Entry]:
         """The entries that the results need whatever the branches decide, in order."""
         starts = self._producers(results)
         # In order, so that a chain of Ifs never recurses.
@@ -62,7 +62,7 @@ def _declared_sizes(entry: Entry) -> list[tuple[Dim, ...]]:
 
 
 def _closure(
-    starts: Iterable[Entry], inputs_of: Callable[[Entry], list[Entry]], done: Container[Entry]
+    starts: Iterable[Entry], inputs_of: Callable[[Entry], list[Entry]], done: Container[object]
 ) -> list[Entry]:
     found: set[Entry] = set()
     pending = list(starts)

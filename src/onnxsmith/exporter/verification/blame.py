@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import bisect
 import functools
+import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from onnxsmith import ir, ops, verifier
 from onnxsmith.diagnostics import Difference, Trial, Verification
@@ -17,7 +17,8 @@ from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.operators.linalg.svd_eigh import FREE_SIGNS
 from onnxsmith.exporter.tensors import to_numpy
-from onnxsmith.exporter.trace.entries import If, OpCall, Ref
+from onnxsmith.exporter.torch_internals import DispatchMode, Tensor
+from onnxsmith.exporter.trace.entries import Entry, If, OpCall, Ref
 from onnxsmith.exporter.verification.cases import Case, replay_of
 from onnxsmith.exporter.verification.divergence import Witness
 from onnxsmith.exporter.verification.eager import Eager
@@ -45,7 +46,7 @@ class Finding:
     cause: str
     fix: str | None = None
     origin: Origin = field(default_factory=Origin)
-    node: Any = None
+    node: Entry | None = None
 
 
 class Blame:
@@ -59,7 +60,7 @@ class Blame:
         case: Case,
         expected: Expected,
         verification: Verification,
-        artifacts_dir: Any,
+        artifacts_dir: str | os.PathLike[str] | None,
     ) -> None:
         self._assembly, self._trace, self._eager = assembly, assembly.trace, eager
         self._case, self._expected, self._verification = case, expected, verification
@@ -218,7 +219,7 @@ class Blame:
         return model
 
     def _trial(self, refs: Sequence[Ref]) -> Trial:
-        def rerun(tensors: list[Any], mode: Any) -> list[Array]:
+        def rerun(tensors: list[Tensor], mode: DispatchMode) -> list[Array]:
             with self._eager.running(mode):
                 values = replay_of(self._trace, self._case._replace(tensors=tensors)).values(refs)
             return [*map(to_numpy, values)]

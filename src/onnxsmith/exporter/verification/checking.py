@@ -6,13 +6,12 @@ import functools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Level, OnnxsmithError, Trial, Verification, VerificationError
-from onnxsmith.exporter.inputs.signature import bad_call, call_of
+from onnxsmith.exporter.inputs.signature import ExampleCall, TorchModel, bad_call, call_of
 from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.program import CheckAdded, Program
 from onnxsmith.exporter.torch_internals import torch
@@ -27,6 +26,7 @@ from onnxsmith.exporter.verification.sensitivity import Undefined, variants
 from onnxsmith.exporter.verification.sizes import Sizer
 from onnxsmith.exporter.verification.steps import Steps
 from onnxsmith.ir import dims
+from onnxsmith.ir.tensors import Array
 from onnxsmith.ops.kernels import NEWEST_RUNNABLE
 from onnxsmith.sizes import scalars
 from onnxsmith.verifier import reason
@@ -42,8 +42,8 @@ class _Unverifiable(Exception):
 
 def verify_program(
     program: Program,
-    model: Any,
-    inputs: Iterable[Any],
+    model: TorchModel,
+    inputs: Iterable[ExampleCall],
     artifacts_dir: str | os.PathLike[str] | None,
     tolerance: Tolerance,
     file: Path | None,
@@ -75,7 +75,7 @@ def verify_program(
     warn_if_inconclusive(verification, "pass inputs that settle it in verify_inputs")
 
 
-def _own_case(program: Program, call: Any, number: int) -> Case:
+def _own_case(program: Program, call: ExampleCall, number: int) -> Case:
     found = program.assembly.signature.tensors_of(*call_of(call))
     tensors, label = [torch.as_tensor(tensor) for tensor in found], f"verify_inputs[{number}]"
     for item, tensor in zip(program.assembly.signature.inputs, tensors):
@@ -114,11 +114,11 @@ class _Verifier:
     def __init__(
         self,
         program: Program,
-        model: Any,
+        model: TorchModel,
         file: Path | None,
         tolerance: Tolerance,
         verification: Verification,
-        artifacts_dir: Any,
+        artifacts_dir: str | os.PathLike[str] | None,
     ) -> None:
         self._program, self._assembly, self._file = program, program.assembly, file
         self._verification, self._artifacts_dir = verification, artifacts_dir
@@ -257,7 +257,7 @@ class _Verifier:
                     checks.append(Check(condition, why, None, Cause.EXPORT))
                     raise CheckAdded
 
-    def _run(self, feeds: dict[str, Any]) -> list[Any]:
+    def _run(self, feeds: dict[str, Array]) -> list[Array]:
         try:
             return self._runtime.run(feeds)
         except OnnxsmithError as error:
@@ -301,5 +301,5 @@ class _Verifier:
         return error
 
 
-def _is_finite(arrays: list[Any]) -> bool:
+def _is_finite(arrays: list[Array]) -> bool:
     return all(np.isfinite(array).all() for array in arrays)

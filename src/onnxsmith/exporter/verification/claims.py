@@ -7,6 +7,7 @@ import math
 from onnxsmith.diagnostics import ExportError
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.capture.shape_env import Hints
+from onnxsmith.exporter.inputs.signature import TorchModel
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.checks import Cause, Check
 from onnxsmith.exporter.verification.eager import Eager
@@ -19,7 +20,7 @@ from onnxsmith.sizes.printing import format_scalar
 _MOST_ELEMENTS = 1 << 25
 
 
-def confirm_checks(model: object, assembly: Assembly, graph: Graph) -> None:
+def confirm_checks(model: TorchModel, assembly: Assembly, graph: Graph) -> None:
     """Raise if the model accepts sizes that break one of its supposed checks.
 
     A check that cannot be tried is still a guard, so the file fails there and is not wrong.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onnxsmith.diagnostics import Location
 from onnxsmith.exporter.nesting import flatten
@@ -62,7 +62,7 @@ class Coverage:
 
 
 class _Watched(Interpreter):
-    def __init__(self, trace: Trace, case: Case, filters: set[Entry]) -> None:
+    def __init__(self, trace: Trace, case: Case, filters: Container[Entry]) -> None:
         super().__init__(trace.record, inputs_of(trace, case), case.sizes)
         self._filters, self._depth = filters, 0
         self.goals: dict[Goal, bool] = {}
@@ -71,7 +71,7 @@ class _Watched(Interpreter):
         goal = Goal(what, call.origin.location, side)
         self.goals[goal] = is_met or self.goals.get(goal, False)
 
-    def _run(self, call: Entry) -> Sequence[Any]:
+    def _run(self, call: Entry) -> Sequence[Tensor]:
         if isinstance(call, Loop):
             self._note(call, "enters the loop", False)
         elif isinstance(call, If) and self._depth:
@@ -104,7 +104,7 @@ def thresholds(trace: Trace, calls: Sequence[Entry]) -> list[float]:
     return [number for number in dict.fromkeys(found) if abs(number) < 2**62][:_MOST_THRESHOLDS]
 
 
-def _numbers_in(item: Any, trace: Trace) -> Iterator[float]:
+def _numbers_in(item: object, trace: Trace) -> Iterator[float]:
     if isinstance(item, int | float):
         yield item
     elif isinstance(item, Condition):

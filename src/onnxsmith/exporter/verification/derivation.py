@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from onnxsmith import diagnostics
 from onnxsmith.exporter.program import Program
-from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.torch_internals import Tensor, torch
 from onnxsmith.exporter.trace.entries import Entry, If, Ref
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.exporter.verification.cases import Case, label_of, replay_of
@@ -20,7 +20,7 @@ from onnxsmith.exporter.verification.eager import isolated
 from onnxsmith.exporter.verification.sizes import Sizer, Sizes
 from onnxsmith.exporter.verification.values import Source
 from onnxsmith.ir import Origin
-from onnxsmith.sizes.scalars import Condition, negation
+from onnxsmith.sizes.scalars import Condition, opposite
 
 # The multiply-adds that optional inputs may take in all: about a fifth of a second.
 BUDGET = 5 * 10**9
@@ -31,7 +31,7 @@ MOST_BRANCH_RUNS = 24
 # The conditions that lead to one side of a branch.
 Path: TypeAlias = tuple[Condition, ...]
 
-_FLOAT_CHANGES: dict[str, Callable[[Any], Any]] = {
+_FLOAT_CHANGES: dict[str, Callable[[Tensor], Tensor]] = {
     "negated": torch.neg,
     "positive": torch.abs,
     "negative": lambda x: -x.abs(),
@@ -79,7 +79,7 @@ class Derivation:
             self._vary_sizes()
         if any(source.is_dull for source in self._sources) and not self._saw_more_than_one():
             self._try(self._case(example, "other values"))
-        if self._trace.branches:
+        if self._trace.branches or self._trace.comparisons:
             self._cover_branches()
         optional = [sizer.unequal(lambda size: 2 * size + 3), *({symbol: 1} for symbol in example)]
         for sizes in map(sizer.nearest, optional[:6] if example else ()):
@@ -143,7 +143,7 @@ class Derivation:
         paths = self._paths()
         on_data = [path for path in paths if any(map(self._sizer.shape_env.from_data, path))]
         taken: dict[int, set[Path]] = {}  # by case, each of which is kept in a list
-        changed: dict[Any, list[Case]] = {}
+        changed: dict[Hashable, list[Case]] = {}
 
         def takes(path: Path, case: Case) -> bool:
             if not any(map(self._sizer.shape_env.from_data, path)):
@@ -200,7 +200,7 @@ class Derivation:
     def _paths(self) -> dict[Path, Origin]:
         """The way to each side of each If, and then the sides that one graph serves alike."""
         schedule, paths = Schedule(self._trace.record), dict[Path, Origin]()
-        pending: list[tuple[Path, Any, set[Entry]]] = [((), self._trace.results, set())]
+        pending: list[tuple[Path, Sequence[Ref], set[Entry]]] = [((), self._trace.results, set())]
         while pending and self._has_ifs:
             above, results, done = pending.pop()
             calls = schedule.block(results, done)
@@ -213,7 +213,8 @@ class Derivation:
                     pending.append(((*above, side), refs, done))
         ifs = (call for call in self._calls if isinstance(call, If))
         ends = {side for call in ifs for side in _sides(call.condition)}
-        for condition, origin in self._trace.branches.items():
+        # Python may have used a comparison in a way that the tracer cannot see.
+        for condition, origin in (self._trace.comparisons | self._trace.branches).items():
             paths.update({(side,): origin for side in _sides(condition) if side not in ends})
         return paths
 
@@ -232,14 +233,16 @@ class Derivation:
     def _changed_values(self, sizes: Sizes) -> Iterator[Case]:
         """The inputs with their values moved about, in the hope of turning a condition."""
         plain = self._case(sizes).tensors
-        chosen = [("inputs", range(len(plain))), *((n, [i]) for i, n in enumerate(self._names[:8]))]
+        chosen = [(name, [i]) for i, name in enumerate(self._names[:8])]
+        if len(plain) != 1:
+            chosen.insert(0, ("inputs", list(range(len(plain)))))
         changes = [
             (
                 f"{name} {remark}",
                 change,
                 [i for i in positions if remark in _ANY_CHANGES or plain[i].is_floating_point()],
             )
-            for name, positions in chosen[len(plain) == 1 :]
+            for name, positions in chosen
             for remark, change in (_FLOAT_CHANGES | _ANY_CHANGES).items()
         ]
         # A single number, such as a rate or a mode, is the likeliest to be what is compared.
@@ -263,5 +266,5 @@ def _filled(value: float, tensor: torch.Tensor) -> torch.Tensor:
     return torch.full_like(tensor, value, dtype=torch.float64)
 
 
-def _sides(condition: Condition) -> tuple[Condition, Any]:
-    return condition, negation(condition)
+def _sides(condition: Condition) -> tuple[Condition, Condition]:
+    return condition, opposite(condition)

@@ -27,8 +27,12 @@ class Witness(DispatchMode):
         self._lines = defaultdict(lambda: defaultdict(list))
 
     def __torch_dispatch__(
-        self, operator: OpOverload, _: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        operator: OpOverload,
+        _: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         result = operator(*args, **(kwargs or {}))
         if isinstance(operator, OpOverload):
             made = self._lines[users_line()]
@@ -62,9 +66,10 @@ def _name(operator: OpOverload) -> str:
     return schema_of(operator).name.rstrip("_")
 
 
-def _is_plain(value: Any) -> bool:
-    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return dense and not value.is_meta and value.dtype in DATA_TYPES
+def _is_plain(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return not value.is_meta and value.dtype in DATA_TYPES
 
 
 def _is_same_view(a: Array, b: Array) -> bool:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.capture.control.snapshot import Snapshot
 from onnxsmith.exporter.capture.python.randomness import PythonDraws, TorchDraws
 from onnxsmith.exporter.capture.session import LOCK
-from onnxsmith.exporter.inputs.signature import named_results
+from onnxsmith.exporter.inputs.signature import TorchModel, named_results
 from onnxsmith.exporter.proxies.tensors import as_tensor
 from onnxsmith.exporter.tensors import to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, running_plainly, saved_buffers, torch
@@ -31,7 +30,7 @@ def isolated() -> Iterator[None]:
 class Eager:
     """The model as a pure function, from the graph's inputs to its outputs."""
 
-    def __init__(self, model: Any, assembly: Assembly, is_random: bool = False) -> None:
+    def __init__(self, model: TorchModel, assembly: Assembly, is_random: bool = False) -> None:
         self._noise: DispatchMode | None = FixedNoise(assembly.opset_version) if is_random else None
         if not is_random and any(call.is_random for call in assembly.trace.record.entries.values()):
             self._noise = TorchDraws()  # for draws that reach no output
@@ -44,12 +43,14 @@ class Eager:
             self._saved = [(x, x.clone()) for x in at_risk.values() if not x.is_meta]
 
     @contextmanager
-    def running(self, mode: Any = None) -> Iterator[None]:
+    def running(self, mode: DispatchMode | None = None) -> Iterator[None]:
         """Run torch operators under a dispatch `mode`, with the graph's random numbers."""
         with isolated(), self._noise or ExitStack(), mode or ExitStack():
             yield
 
-    def __call__(self, tensors: Sequence[torch.Tensor], mode: Any = None) -> list[Array]:
+    def __call__(
+        self, tensors: Sequence[torch.Tensor], mode: DispatchMode | None = None
+    ) -> list[Array]:
         """The outputs for these inputs. `mode` is a dispatch mode to run the model under."""
         with isolated():
             inputs = dict(zip(self._trace.inputs, [tensor.detach().clone() for tensor in tensors]))
@@ -61,7 +62,7 @@ class Eager:
                 outputs = [as_tensor(value) for _, value in named_results(result)]
                 now = {id(old): held[key] for held, key, old in buffers}  # forward may rebind one
                 outputs += [
-                    inputs.get(ref, now.get(id(ref.weight), ref.weight))
+                    as_tensor(inputs.get(ref, now.get(id(ref.weight), ref.weight)))
                     for ref in self._trace.updates
                 ]
                 return [to_numpy(output).copy() for output in outputs]

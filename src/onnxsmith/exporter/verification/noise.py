@@ -37,8 +37,12 @@ class FixedNoise(DispatchMode):
         self._draws = Counter[str]()
 
     def __torch_dispatch__(
-        self, operator: OpOverload, _: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        operator: OpOverload,
+        _: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if not isinstance(operator, OpOverload):  # a branch or a loop, whose body may draw
             return operator(*[self._within(x) if callable(x) else x for x in args], **kwargs)
@@ -68,7 +72,9 @@ class FixedNoise(DispatchMode):
 
         return run
 
-    def _session(self, operator: OpOverload, call: Any, given: list[torch.Tensor]) -> ops.Session:
+    def _session(
+        self, operator: OpOverload, call: object, given: list[torch.Tensor]
+    ) -> ops.Session:
         def alone(*tensors: torch.Tensor) -> list[torch.Tensor]:
             own = (x.clone() if schema_of(operator).writes else x for x in tensors)
             args, kwargs = walk(lambda x: next(own) if torch.is_tensor(x) else x, call, list)

@@ -14,8 +14,19 @@ from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.tolerance import Tolerance, coarsened, difference
 
 _ORDERING = {
-    *("topk", "sort", "argsort", "argmax", "argmin", "max", "min", "kthvalue", "median"),
-    *("nanmedian", "max_pool1d_with_indices", "max_pool2d_with_indices", "max_pool3d_with_indices"),
+    "topk",
+    "sort",
+    "argsort",
+    "argmax",
+    "argmin",
+    "max",
+    "min",
+    "kthvalue",
+    "median",
+    "nanmedian",
+    "max_pool1d_with_indices",
+    "max_pool2d_with_indices",
+    "max_pool3d_with_indices",
 }
 # These return a value, and the position of any one of the elements that have it.
 ANY_POSITION = {"kthvalue", "median", "nanmedian", "mode"}
@@ -47,8 +58,12 @@ class Variant(DispatchMode):
         self._up = up
 
     def __torch_dispatch__(
-        self, operator: OpOverload, _: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        operator: OpOverload,
+        _: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if not isinstance(operator, OpOverload):
             return operator(*args, **kwargs)
@@ -81,7 +96,7 @@ def _check_defined(operator: OpOverload, given: dict[str, Any]) -> None:
         if (given["lengths"].sum(-1) != given["data"].shape[given["axis"]]).any():
             raise Undefined(f"{operator} needs lengths that add up to the size")
     elif operator.overloadpacket in (aten.searchsorted, aten.bucketize):
-        knots: Any = given.get("sorted_sequence", given.get("boundaries"))
+        knots = given["sorted_sequence" if "sorted_sequence" in given else "boundaries"]
         if given.get("sorter") is not None:
             knots = knots.gather(-1, given["sorter"])
         if (knots[..., 1:] < knots[..., :-1]).any():
@@ -89,7 +104,7 @@ def _check_defined(operator: OpOverload, given: dict[str, Any]) -> None:
 
 
 def _with_open_choices_made(
-    operator: OpOverload, result: Any, given: dict[str, Any], up: Any
+    operator: OpOverload, result: Any, given: dict[str, Any], up: bool | None
 ) -> Any:
     name, source, dim = schema_of(operator).name, given.get("self"), given.get("dim")
     if name in _UNINITIALISED:
@@ -108,9 +123,10 @@ def _with_open_choices_made(
     return result
 
 
-def _is_inexact(value: Any) -> bool:
-    plain = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return plain and not value.is_meta and (value.is_floating_point() or value.is_complex())
+def _is_inexact(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return not value.is_meta and (value.is_floating_point() or value.is_complex())
 
 
 def _rounded(tensor: torch.Tensor, up: bool) -> torch.Tensor:

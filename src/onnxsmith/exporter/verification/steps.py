@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from onnxsmith import diagnostics
 from onnxsmith.diagnostics import OnnxsmithError, Trial
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.tensors import DATA_TYPES, from_numpy, to_numpy
-from onnxsmith.exporter.torch_internals import schema_of, torch
+from onnxsmith.exporter.torch_internals import DispatchMode, Tensor, schema_of, torch
 from onnxsmith.exporter.trace.entries import Entry, Guard, If, OnnxNode, OpCall, Ref
 from onnxsmith.exporter.trace.interpreter import Interpreter
 from onnxsmith.exporter.trace.record import Record
@@ -32,8 +31,24 @@ from onnxsmith.verifier.trials import Cut, Expected, Probed
 _MOST_BYTES = 2**28  # of the values that one run shows
 # These jump although their results are floats. Any operator that makes integers of floats does.
 _JUMPING = {
-    *("floor", "ceil", "round", "trunc", "fix", "frac", "sign", "sgn", "heaviside", "threshold"),
-    *("remainder", "fmod", "floor_divide", "hardshrink", "histc", "bernoulli", "angle", "atan2"),
+    "floor",
+    "ceil",
+    "round",
+    "trunc",
+    "fix",
+    "frac",
+    "sign",
+    "sgn",
+    "heaviside",
+    "threshold",
+    "remainder",
+    "fmod",
+    "floor_divide",
+    "hardshrink",
+    "histc",
+    "bernoulli",
+    "angle",
+    "atan2",
 }
 _ADDING = {"add", "sub", "rsub"}
 
@@ -121,7 +136,9 @@ class Steps:
             tolerances[position] = replace(tolerances[position], doubts_offsets=is_last or is_exact)
         return replace(steered, tolerances=tolerances), shown
 
-    def check_side(self, case: Case, feeds: Mapping[str, Any], side: Sequence[Ref]) -> Trial | None:
+    def check_side(
+        self, case: Case, feeds: Mapping[str, Array], side: Sequence[Ref]
+    ) -> Trial | None:
         """Compute a side of a branch on inputs that do not take it, if PyTorch can."""
         try:
             expected = self._expect(case, feeds, side, {})
@@ -136,11 +153,11 @@ class Steps:
     def _expect(
         self,
         case: Case,
-        feeds: Mapping[str, Any],
+        feeds: Mapping[str, Array],
         refs: Sequence[Ref],
         steering: Mapping[Ref, Array],
     ) -> Expected:
-        def run(tensors: list[torch.Tensor], mode: Any) -> list[Array]:
+        def run(tensors: list[torch.Tensor], mode: DispatchMode) -> list[Array]:
             with self._eager.running(mode):
                 replay = _Steered(self._trace, case._replace(tensors=tensors), steering)
                 values = replay.values(refs)
@@ -166,7 +183,7 @@ class Steps:
             return False
         return all(not x.producer or x in steering for x in self._trace.record.reads(call))
 
-    def _run(self, refs: Sequence[Ref], feeds: Mapping[str, Any]) -> list[Any]:
+    def _run(self, refs: Sequence[Ref], feeds: Mapping[str, Array]) -> list[Array]:
         runtime = self._runtime(tuple(refs))
         return runtime.run_fixed(feeds_for(runtime.model, feeds))
 
@@ -183,7 +200,7 @@ class _Steered(Interpreter):
         self.steering = steering
         self.own: dict[Ref, torch.Tensor] = {}
 
-    def _run(self, call: Entry) -> Sequence[Any]:
+    def _run(self, call: Entry) -> Sequence[Tensor]:
         results = list(super()._run(call))
         for ref in call.outputs:
             if ref is not None and ref in self.steering:
@@ -223,7 +240,7 @@ def _name(call: Entry) -> str:
     return schema_of(call.operator).name if isinstance(call, OpCall) else ""
 
 
-def _deciding(call: Entry) -> Any:
+def _deciding(call: Entry) -> object:
     """The arguments at which the call's result may jump."""
     if isinstance(call, If):
         return call.condition
@@ -246,7 +263,7 @@ def showing(assembly: Assembly, refs: Sequence[Ref]) -> Assembly:
     return replace(assembly, trace=trace, output_names=(), output_labels={}, functions={})
 
 
-def feeds_for(model: Model, feeds: Mapping[str, Any]) -> dict[str, Any]:
+def feeds_for(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
     names = (value.name or "" for value in model.graph.inputs)
     return {name: feeds[name] for name in names if name in feeds}
 

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import NoReturn, TypeAlias, TypeVar
 
 from onnxsmith.diagnostics import shorten
@@ -36,8 +36,9 @@ MOST_DECISIONS = 40  # in one run of one scope
 MOST_PATHS = 128  # through one scope
 
 Result = TypeVar("Result")
-# Names a scope from one run to the next. For the call of a module, it is the module's class.
-ScopeKey: TypeAlias = Hashable
+# Names a scope from one run to the next. For the call of a module, it is the module's class;
+# for a statement, its code and its offset there.
+ScopeKey: TypeAlias = type | tuple[CodeType, int]
 Decision: TypeAlias = tuple[Condition, Origin]  # the side that is taken, and the branch's line
 
 
@@ -303,8 +304,9 @@ class Branches:
         for tensor, ref in zip(side.tensors, side.refs):
             if tensor.born > scope.state.born and memory.read(tensor) is not ref:
                 memory.become(tensor, memory.wrap(ref))
-        for tensor in side.ambiguous if scope.key else ():
-            owner(tensor).on_write = functools.partial(self._widen, scope.key)
+        if scope.key:
+            for tensor in side.ambiguous:
+                owner(tensor).on_write = functools.partial(self._widen, scope.key)
 
     def _widen(self, key: ScopeKey) -> NoReturn:
         """Leave this scope's branches to the next one outwards."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnxsmith.exporter.capture.control.selection import chosen, is_unwieldy, select
+from onnxsmith.exporter.capture.control.snapshot import Change
 from onnxsmith.exporter.capture.control.value_numbering import ValueNumbers
 from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
@@ -14,7 +15,7 @@ from onnxsmith.exporter.proxies.tensors import Traced, owner
 from onnxsmith.exporter.trace.entries import Entry, Ref
 from onnxsmith.ir import Origin, SymbolicDim
 from onnxsmith.sizes import scalars
-from onnxsmith.sizes.scalars import Condition
+from onnxsmith.sizes.scalars import Condition, Scalar
 
 
 class Unjoinable(Exception):
@@ -26,11 +27,11 @@ class Side:
     """How one way through a scope ended."""
 
     result: Any
-    changes: list[tuple[Any, list[Any]]]  # to the containers that the scope can reach
-    structure: list[Any]  # of the result and the changes, whose leaves follow
+    changes: list[Change]  # to the containers that the scope can reach
+    structure: list[object]  # of the result and the changes, whose leaves follow
     tensors: list[Traced]
     refs: list[Ref]
-    numbers: list[Any]
+    numbers: list[Scalar]
     written: dict[int, tuple[Traced, Ref]]  # older tensors, with their new values
     calls: list[Entry]
     ambiguous: list[Traced] = field(default_factory=list)  # whose aliases depend on the side
@@ -91,9 +92,12 @@ def join(
         for left, right, size in zip(a.meta.dims, b.meta.dims, ref.meta.dims)
         if left != right
     }
-    numbers = [
-        sizes[p] if p in sizes else chosen(recorder.shape_env, condition, *p) for p in choices
-    ]
+    numbers: list[Scalar] = []
+    for mine, theirs in choices:
+        if isinstance(mine, int | SymbolicDim) and isinstance(theirs, int | SymbolicDim):
+            known = sizes.get((mine, theirs))
+            mine = chosen(recorder.shape_env, condition, mine, theirs) if known is None else known
+        numbers.append(mine)
     if any(is_unwieldy(n) for n, pair in zip(numbers, choices) if n not in pair):
         raise Unjoinable("different Python numbers")
     kept = next((side for side in (then, other) if _can_take(side, then, other, refs, born)), None)
@@ -112,12 +116,12 @@ def join(
     )
 
 
-def _can_choose(shape_env: ShapeEnv, condition: Condition, left: Any, right: Any) -> bool:
+def _can_choose(shape_env: ShapeEnv, condition: Condition, left: Scalar, right: Scalar) -> bool:
     whole = {type(left), type(right)} <= {int, SymbolicDim}
     return left == right or (whole and not any(map(shape_env.from_data, (condition, left, right))))
 
 
-def _aliasing(side: Side, born: int) -> list[Any]:
+def _aliasing(side: Side, born: int) -> list[object]:
     first: dict[int, int] = {}
     roots = map(owner, side.tensors)
     return [(id(r),) if r.born < born else first.setdefault(id(r), i) for i, r in enumerate(roots)]

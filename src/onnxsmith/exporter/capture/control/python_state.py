@@ -26,41 +26,48 @@ class Attributes:
     def __init__(self, target: Any, names: Iterable[str]) -> None:
         self._target, self.names = target, sorted(names)
 
-    def contents(self) -> list[Any]:
+    def contents(self) -> list[object]:
         return list(map(self._get, self.names))
 
-    def refill(self, contents: list[Any]) -> None:
+    def refill(self, contents: list[object]) -> None:
         for name, value in zip(self.names, contents):
             if value is not self._get(name):
                 self._set(name, value)
 
-    def _get(self, name: str) -> Any:
+    def _get(self, name: str) -> object:
         try:
             return getattr(self._target, name)
         except (AttributeError, ValueError):  # an empty slot or cell
             return _ABSENT
 
-    def _set(self, name: str, value: Any) -> None:
-        delattr(self._target, name) if value is _ABSENT else setattr(self._target, name, value)
+    def _set(self, name: str, value: object) -> None:
+        if value is _ABSENT:
+            delattr(self._target, name)
+        else:
+            setattr(self._target, name, value)
 
 
 class _Globals(Attributes):
-    def _get(self, name: str) -> Any:
+    def _get(self, name: str) -> object:
         return self._target.get(name, _ABSENT)
 
-    def _set(self, name: str, value: Any) -> None:
-        self._target.pop(name) if value is _ABSENT else self._target.update({name: value})
+    def _set(self, name: str, value: object) -> None:
+        if value is _ABSENT:
+            del self._target[name]
+        else:
+            self._target[name] = value
 
 
 class _Elements(Attributes):
     _last = b""
 
-    def _get(self, name: str) -> Any:
+    def _get(self, name: str) -> object:
         if (now := self._target.tobytes()) != self._last:  # equal contents must be one object
             self._last = now
         return self._last
 
-    def _set(self, name: str, value: Any) -> None:
+    def _set(self, name: str, value: object) -> None:
+        assert isinstance(value, bytes)
         self._target.flat = np.frombuffer(value, self._target.dtype)
         self._last = value
 
@@ -68,7 +75,7 @@ class _Elements(Attributes):
 class GeneratorState(Attributes):
     _last = b""
 
-    def _get(self, name: str) -> Any:
+    def _get(self, name: str) -> object:
         target = self._target
         if isinstance(target, np.random.Generator):
             state: object = target.bit_generator.state
@@ -78,8 +85,10 @@ class GeneratorState(Attributes):
             self._last = now
         return self._last
 
-    def _set(self, name: str, value: Any) -> None:
-        target, state, self._last = self._target, pickle.loads(value), value
+    def _set(self, name: str, value: object) -> None:
+        assert isinstance(value, bytes)
+        target, state = self._target, pickle.loads(value)
+        self._last = value
         if isinstance(target, np.random.Generator):
             target.bit_generator.state = state
         elif isinstance(target, random.Random):
@@ -88,20 +97,20 @@ class GeneratorState(Attributes):
             target.set_state(state)
 
 
-def state_in(item: Any, followed: set[Any]) -> list[Any]:
-    """Holders of what can change in an object besides its `__dict__`, and what its code names.
+def state_in(item: object, followed: set[object]) -> list[object]:
+    """What can change in an object besides its `__dict__`, and what its code names.
 
     `followed` gathers the functions whose code has been read.
     """
     kind = type(item)
-    if kind is types.FunctionType:
+    if type(item) is types.FunctionType:
         cells = [Attributes(cell, ["cell_contents"]) for cell in item.__closure__ or ()]
         if not is_model_code(item.__globals__.get("__name__")):
             return []
         return [*cells, item.__defaults__, item.__kwdefaults__, *_named_by(item, followed)]
     if isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
         return [GeneratorState(item, ["generator state"])]
-    if kind is np.ndarray:
+    if type(item) is np.ndarray:
         is_state = item.flags.writeable and item.nbytes <= _LARGEST_ARRAY
         return [_Elements(item, ["flat"])] if is_state and item.dtype.kind in "biufc" else []
     if isinstance(item, type):
@@ -118,8 +127,8 @@ def state_in(item: Any, followed: set[Any]) -> list[Any]:
     return [kind, Attributes(item, slots)]
 
 
-def _named_by(source: Any, followed: set[Any]) -> list[Any]:
-    found: list[Any] = []
+def _named_by(source: object, followed: set[object]) -> list[object]:
+    found: list[object] = []
     for function, names in functions_reached(source, followed):
         namespace = function.__globals__
         found.append(function)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container
-from typing import Any
 
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
-from onnxsmith.exporter.torch_internals import schema_of, torch, untraced
+from onnxsmith.exporter.torch_internals import Tensor, schema_of, torch, untraced
 from onnxsmith.exporter.trace.entries import OpCall, Ref
 
 _MOST_ELEMENTS = 1 << 22
@@ -17,7 +16,10 @@ _MOVES = {aten.cat, aten.permute, aten.transpose, aten.t, aten.slice, aten.selec
 
 
 def reassembled(
-    result: Ref, inside: Container[Ref], value_of: Callable[[Any], Any], reshapes: Container[Any]
+    result: Ref,
+    inside: Container[Ref],
+    value_of: Callable[[object], object],
+    reshapes: Container[object],
 ) -> Ref | None:
     """The tensor whose elements `result` has in order, found by moving their numbers instead.
 
@@ -26,7 +28,7 @@ def reassembled(
     """
     sources: set[Ref] = set()
 
-    def numbers(ref: Ref, steps: int) -> Any:
+    def numbers(ref: Ref, steps: int) -> Tensor:
         sizes, call = walk(value_of, ref.meta.dims), ref.producer
         if not all(type(size) is int for size in sizes) or math.prod(sizes) > _MOST_ELEMENTS:
             raise _Unknown
@@ -43,7 +45,7 @@ def reassembled(
         sources.add(ref)
         return torch.arange(math.prod(sizes), device="cpu").reshape(sizes)
 
-    def fixed(number: Any) -> Any:
+    def fixed(number: object) -> int | None:
         if not isinstance(value := value_of(number), int | None):
             raise _Unknown
         return value
@@ -63,7 +65,7 @@ class _Unknown(Exception):
     """A size has several values, or is too large to follow."""
 
 
-def _resamples_nothing(call: OpCall, sizes: Any, value_of: Callable[[Any], Any]) -> bool:
+def _resamples_nothing(call: OpCall, sizes: object, value_of: Callable[[object], object]) -> bool:
     is_resampling = schema_of(call.operator).name.lstrip("_").startswith("upsample")
     no_scales = all(isinstance(x, bool | None) for x in flatten(call.args[2:]))
     return is_resampling and no_scales and walk(value_of, call.args[0].meta.dims) == sizes

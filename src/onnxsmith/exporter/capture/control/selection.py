@@ -91,7 +91,7 @@ def _by_sizes(
     return joined
 
 
-def is_unwieldy(size: Any) -> bool:
+def is_unwieldy(size: object) -> bool:
     """Choices among choices grow exponentially as algebra, and are better left to the graph."""
     return len(str(size)) > _LONGEST_SIZE
 
@@ -240,21 +240,21 @@ def _as_no_op(resized: Ref, plain: Ref) -> Entry | None:
     )
 
 
-def _outline(args: Any, call: Entry, shape: Callable[[Ref], Any]) -> Any:
+def _outline(args: object, call: Entry, shape: Callable[[Ref], object]) -> Hashable:
     everything = args, call.outputs
     return key_of(walk(lambda x: (x.meta.dtype, shape(x)) if type(x) is Ref else x, everything))
 
 
 def _joined_arguments(
-    a: Entry, b: Entry, joined: dict[Pair, Ref], choose: Callable[[Any, Any], Any]
+    a: Entry, b: Entry, joined: dict[Pair, Ref], choose: Callable[[Dim, Dim], Dim]
 ) -> Any:
     partners = iter(flatten(b.operands))
 
-    def join(left: Any) -> Any:
+    def join(left: object) -> object:
         right = next(partners)
         if type(left) is Ref:
             return joined.get((left, right), left)
-        return choose(left, right) if type(left) in _SIZES else left
+        return choose(left, right) if isinstance(left, _SIZES) and type(left) is not bool else left
 
     return walk(join, a.operands)
 

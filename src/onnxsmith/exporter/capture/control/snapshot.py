@@ -9,7 +9,7 @@ import operator
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from onnxsmith.exporter.capture.control.python_state import Attributes, GeneratorState, state_in
@@ -17,7 +17,8 @@ from onnxsmith.exporter.capture.control.sharing import lists_of_other_threads
 from onnxsmith.exporter.capture.python.call_graph import CACHE, closed_over
 from onnxsmith.exporter.proxies.numbers import SYMBOLIC, from_torch, to_torch
 from onnxsmith.exporter.proxies.tensors import Traced
-from onnxsmith.exporter.torch_internals import FORWARD_HOOKS, MODULE_BOOKKEEPING, torch
+from onnxsmith.exporter.torch_internals import FORWARD_HOOKS, MODULE_BOOKKEEPING, Tensor, torch
+from onnxsmith.sizes.scalars import Scalar
 
 T = TypeVar("T")
 Mutable: TypeAlias = dict[object, object] | list[object] | set[object] | deque[object] | Attributes
@@ -34,19 +35,23 @@ class Snapshot:
     Snapshots that share `by_class` read the code of each class only once.
     """
 
-    def __init__(self, roots: Iterable[Any], by_class: dict[type, Snapshot] | None = None) -> None:
+    def __init__(
+        self, roots: Iterable[object], by_class: dict[type, Snapshot] | None = None
+    ) -> None:
         self._by_class = by_class
-        self._saved: dict[int, tuple[Any, list[Any]]] = {}
+        self._saved: dict[int, Change] = {}
         self._seen: dict[int, Any] = {}
         self.watched: set[int] = set()  # containers that count as changed in any case
         self.is_whole = True  # an iterator cannot be put back
-        self.changed: list[tuple[Any, list[str]]] = []  # what `undo` has put back, and which keys
-        self._caches: list[Any] = []
-        self._followed: set[Any] = set()
+        self.changed: list[
+            tuple[Mutable, list[str]]
+        ] = []  # what `undo` has put back, and which keys
+        self._caches: list[functools._lru_cache_wrapper[object]] = []
+        self._followed: set[object] = set()
         self._shared = lists_of_other_threads()
         self.add(roots)
 
-    def add(self, roots: Iterable[Any]) -> None:
+    def add(self, roots: Iterable[object]) -> None:
         pending = list(roots)
         while pending:
             item = pending.pop()
@@ -67,7 +72,8 @@ class Snapshot:
                 self.is_whole &= not hasattr(type(item), "__next__")
                 pending += state_in(item, self._followed)
             if isinstance(item, torch.nn.Module):
-                state = self._seen[id(vars(item))] = vars(item)
+                state: dict[Any, Any] = vars(item)
+                self._seen[id(state)] = state
                 # A model may add hooks on its first call, and set a flag to say that it has.
                 for held in (state, *(state[key] for key in FORWARD_HOOKS if key in state)):
                     self._saved[id(held)] = held, _contents(held)
@@ -76,7 +82,7 @@ class Snapshot:
             else:
                 pending += _parts(item)
 
-    def _adopt(self, earlier: Snapshot) -> list[Any]:
+    def _adopt(self, earlier: Snapshot) -> list[object]:
         """Save what another snapshot has found, as it is now. Returns what may be new in it."""
         unvisited: list[object] = []
         for key, (container, old) in earlier._saved.items():
@@ -91,7 +97,7 @@ class Snapshot:
     def reached(self, kind: type[T]) -> list[T]:
         return [item for item in self._seen.values() if issubclass(type(item), kind)]
 
-    def changes(self) -> list[tuple[Any, list[Any]]]:
+    def changes(self) -> list[Change]:
         """The containers that have changed or are watched, with what they hold now."""
         changes = []
         for container, old in self._saved.values():
@@ -99,7 +105,7 @@ class Snapshot:
                 changes.append((container, new))
         return changes
 
-    def undo(self, keeping_generators: bool = False) -> list[tuple[Any, list[Any]]]:
+    def undo(self, keeping_generators: bool = False) -> list[Change]:
         """Put everything back. Returns the containers that had changed, with what they held."""
         changes = []
         if found := self.changes():
@@ -137,9 +143,9 @@ class Snapshot:
                     names.add(name)
         return names - {"flat", "cell_contents", "_buffers", "generator state"}
 
-    def describe(self, roots: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    def describe(self, roots: list[object]) -> tuple[list[object], list[Tensor], list[Scalar]]:
         """What is new among `roots` and their parts: its structure, tensors and numbers."""
-        structure: list[Any] = []
+        structure: list[object] = []
         tensors, numbers, pending = [], [], roots[::-1]
         visited: dict[int, int] = {}
         while pending:
@@ -168,12 +174,12 @@ class Snapshot:
                 pending += parts[::-1]
         return structure, tensors, numbers
 
-    def renumber(self, roots: list[Any], numbers: list[Any]) -> list[Any]:
+    def renumber(self, roots: list[object], numbers: Sequence[Scalar]) -> list[object]:
         """Put other numbers in the places of those that `describe` lists."""
-        following: Iterator[Any] = iter(numbers)
+        following: Iterator[object] = iter(numbers)
         visited = set()
 
-        def visit(item: Any) -> Any:
+        def visit(item: object) -> object:
             if type(item) in _NUMBERS:
                 return to_torch(next(following))
             if isinstance(item, tuple):
@@ -189,28 +195,30 @@ class Snapshot:
         return [visit(root) for root in roots]
 
 
-def _same(first: list[Any], second: list[Any]) -> bool:
+def _same(first: list[object], second: list[object]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _by_name(container: Any, contents: list[Any]) -> list[tuple[str, Any]]:
+def _by_name(container: Mutable, contents: list[object]) -> list[tuple[str, object]]:
     if isinstance(container, Attributes):
         return list(zip(container.names, contents))
     half = len(contents) // 2 if isinstance(container, dict) else 0
-    return [pair for pair in zip(contents[:half], contents[half:]) if type(pair[0]) is str]
+    return [
+        (key, value) for key, value in zip(contents[:half], contents[half:]) if type(key) is str
+    ]
 
 
-def _changed_keys(container: Any, old: list[Any], new: list[Any]) -> list[str]:
+def _changed_keys(container: Mutable, old: list[object], new: list[object]) -> list[str]:
     before = dict(_by_name(container, old))
     return [key for key, value in _by_name(container, new) if before.get(key, old) is not value]
 
 
-def _entries(cache: Any) -> list[Any]:
+def _entries(cache: object) -> list[object]:
     """The keys and results of a `functools.cache`, which only the collector can see."""
     return [x for x in gc.get_referents(cache) if x is not vars(cache) and not inspect.isroutine(x)]
 
 
-def _holds(roots: Iterable[Any], kinds: tuple[type, ...]) -> bool:
+def _holds(roots: Iterable[object], kinds: tuple[type, ...]) -> bool:
     pending, seen = list(roots), set()
     while pending:
         if issubclass(type(item := pending.pop()), kinds):
@@ -221,8 +229,9 @@ def _holds(roots: Iterable[Any], kinds: tuple[type, ...]) -> bool:
     return False
 
 
-def _drop_tensors(shared: Any, old: list[Any]) -> bool:
+def _drop_tensors(shared: Mutable, old: list[object]) -> bool:
     """Take out of a list that another thread uses what the model is likely to have added."""
+    assert isinstance(shared, list | deque)
     known = set(map(id, old))
     added = [(index, item) for index, item in enumerate(list(shared)) if id(item) not in known]
     ours = [index for index, item in added if _holds([item], (torch.Tensor, *SYMBOLIC))]
@@ -231,7 +240,7 @@ def _drop_tensors(shared: Any, old: list[Any]) -> bool:
     return bool(ours)
 
 
-def refill(container: Any, contents: list[Any]) -> None:
+def refill(container: Mutable, contents: list[object]) -> None:
     if isinstance(container, Attributes):
         container.refill(contents)
         return
@@ -240,17 +249,19 @@ def refill(container: Any, contents: list[Any]) -> None:
         half = len(contents) // 2
         for key, value in zip(contents[:half], contents[half:]):
             container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
     else:
-        (container.update if isinstance(container, set) else container.extend)(contents)
+        container.extend(contents)
 
 
-def _contents(container: Any) -> list[Any]:
+def _contents(container: Mutable | tuple[object, ...]) -> list[object]:
     if isinstance(container, Attributes):
         return container.contents()
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _parts(item: Any) -> list[Any]:
+def _parts(item: object) -> list[object]:
     if isinstance(item, (tuple, *_MUTABLE, Attributes)):
         return _contents(item)
     if isinstance(item, types.FunctionType):  # a closure's lists are state too

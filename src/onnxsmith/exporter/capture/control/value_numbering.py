@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from typing import Any
 
 from onnxsmith.exporter.capture.control.rearranging import reassembled
 from onnxsmith.exporter.capture.recorder import Recorder
@@ -27,12 +26,23 @@ from onnxsmith.ir import Dim, SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes import scalars, solver
 from onnxsmith.sizes.numbering import Numbering
-from onnxsmith.sizes.scalars import Computed, Condition, Formula
+from onnxsmith.sizes.scalars import Computed, Condition, Formula, Scalar, Varying
 
 # These keep the order of the elements, so only their last sizes matter.
 _RESHAPES = {
-    *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.squeeze),
-    *(aten.unsqueeze, aten.alias, aten.detach, aten.contiguous, aten.clone, aten.to, aten._to_copy),
+    aten.view,
+    aten.reshape,
+    aten._unsafe_view,
+    aten.flatten,
+    aten.unflatten,
+    aten.squeeze,
+    aten.unsqueeze,
+    aten.alias,
+    aten.detach,
+    aten.contiguous,
+    aten.clone,
+    aten.to,
+    aten._to_copy,
 }
 # These change nothing if they change no size.
 _RESIZES = {aten.slice, aten.narrow, aten.expand, aten.expand_as, aten.repeat, aten.broadcast_to}
@@ -40,17 +50,17 @@ _NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
 _MOVES = {aten.pad, aten.constant_pad_nd, aten.roll}
 
 
-def with_canonical_sizes(recorder: Recorder, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_canonical_sizes(recorder: Recorder, args: tuple[object, ...]) -> tuple[object, ...]:
     """The arguments, with one form for sizes that are always equal, as n - n//2 and (n + 1)//2."""
     shape_env = recorder.shape_env
     numbering = Numbering([], shape_env.hints, lambda truth: solver.solve([truth], shape_env.hints))
 
-    def canonical(size: Any) -> Any:
+    def canonical(size: Dim) -> Dim:
         if isinstance(size, int) or shape_env.from_data(size):
             return size
         return numbering.dim(size)
 
-    def rewritten(item: Any) -> Any:
+    def rewritten(item: object) -> object:
         if type(item) is not Ref or (sizes := walk(canonical, item.meta.dims)) == item.meta.dims:
             return item
         return recorder.with_meta(item, shape_env.record.meta(item.meta.dtype, sizes))
@@ -68,15 +78,15 @@ class ValueNumbers:
 
     def __init__(self, record: Record, cases: Numbering, calls: Iterable[Entry]) -> None:
         self._record, self._cases = record, cases
-        self._symbols: dict[Any, Symbol] = {}  # the first that came from data of each number
-        self._numbers: dict[Ref, Any] = {}
+        self._symbols: dict[Hashable, Symbol] = {}  # the first that came from data of each number
+        self._numbers: dict[Ref, Hashable] = {}
         self._computed: set[Ref] = set()  # whose number tells its sizes too
-        self._by_expression: dict[Any, int] = {}
+        self._by_expression: dict[object, int] = {}
         for call in sorted(set(calls), key=lambda call: call.serial):
             for ref in filter(None, call.outputs):
                 self._numbers[ref] = self._simplified(call, ref) or self._general(call, ref)
 
-    def of(self, item: Any) -> Any:
+    def of(self, item: object) -> Hashable:
         if type(item) is Ref:
             sizes = self._sizes(item)
             return (
@@ -105,14 +115,14 @@ class ValueNumbers:
         case = next(self._cases.cases(), {}) if risky else {}
         return all(accepts(shape_env, call, shape_env.hints.with_(case)) for call in risky)
 
-    def _renamed(self, scalar: Any) -> Any:
+    def _renamed(self, scalar: Varying) -> Scalar:
         """The scalar, with one symbol for the numbers that the sides take from equal tensors."""
         names: dict[Symbol, Dim] = {}
         for symbol in scalars.leaves(scalar):
             if not isinstance(symbol, Symbol):
                 continue
             if isinstance(symbol, Computed) and isinstance(symbol.formula, Item):
-                key: Any = self.of(symbol.formula.ref)
+                key: Hashable = self.of(symbol.formula.ref)
             elif (source := self._record.definitions.get(symbol)) and source in self._computed:
                 key = self._numbers[source], source.meta.dims.index(symbol.dim)
             else:
@@ -120,20 +130,21 @@ class ValueNumbers:
             names[symbol] = self._symbols.setdefault(key, symbol).dim
         if not names or isinstance(scalar, Formula):
             return scalar
-        substitute = scalars.substitute if isinstance(scalar, Condition) else dims.substitute
-        return substitute(scalar, names)
+        if isinstance(scalar, Condition):
+            return scalars.substitute(scalar, names)
+        return dims.substitute(scalar, names)
 
-    def _sizes(self, ref: Ref) -> tuple[Any, ...]:
+    def _sizes(self, ref: Ref) -> tuple[Hashable, ...]:
         return tuple(map(self.of, ref.meta.dims))
 
-    def _general(self, call: Entry, ref: Ref) -> Any:
+    def _general(self, call: Entry, ref: Ref) -> Hashable:
         if call.is_random or isinstance(call, Parameters):
             return ref
         self._computed.add(ref)
         key = ref.index, self._expression(call)
         return "call", self._by_expression.setdefault(key, len(self._by_expression))
 
-    def _expression(self, call: Entry) -> Hashable:
+    def _expression(self, call: Entry) -> object:
         if isinstance(call, OnnxNode):
             names = call.operator, tuple(call.attributes), tuple(call.metadata.items())
             return names, key_of(walk(self.of, (call.inputs, *call.attributes.values())))
@@ -147,9 +158,10 @@ class ValueNumbers:
                 args = (*args[:5], False)  # with one key, causality hides nothing
         return call.operator, key_of(walk(self.of, (args, *sorted(call.kwargs.items()))))
 
-    def _simplified(self, call: Entry, ref: Ref) -> Any:
+    def _simplified(self, call: Entry, ref: Ref) -> Hashable:
         """The number of the argument whose elements the call merely passes on, if there is one."""
         if isinstance(call, If):
+            source: object
             taken = self.of(call.condition)
             source = call.side(taken).results[ref.index] if isinstance(taken, bool) else None
         elif not isinstance(call, OpCall):
@@ -160,7 +172,7 @@ class ValueNumbers:
             return None
         return self._numbers.get(source, source)
 
-    def _passed_on(self, family: OpOverloadPacket, call: OpCall, ref: Ref) -> Any:
+    def _passed_on(self, family: OpOverloadPacket, call: OpCall, ref: Ref) -> object:
         first, *rest = call.args or (None,)
         if family in _RESHAPES:
             return first

@@ -12,8 +12,9 @@ import itertools
 import math
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sized
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -36,17 +37,23 @@ _NOT_THE_ASKER = (
 )
 
 
-def _isinstance(value: Any, kinds: Any) -> bool:
+def _is_asker(module: str) -> bool:
+    return module != "torch" and not module.startswith(_NOT_THE_ASKER)
+
+
+def _isinstance(value: object, kinds: Any) -> bool:
     example = PLAIN_EXAMPLES.get(type(value))
     return isinstance(value, kinds) or (example is not None and isinstance(example, kinds))
 
 
-def _len(value: Any) -> Any:
+def _len(value: Sized) -> object:
     return value.shape[0] if type(value) is Traced and value.ndim else len(value)
 
 
-def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    def choose(*args: Any, **options: Any) -> Any:
+def _extreme(
+    plain: Callable[..., object], symbolic: Callable[..., object]
+) -> Callable[..., object]:
+    def choose(*args: Any, **options: object) -> object:
         items = args if len(args) != 1 else tuple(args[0])
         numbers = all(
             isinstance(item, (int, float, torch.SymInt, torch.SymFloat)) for item in items
@@ -58,7 +65,7 @@ def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callabl
     return choose
 
 
-def _range(*args: Any) -> Any:
+def _range(*args: object) -> object:
     """Only the number of steps need be plain, as in `range(0, n, n)`."""
     numbers = [_number(arg) for arg in args]
     if not any(isinstance(number, SYMBOLIC) for number in numbers):
@@ -67,7 +74,7 @@ def _range(*args: Any) -> Any:
     return [start + index * step for index in range(-((start - stop) // step))]
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> Any:
     value = value.item() if type(value) is Traced else value
     return (
         to_torch(scalars.as_dim(from_torch(value))) if isinstance(value, torch.SymBool) else value
@@ -78,14 +85,14 @@ class _NumberType(type):
     """Acts as the built-in type `plain`, but converts symbolic numbers with `convert`."""
 
     plain: type
-    convert: Callable[[Any], Any]
+    convert: Callable[[object], object]
 
-    def __call__(cls, *args: Any, **options: Any) -> Any:
+    def __call__(cls, *args: object, **options: object) -> object:
         if len(args) == 1 and isinstance(number := _number(args[0]), SYMBOLIC):
             return cls.convert(number)
         return cls.plain(*args, **options)
 
-    def __instancecheck__(cls, value: Any) -> bool:
+    def __instancecheck__(cls, value: object) -> bool:
         return _isinstance(value, cls.plain)
 
     def __eq__(cls, other: object) -> bool:
@@ -95,7 +102,7 @@ class _NumberType(type):
         return hash(cls.plain)
 
     @property
-    def dtype(cls) -> Any:
+    def dtype(cls) -> object:
         """What NumPy asks of a class that is given as a dtype."""
         return np.dtype(cls.plain)
 
@@ -103,31 +110,30 @@ class _NumberType(type):
 class _TypeType(_NumberType):
     """Acts as `type`, but gives for each number the `int` or `float` that the caller sees."""
 
-    def __call__(cls, *args: Any, **options: Any) -> Any:
+    def __call__(cls, *args: Any, **options: object) -> object:
         found = type(*args, **options)
         found = type(PLAIN_EXAMPLES[found]) if found in PLAIN_EXAMPLES else found
         found = torch.Tensor if found is Traced else found
         is_number = found is int or found is float
         return sys._getframe(1).f_globals.get(found.__name__, found) if is_number else found
 
-    def __getitem__(cls, item: Any) -> Any:
+    def __getitem__(cls, item: object) -> object:
         return type[item]
 
 
 _TYPE = _TypeType("type", (type,), {"plain": type})
 
 
-def _math_function(name: str, symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    def function(*args: Any) -> Any:
+def _math_function(name: str, symbolic: Callable[..., object]) -> Callable[..., object]:
+    def function(*args: object) -> object:
         numbers = [_number(arg) for arg in args]
-        return (symbolic if any(isinstance(n, SYMBOLIC) for n in numbers) else getattr(math, name))(
-            *numbers
-        )
+        is_symbolic = any(isinstance(number, SYMBOLIC) for number in numbers)
+        return symbolic(*numbers) if is_symbolic else getattr(math, name)(*numbers)
 
     return function
 
 
-def _of_formula(name: str) -> Callable[..., Any]:
+def _of_formula(name: str) -> Callable[..., float]:
     return lambda *args: to_torch(formula(name, *map(from_torch, args)))
 
 
@@ -147,7 +153,7 @@ _HARMLESS = {
     "min": _extreme(min, torch.sym_min),
     "max": _extreme(max, torch.sym_max),
 }
-_ON_DEMAND: dict[Any, Any] = {
+_ON_DEMAND: dict[Hashable, object] = {
     int: _NumberType("int", (int,), {"plain": int, "convert": staticmethod(torch.sym_int)}),
     float: _NumberType(
         "float", (float,), {"plain": float, "convert": staticmethod(torch.sym_float)}
@@ -165,8 +171,8 @@ class BuiltinPatches(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._prepared: set[type] = set()
-        self._reached: set[Any] = set()
+        self._prepared: set[object] = set()
+        self._reached: set[object] = set()
         self.codes: set[types.CodeType] = set()  # of the model, as far as it is known
         self.tests_identity = False
         self._shows_plain_classes = False
@@ -177,7 +183,7 @@ class BuiltinPatches(ExitStack):
             self.enter_context(patched(kind, "__format__", lambda n, spec: n.node.formatted(spec)))
         self._shadow(np.isscalar.__globals__, "isinstance", _isinstance)
 
-    def prepare(self, source: Any) -> None:
+    def prepare(self, source: object) -> None:
         """Put the harmless replacements around what a function, or a module class, may call."""
         if source not in self._prepared:
             self._prepared.add(source)
@@ -197,7 +203,7 @@ class BuiltinPatches(ExitStack):
                 if hasattr(value, "dispatch"):  # `functools.singledispatch`
                     self._show_plain_classes()
 
-    def _prepare_code(self, outer: types.CodeType, namespace: dict[str, Any]) -> None:
+    def _prepare_code(self, outer: types.CodeType, namespace: dict[str, object]) -> None:
         for code in codes_in(outer):
             self.codes.add(code)
             for name in _HARMLESS:
@@ -217,12 +223,9 @@ class BuiltinPatches(ExitStack):
             for kind in SYMBOLIC:
                 self.enter_context(patched(kind, "__getattribute__", plain_class))
 
-    def patch_asker(self, frame: Any, *, for_number: bool) -> bool:
+    def patch_asker(self, frame: FrameType, *, for_number: bool) -> bool:
         """Replace the built-ins that the asking code names. Returns whether any is new."""
-        while (name := frame.f_globals.get("__name__", "")) == "torch" or name.startswith(
-            _NOT_THE_ASKER
-        ):
-            frame = frame.f_back
+        frame = next(each for each in frames.outwards(frame) if _is_asker(frames.module_of(each)))
         namespace, found = frame.f_globals, False
         for name in frame.f_code.co_names:
             replacement = _BY_IDENTITY.get(id(namespace.get(name, vars(builtins).get(name))))
@@ -233,7 +236,7 @@ class BuiltinPatches(ExitStack):
                 found = True
         return found
 
-    def _shadow(self, namespace: dict[str, Any], name: str, replacement: Any) -> None:
+    def _shadow(self, namespace: dict[str, object], name: str, replacement: object) -> None:
         if name in namespace:
             self.callback(namespace.__setitem__, name, namespace[name])
         else:

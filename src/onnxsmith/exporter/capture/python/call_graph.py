@@ -6,26 +6,27 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FunctionType
 
 CACHE = type(functools.cache(print))
 _TOOLS = ("torch", "onnxsmith", "numpy", "sympy", "mpmath")
 _NOT_MODELS = {*_TOOLS, *sys.stdlib_module_names} - {"__main__"}
 
 
-def is_model_code(module_name: Any) -> bool:
+def is_model_code(module_name: object) -> bool:
     return str(module_name).partition(".")[0] not in _NOT_MODELS
 
 
 def functions_reached(
-    source: Any, seen: set[Any], wanted: Callable[[Any], bool] = is_model_code
+    source: object, seen: set[object], wanted: Callable[[object], bool] = is_model_code
 ) -> Iterator[tuple[types.FunctionType, frozenset[str]]]:
     """Each with the names that it uses, from a function or from the forward of a class on.
 
     `seen` gathers what has been visited, and only modules whose name is `wanted` are entered.
     """
-    is_class = isinstance(source, type)
-    pending = [(getattr(source, "forward", None), source) if is_class else (source, None)]
+    pending: list[tuple[object, type | None]] = [(source, None)]
+    if isinstance(source, type):
+        pending = [(getattr(source, "forward", None), source)]
     while pending:
         item, owner = pending.pop()
         if isinstance(item, types.MethodType):
@@ -45,8 +46,11 @@ def functions_reached(
 
 
 def _named(
-    function: Any, owner: Any, names: frozenset[str], wanted: Callable[[Any], bool]
-) -> Iterator[tuple[Any, Any]]:
+    function: FunctionType,
+    owner: type | None,
+    names: frozenset[str],
+    wanted: Callable[[object], bool],
+) -> Iterator[tuple[object, type | None]]:
     namespace = function.__globals__
     values = [*(namespace[name] for name in names & namespace.keys()), *closed_over(function)]
     for value in (owner, *values):
@@ -71,8 +75,8 @@ def named_by_frame(frame: types.FrameType) -> list[object]:
     for _ in range(3):
         found += filter(_is_routine, layer)
         owners = [value for value in layer if is_model_code(_home_of(value))]
-        holders = [each for value in owners for each in (value, *type(value).__mro__[:-1])]
-        states = [getattr(holder, "__dict__", {}) for holder in holders]
+        classes = [each for value in owners for each in (value, *type(value).__mro__[:-1])]
+        states = [getattr(each, "__dict__", {}) for each in classes]
         layer = [state[name] for state in states for name in state.keys() & names]
     return found
 
@@ -81,13 +85,13 @@ def _is_routine(value: object) -> bool:
     return type(value) in (types.FunctionType, types.MethodType, CACHE)
 
 
-def _home_of(value: Any) -> str:
+def _home_of(value: object) -> str:
     if type(value) is types.ModuleType:
         return value.__name__
     return (value if type(value) is type else type(value)).__module__
 
 
-def closed_over(function: types.FunctionType) -> list[Any]:
+def closed_over(function: types.FunctionType) -> list[object]:
     cells = function.__closure__ or ()
     return [cell.cell_contents for cell in cells if cell != types.CellType()]
 

@@ -133,8 +133,9 @@ def _recovers(frame: FrameType, errors: Errors) -> bool:
             pending.append(next(s.offset for s in following if s.opname == "RERAISE"))
         elif step.opname == "CHECK_EXC_MATCH":
             jump = next(s for s in following if s.opcode in dis.hasjrel)
-            is_caught = _matches(frame, steps[:index], errors)
-            pending += [jump.argval, *([steps[index_of[jump.offset] + 1].offset] * is_caught)]
+            pending.append(jump.argval)
+            if _matches(frame, steps[:index], errors):
+                pending.append(steps[index_of[jump.offset] + 1].offset)
         elif step.opname == "LOAD_CONST" and "out of memory" in str(step.argval).lower():
             continue  # the handler is for another error
         else:

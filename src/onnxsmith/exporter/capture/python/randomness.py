@@ -38,8 +38,8 @@ class PythonDraws:
     def installed(self) -> Iterator[None]:
         thread = threading.get_ident()
 
-        def function(kind: type, name: str, shared: Callable[..., Any]) -> Callable[..., Any]:
-            def draw(*args: Any, **options: Any) -> Any:
+        def function(kind: type, name: str, shared: Callable[..., object]) -> Callable[..., object]:
+            def draw(*args: object, **options: object) -> object:
                 caller = sys._getframe(1)
                 if threading.get_ident() != thread or not frames.is_models(caller):
                     return shared(*args, **options)
@@ -93,8 +93,12 @@ class TorchDraws(DispatchMode):
         self._generator = torch.Generator().manual_seed(0)
 
     def __torch_dispatch__(
-        self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        operator: OpOverload,
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if not hasattr(operator, "overloadpacket") or not draws(operator, args, kwargs):
             return operator(*args, **kwargs)
@@ -111,10 +115,10 @@ class TorchDraws(DispatchMode):
 
 
 @functools.cache
-def _with_generator(operator: OpOverload) -> Any:
+def _with_generator(operator: OpOverload) -> OpOverload | None:
     """The overload that takes the same arguments, and a generator by keyword."""
 
-    def others(overload: Any) -> list[tuple[str, str]]:
+    def others(overload: OpOverload) -> list[tuple[str, str]]:
         return [(a.name, a.type) for a in schema_of(overload).arguments if a.name != "generator"]
 
     family = operator.overloadpacket

@@ -19,12 +19,37 @@ _REPORTER = re.compile(
 )
 _STREAMS = ("stdout.write", "stderr.write", "tqdm.write")
 _KEEPS_TEXT = {
-    *("str", "repr", "format", "join", "list", "tuple", "map", "dedent", "indent", "pformat"),
-    *("strip", "lstrip", "rstrip", "ljust", "rjust", "center", "replace", "upper", "lower"),
+    "str",
+    "repr",
+    "format",
+    "join",
+    "list",
+    "tuple",
+    "map",
+    "dedent",
+    "indent",
+    "pformat",
+    "strip",
+    "lstrip",
+    "rstrip",
+    "ljust",
+    "rjust",
+    "center",
+    "replace",
+    "upper",
+    "lower",
 }
 _HOLDS_TEXT = (
-    *(ast.JoinedStr, ast.FormattedValue, ast.BinOp, ast.Tuple, ast.List, ast.Dict, ast.Starred),
-    *(ast.ListComp, ast.GeneratorExp, ast.keyword),
+    ast.JoinedStr,
+    ast.FormattedValue,
+    ast.BinOp,
+    ast.Tuple,
+    ast.List,
+    ast.Dict,
+    ast.Starred,
+    ast.ListComp,
+    ast.GeneratorExp,
+    ast.keyword,
 )
 # Frames that hand their text to their caller.
 _CONVERTERS = {"__repr__", "__str__", "__format__", "__int__", "__index__", "__float__"}

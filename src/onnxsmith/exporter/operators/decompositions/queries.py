@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from onnxsmith.exporter.operators.registry import aten, decomposes
 from onnxsmith.exporter.operators.tracing import current_tracer
-from onnxsmith.exporter.proxies.numbers import PLAIN_EXAMPLES, from_torch
+from onnxsmith.exporter.proxies.numbers import PLAIN_EXAMPLES, Number, Size, from_torch
 from onnxsmith.exporter.proxies.tensors import Traced
-from onnxsmith.exporter.torch_internals import insist, torch, untraced
+from onnxsmith.exporter.torch_internals import Tensor, insist, torch, untraced
 
 
 @decomposes(aten.item, aten._local_scalar_dense)
-def item(x: Any) -> Any:
+def item(x: Tensor) -> Number:
     tracer = current_tracer()
     if (value := tracer.memory.value_of(x)) is not None:
         with untraced():
@@ -24,44 +24,46 @@ def item(x: Any) -> Any:
 
 
 @decomposes(aten.is_nonzero)
-def is_nonzero(x: Any) -> bool:
+def is_nonzero(x: Tensor) -> bool:
     return bool((x if x.dtype == torch.bool else x != 0).item())
 
 
 @decomposes(aten.is_same_size)
-def is_same_size(x: Any, y: Any) -> bool:
+def is_same_size(x: Tensor, y: Tensor) -> bool:
     return x.ndim == y.ndim and all(a == b for a, b in zip(x.shape, y.shape))
 
 
 @decomposes(aten.equal)
-def equal(x: Any, y: Any) -> bool:
+def equal(x: Tensor, y: Tensor) -> bool:
     return is_same_size(x, y) and bool((x == y).all())
 
 
 @decomposes(aten.allclose)
-def allclose(x: Any, y: Any, *tolerances: Any, **options: Any) -> bool:
-    return bool(torch.isclose(x, y, *tolerances, **options).all())
+def allclose(
+    x: Tensor, y: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    return bool(torch.isclose(x, y, rtol, atol, equal_nan).all())
 
 
 @decomposes(aten.sym_size, aten.size)
-def size(x: Any, *dim: int) -> Any:
+def size(x: Tensor, *dim: int) -> object:
     return x.size(*dim)
 
 
 @decomposes(aten.sym_stride, aten.stride)
-def stride(x: Any, *dim: int) -> Any:
+def stride(x: Tensor, *dim: int) -> object:
     return x.stride(*dim)
 
 
 @decomposes(aten.sym_numel, aten.numel)
-def numel(x: Any) -> Any:
+def numel(x: Tensor) -> Size:
     return x.numel()
 
 
 @decomposes(
     aten.result_type, aten.can_cast, aten.promote_types, aten._has_compatible_shallow_copy_type
 )
-def type_question(*args: Any) -> Any:
+def type_question(*args: object) -> object:
     operator = current_tracer().decomposing[-1]
     with untraced():
         plain = [
@@ -71,22 +73,22 @@ def type_question(*args: Any) -> Any:
         return operator(*plain)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return PLAIN_EXAMPLES.get(type(value), value)
 
 
 @decomposes(aten.lift_fresh, aten.lift_fresh_copy)
-def lift_fresh(x: Any) -> Any:
+def lift_fresh(x: Tensor) -> Tensor:
     return x.clone() if type(x) is Traced else current_tracer().memory.literal(x)
 
 
 @decomposes(aten._assert_scalar)
-def assert_scalar(condition: Any, message: str) -> None:
+def assert_scalar(condition: bool | torch.SymBool, message: str) -> None:
     insist(condition, message)
 
 
 @decomposes(aten._assert_async)
-def assert_async(x: Any, message: str = "an assertion on a tensor fails") -> None:
+def assert_async(x: Tensor, message: str = "an assertion on a tensor fails") -> None:
     tracer, holds = current_tracer(), (x if x.dtype == torch.bool else x != 0).item()
     if holds is False:
         insist(False, message)
@@ -94,12 +96,12 @@ def assert_async(x: Any, message: str = "an assertion on a tensor fails") -> Non
 
 
 @decomposes(aten.detach_, aten.requires_grad_)
-def leave_autograd(x: Any, *_: Any) -> Any:
+def leave_autograd(x: Tensor, *_: object) -> Tensor:
     return x
 
 
 @decomposes(aten.squeeze)
-def squeeze(x: Any, dim: Any = None) -> Any:
+def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     """Whether a dynamic axis goes is a branch."""
     chosen = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     axes = [axis % x.ndim for axis in chosen] if x.ndim else []

@@ -4,25 +4,37 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.operators.tracing import OVERRIDES, Tracing, overrides
-from onnxsmith.exporter.proxies.numbers import SYMBOLIC
-from onnxsmith.exporter.proxies.tensors import Traced, as_tensor, owner
-from onnxsmith.exporter.torch_internals import OpOverload, schema_of, torch, untraced
+from onnxsmith.exporter.proxies.numbers import SYMBOLIC, Number, Size
+from onnxsmith.exporter.proxies.tensors import Traced, as_tensor, owner, scalar_tensor
+from onnxsmith.exporter.torch_internals import (
+    OpOverload,
+    Tensor,
+    insist,
+    schema_of,
+    torch,
+    untraced,
+)
 from onnxsmith.exporter.trace.record import contiguous_strides
 
 functional = torch.nn.functional
 
 
-def _varies(data: Any) -> bool:
+def _varies(data: object) -> bool:
     return any(isinstance(item, (*SYMBOLIC, torch.Tensor)) for item in flatten(data))
 
 
 @overrides(torch.tensor, torch.as_tensor, torch.asarray)
-def _tensor(tracer: Tracing, function: Any, data: Any, dtype: Any = None, **options: Any) -> Any:
+def _tensor(
+    tracer: Tracing,
+    function: Callable[..., Tensor],
+    data: object,
+    dtype: torch.dtype | None = None,
+    **options: object,
+) -> Tensor:
     if isinstance(data, torch.Tensor):
         return data.to(dtype or data.dtype, copy=function is torch.tensor)
     if not _varies(data):
@@ -31,25 +43,30 @@ def _tensor(tracer: Tracing, function: Any, data: Any, dtype: Any = None, **opti
         torch.promote_types, [as_tensor(x).dtype for x in flatten(data)]
     )
 
-    def build(part: Any) -> Any:
+    def build(part: object) -> Tensor:
         if isinstance(part, list | tuple):
             return torch.stack([build(item) for item in part])
         if isinstance(part, torch.Tensor):
             return part.to(dtype).reshape(())
-        return torch.scalar_tensor(part, dtype=dtype)
+        return scalar_tensor(part, dtype)
 
     return build(data)
 
 
 @overrides(torch.Tensor.new_tensor)
 def _new_tensor(
-    tracer: Tracing, function: Any, like: Any, data: Any, dtype: Any = None, **options: Any
-) -> Any:
+    tracer: Tracing,
+    function: Callable[..., Tensor],
+    like: Tensor,
+    data: object,
+    dtype: torch.dtype | None = None,
+    **options: object,
+) -> Tensor:
     return _tensor(tracer, torch.tensor, data, dtype or like.dtype, **options)
 
 
 @overrides(torch.Tensor.tolist)
-def _tolist(tracer: Tracing, function: Any, tensor: Any) -> Any:
+def _tolist(tracer: Tracing, function: Callable[..., Tensor], tensor: Tensor) -> object:
     if (value := tracer.memory.value_of(tensor)) is not None:
         with untraced():
             return value.tolist()
@@ -59,7 +76,13 @@ def _tolist(tracer: Tracing, function: Any, tensor: Any) -> Any:
 
 
 @overrides(torch.Tensor.numpy, torch.Tensor.__array__)
-def _numpy(tracer: Tracing, function: Any, tensor: Any, *args: Any, **options: Any) -> Any:
+def _numpy(
+    tracer: Tracing,
+    function: Callable[..., Tensor],
+    tensor: Tensor,
+    *args: object,
+    **options: object,
+) -> object:
     if (value := tracer.memory.value_of(tensor)) is None:
         fix = "use torch functions in place of NumPy's"
         raise tracer.error(
@@ -70,37 +93,42 @@ def _numpy(tracer: Tracing, function: Any, tensor: Any, *args: Any, **options: A
 
 
 @overrides(torch.Tensor.__repr__, torch.Tensor.__format__)
-def _show(tracer: Tracing, function: Any, tensor: Any, *args: Any, **options: Any) -> str:
+def _show(
+    tracer: Tracing, function: Callable[..., Tensor], tensor: Tensor, *args: str, **options: object
+) -> str:
     text = tracer.tensor_text(tensor, args[0] if args else None)
     return f"traced({tracer.memory.read(tensor).meta})" if text is None else text
 
 
 @overrides(torch.Tensor.item)
-def _item(tracer: Tracing, function: Any, tensor: Any) -> Any:
+def _item(tracer: Tracing, function: Callable[..., Number], tensor: Tensor) -> Number:
     return tracer.hand_over(function(tensor))
 
 
-def _selected(tensor: Any, index: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+def _selected(tensor: Tensor, index: tuple[object, ...]) -> tuple[Tensor, tuple[object, ...]]:
     """Apply the dynamic ints in an index, which torch would make plain. Returns what is left."""
 
-    def axes(item: Any) -> int:
+    def axes(item: object) -> int:
         if isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8):
             return item.ndim
-        return not (item is None or item is ... or type(item) is bool)
+        return 0 if item is None or item is ... or type(item) is bool else 1
 
-    for at in reversed([i for i, item in enumerate(index) if isinstance(item, torch.SymInt)]):
+    dynamic = [(at, item) for at, item in enumerate(index) if isinstance(item, torch.SymInt)]
+    for at, position in reversed(dynamic):
         from_end = any(item is ... for item in index[:at])
         axis = -sum(map(axes, index[at:])) if from_end else sum(map(axes, index[:at]))
-        tensor, index = tensor.select(axis, index[at]), index[:at] + index[at + 1 :]
+        tensor, index = tensor.select(axis, position), index[:at] + index[at + 1 :]
     return tensor, index
 
 
 @overrides(torch.Tensor.__getitem__, torch.Tensor.__setitem__)
-def _index(tracer: Tracing, function: Any, tensor: Any, index: Any, *value: Any) -> Any:
-    def number(item: Any) -> Any:
+def _index(
+    tracer: Tracing, function: Callable[..., Tensor], tensor: Tensor, index: object, *value: object
+) -> Tensor:
+    def number(item: object) -> object:
         return item.item() if type(item) is Traced else item
 
-    def symbolic(item: Any) -> Any:
+    def symbolic(item: object) -> object:
         if type(item) is slice:
             return slice(number(item.start), number(item.stop), number(item.step))
         if type(item) is Traced and not item.ndim and item.dtype not in (torch.bool, torch.uint8):
@@ -113,13 +141,32 @@ def _index(tracer: Tracing, function: Any, tensor: Any, index: Any, *value: Any)
     if type(index) is tuple or isinstance(index, torch.SymInt):
         tensor, index = _selected(tensor, index if type(index) is tuple else (index,))
     if value and isinstance(value[0], SYMBOLIC):
-        value = (torch.scalar_tensor(value[0], dtype=tensor.dtype),)
+        value = (scalar_tensor(value[0], tensor.dtype),)
+    elif value and isinstance(value[0], Tensor):
+        value = (_without_surplus_axes(value[0], tensor, index),)
     return function(tensor, index, *value)
+
+
+def _without_surplus_axes(value: Tensor, target: Tensor, index: object) -> Tensor:
+    """An assigned value may have further leading axes of size 1. Torch drops only static ones."""
+    items = index if type(index) is tuple else (index,)
+    if not all(item is None or item is ... or type(item) in (int, slice) for item in items):
+        return value
+    added, removed = sum(item is None for item in items), sum(type(item) is int for item in items)
+    surplus = value.shape[: max(value.ndim - (target.ndim + added - removed), 0)]
+    if any(isinstance(size, torch.SymInt) for size in surplus):
+        for size in surplus:
+            insist(size == 1, "an assigned tensor has more axes than its place")
+            value = value[0]
+    return value
 
 
 @overrides(torch.Tensor.is_contiguous)
 def _is_contiguous(
-    tracer: Tracing, function: Any, tensor: Any, memory_format: Any = torch.contiguous_format
+    tracer: Tracing,
+    function: Callable[..., bool],
+    tensor: Tensor,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> bool:
     meta = tracer.memory.stand_in(tensor).ref.meta
     if memory_format != torch.contiguous_format:
@@ -132,8 +179,11 @@ def _is_contiguous(
 
 @overrides(torch.Tensor.contiguous)
 def _contiguous(
-    tracer: Tracing, function: Any, tensor: Any, memory_format: Any = torch.contiguous_format
-) -> Any:
+    tracer: Tracing,
+    function: Callable[..., Tensor],
+    tensor: Tensor,
+    memory_format: torch.memory_format = torch.contiguous_format,
+) -> Tensor:
     if memory_format == torch.contiguous_format and not tracer.memory.stand_in(tensor).is_static:
         return tracer.contiguous(tensor)
     if _is_contiguous(tracer, torch.Tensor.is_contiguous, tensor, memory_format):
@@ -141,13 +191,15 @@ def _contiguous(
     return tensor.clone(memory_format=memory_format)
 
 
-@overrides(torch.Tensor.data.__get__)
-def _data(tracer: Tracing, function: Any, tensor: Any) -> Any:
+@overrides(torch.Tensor.data.__get__)  # type: ignore[attr-defined]
+def _data(tracer: Tracing, function: Callable[..., Tensor], tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-@overrides(torch.Tensor.data.__set__)
-def _set_data(tracer: Tracing, function: Any, tensor: Any, value: Any) -> None:
+@overrides(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(
+    tracer: Tracing, function: Callable[..., Tensor], tensor: Tensor, value: Tensor
+) -> None:
     old, new = map(tracer.memory.stand_in, (tensor, value))
     unmoved = all(step.operator.overloadpacket in (aten.to, aten.detach) for step in new.steps)
     if owner(new) is old and unmoved:  # as when `Module.to` has nothing to change
@@ -157,15 +209,19 @@ def _set_data(tracer: Tracing, function: Any, tensor: Any, value: Any) -> None:
 
 
 @overrides(torch.Tensor.backward, torch.autograd.grad, torch.autograd.backward)
-def _gradient(tracer: Tracing, function: Any, *args: Any, **options: Any) -> None:
+def _gradient(
+    tracer: Tracing, function: Callable[..., Tensor], *args: object, **options: object
+) -> None:
     fix = "write the derivative out with torch operators"
     raise tracer.error("unsupported-operator", "forward computes gradients with autograd", fix)
 
 
-def _keeping_sizes(operator: OpOverload) -> Callable[..., Any]:
+def _keeping_sizes(operator: OpOverload) -> Callable[..., object]:
     """Torch's parser makes the int arguments of some operators plain. This goes around it."""
 
-    def override(tracer: Tracing, function: Any, *args: Any, **options: Any) -> Any:
+    def override(
+        tracer: Tracing, function: Callable[..., Tensor], *args: object, **options: object
+    ) -> object:
         if not any(isinstance(item, SYMBOLIC) for item in flatten([args, options])):
             return function(*args, **options)
         formals = schema_of(operator).arguments
@@ -209,21 +265,25 @@ for _function, _operator in {
 
 @overrides(torch.hann_window, torch.blackman_window, torch.bartlett_window)
 def _window(
-    tracer: Tracing, function: Any, window_length: Any, periodic: bool = True, **options: Any
-) -> Any:
+    tracer: Tracing,
+    function: Callable[..., Tensor],
+    window_length: Size,
+    periodic: bool = True,
+    **options: object,
+) -> object:
     operator = getattr(aten, function.__name__).periodic
     return _keeping_sizes(operator)(tracer, function, window_length, periodic, **options)
 
 
-def attention(plain: Callable[..., Any]) -> Callable[..., Any]:
+def attention(plain: Callable[..., object]) -> Callable[..., object]:
     """Wrap scaled_dot_product_attention, whose parser rejects symbolic flags before any mode."""
 
     @functools.wraps(plain)
-    def wrapper(query: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(options.get("scale"), SYMBOLIC):
-            query, options["scale"] = query * options["scale"], 1.0
+    def wrapper(query: Tensor, *args: object, **options: object) -> object:
+        if isinstance(scale := options.get("scale"), SYMBOLIC):
+            query, options["scale"] = query.mul(scale), 1.0
 
-        def flag(value: Any) -> Any:
+        def flag(value: object) -> object:
             return bool(value) if isinstance(value, torch.SymBool) else value
 
         return plain(query, *map(flag, args), **{name: flag(v) for name, v in options.items()})

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxsmith.exporter.operators.nn.resampling import OPERATORS, scaled_sizes
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.operators.support.spatial import per_axis
 from onnxsmith.exporter.operators.tracing import Tracing, overrides
-from onnxsmith.exporter.proxies.numbers import SYMBOLIC
-from onnxsmith.exporter.torch_internals import torch, untraced
+from onnxsmith.exporter.proxies.numbers import SYMBOLIC, Size
+from onnxsmith.exporter.torch_internals import Tensor, torch, untraced
 
 functional = torch.nn.functional
 
 
-def _bound(function: Any, args: Any, options: dict[str, Any]) -> tuple[Any, ...]:
+def _bound(
+    function: Callable[..., Tensor], args: tuple[object, ...], options: dict[str, object]
+) -> tuple[Any, ...]:
     call = inspect.signature(function).bind(*args, **options)
     call.apply_defaults()
     return call.args
 
 
-def _dispatched(tracer: Tracing, name: str, *args: Any) -> Any:
+def _dispatched(tracer: Tracing, name: str, *args: object) -> Any:
     """Goes around torch's parser, which would make the numbers plain."""
     with untraced():
         return tracer.dispatch(getattr(aten, name).default, args, {})
@@ -35,7 +38,9 @@ def _numbers(given: Any, count: int) -> list[Any] | None:
 
 
 @overrides(functional.interpolate)
-def _interpolate(tracer: Tracing, function: Any, *args: Any, **options: Any) -> Any:
+def _interpolate(
+    tracer: Tracing, function: Callable[..., Tensor], *args: object, **options: object
+) -> Tensor:
     x, sizes, factors, mode, corners, recompute, antialias = _bound(function, args, options)
     sizes, factors = (_numbers(given, x.ndim - 2) for given in (sizes, factors))
     if mode == "area" and x.ndim == 3 and corners is None and not antialias:
@@ -55,13 +60,23 @@ def _interpolate(tracer: Tracing, function: Any, *args: Any, **options: Any) -> 
 
 
 @overrides(functional.adaptive_avg_pool1d)
-def _adaptive_average(tracer: Tracing, function: Any, input: Any, output_size: Any) -> Any:
+def _adaptive_average(
+    tracer: Tracing,
+    function: Callable[..., Tensor],
+    input: Tensor,
+    output_size: Size | Sequence[Size] | None,
+) -> Tensor:
     return _dispatched(tracer, "adaptive_avg_pool1d", input, _numbers(output_size, 1))
 
 
 def _adaptive_maximum(
-    count: int, tracer: Tracing, function: Any, x: Any, sizes: Any, return_indices: bool
-) -> Any:
+    count: int,
+    tracer: Tracing,
+    function: Callable[..., Tensor],
+    x: Tensor,
+    sizes: int | Sequence[int] | None,
+    return_indices: bool,
+) -> object:
     given = _numbers(sizes, count) or ()
     sizes = [old if new is None else new for old, new in zip(x.shape[-count:], given, strict=True)]
     both = _dispatched(tracer, f"adaptive_max_pool{count}d", x, sizes)
@@ -69,15 +84,17 @@ def _adaptive_maximum(
 
 
 def _maximum_with_indices(
-    count: int, tracer: Tracing, function: Any, *args: Any, **options: Any
-) -> Any:
+    count: int, tracer: Tracing, function: Callable[..., Tensor], *args: object, **options: object
+) -> object:
     x, kernel, stride, padding, dilation, ceil, _ = _bound(function, args, options)
     lists = (_numbers(given, count) or [] for given in (kernel, stride, padding, dilation))
     return _dispatched(tracer, f"max_pool{count}d_with_indices", x, *lists, ceil)
 
 
 @overrides(functional.lp_pool1d, functional.lp_pool2d, functional.lp_pool3d)
-def _with_inner_overrides(tracer: Tracing, function: Any, *args: Any, **options: Any) -> Any:
+def _with_inner_overrides(
+    tracer: Tracing, function: Callable[..., Tensor], *args: object, **options: object
+) -> object:
     with tracer.overriding():
         return torch.overrides.redispatch_function(function, (), args, options)
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
-from onnxsmith.exporter.torch_internals import patched
+from onnxsmith.exporter.torch_internals import Tensor, patched
 
 
 def loopless_batched_nms() -> AbstractContextManager[None]:
@@ -14,7 +13,7 @@ def loopless_batched_nms() -> AbstractContextManager[None]:
     if (boxes := sys.modules.get("torchvision.ops.boxes")) is None:
         return nullcontext()
 
-    def moved_apart(corners: Any, scores: Any, classes: Any, threshold: float) -> Any:
+    def moved_apart(corners: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
         span = corners.max() - corners.min() + 1
         return boxes.nms(corners + classes.to(corners)[:, None] * span, scores, threshold)
 

@@ -9,28 +9,31 @@ from typing import Any
 
 from onnxsmith.exporter.operators.registry import aten, decomposes
 from onnxsmith.exporter.operators.tracing import current_tracer
-from onnxsmith.exporter.torch_internals import torch, untraced
+from onnxsmith.exporter.torch_internals import Tensor, torch, untraced
 
-Layer = Callable[[Any], Any]
+Layer = Callable[[Tensor], Tensor]
+Cell = Callable[
+    ..., list[Tensor]
+]  # from the projected input, a layer and the state, the next state
 _SMALLEST_SCALE = 6.1e-5  # as in torch's kernels
 
 
 @decomposes(aten.fused_moving_avg_obs_fake_quant)
 def fused_fake_quantize(
-    x: Any,
-    observing: Any,
-    quantizing: Any,
-    least: Any,
-    most: Any,
-    scale: Any,
-    zero: Any,
+    x: Tensor,
+    observing: Tensor,
+    quantizing: Tensor,
+    least: Tensor,
+    most: Tensor,
+    scale: Tensor,
+    zero: Tensor,
     averaging: float,
     low: int,
     high: int,
     axis: int,
     per_channel: bool = False,
     symmetric: bool = False,
-) -> Any:
+) -> Tensor:
     tracer = current_tracer()
     if observing.item():
         fix = "call model.apply(torch.ao.quantization.disable_observer) first"
@@ -38,12 +41,12 @@ def fused_fake_quantize(
     if not quantizing.item():
         return x.clone()
     # Torch takes the grid from the observed range anew on each call, so let it.
-    state = [
+    values = [
         tracer.memory.value_of(tensor)
         for tensor in (observing, quantizing, least, most, scale, zero)
     ]
     with untraced():
-        state = [tensor.clone() for tensor in state if tensor is not None]
+        state = [tensor.clone() for tensor in values if tensor is not None]
         options = averaging, low, high, 0, per_channel, symmetric
         aten.fused_moving_avg_obs_fake_quant(torch.zeros(state[2].numel(), 1), *state, *options)
     scale, zero = map(tracer.memory.literal, state[4:])
@@ -52,10 +55,10 @@ def fused_fake_quantize(
     return torch.fake_quantize_per_tensor_affine(x, scale, zero, low, high)
 
 
-def _unpacked(packed: Any) -> list[Any]:
+def _unpacked(packed: torch.ScriptObject) -> list[Any]:
     """The transposed weight, the bias, and if the weight is integers their scales and zeros."""
     with untraced(), warnings.catch_warnings(action="ignore"):
-        weight, bias = packed.unpack()
+        weight, bias = packed.unpack()  # type: ignore[attr-defined]
         if not weight.is_quantized:
             parts = [weight.T, bias]
         elif weight.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
@@ -68,7 +71,7 @@ def _unpacked(packed: Any) -> list[Any]:
     return [part if part is None else literal(part) for part in parts]
 
 
-def _quantized(x: Any, reduce_range: bool) -> tuple[Any, Any, Any]:
+def _quantized(x: Tensor, reduce_range: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Bytes, their scale and their zero point, chosen as torch's dynamic kernels choose them."""
     steps = 127 if reduce_range and torch.backends.quantized.engine != "qnnpack" else 255
     ends = torch.cat([x.flatten(), x.new_zeros(1)]).aminmax()
@@ -79,10 +82,10 @@ def _quantized(x: Any, reduce_range: bool) -> tuple[Any, Any, Any]:
     return (x * scale.reciprocal() + zero).round().clamp(0, 255).byte(), scale, zero.int()
 
 
-def _layer(packed: Any, reduce_range: bool) -> Layer:
+def _layer(packed: torch.ScriptObject, reduce_range: bool) -> Layer:
     weight, bias, *grid = _unpacked(packed)
 
-    def integer_product(x: Any) -> Any:
+    def integer_product(x: Tensor) -> Tensor:
         scales, zeros = grid
         q, scale, zero = _quantized(x, reduce_range)
         sums = aten._int_mm(q.reshape(-1, q.shape[-1]), weight).view(*q.shape[:-1], weight.shape[1])
@@ -91,35 +94,35 @@ def _layer(packed: Any, reduce_range: bool) -> Layer:
             sums = sums - (q.int() - zero).sum(-1, keepdim=True, dtype=torch.int32) * zeros.int()
         return sums.float() * (scale * scales)
 
-    def layer(x: Any) -> Any:
+    def layer(x: Tensor) -> Tensor:
         product = integer_product(x) if grid else x @ weight
         return product if bias is None else product + bias
 
     if grid:
         tracer = current_tracer()
-        column_sums = tracer.memory.literal(
-            tracer.memory.value_of(weight.sum(0, dtype=torch.int32))
-        )
+        sums = tracer.memory.value_of(weight.sum(0, dtype=torch.int32))
+        assert sums is not None  # no input reaches a weight
+        column_sums = tracer.memory.literal(sums)
     return layer
 
 
 @decomposes("quantized::linear_dynamic", "quantized::linear_dynamic_fp16")
-def linear(x: Any, packed: Any, reduce_range: bool = False) -> Any:
+def linear(x: Tensor, packed: torch.ScriptObject, reduce_range: bool = False) -> Tensor:
     return _layer(packed, reduce_range)(x)
 
 
 @decomposes("quantized::linear_relu_dynamic", "quantized::linear_relu_dynamic_fp16")
-def linear_relu(*args: Any, **options: Any) -> Any:
-    return linear(*args, **options).relu()
+def linear_relu(x: Tensor, packed: torch.ScriptObject, reduce_range: bool = False) -> Tensor:
+    return linear(x, packed, reduce_range).relu()
 
 
-def _lstm_step(projected: Any, recurrent: Layer, hidden: Any, cell: Any) -> list[Any]:
+def _lstm_step(projected: Tensor, recurrent: Layer, hidden: Tensor, cell: Tensor) -> list[Tensor]:
     admit, forget, candidate, emit = (projected + recurrent(hidden)).chunk(4, -1)
     cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
     return [emit.sigmoid() * cell.tanh(), cell]
 
 
-def _gru_step(projected: Any, recurrent: Layer, hidden: Any) -> list[Any]:
+def _gru_step(projected: Tensor, recurrent: Layer, hidden: Tensor) -> list[Tensor]:
     new, old = projected.chunk(3, -1), recurrent(hidden).chunk(3, -1)
     reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
     candidate = (new[2] + reset * old[2]).tanh()
@@ -127,32 +130,58 @@ def _gru_step(projected: Any, recurrent: Layer, hidden: Any) -> list[Any]:
 
 
 @decomposes("quantized::quantized_lstm_cell_dynamic")
-def lstm_cell(x: Any, state: Any, first: Any, second: Any, *biases: Any) -> Any:
+def lstm_cell(
+    x: Tensor,
+    state: Sequence[Tensor],
+    first: torch.ScriptObject,
+    second: torch.ScriptObject,
+    *biases: object,
+) -> tuple[Tensor, ...]:
     return tuple(_lstm_step(linear(x, first, True), _layer(second, True), *state))
 
 
 @decomposes("quantized::quantized_gru_cell_dynamic")
-def gru_cell(x: Any, hidden: Any, first: Any, second: Any, *biases: Any) -> Any:
+def gru_cell(
+    x: Tensor,
+    hidden: Tensor,
+    first: torch.ScriptObject,
+    second: torch.ScriptObject,
+    *biases: object,
+) -> Tensor:
     return _gru_step(linear(x, first, True), _layer(second, True), hidden)[0]
 
 
 @decomposes("quantized::quantized_rnn_tanh_cell_dynamic")
-def tanh_cell(x: Any, hidden: Any, first: Any, second: Any, *biases: Any) -> Any:
+def tanh_cell(
+    x: Tensor,
+    hidden: Tensor,
+    first: torch.ScriptObject,
+    second: torch.ScriptObject,
+    *biases: object,
+) -> Tensor:
     return (linear(x, first, True) + linear(hidden, second, True)).tanh()
 
 
 @decomposes("quantized::quantized_rnn_relu_cell_dynamic")
-def relu_cell(x: Any, hidden: Any, first: Any, second: Any, *biases: Any) -> Any:
+def relu_cell(
+    x: Tensor,
+    hidden: Tensor,
+    first: torch.ScriptObject,
+    second: torch.ScriptObject,
+    *biases: object,
+) -> Tensor:
     return (linear(x, first, True) + linear(hidden, second, True)).relu()
 
 
-def _direction(step: Any, x: Any, state: Sequence[Any], parameters: Any, backward: bool) -> Any:
+def _direction(
+    step: Cell, x: Tensor, state: Sequence[Tensor], parameters: Any, backward: bool
+) -> tuple[list[Tensor], Tensor]:
     """The last state of one direction of one layer, then its output at every step."""
     with untraced():
         *_, flags, packed = parameters.__getstate__()[0]
     project, recurrent = (_layer(weights, any(flags)) for weights in packed)
 
-    def advance(*values: Any) -> list[Any]:
+    def advance(*values: Tensor) -> list[Tensor]:
         following = step(values[-1], recurrent, *values[:-1])
         return [*following, following[0]]
 
@@ -162,12 +191,18 @@ def _direction(step: Any, x: Any, state: Sequence[Any], parameters: Any, backwar
 
 
 def _recurrent(
-    step: Any, x: Any, state: Any, parameters: Any, *settings: Any, **options: Any
-) -> Any:
+    step: Cell,
+    x: Tensor,
+    state: Tensor | Sequence[Tensor],
+    parameters: Sequence[torch.ScriptObject],
+    *settings: object,
+    **options: object,
+) -> tuple[Tensor, ...]:
     """Each step quantizes its hidden state anew, which ONNX's own recurrent operators cannot."""
     *_, bidirectional, batch_first = settings
-    x, states = x.transpose(0, 1) if batch_first else x, state if step is _lstm_step else [state]
-    finals, sides = [], 1 + bidirectional
+    x = x.transpose(0, 1) if batch_first else x
+    states = [state] if isinstance(state, Tensor) else state
+    finals, sides = [], 2 if bidirectional else 1
     for first in range(0, len(parameters), sides):
         runs = [
             _direction(step, x, [part[i] for part in states], parameters[i], i > first)

@@ -10,13 +10,12 @@ import dis
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
-from typing import Any
 
 from onnxsmith.diagnostics import ExportError, Location
 from onnxsmith.exporter.capture.control.snapshot import Snapshot, refill
 from onnxsmith.exporter.capture.python.randomness import PythonDraws, TorchDraws
 from onnxsmith.exporter.inputs.axes import Axes
-from onnxsmith.exporter.inputs.signature import Signature, named_results
+from onnxsmith.exporter.inputs.signature import Signature, TorchModel, named_results
 from onnxsmith.exporter.proxies.tensors import as_tensor
 from onnxsmith.exporter.torch_internals import exporting, saved_buffers, torch
 from onnxsmith.sizes import evaluation
@@ -33,7 +32,7 @@ class Repetition:
     """`written` are the tensors that the model changes, and `carried` those the file updates."""
 
     def __init__(
-        self, model: Any, signature: Signature, written: Tensors, carried: Tensors
+        self, model: TorchModel, signature: Signature, written: Tensors, carried: Tensors
     ) -> None:
         self._model, self._signature = model, signature
         self._example = [item.example for item in signature.inputs]
@@ -78,9 +77,13 @@ class Repetition:
             return True
         for container, twice in self._snapshot.changes():
             before = once.get(id(container), [])
-            counts = [type(a) is type(b) is int and a != b for a, b in zip(before, twice)]
-            for calls in _MANY_CALLS if any(counts) and len(before) == len(twice) else ():
-                later = [(b - a) * calls if c else b for a, b, c in zip(before, twice, counts)]
+            steps = {
+                position: b - a
+                for position, (a, b) in enumerate(zip(before, twice))
+                if type(a) is int and type(b) is int and a != b
+            }
+            for calls in _MANY_CALLS if steps and len(before) == len(twice) else ():
+                later = [steps[i] * calls if i in steps else x for i, x in enumerate(twice)]
                 refill(container, later)
                 if any(_differ(fresh, self._call(self._example)) for _ in range(2)):
                     return True
