@@ -1,7 +1,6 @@
 """Planted faults. A default export must catch each, and blame the right line or rule."""
 
 import inspect
-import itertools
 import re
 
 import numpy as np
@@ -263,15 +262,13 @@ def test_wrong_rule(name, caught, monkeypatch):
         assert not onnxsmith.compare(*files) and len(ir.load(files[0]).graph) <= 3
 
 
-def test_python_state_that_the_trace_froze(caught):
-    calls = itertools.count(1)
-
-    def counting(x):
+def test_a_python_number_that_differs_under_export(caught):
+    def scaled(x):
         y = x.sin()
-        y = y * next(calls)  # here
+        y = y * (2 if torch.onnx.is_in_onnx_export() else 3)  # here
         return y.cos()
 
-    error = caught(counting, (torch.rand(3),))
+    error = caught(scaled, (torch.rand(3),))
     assert error.code == "trace-differs" and line_of(error).endswith("# here")
 
 

@@ -8,7 +8,7 @@ import inspect
 import operator
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -79,6 +79,8 @@ class Snapshot:
                     self._saved[id(held)] = held, _contents(held)
                     pending += held.values() if held is not state else ()
                 pending += [value for key, value in state.items() if key not in MODULE_BOOKKEEPING]
+            elif id(item) in self._saved:
+                pending += self._saved[id(item)][1]
             else:
                 pending += _parts(item)
 
@@ -101,7 +103,10 @@ class Snapshot:
         """The containers that have changed or are watched, with what they hold now."""
         changes = []
         for container, old in self._saved.values():
-            if not _same(new := _contents(container), old) or id(container) in self.watched:
+            is_watched = id(container) in self.watched
+            if type(container) is OrderedDict and not (container or old or is_watched):
+                continue  # most are a module's empty tables of hooks
+            if not _same(new := _contents(container), old) or is_watched:
                 changes.append((container, new))
         return changes
 

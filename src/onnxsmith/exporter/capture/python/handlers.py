@@ -69,6 +69,7 @@ class Handlers:
     def __init__(self, origins: Origins) -> None:
         self._origins = origins
         self.outermost: CodeType | None = None  # what called the model
+        self._libraries: dict[int, CodeType] = {}  # code that is not the model's, by its id
         self._trying: dict[tuple[int, int], bool] = {}
         self._verdicts: dict[tuple[int, int, Errors], tuple[CodeType, bool]] = {}
 
@@ -91,8 +92,11 @@ class Handlers:
         """The model's frames that are inside a `try` and could recover from some error."""
         found = []
         while frame and (code := frame.f_code) is not self.outermost:
-            if code.co_exceptiontable and self._may_catch(frame):
-                found.append(frame)
+            if code.co_exceptiontable and id(code) not in self._libraries:
+                if not frames.is_models(frame):
+                    self._libraries[id(code)] = code
+                elif self._may_catch(frame):
+                    found.append(frame)
             frame = frame.f_back
         return found
 
