@@ -153,11 +153,9 @@ class Program:
 
     def rename_axes(self, names: Mapping[str, str]) -> None:
         """Rename dynamic axes, in derived sizes too."""
-        values = [
-            *self.model.graph.inputs,
-            *(v for n in self.model.graph.all_nodes() for v in n.outputs),
-        ]
-        values += [value for graph in self.model.graph.all_graphs() for value in graph.inputs]
+        graphs = list(self.model.graph.all_graphs())
+        values = [value for graph in graphs for value in graph.inputs]
+        values += [value for graph in graphs for node in graph for value in node.outputs]
         present = {s.name: s for v in values for dim in v.shape or () for s in dims.symbols_of(dim)}
         if unknown := [name for name in names if name not in present]:
             known = ", ".join(name for name, symbol in present.items() if not symbol.anonymous)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -178,16 +178,17 @@ class _Stored:
 
     def product(self, use: _Use) -> Value:
         x, bias, get = use.node.inputs[0], use.node.input(2), use.node.attributes.get
-        result = self._times(self._made_up(op.Transpose(x) if get("transA") else x), use)
+        assert x is not None
+        result = self._times(self._undo_divisors(op.Transpose(x) if get("transA") else x), use)
         result = result if get("alpha", 1) == 1 else result * get("alpha")
         if bias is None or not get("beta", 1):
             return result
         return result + (bias if get("beta", 1) == 1 else bias * get("beta"))
 
     def lookup(self, use: _Use) -> Value:
-        return self._made_up(self._rows_at(use.node.inputs[1]))
+        return self._undo_divisors(self._rows_at(use.node.inputs[1]))
 
-    def _made_up(self, x: Any) -> Value:
+    def _undo_divisors(self, x: Value) -> Value:
         dtype = self.quantized.dtype.numpy()
         return x if self.divisors is None else x * self.divisors.astype(dtype)
 
@@ -212,7 +213,7 @@ class _Stored:
         weight = op.Reshape(self._restored(self.codes, self.scales), list(use.view.shape))
         return getattr(op, use.node.op_type)(x, weight, *rest, **use.node.attributes)
 
-    def _times(self, x: Any, use: _Use) -> Value:
+    def _times(self, x: Value, use: _Use) -> Value:
         block = self.quantized.block
         if self.is_matrix:
             return x @ op.DequantizeLinear(self.codes, self.scales, axis=0, block_size=block)
@@ -245,7 +246,7 @@ class _Stored:
         leading = [op.Shape(scales, end=-1)] if scales.rank is None else [0] * (scales.rank - 1)
         return self._joined(blocks, leading)
 
-    def _joined(self, blocks: Value, leading: list[Any]) -> Value:
+    def _joined(self, blocks: Value, leading: Sequence[Value | int]) -> Value:
         columns = self.quantized.shape[1]
         padded = columns + -columns % self.quantized.block
         rows = op.Reshape(blocks, [*leading, padded])

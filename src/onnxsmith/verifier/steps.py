@@ -18,9 +18,26 @@ from onnxsmith.verifier.trials import Cut, Expected, Probed, expect
 
 MOST_CUTS = 256  # each is held in memory three times
 _CHOOSING = {
-    *("ArgMax", "ArgMin", "Ceil", "DynamicQuantizeLinear", "Equal", "Floor", "Greater"),
-    *("GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "Mod", "NonMaxSuppression", "NonZero"),
-    *("QuantizeLinear", "Round", "Sign", "ThresholdedRelu", "TopK", "Unique"),
+    "ArgMax",
+    "ArgMin",
+    "Ceil",
+    "DynamicQuantizeLinear",
+    "Equal",
+    "Floor",
+    "Greater",
+    "GreaterOrEqual",
+    "Hardmax",
+    "Less",
+    "LessOrEqual",
+    "Mod",
+    "NonMaxSuppression",
+    "NonZero",
+    "QuantizeLinear",
+    "Round",
+    "Sign",
+    "ThresholdedRelu",
+    "TopK",
+    "Unique",
 }
 
 
