@@ -147,11 +147,12 @@ class OptimizeJob:
         with diagnostics.stage("verify"):
             verification = self._compare(ir.load(saved) if saved else self.model)
         if verification.unverified:
+            fix = "if it needs particular inputs, give them with --inputs or inputs="
             diagnostics.report(
                 "original-not-runnable",
                 f"the original could not be run: {verification.unverified}",
                 level=Level.WARNING,
-                fix="if it needs particular inputs, give them with --inputs or inputs=",
+                fix=fix if verification.trials else None,  # no inputs help where it fails to load
             )
         if verification.mismatch:
             raise self._mismatch(verification)

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from onnxsmith.exporter.inputs.signature import bad_call
+from onnxsmith.exporter.operators.registry import LoweringFunction, OperatorKey
 from onnxsmith.exporter.torch_internals import OpOverload, OpOverloadPacket, operator_of
 
 LOWEST_OPSET, DEFAULT_OPSET, HIGHEST_OPSET = 13, 20, 28
 
 # The user's own lowerings, by operator.
-Translations = dict[OpOverload | OpOverloadPacket | str, Callable[..., object]]
+Translations = dict[OperatorKey, LoweringFunction]
 
 # For each option of torch.onnx.export, whether a value of it changes nothing here.
 _HARMLESS: dict[str, Callable[[object], bool]] = {

@@ -53,7 +53,7 @@ class Streamed(torch.Tensor):
             return elementwise(lambda array: array, [self.stored], DataType.FLOAT)
         return self.stored
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Streamed({self.stored})"
 
     @classmethod

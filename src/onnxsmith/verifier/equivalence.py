@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from onnxsmith import diagnostics, ir, ops
-from onnxsmith.diagnostics import OnnxsmithError, Verification, VerificationError
+from onnxsmith.diagnostics import OnnxsmithError, Trial, Verification, VerificationError
 from onnxsmith.ir import Model
 from onnxsmith.verifier.comparison import GENERATED_SETS, compare, given_inputs
 from onnxsmith.verifier.inputs import generate_inputs
@@ -77,7 +77,6 @@ def _compare_as_written(
         ops.infer_shapes(original)
         theirs = Runtime(original, optimize=False)
         theirs.load()
-        sets = generate_inputs(original) if inputs is None else given_inputs(original, inputs)
     except OnnxsmithError as error:
         if inputs is not None or is_hang_or_crash(error):
             raise
@@ -96,7 +95,14 @@ def _compare_as_written(
     )
     enough = GENERATED_SETS if inputs is None else None
     steps = Steps(theirs.model, ours.model, False)
-    verification, _ = run_trials(sets, ask, ours.run, enough, steps.probe)
+    try:
+        sets = generate_inputs(original) if inputs is None else given_inputs(original, inputs)
+        verification, _ = run_trials(sets, ask, ours.run, enough, steps.probe)
+    except OnnxsmithError as error:
+        if inputs is not None or is_hang_or_crash(error):
+            raise
+        no_inputs = Trial("generated inputs", skipped=reason(error))
+        return Verification([no_inputs], unverified=reason(error))
     refused = [
         f"{trial.label} was {trial.skipped}" for trial in verification.trials if trial.skipped
     ]

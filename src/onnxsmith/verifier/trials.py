@@ -175,7 +175,7 @@ def expect(
                 runs.append(reference({**feeds, **arrays}))
         for run in alike:
             with suppress(Exception):
-                runs.append(run(feeds))
+                runs.append(run(dict(feeds)))
         return runs
 
     outputs = reference(dict(feeds))
