@@ -59,6 +59,17 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping would import dynamo, which takes a second
 
+    def call_higher_order(
+        self, operator: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
+        """Run a branch or a loop with its bodies under this mode, which torch has turned off."""
+
+        def run(body: Callable[..., object], *operands: object) -> object:
+            with self:
+                return body(*operands)
+
+        return operator(*[partial(run, x) if callable(x) else x for x in args], **kwargs)
+
 
 class Argument(NamedTuple):
     name: str

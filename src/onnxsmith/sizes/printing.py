@@ -34,7 +34,7 @@ _SIGNS = {
 
 
 def format_scalar(scalar: Scalar, name_of: Callable[[Leaf], str] = str) -> str:
-    """Python for the scalar. `name_of` spells input axes, and what comes from data."""
+    """Python for the scalar. `name_of` names input axes, and what comes from data."""
     return ast.unparse(_Printer(name_of).tree(scalar))
 
 

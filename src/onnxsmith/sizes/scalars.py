@@ -67,7 +67,7 @@ def is_zero(dim: Dim) -> Truth:
     if (known := dims.equal(dim, 0)) is not None:
         return known
     low, high = dims.bounds(dim)
-    if low == 0 or high == 0:  # one spelling for n == 0 and n < 1
+    if low == 0 or high == 0:  # one form for n == 0 and n < 1
         return is_nonnegative(-dim if low == 0 else dim)
     assert isinstance(dim, SymbolicDim)
     factor, constant = _common_factor(dim), dims.constant_term(dim)

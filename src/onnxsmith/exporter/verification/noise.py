@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from onnxsmith import diagnostics, ops
@@ -45,7 +44,7 @@ class FixedNoise(DispatchMode):
     ) -> object:
         kwargs = kwargs or {}
         if not isinstance(operator, OpOverload):  # a branch or a loop, whose body may draw
-            return operator(*[self._within(x) if callable(x) else x for x in args], **kwargs)
+            return self.call_higher_order(operator, args, kwargs)
         if not draws(operator, args, kwargs):
             return operator(*args, **kwargs)
         given = [x.clone() for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor)]
@@ -64,13 +63,6 @@ class FixedNoise(DispatchMode):
             values = from_numpy(array)
             tensor.copy_(torch.view_as_complex(values) if tensor.is_complex() else values)
         return result
-
-    def _within(self, body: Callable[..., object]) -> Callable[..., object]:
-        def run(*args: object) -> object:
-            with self:
-                return body(*args)
-
-        return run
 
     def _session(
         self, operator: OpOverload, call: object, given: list[torch.Tensor]

@@ -100,7 +100,9 @@ class TorchDraws(DispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if not hasattr(operator, "overloadpacket") or not draws(operator, args, kwargs):
+        if not isinstance(operator, OpOverload):  # a branch or a loop, whose body may draw
+            return self.call_higher_order(operator, args, kwargs)
+        if not draws(operator, args, kwargs):
             return operator(*args, **kwargs)
         places = [kwargs.get("device"), *(x.device for x in args if isinstance(x, torch.Tensor))]
         is_on_cpu = all(place is None or place.type == "cpu" for place in places)

@@ -281,7 +281,7 @@ def attention(plain: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(plain)
     def wrapper(query: Tensor, *args: object, **options: object) -> object:
         if isinstance(scale := options.get("scale"), SYMBOLIC):
-            query, options["scale"] = query.mul(scale), 1.0
+            query, options["scale"] = query * scale, 1.0  # type: ignore[operator, assignment]
 
         def flag(value: object) -> object:
             return bool(value) if isinstance(value, torch.SymBool) else value
