@@ -200,7 +200,7 @@ def test_the_command_sums_up_and_refuses_too_much_drift(tmp_path):
     )
     assert (source.read_bytes(), list(tmp_path.iterdir())) == (data, [source])
     printed = CliRunner().invoke(app, command).stdout
-    assert all(text in printed for text in ("fused: 2 MatMulNBits", "relative error", "ms a run"))
+    assert all(text in printed for text in ("fused: 2 MatMulNBits", "relative error"))
     assert source.stat().st_size < len(data) / 4
 
 

@@ -13,7 +13,7 @@ import typer
 from onnxsmith import __version__
 from onnxsmith.diagnostics import OnnxsmithError, OnnxsmithWarning
 
-COMMANDS = ("export", "optimize", "compare", "inspect", "decompile", "explain")
+COMMANDS = ("export", "optimize", "compare", "bench", "inspect", "decompile", "explain")
 # These run graphs that may come from anywhere.
 _ISOLATED_COMMANDS = ("optimize", "compare")
 

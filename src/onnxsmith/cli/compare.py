@@ -33,7 +33,7 @@ def command(
     """Run two models on the same inputs. Exits with 1 unless their outputs agree."""
     from onnxsmith.verifier import compare
 
-    sizes = dict(map(_axis_size, size or ()))
+    sizes = dict(map(axis_size, size or ()))
     with running(f"compare {reference} {candidate}", report):
         verification = compare(
             reference,
@@ -54,7 +54,7 @@ def command(
         raise typer.Exit(1)
 
 
-def _axis_size(setting: str) -> tuple[str, int]:
+def axis_size(setting: str) -> tuple[str, int]:
     axis, _, number = setting.rpartition("=")
     if not axis or not number.isdecimal():
         raise typer.BadParameter(f"{setting!r} is not AXIS=N", param_hint="--size")

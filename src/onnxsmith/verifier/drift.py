@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import os
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -34,14 +33,13 @@ _FEWEST_TOKENS = 256  # in a vocabulary; fewer logits are those of classes
 
 @dataclass
 class Drift:
-    """`kl` and `top1` are for language models, and `error` for others. Each pair is the float
-    model's figure and the new one's; `seconds` are those of one run."""
+    """`kl` and `top1` are for language models, and `error` for others. `weight_bytes` are the
+    float model's and the new one's."""
 
     precision: str
     limit: float
     basis: str
     weight_bytes: tuple[int, int]
-    seconds: tuple[float, float]
     kl: float | None = None
     top1: float | None = None
     error: float | None = None
@@ -53,8 +51,7 @@ class Drift:
 
     def __str__(self) -> str:
         sizes = " -> ".join(f"{size / 1e6:.4g}" for size in self.weight_bytes)
-        times = " -> ".join(f"{seconds * 1e3:.3g}" for seconds in self.seconds)
-        return f"{self.precision}: {sizes} MB, {times} ms a run, {self.measures()}"
+        return f"{self.precision}: {sizes} MB, {self.measures()}"
 
     def measures(self) -> str:
         if self.kl is None:
@@ -70,15 +67,15 @@ class Meter:
     """Runs a float model and its quantized form side by side, and adds up how they differ."""
 
     is_language: bool
-    seconds: list[tuple[float, float]] = field(default_factory=list)
+    count: int = 0
     divergences: list[Array] = field(default_factory=list)
     agreements: list[Array] = field(default_factory=list)
     squares: dict[int, Array] = field(default_factory=dict)  # of errors and values, by output
 
     def add(self, runs: Sequence[Callable[[Given], Sequence[Array]]], given: Given) -> None:
         """Both `runs` take `given`. For a language model, their first output is its logits."""
-        (theirs, slow), (ours, fast) = (_timed(run, given) for run in runs)
-        self.seconds.append((slow, fast))
+        theirs, ours = (run(given) for run in runs)
+        self.count += 1
         with np.errstate(all="ignore"):
             if self.is_language:
                 self.divergences.append(_divergence(theirs[0], ours[0]).ravel())
@@ -93,8 +90,7 @@ class Meter:
         """The drift, if it is within the limit."""
         limits = KL_LIMITS if self.is_language else ERROR_LIMITS
         limit = limits[precision] if max_drift is None else max_drift
-        slow, fast = np.min(self.seconds, 0).tolist()
-        drift = Drift(precision, limit, basis, sizes, (slow, fast))
+        drift = Drift(precision, limit, basis, sizes)
         if self.is_language:
             drift.kl = max(float(np.concatenate(self.divergences).mean()), 0.0)
             drift.top1 = float(np.concatenate(self.agreements).mean())
@@ -138,12 +134,11 @@ def measure_drift(
         meter = Meter(logits is not None)
         runs = [_choosing(session, chosen) for session in sessions]
         given = generate_inputs(reference) if inputs is None else given_inputs(reference, inputs)
-        # The first run of a session is slow, and the original may refuse generated inputs.
+        # The original may refuse generated inputs.
         usable = (feeds for _, feeds in given if _accepts(sessions[0], feeds, inputs is not None))
         for feeds in itertools.islice(usable, GENERATED_SETS if inputs is None else None):
-            sessions[1].run(feeds)
             meter.add(runs, feeds)
-    if not (count := len(meter.seconds)):
+    if not (count := meter.count):
         message = "the drift cannot be measured: there are no inputs that the model accepts"
         raise VerificationError("cannot-compare", message, fix="give inputs of your own")
     if meter.squares and not any(sums.any() for sums in meter.squares.values()):
@@ -181,11 +176,6 @@ def _accepts(session: ops.Session, feeds: Feeds, must: bool) -> bool:
             raise
         return False
     return True
-
-
-def _timed(run: Callable[[Given], Sequence[Array]], given: Given) -> tuple[Sequence[Array], float]:
-    start = time.perf_counter()
-    return run(given), time.perf_counter() - start
 
 
 def _divergence(theirs: Array, ours: Array) -> Array:
