@@ -12,6 +12,7 @@ from onnxsmith import diagnostics, ir, verifier
 from onnxsmith.deliver import Destination, deliver, stage_file
 from onnxsmith.diagnostics import Level, Verification, VerificationError
 from onnxsmith.ir import Model, PassResult
+from onnxsmith.optimizer.dead_work import DeadWork, keep_outputs
 from onnxsmith.optimizer.interface import fix_input_shapes
 from onnxsmith.optimizer.rules import GROWTH_LIMIT
 from onnxsmith.options import Options
@@ -31,6 +32,8 @@ def optimize(
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     opset_version: int | None = None,
     target: str = "onnx",
+    outputs: Sequence[str] | None = None,
+    skip_padding: bool = False,
     precision: str | None = None,
     inline: bool = True,
     infer_shapes: bool = True,
@@ -50,8 +53,9 @@ def optimize(
     a graph fresh from the builder. Folding a node may add `growth_limit` bytes at most. `limit`
     stops after that many rewrites, to find the one at fault.
 
-    With `target="onnxruntime"`, that runtime's own fused operators are used. A `precision` of
-    "fp16", "int8" or "int4" does change the results.
+    With `target="onnxruntime"`, that runtime's own fused operators are used, and work that no
+    output reads is skipped. Three options do change the results: `outputs` keeps only the named
+    ones, `skip_padding` gives zeros for padding, and `precision` is "fp16", "int8" or "int4".
 
     With `verify`, the result is compared with the original as `compare` does it, with its `inputs`,
     `rtol` and `atol`, and a precision may drift by `max_drift` at most. If either check fails,
@@ -62,6 +66,8 @@ def optimize(
         input_shapes=input_shapes,
         opset_version=opset_version,
         target=target,
+        outputs=outputs,
+        skip_padding=skip_padding,
         precision=precision,
         inline=inline,
         infer_shapes=infer_shapes,
@@ -78,7 +84,10 @@ def optimize(
 
 
 class OptimizePass(ir.Pass):
-    """`optimize` as a pass, with the same arguments. Its result counts the rewrites by rule."""
+    """`optimize` as a pass, with the same arguments. Its result counts the rewrites by rule.
+
+    After a call, `dead_work` says what is no longer computed.
+    """
 
     def __init__(
         self,
@@ -91,7 +100,7 @@ class OptimizePass(ir.Pass):
         atol: float | None = None,
         **options: Any,
     ) -> None:
-        self.inputs = inputs
+        self.inputs, self.dead_work = inputs, DeadWork()
         self.options = Options(
             target=target_named(target),
             skip=frozenset([skip] if isinstance(skip, str) else skip),
@@ -115,6 +124,7 @@ class OptimizePass(ir.Pass):
         else:
             job = OptimizeJob(model, self.options)
             deliver(job, self.options)
+        self.dead_work = job.dead_work
         return PassResult(model, job.modified or bool(self.options.precision), job.counts)
 
 
@@ -128,6 +138,7 @@ class OptimizeJob:
     destination: Destination = None
     modified: bool = field(default=False, init=False)
     counts: dict[str, int] = field(default_factory=dict, init=False)
+    dead_work: DeadWork = field(default_factory=DeadWork, init=False)
 
     def __post_init__(self) -> None:
         if self.options.verify:
@@ -136,11 +147,17 @@ class OptimizeJob:
             self.inputs = reusable(self.inputs)
             self._original = ir.clone(self.model)
             fix_input_shapes(self._original.graph, self.options.input_shapes or {})
+            if self.options.outputs is not None:
+                keep_outputs(self._original, self.options.outputs)
 
     def optimize(self) -> Sequence[Model]:
+        pipeline = self.options.pipeline()
         with diagnostics.stage("optimize"):
-            result = self.options.pipeline().call(self.model)
+            result = pipeline.call(self.model)
         self.modified, self.counts = result.modified, result.counts
+        self.dead_work = pipeline.dead_work
+        if self.options.verify and self.dead_work.padding:
+            self.dead_work.padding.zero_outputs(self._original)
         return [self.model]
 
     def verify(self, saved: Path | None) -> Verification:

@@ -24,6 +24,8 @@ class Options:
     optimize: bool = True
     skip: Collection[str] = ()
     input_shapes: Mapping[str, Sequence[int | None]] | None = None
+    outputs: Sequence[str] | None = None
+    skip_padding: bool = False
     inline: bool = True
     infer_shapes: bool = True
     growth_limit: int = GROWTH_LIMIT
@@ -42,6 +44,10 @@ class Options:
         check_precision(self.precision, self.max_drift)
         if not self.optimize and (self.precision or self.target is not ONNX):
             raise bad_option("a target or a precision needs the optimizer")
+        if self.skip_padding and not self.optimize:
+            raise bad_option("skip_padding needs the optimizer")
+        if self.outputs is not None and not isinstance(self.outputs, list | tuple):
+            raise bad_option(f"outputs must be a list of names, not {self.outputs!r}")
         if self.precision and not self.inline:
             raise bad_option("a precision cannot be applied to a model that keeps its functions")
         least = self.target.least_opset(self.precision)
@@ -58,6 +64,8 @@ class Options:
             opset_version=self.opset_version,
             skip=self.skip,
             input_shapes=self.input_shapes,
+            outputs=self.outputs,
+            skip_padding=self.skip_padding,
             inline=self.inline,
             infer_shapes=self.infer_shapes,
             growth_limit=self.growth_limit,

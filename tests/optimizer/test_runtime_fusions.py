@@ -1,6 +1,7 @@
 """The target onnxruntime, against the standard graph that it started from."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from rule_kit import assert_same_values, op_types, parse
 from webgpu_kit import webgpu_session
@@ -141,8 +142,6 @@ def test_a_lookup_of_the_whole_mask_goes(start, step, stays):
 
 
 def test_one_buffer_serves_as_past_and_present():
-    import onnxruntime
-
     model = decoder(CAUSAL["padded"], rotary=0)
     result, feeds = fused(model), step(2, 3, 4)
     assert can_share_cache(result, result.graph.inputs[3:])
@@ -195,12 +194,6 @@ def test_attention_without_a_cache_on_webgpu():
 @pytest.mark.parametrize(
     ("body", "types"),
     [
-        ("t = Add(x, r) y = RMSNormalization(t, g)", ["SkipSimplifiedLayerNormalization"]),
-        ("t = Add(x, r) n = RMSNormalization(t, g) y = Mul(n, t)",
-         ["SkipSimplifiedLayerNormalization", "Mul"]),
-        ("t = Add(x, r) y = LayerNormalization(t, g, g)", ["SkipLayerNormalization"]),
-        ("t = Add(x, g) y = LayerNormalization(t, g)", ["Add", "LayerNormalization"]),
-        ("t = Add(x, r) y = RMSNormalization<axis=1>(t, g)", ["Add", "RMSNormalization"]),
         ("t = Add(g, x) y = Gelu(t)", ["BiasGelu"]),
         ('t = Add(x, g) y = Gelu<approximate="tanh">(t)', ["FastGelu"]),
         ("t = Add(x, r) y = Gelu(t)", ["Add", "Gelu"]),
@@ -213,6 +206,25 @@ def test_sums_move_into_layers(body, types):
     assert op_types(result) == types
     assert_same_values(model, result)
     assert all(not node.domain for node in onnxsmith.optimize(model).graph)
+
+
+@pytest.mark.parametrize(
+    ("target", "batch"), [("onnx", "b"), ("onnxruntime", "b"), ("onnxruntime", 2)]
+)
+def test_the_runtime_does_not_build_its_slow_skip_layer_norm(target, batch, tmp_path):
+    def run_by_the_runtime(model):
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "m.onnx"), 4
+        onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
+        return op_types(ir.load(tmp_path / "m.onnx"))
+
+    model = parse(f"""
+        (float[{batch}, 3, 8] x, float[8] g) => (float[{batch}, 3, 8] y) {{
+            r = Sin(x) t = Add(r, x) n = LayerNormalization(t, g, g) y = Cos(n) }}""")
+    result = onnxsmith.optimize(ir.clone(model), target=target)
+    assert "SkipLayerNormalization" in run_by_the_runtime(model)
+    assert "SkipLayerNormalization" not in run_by_the_runtime(result)
+    assert_same_values(model, result)
 
 
 @pytest.mark.parametrize("activation", [op.Gelu, lambda x: x * op.Sigmoid(x)])

@@ -12,11 +12,14 @@ import typer
 from onnxsmith.cli.shared import (
     AtolOption,
     MaxDriftOption,
+    OutputsOption,
     PrecisionOption,
     ReportOption,
     RtolOption,
+    SkipPaddingOption,
     TargetOption,
     fusions_line,
+    output_names,
     running,
 )
 
@@ -54,6 +57,8 @@ def command(
         typer.Option(help="Leave the weights on disk; the default above two billion."),
     ] = None,
     target: TargetOption = "onnx",
+    outputs: OutputsOption = None,
+    skip_padding: SkipPaddingOption = False,
     precision: PrecisionOption = None,
     max_drift: MaxDriftOption = None,
     verify: Annotated[bool, typer.Option(help="Compare the result with PyTorch.")] = True,
@@ -65,6 +70,8 @@ def command(
     options = _given(
         opset_version=opset,
         target=None if target == "onnx" else target,  # a factory may name its own
+        outputs=output_names(outputs),
+        skip_padding=skip_padding or None,
         precision=precision,
         max_drift=max_drift,
         verify=verify,
@@ -130,6 +137,7 @@ def _summary(program: Program, file: Path) -> list[str]:
     lines = _listed("input", graph.inputs) + _listed("output", graph.outputs)
     if program.assembly.options.target.has_own_operators:
         lines.append(fusions_line(program.model))
+    lines += program.dead_work.summary()
     lines.append("not verified" if program.verification is None else str(program.verification))
     if program.drift:
         lines.append(str(program.drift))

@@ -11,11 +11,14 @@ from onnxsmith import diagnostics
 from onnxsmith.cli.shared import (
     AtolOption,
     MaxDriftOption,
+    OutputsOption,
     PrecisionOption,
     ReportOption,
     RtolOption,
+    SkipPaddingOption,
     TargetOption,
     fusions_line,
+    output_names,
     print_table,
     running,
 )
@@ -42,6 +45,8 @@ def command(
         bool, typer.Option("--external-data", help="Put the weights beside the file at any size.")
     ] = False,
     target: TargetOption = "onnx",
+    outputs: OutputsOption = None,
+    skip_padding: SkipPaddingOption = False,
     precision: PrecisionOption = None,
     max_drift: MaxDriftOption = None,
     verify: Annotated[bool, typer.Option(help="Check the result against the original.")] = True,
@@ -68,6 +73,8 @@ def command(
             opset_version=opset,
             skip=skip or (),
             input_shapes=shapes,
+            outputs=output_names(outputs),
+            skip_padding=skip_padding,
             inline=inline,
             verify=verify,
             tolerance=Tolerance(rtol, atol),
@@ -79,13 +86,16 @@ def command(
         with diagnostics.stage("load"):
             model = ir.load(source)
         before = _count("operators before", model)
+        job = OptimizeJob(model, options, inputs or None, destination)
         try:
-            delivery = deliver(OptimizeJob(model, options, inputs or None, destination), options)
+            delivery = deliver(job, options)
         finally:
             after = _count("operators after", model)
     _print_changes(before, after)
     if options.target.has_own_operators:
         print(fusions_line(model))
+    for line in job.dead_work.summary():
+        print(line)
     verdict = str(delivery.verification) if was_compared(delivery.verification) else "not verified"
     if delivery.drift:
         print(delivery.drift)

@@ -25,6 +25,13 @@ ReportOption = Annotated[
 TargetOption = Annotated[
     str, typer.Option(metavar="onnx|onnxruntime", help="Whose fused operators to use.")
 ]
+OutputsOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME,NAME", help="Keep only these outputs. May be repeated."),
+]
+SkipPaddingOption = Annotated[
+    bool, typer.Option("--skip-padding", help="Give zeros for padding, in place of computing it.")
+]
 PrecisionOption = Annotated[
     str | None, typer.Option(metavar="fp16|int8|int4", help="Store the weights with fewer bits.")
 ]
@@ -60,6 +67,10 @@ def _progress(context: Context) -> ExitStack:
         task = stack.enter_context(display).add_task("starting", total=None)
         context.on_stage = lambda name: display.update(task, description=name)
     return stack
+
+
+def output_names(given: list[str] | None) -> list[str] | None:
+    return [name for names in given for name in names.split(",")] if given else None
 
 
 def fusions_line(model: Model) -> str:

@@ -52,6 +52,8 @@ def export(
     input_checks: bool = True,
     optimize: bool = True,
     target: str = "onnx",
+    outputs: Sequence[str] | None = None,
+    skip_padding: bool = False,
     precision: str | None = None,
     max_drift: float | None = None,
     verify: bool = True,
@@ -74,9 +76,10 @@ def export(
     The model is put in eval mode, unless `training` says otherwise. With `input_checks=False`
     the file has no guards against inputs that the model rejects.
 
-    With `target="onnxruntime"`, that runtime's own fused operators are used. With a `precision`
-    of "fp16", "int8" or "int4", the float graph is verified, and the new one may drift from it by
-    `max_drift` at most.
+    With `target="onnxruntime"`, that runtime's own fused operators are used, and work that no
+    output reads is skipped. `outputs` keeps only the named outputs, and `skip_padding` gives zeros
+    for padding in place of computing it. With a `precision` of "fp16", "int8" or "int4", the float
+    graph is verified, and the new one may drift from it by `max_drift` at most.
     """
     title = "onnxsmith export"
     with (
@@ -96,6 +99,8 @@ def export(
             target=chosen_target,
             opset_version=opset_version,
             optimize=optimize,
+            outputs=outputs,
+            skip_padding=skip_padding,
             inline=not export_modules_as_functions,
             verify=verify,
             tolerance=Tolerance(rtol, atol),

@@ -20,6 +20,8 @@ from onnxsmith.exporter.trace.entries import Ref
 from onnxsmith.exporter.trace.result import Trace
 from onnxsmith.exporter.translation import Translation, edge_type
 from onnxsmith.ir import Graph, Model, SymbolicDim, Value
+from onnxsmith.optimizer.dead_code import remove_dead_code
+from onnxsmith.optimizer.dead_work import DeadWork, keep_outputs, positions_of
 from onnxsmith.optimizer.pipeline import Pipeline
 from onnxsmith.optimizer.workarounds import avoid_miscompiles
 from onnxsmith.options import Options
@@ -46,6 +48,7 @@ class Assembly:
     input_checks: bool = True
     functions: Mapping[str, str] = field(default_factory=dict)  # class names by module path
     weights: dict[Ref, ir.Tensor] = field(default_factory=dict)
+    dead_work: DeadWork = field(default_factory=DeadWork, init=False)  # of the last build
 
     def __post_init__(self) -> None:
         if len(self.output_names) > len(self.trace.results):
@@ -55,6 +58,20 @@ class Assembly:
             raise bad_call("the model returns no tensor")
         for ref in self.trace.weights:
             self._tensor(ref)
+        # `trace` is cut down to the results at the positions `kept`.
+        whole = self.whole_trace = self.trace
+        defaults = [*whole.output_names, *(f"{ref.name}_updated" for ref in whole.updates)]
+        taken = (ref.name or "" for ref in whole.inputs)
+        self._names = unique_names(self.output_names, defaults, "output_names", taken)
+        self.kept = list(range(len(self._names)))
+        if (names := self.options.outputs) is not None:
+            self.kept = positions_of(names, self._names)
+            results = [whole.results[position] for position in self.kept]
+            self.trace = replace(whole, outputs=results, output_names=list(names), updates={})
+
+    @property
+    def kept_names(self) -> list[str]:
+        return [self._names[position] for position in self.kept]
 
     @property
     def opset_version(self) -> int:
@@ -66,8 +83,10 @@ class Assembly:
             model = self.translate()
         _count_operators("operators before", model)
         if self.options.optimize:
+            pipeline = self.pipeline()
             with diagnostics.stage("optimize"):
-                self.pipeline().call(model)
+                pipeline.call(model)
+            self.dead_work = pipeline.dead_work
         if self.input_checks:
             self._add_guards(model)
         self.finish(model)
@@ -78,11 +97,11 @@ class Assembly:
 
     def pipeline(self) -> Pipeline:
         """The optimizer for a translated graph. It has no functions yet, and its shapes hold."""
-        return replace(self.options, inline=True, infer_shapes=False).pipeline()
+        return replace(self.options, outputs=None, inline=True, infer_shapes=False).pipeline()
 
     def translate(self) -> Model:
         """The model as the lowerings make it."""
-        trace, graph = self.trace, Graph(name=self.name)
+        trace, names, graph = self.whole_trace, self._names, Graph(name=self.name)
         sources = {ref: self._input(ref, graph) for ref in trace.inputs}
 
         def weight(ref: Ref) -> Value:
@@ -99,15 +118,14 @@ class Assembly:
             value.default = self._tensor(ref) if self.export_params else None
             return value
 
-        defaults = [*trace.output_names, *(f"{ref.name}_updated" for ref in trace.updates)]
-        names = unique_names(
-            self.output_names, defaults, "output_names", (r.name or "" for r in trace.inputs)
-        )
         translation = Translation(trace, sources, weight, self.custom)
         translation.build(graph, opsets := {"": self.opset_version}, names)
         model = Model(
             graph, opset_imports=opsets, producer_name="onnxsmith", producer_version=__version__
         )
+        if self.options.outputs is not None:
+            keep_outputs(model, self.options.outputs)
+            remove_dead_code(graph)
         return model
 
     def finish(self, model: Model) -> None:
@@ -148,8 +166,10 @@ class Assembly:
         inputs = {symbol.name for symbol in self.axes.example}
         taken: dict[str, SymbolicDim] = {}
         for name, labels in self.output_labels.items():
-            if name not in outputs:
+            if name not in self._names:
                 raise unknown_name(name, self.signature)
+            if name not in outputs:
+                continue
             shape = list(outputs[name].shape or ())
             for axis, label in labels.items():
                 dim = shape[axis] if -len(shape) <= axis < len(shape) else None

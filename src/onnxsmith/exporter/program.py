@@ -20,6 +20,7 @@ from onnxsmith.exporter.tensors import TorchTensor, from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import dims
 from onnxsmith.ir.tensors import Array
+from onnxsmith.optimizer.dead_work import DeadWork
 from onnxsmith.quantize import quantize
 from onnxsmith.sizes import evaluation
 from onnxsmith.sizes.printing import format_scalar
@@ -64,6 +65,11 @@ class Program:
     @verification.setter
     def verification(self, verification: Verification | None) -> None:
         self._verified = None if verification is None else (verification, _parts(self.model))
+
+    @property
+    def dead_work(self) -> DeadWork:
+        """What the model does not compute. Printed, it also says what prevented more."""
+        return self.assembly.dead_work
 
     @property
     def model_proto(self) -> onnx.ModelProto:
@@ -128,7 +134,9 @@ class Program:
     def optimize(self) -> None:
         self.assembly.options = replace(self.assembly.options, optimize=True)
         opset_version = self.model.opset_imports[""]  # which a precision may have raised
-        pipeline = replace(self.assembly.pipeline(), inline=False, opset_version=opset_version)
+        pipeline = replace(
+            self.assembly.pipeline(), inline=False, opset_version=opset_version, skip_padding=False
+        )
         pipeline.call(self.model)
         self.verification = self.drift = None
         self.assembly.finish(self.model)

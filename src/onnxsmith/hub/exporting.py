@@ -38,6 +38,9 @@ def export_parts(
     if not _generates(checkpoint):
         programs = {part.file: part.export(folder, options, arguments) for part in parts}
         return programs, Delivery(drift=programs[parts[0].file].drift)
+    if options.outputs is not None or options.skip_padding:
+        message = "outputs and skip_padding are not for models that generate"
+        raise HubError("bad-call", message, fix="for an embedder, use the task feature-extraction")
     if options.external_data is None:
         options = replace(options, external_data=True)  # a runtime then maps the weights
     with tempfile.TemporaryDirectory(dir=folder) as scratch:

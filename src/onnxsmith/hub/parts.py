@@ -64,6 +64,8 @@ class Part(NamedTuple):
             target=options.target.name,
             opset_version=options.opset_version,
             optimize=options.optimize,
+            outputs=options.outputs,
+            skip_padding=options.skip_padding,
             verify=options.verify,
             rtol=options.tolerance.rtol,
             atol=options.tolerance.atol,

@@ -14,17 +14,22 @@ from onnxsmith.ops.inference.spatial import assuming_windows_fit
 from onnxsmith.optimizer import fusions
 from onnxsmith.optimizer.constants import declare_constants, lift_constants, merge_duplicate_weights
 from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functions
+from onnxsmith.optimizer.dead_work import DeadWork, keep_outputs
 from onnxsmith.optimizer.duplicates import Duplicates
 from onnxsmith.optimizer.inlining import inline
 from onnxsmith.optimizer.interface import fix_input_shapes, forget_clashing_sizes, keeping_interface
 from onnxsmith.optimizer.rules import FINISHING, GROWTH_LIMIT, simplifying_rules
 from onnxsmith.optimizer.rules.common_subexpressions import merge_duplicate_nodes
+from onnxsmith.optimizer.rules.linear import fuse_gemm
+from onnxsmith.optimizer.runtime_fusions.residuals import keep_residuals_apart
 from onnxsmith.optimizer.shape_arithmetic import recompute_sizes
 from onnxsmith.optimizer.workarounds import avoid_miscompiles
 from onnxsmith.rewriter import Rewriter, Rule
 
 # These work on a whole graph at once. They are skipped, counted and limited as rules are.
-_PASSES = ("merge_duplicate_weights", "recompute_sizes")
+_PASSES = ("merge_duplicate_weights", "recompute_sizes", "push_slices", "pack_tokens")
+# These are only skipped.
+_STEPS = ("attend_by_sequence", "keep_residuals_apart")
 # What a rule raises on a node that breaks its schema.
 _RULE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
@@ -39,6 +44,8 @@ class TargetFusions:
     before_inference: Sequence[Callable[[Graph], object]] = ()
     # These run with the standard fusions.
     preparing: Sequence[Rule] = ()
+    # Whether rows and tokens that no output reads are left out.
+    skips_dead_work: bool = False
     # These build the target's own operators.
     rules: Sequence[Rule] = ()
     # These come last, by name. Each says whether it changed the model.
@@ -49,13 +56,16 @@ class TargetFusions:
 class Pipeline(ir.Pass):
     """The optimizer. `onnxsmith.optimize` explains the options. The result counts the rewrites.
 
-    After a call, `rewriter` has their `count`, the `last_rule` and its `last_origin`.
+    After a call, `rewriter` has their `count`, the `last_rule` and its `last_origin`, and
+    `dead_work` says what is no longer computed.
     """
 
     target_fusions: TargetFusions = field(default_factory=TargetFusions)
     opset_version: int | None = None
     skip: Collection[str] = ()
     input_shapes: Mapping[str, Sequence[int | None]] | None = None
+    outputs: Sequence[str] | None = None
+    skip_padding: bool = False
     inline: bool = True
     infer_shapes: bool = True
     growth_limit: int = GROWTH_LIMIT
@@ -66,13 +76,15 @@ class Pipeline(ir.Pass):
         self.fusing = [*fusions.STANDARD, *self.target_fusions.preparing]
         self.finishing = [*self.simplifying, *FINISHING]
         self.rewriter = Rewriter([])
+        self.dead_work = DeadWork()
 
     def rules(self) -> list[Rule]:
         return [*self.simplifying, *self.fusing, *FINISHING, *self.target_fusions.rules]
 
     def rule_names(self) -> list[str]:
         """The names that `skip` can leave out."""
-        return [*(rule.name for rule in self.rules()), *_PASSES, *self.target_fusions.passes]
+        passes = [*_PASSES, *_STEPS, *self.target_fusions.passes]
+        return [*(rule.name for rule in self.rules()), *passes]
 
     def call(self, model: Model) -> PassResult:
         if model.notes.get("training_info"):
@@ -80,7 +92,10 @@ class Pipeline(ir.Pass):
             raise RewriteError("cannot-optimize", message, fix="remove its training_info")
         # The exporter's graphs may hold element types that only `ops.legalize` makes valid.
         self.rewriter = Rewriter([], limit=self.limit, strict=False)
+        self.dead_work = DeadWork()
         before = _fingerprint(model)
+        if self.outputs is not None:
+            keep_outputs(model, self.outputs)
         if self.input_shapes:
             fix_input_shapes(model.graph, self.input_shapes)
         # Shapes that are not inferred here come from the exporter, and hold on PyTorch's inputs.
@@ -119,6 +134,8 @@ class Pipeline(ir.Pass):
                 recompute = partial(recompute_sizes, graph, model.opset_imports)
                 self._run_pass("recompute_sizes", recompute)
             self._run_rules(model, self.finishing)
+            if self.target_fusions.skips_dead_work or self.skip_padding:
+                self._skip_dead_work(model)
             if self.target_fusions.rules:
                 self._fuse_for_target(model)
             _remove_dead_code(model)
@@ -126,12 +143,24 @@ class Pipeline(ir.Pass):
             self._run_pass("merge_duplicate_weights", merge_weights)
             declare_constants(model.graph)
             forget_clashing_sizes(model.graph)
+            if "keep_residuals_apart" not in self.skip:
+                keep_residuals_apart(model, may_add_nodes=bool(self.target_fusions.rules))
+
+    def _skip_dead_work(self, model: Model) -> None:
+        if self.skip_padding:
+            self.dead_work.zero_padding(model)
+        self._run_pass("push_slices", partial(self.dead_work.push_slices, model))
+        by_sequence = "attend_by_sequence" not in self.skip
+        pack = partial(self.dead_work.pack_tokens, model, by_sequence=by_sequence)
+        self._run_pass("pack_tokens", pack)
 
     def _fuse_for_target(self, model: Model) -> None:
-        self._run_rules(model, [*self.finishing, *self.target_fusions.rules])
+        # Packed layers stay MatMul and Add, as they were, for the rules and quantizers that follow.
+        finishing = [rule for rule in self.finishing if rule is not fuse_gemm]
+        self._run_rules(model, [*finishing, *self.target_fusions.rules])
         if self.opset_version not in (None, model.opset_imports.get("")):
             _convert_opset(model, self.opset_version)
-            self._run_rules(model, self.finishing)
+            self._run_rules(model, finishing)
         for name, change in self.target_fusions.passes.items():
             self._run_pass(name, partial(change, model))
         self._run_rules(model, [merge_duplicate_nodes])
@@ -174,4 +203,5 @@ def _failure(error: Exception) -> RewriteError:
 def _fingerprint(model: Model) -> tuple[object, ...]:
     graph = model.graph
     counts = sum(1 for _ in graph.all_nodes()), len(model.functions), len(graph.initializers)
-    return counts, dict(model.opset_imports), [value.type for value in graph.inputs]
+    interface = [value.type for value in graph.inputs], [value.name for value in graph.outputs]
+    return counts, dict(model.opset_imports), interface

@@ -16,6 +16,7 @@ ONNXRUNTIME = Target(
         opset=runtime_fusions.OPSET,
         before_inference=[runtime_fusions.read_sums],
         preparing=runtime_fusions.PREPARING,
+        skips_dead_work=True,
         rules=runtime_fusions.RULES,
         passes={"share_cache": runtime_fusions.share_cache},
     ),

@@ -76,6 +76,8 @@ class Blame:
             return Finding("runtime-differs", cause, fix)
         if suspect is None and self._assembly.options.optimize:
             plain = self._assembly.translate()
+            if padding := self._assembly.dead_work.padding:
+                padding.zero_outputs(plain)
             if self._is_right(plain):
                 return self._blame_optimizer(plain)
         ends = [suspect] if suspect else self._trace.results
@@ -89,8 +91,10 @@ class Blame:
                 if ref.producer not in self._replay.results and self._is_ready(ref)
             )
             return self._blame_trace(failed, f"fails here: {verifier.reason(error)}")
-        if suspect is None and not self._expected.compare([*map(self._value, ends)]).ok:
-            return self._blame_trace(None, "")
+        if suspect is None:
+            replayed = self._eager.zero_padding(self._case.tensors, [*map(self._value, ends)])
+            if not self._expected.compare(replayed).ok:
+                return self._blame_trace(None, "")
         return self._blame_lowering(ends)
 
     def _is_right(self, model: Model) -> bool:

@@ -34,7 +34,8 @@ class Eager:
         self._noise: DispatchMode | None = FixedNoise(assembly.opset_version) if is_random else None
         if not is_random and any(call.is_random for call in assembly.trace.record.entries.values()):
             self._noise = TorchDraws()  # for draws that reach no output
-        self._model, self._signature, self._trace = model, assembly.signature, assembly.trace
+        self._model, self._assembly = model, assembly
+        self._signature, self._trace = assembly.signature, assembly.whole_trace
         buffers = model.buffers() if isinstance(model, torch.nn.Module) else ()
         small = [x for x in buffers if x.numel() <= _SMALL and x.layout == torch.strided]
         with isolated():
@@ -65,9 +66,22 @@ class Eager:
                     as_tensor(inputs.get(ref, now.get(id(ref.weight), ref.weight)))
                     for ref in self._trace.updates
                 ]
-                return [to_numpy(output).copy() for output in outputs]
+                if self._assembly.options.outputs is not None:
+                    outputs = [outputs[position] for position in self._assembly.kept]
+                return self.zero_padding(tensors, [to_numpy(output).copy() for output in outputs])
             finally:
                 self._restore()
+
+    def zero_padding(self, tensors: Sequence[torch.Tensor], outputs: list[Array]) -> list[Array]:
+        """The outputs with the zeros that `skip_padding` promises, if it was given."""
+        if (padding := self._assembly.dead_work.padding) is None:
+            return outputs
+        mask = dict(zip((ref.name for ref in self._trace.inputs), tensors))[padding.mask]
+        zeroed = [output.copy() for output in outputs]
+        for name, output in zip(self._assembly.kept_names, zeroed):
+            if name in padding.outputs:
+                output[to_numpy(mask) == padding.value] = 0
+        return zeroed
 
     def _restore(self) -> None:
         self._snapshot.undo()

@@ -260,7 +260,10 @@ def showing(assembly: Assembly, refs: Sequence[Ref]) -> Assembly:
     """The export with these values as its outputs."""
     names = [f"value_{position}" for position in range(len(refs))]
     trace = replace(assembly.trace, outputs=list(refs), output_names=names, updates={})
-    return replace(assembly, trace=trace, output_names=(), output_labels={}, functions={})
+    options = replace(assembly.options, outputs=None, skip_padding=False)
+    return replace(
+        assembly, trace=trace, options=options, output_names=(), output_labels={}, functions={}
+    )
 
 
 def feeds_for(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
