@@ -17,7 +17,13 @@ from onnxsmith.exporter.capture.control.sharing import lists_of_other_threads
 from onnxsmith.exporter.capture.python.call_graph import CACHE, closed_over
 from onnxsmith.exporter.proxies.numbers import SYMBOLIC, from_torch, to_torch
 from onnxsmith.exporter.proxies.tensors import Traced
-from onnxsmith.exporter.torch_internals import FORWARD_HOOKS, MODULE_BOOKKEEPING, Tensor, torch
+from onnxsmith.exporter.torch_internals import (
+    FORWARD_HOOKS,
+    MODULE_BOOKKEEPING,
+    DispatchMode,
+    Tensor,
+    torch,
+)
 from onnxsmith.sizes.scalars import Scalar
 
 T = TypeVar("T")
@@ -58,6 +64,8 @@ class Snapshot:
             if type(item) in _PLAIN or type(item) is int or id(item) in self._seen:
                 continue
             self._seen[id(item)] = item
+            if issubclass(type(item), DispatchMode):  # the tracer, which our patches lead to
+                continue
             if isinstance(item, (*_MUTABLE, Attributes)):
                 self._saved[id(item)] = item, _contents(item)
             elif isinstance(item, type) and self._by_class is not None:
