@@ -40,7 +40,7 @@ def failed(tmp_path, monkeypatch):
             for group in ("operators before", "operators after", "rules fired"):
                 diagnostics.count(group, MARKUP)
         diagnostics.report("stage", "no location", level=Level.WARNING)
-        diagnostics.record_verification(Verification(trials, None, layers, wrong))
+        diagnostics.record_verification(Verification(trials, layers=layers, first_difference=wrong))
         where = Location(str(source), 2, 4, 8)
         raise ExportError("graph-cycle", MARKUP, location=where, module_path=MARKUP, fix=MARKUP)
     return tmp_path / "out"
@@ -50,6 +50,9 @@ def test_sarif_fields(failed):
     (run,) = json.loads((failed / "onnxsmith_report.sarif").read_text())["runs"]
     warning, error = run["results"]
     assert (warning["level"], error["level"]) == ("warning", "error")
+    caller = warning["locations"][0]["physicalLocation"]
+    assert caller["artifactLocation"]["uri"].endswith("test_reports.py")
+    assert "reporting(True" in caller["region"]["snippet"]["text"]
     assert run["tool"]["driver"]["rules"][error["ruleIndex"]]["id"] == "graph-cycle"
     assert run["invocations"] == [{"executionSuccessful": False}]
     assert "{{0}} [a] (b)" in error["message"]["text"]

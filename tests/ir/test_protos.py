@@ -115,8 +115,8 @@ def test_unnamed_values_and_nodes_get_readable_names_and_no_file_path():
     second = ir.Node("", "Add", [first.outputs[0], x], origin=origin)
     graph = ir.to_proto(ir.Graph([x], second.outputs, nodes=[first, second]))
     assert [(node.name, node.input, node.output) for node in graph.node] == [
-        ("layer.0/Add", ["x", "const"], ["add_1"]),
-        ("layer.0/Add_1", ["add_1", "x"], ["add"]),
+        ("layer.0/Add", ["x", "const"], ["layer.0/add_1"]),
+        ("layer.0/Add_1", ["layer.0/add_1", "x"], ["layer.0/add"]),
     ]
     assert [dim.dim_param for dim in graph.input[0].type.tensor_type.shape.dim] == ["2*n", ""]
     assert b"secret" not in graph.SerializeToString()

@@ -13,12 +13,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import ParamSpec, Self, TypeVar
+from types import FrameType
+from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
 
 from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location
 from onnxsmith.diagnostics.errors import OnnxsmithError, OnnxsmithWarning
 from onnxsmith.diagnostics.formatting import format_value
 from onnxsmith.diagnostics.outcome import Verification
+
+if TYPE_CHECKING:
+    from onnxsmith.diagnostics.outline import Outline
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -66,6 +70,9 @@ class Context:
         self.stages: list[Stage] = []
         self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.verifications: list[Verification] = []
+        # The files that the work was given, where a finding without a line of source is placed.
+        self.subjects: list[Location] = []
+        self.outlines: list[Outline] = []
         self._depth = 0
 
     def __enter__(self) -> Self:
@@ -135,12 +142,34 @@ def report(
 
 
 def _warn_at_users_line(diagnostic: Diagnostic) -> None:
-    frame = sys._getframe()
-    stack_level = 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+    warnings.warn(OnnxsmithWarning(diagnostic), stacklevel=_users_frame()[1])
+
+
+def _users_frame() -> tuple[FrameType, int]:
+    """The frame that called the library, and its level as seen from this function's caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and _package_of(frame) in _NOT_THE_USERS:
         frame = frame.f_back
-        stack_level += 1
-    warnings.warn(OnnxsmithWarning(diagnostic), stacklevel=stack_level)
+        level += 1
+    return frame, level
+
+
+def _package_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def users_line() -> Location | None:
+    """The line that called the library. The command has none."""
+    frame, _ = _users_frame()
+    if _package_of(frame) in ("click", "typer"):
+        return None
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def record_subject(path: str | os.PathLike[str]) -> None:
+    """Note a file that the work is about."""
+    for context in _open.get():
+        context.subjects.append(Location(os.path.abspath(path), 1))
 
 
 def count(group: str, name: str, times: int = 1) -> None:
@@ -148,6 +177,11 @@ def count(group: str, name: str, times: int = 1) -> None:
     beside "operators after"."""
     for context in _open.get():
         context.counts[group][name] += times
+
+
+def record_outline(outline: Outline) -> None:
+    for context in _open.get():
+        context.outlines.append(outline)
 
 
 def record_verification(verification: Verification) -> None:

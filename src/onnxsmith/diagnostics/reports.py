@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
-from onnxsmith.diagnostics.context import Context
+from onnxsmith.diagnostics.context import Context, users_line
 from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location
 from onnxsmith.diagnostics.errors import OnnxsmithError
 from onnxsmith.diagnostics.formatting import format_value
@@ -34,6 +34,8 @@ def reporting(
     """
     paths = _destinations(report, Path(artifacts_dir or ""))
     context = Context(verbose=bool(verbose), on_stage=_announce if verbose else None)
+    if paths and (caller := users_line()):
+        context.subjects.append(caller)
     try:
         with context:
             yield context
@@ -68,7 +70,10 @@ def _destinations(report: bool | str | os.PathLike[str] | None, folder: Path) ->
 
 
 def _write(paths: list[Path], context: Context, title: str) -> None:
+    # Temporary files are gone by now. With no file at all, a finding is placed in the report.
+    subjects = [subject for subject in context.subjects if os.path.isfile(subject.file)]
     for path in paths:
+        context.subjects = subjects or [Location(str(path), 1)]
         renderer = import_module(f"onnxsmith.diagnostics.{RENDERERS[path.suffix.lower()]}")
         text = renderer.render(context, title)
         with _writing(path):

@@ -29,7 +29,7 @@ def render(context: Context, title: str) -> str:
         "invocations": [{"executionSuccessful": all(d.level < Level.ERROR for d in found)}],
         "originalUriBaseIds": {ROOT: {"uri": Path.cwd().as_uri().removesuffix("/") + "/"}},
         "columnKind": "unicodeCodePoints",
-        "results": [_result(diagnostic, codes.index(diagnostic.code)) for diagnostic in found],
+        "results": [_result(d, codes.index(d.code), context.subjects[0]) for d in found],
         "properties": {
             "stages": [*map(asdict, context.stages)],
             "counts": context.counts,
@@ -56,10 +56,14 @@ def _rule(code: str) -> dict[str, object]:
     }
 
 
-def _result(diagnostic: Diagnostic, rule_index: int) -> dict[str, object]:
-    place: dict[str, object] = {}
-    if diagnostic.location:
-        place["physicalLocation"] = _physical(diagnostic.location)
+def _result(diagnostic: Diagnostic, rule_index: int, subject: Location) -> dict[str, object]:
+    """GitHub refuses a whole report in which one result has no file."""
+    location = diagnostic.location
+    if location is None or location.file.startswith("<"):  # such as <stdin>
+        physical = _physical(subject, is_source=subject.file.endswith(".py"))
+    else:
+        physical = _physical(location, is_source=True)
+    place: dict[str, object] = {"physicalLocation": physical}
     if diagnostic.module_path:
         place["logicalLocations"] = [
             {"fullyQualifiedName": diagnostic.module_path, "kind": "module"}
@@ -70,15 +74,15 @@ def _result(diagnostic: Diagnostic, rule_index: int) -> dict[str, object]:
         "ruleIndex": rule_index,
         "level": max(diagnostic.level, Level.NOTE).name.lower(),
         "message": _message(diagnostic.message + fix),
-        "locations": [place] if place else [],
+        "locations": [place],
     }
 
 
-def _physical(location: Location) -> dict[str, object]:
+def _physical(location: Location, is_source: bool) -> dict[str, object]:
     path = Path(location.short_path())
     relative = {"uri": quote(path.as_posix(), errors="surrogateescape"), "uriBaseId": ROOT}
     region: dict[str, object] = {"startLine": max(location.line, 1)}
-    if source := location.source():
+    if is_source and (source := location.source()):
         start, end = location.span() or (0, len(source))
         region |= {"startColumn": start + 1, "endColumn": end + 1}
         region["snippet"] = {"text": source[start:end]}

@@ -1,4 +1,5 @@
 from onnxsmith.ir import dims as dims
+from onnxsmith.ir import passes as passes
 from onnxsmith.ir.attributes import AttributeType as AttributeType
 from onnxsmith.ir.attributes import EmptyList as EmptyList
 from onnxsmith.ir.attributes import RefAttr as RefAttr
@@ -30,6 +31,7 @@ from onnxsmith.ir.node import Value as Value
 from onnxsmith.ir.node import constant as constant
 from onnxsmith.ir.passes import Pass as Pass
 from onnxsmith.ir.passes import PassResult as PassResult
+from onnxsmith.ir.passes import Sequential as Sequential
 from onnxsmith.ir.passes import takes_model as takes_model
 from onnxsmith.ir.summary import summarize as summarize
 from onnxsmith.ir.tensors import ArrayTensor as ArrayTensor

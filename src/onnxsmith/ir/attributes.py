@@ -7,7 +7,13 @@ type, or a list of one of those. The classes here cover what plain values cannot
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+from onnxsmith.ir.dtypes import DataType
+from onnxsmith.ir.tensors import Tensor, tensor
+
+_CONSTANT_TYPES = {"float": DataType.FLOAT, "int": DataType.INT64, "string": DataType.STRING}
 
 
 class AttributeType(enum.IntEnum):
@@ -41,6 +47,18 @@ class EmptyList(list[object]):
 
     def __init__(self, type: AttributeType) -> None:
         self.type = type
+
+
+def constant_attribute(attributes: Mapping[str, object]) -> Tensor | None:
+    """What a Constant node with these attributes holds, unless its function's caller says."""
+    for name, data in attributes.items():
+        if not isinstance(data, RefAttr):
+            return tensor(data, attribute_dtype(name))
+    return None
+
+
+def attribute_dtype(name: str) -> DataType | None:
+    return _CONSTANT_TYPES.get(name.removeprefix("value_").rstrip("s"))
 
 
 # For each type, the field of `AttributeProto` that holds it and the type of one element.

@@ -51,12 +51,12 @@ class Cloner:
             return None
         if value in self.values:
             return self.values[value]
-        constant = value.const_value is not None and value._producer is None
+        constant = value._const_value is not None and value._producer is None
         return self.define(value) if constant else value
 
     def define(self, value: Value) -> Value:
         """A new value like `value`, which stands for it from now on."""
-        made = self.values[value] = Value(value.name, value.dtype, value.shape, value.const_value)
+        made = self.values[value] = Value(value.name, value.dtype, value.shape, value._const_value)
         made._container = value._container
         made.default = value.default
         made.symbolic = value.symbolic

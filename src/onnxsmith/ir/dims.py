@@ -70,19 +70,41 @@ Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 
 
 class SymbolicDim:
-    """A sum of `terms`, each a product of atoms and a coefficient. Never a plain constant."""
+    """A sum of `terms`, each a product of atoms and a coefficient. Never a plain constant.
+
+    `SymbolicDim("n")` is the size of that name, which equals the string "n" and hashes as it does.
+    """
 
     __slots__ = ("_hash", "_symbols", "terms")
 
-    def __init__(self, terms: Terms) -> None:
-        self.terms, self._hash = terms, hash(terms)
+    def __init__(self, terms: Terms | str | None) -> None:
+        if not isinstance(terms, tuple):
+            terms = (((Symbol(terms or ""),), 1),)
+        self.terms: Terms = terms
+        name = self._name() if len(terms) == 1 else None
+        self._hash = hash(name or terms)
         self._symbols: tuple[Symbol, ...] | None = None
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (type(other) is SymbolicDim and self.terms == other.terms)
+        if type(other) is SymbolicDim:
+            return self is other or self.terms == other.terms
+        return isinstance(other, str) and self._is_named(other)
+
+    def _name(self) -> str | None:
+        monomial, coefficient = self.terms[0]
+        is_atom = coefficient == 1 and len(monomial) == 1 and len(self.terms) == 1
+        return monomial[0].name if is_atom and type(monomial[0]) is Symbol else None
+
+    def _is_named(self, text: str) -> bool:
+        if (name := self._name()) is not None:
+            return name == text
+        # Hashing every formula as its text would be slow, and False would mislead.
+        if repr(self) == text:
+            raise TypeError(f"the size {text} is a formula and no name; compare str(dim)")
+        return False
 
     @property
     def atom(self) -> Atom | None:
@@ -196,6 +218,16 @@ def static(dim: Dim) -> int:
     if isinstance(dim, SymbolicDim):
         raise _not_static(dim)
     return dim
+
+
+def known(shape: Iterable[Dim | None] | None) -> list[Dim] | None:
+    """The sizes of a shape, if each is a number or follows from named ones."""
+    sizes: list[Dim] = []
+    for dim in shape or ():
+        if dim is None or (isinstance(dim, SymbolicDim) and dim.anonymous):
+            return None
+        sizes.append(dim)
+    return None if shape is None else sizes
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -25,7 +25,7 @@ def extract(
     """
     source = model.graph
     nodes = source.nodes()
-    constants = [value for value in source.captured() if value.const_value is not None]
+    constants = [value for value in source.captured() if value.is_initializer()]
     known = [*(v for node in nodes for v in node.outputs), *constants, *source.initializers]
     known += [*source.outputs, *source.inputs]
     lookup = {value: value for value in known} | {v.name: v for v in known if v.name}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from onnxsmith.diagnostics import GraphError
@@ -32,6 +32,15 @@ class _Container:
         return clone(self)
 
 
+class Initializers(list[Value]):
+    """A list in which a name may stand for its value, as in `"weight" in graph.initializers`."""
+
+    def __contains__(self, item: object) -> bool:
+        if isinstance(item, str):
+            return any(value.name == item for value in self)
+        return super().__contains__(item)
+
+
 class Graph(Body, _Container):
     """Nodes in an order in which they can run.
 
@@ -41,11 +50,11 @@ class Graph(Body, _Container):
     """
 
     __slots__ = (
+        "_initializers",
         "_length",
         "_output_positions",
         "_outputs",
         "_ring",
-        "initializers",
         "inputs",
         "name",
     )
@@ -63,7 +72,7 @@ class Graph(Body, _Container):
         self.owner = None
         self._notes = None
         self.inputs = list(inputs)
-        self.initializers = list(initializers)
+        self.initializers = initializers
         self._ring = Node("", "", num_outputs=0)  # stands before the first node and after the last
         self._ring._next = self._ring._previous = self._ring
         self._length = 0
@@ -72,6 +81,14 @@ class Graph(Body, _Container):
         self._outputs: list[Value] | tuple[Value, ...] = ()  # a list while it is being edited
         self.extend(nodes)
         self.outputs = tuple(outputs)
+
+    @property
+    def initializers(self) -> list[Value]:
+        return self._initializers
+
+    @initializers.setter
+    def initializers(self, values: Iterable[Value]) -> None:
+        self._initializers = Initializers(value for value in values if value._producer is None)
 
     @property
     def outputs(self) -> tuple[Value, ...]:
@@ -142,15 +159,15 @@ class Graph(Body, _Container):
         for node in nodes:
             self._link(node, self._ring)
 
-    def insert_before(self, anchor: Node, *nodes: Node) -> None:
+    def insert_before(self, anchor: Node, *nodes: Node | Iterable[Node]) -> None:
         self._require_own(anchor)
-        for node in nodes:
+        for node in _flat(nodes):
             self._link(node, anchor)
 
-    def insert_after(self, anchor: Node, *nodes: Node) -> None:
+    def insert_after(self, anchor: Node, *nodes: Node | Iterable[Node]) -> None:
         self._require_own(anchor)
         following = anchor._next
-        for node in nodes:
+        for node in _flat(nodes):
             self._link(node, following)
 
     def take(self, node: Node) -> Node:
@@ -161,13 +178,17 @@ class Graph(Body, _Container):
         self._length -= 1
         return node
 
-    def remove(self, node: Node) -> None:
-        """Delete a node whose outputs nothing reads, and release what it reads."""
-        if node.is_used():
-            raise GraphError("invalid-edit", f"the node {node} is still in use", node=node)
-        self.take(node).set_inputs(())
-        for subgraph in node.subgraphs:
-            subgraph.discard()
+    def remove(self, nodes: Node | Iterable[Node]) -> None:
+        """Delete nodes whose outputs no other node reads, and release what they read."""
+        doomed = {nodes: None} if isinstance(nodes, Node) else dict.fromkeys(nodes)
+        for node in doomed:
+            self._require_own(node)
+            if node.is_used() and _is_used_outside(node, doomed):
+                raise GraphError("invalid-edit", f"the node {node} is still in use", node=node)
+        for node in doomed:
+            self.take(node).set_inputs(())
+            for subgraph in node.subgraphs:
+                subgraph.discard()
 
     def discard(self) -> None:
         """Give up this graph, so that it stops being a user of outer values and constants."""
@@ -247,6 +268,20 @@ class Graph(Body, _Container):
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {self._length} nodes)"
+
+
+def _flat(groups: Iterable[Node | Iterable[Node]]) -> list[Node]:
+    return [node for group in groups for node in ([group] if isinstance(group, Node) else group)]
+
+
+def _is_used_outside(node: Node, group: Container[Node]) -> bool:
+    readers = [graph.owner for value in node.outputs for graph in value._output_of]
+    for reader in (*readers, *node.successors()):
+        while reader is not None and reader not in group:
+            reader = None if reader.graph is None else reader.graph.owner
+        if reader is None:
+            return True
+    return False
 
 
 class Function(Annotated, _Container):

@@ -1,12 +1,13 @@
-"""Unique names for values, chosen without changing the model."""
+"""Unique names for values, and the modules that the names in a file tell of."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from onnxsmith.ir.graph import Graph
-from onnxsmith.ir.node import Value
+from onnxsmith.ir.node import Node, Value
 
 
 class Numbering:
@@ -73,7 +74,43 @@ class Names(dict[Value | None, str]):
         return name
 
 
+def defined_values(graph: Graph, constants: list[Value], nodes: list[Node]) -> list[Value]:
+    """The values that `graph` defines, in the order in which they may choose their names."""
+    made = [*constants, *(value for node in nodes for value in node.outputs)]
+    return [*graph.inputs, *(value for value in made if graph in value._output_of), *made]
+
+
+def name_values(graph: Graph) -> None:
+    """Give the inputs and the nodes' outputs the unique names that saving would."""
+    names = Names()
+    values = defined_values(graph, graph.initializers, graph.nodes())
+    with names.scope(graph, values):
+        for value in values:
+            value.name = names[value]
+
+
 def _stem(value: Value) -> str:
-    if value._producer is not None:
-        return value._producer.op_type.lower() or "value"
-    return "input" if value.const_value is None else "const"
+    """Values are numbered within their module, so a change elsewhere leaves their names alone."""
+    if (node := value._producer) is None:
+        return "input" if value.const_value is None else "const"
+    kind = node.op_type.lower() or "value"
+    path = node.origin and node.origin.module_path
+    return f"{path}/{kind}" if path else kind
+
+
+def module_of(node: Node) -> tuple[str, ...]:
+    """The path of the module that a node came from, as far as it or its file says."""
+    if node.origin and node.origin.module_path:
+        return tuple(node.origin.module_path.split("."))
+    if node._notes and (scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes")):
+        *modules, _ = re.findall(r"'([^']*)'", scopes) or [""]  # the last is the operator's
+        return tuple(modules[-1].split(".")) if modules and modules[-1] else ()
+    if not node.name or " " in node.name:
+        return ()
+    path: list[str] = []
+    previous = ""
+    for scope in filter(None, node.name.split("/")[:-1]):
+        # TorchScript's exporter repeats a container's name: /layer1/layer1.0/Conv.
+        path += scope.removeprefix(f"{previous}.").split(".")
+        previous = scope
+    return tuple(path)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxsmith.diagnostics import BuildError, Location
-from onnxsmith.ir.attributes import RefAttr
+from onnxsmith.ir.attributes import RefAttr, constant_attribute
 from onnxsmith.ir.backend import Operand
 from onnxsmith.ir.dims import Dim
 from onnxsmith.ir.dtypes import DataType
@@ -51,22 +51,28 @@ class Annotated:
     def metadata_props(self) -> dict[str, str]:
         return self.notes.setdefault("metadata_props", {})
 
+    @property
+    def meta(self) -> dict[str, object]:
+        """A place for what a pass wants to remember. It is never saved."""
+        return self.notes.setdefault("meta", {})
+
 
 class Value(Operand, Annotated):
     """A graph input, a node output or a constant.
 
     The name is only a label: saving makes names unique. A constant has a `const_value` and no
-    producer, and any graph may use it; saving turns it into an initializer. An input that callers
-    may leave out has a `default` instead, and is no constant. `symbolic` holds the elements of a
-    small integer tensor of rank 0 or 1, such as a shape, where they are known as dims.
+    producer, and any graph may use it; saving turns it into an initializer. A Constant node's
+    output has a `const_value` too. An input that callers may leave out has a `default` instead,
+    and is no constant. `symbolic` holds the elements of a small integer tensor of rank 0 or 1,
+    such as a shape, where they are known as dims.
     """
 
     __slots__ = (
+        "_const_value",
         "_container",
         "_output_of",
         "_producer",
         "_uses",
-        "const_value",
         "default",
         "dtype",
         "name",
@@ -84,7 +90,7 @@ class Value(Operand, Annotated):
         self.name = name
         self.dtype = dtype
         self.shape = shape
-        self.const_value = const_value
+        self._const_value = const_value
         self.default: Tensor | None = None
         self.symbolic: tuple[Dim, ...] | None = None
         self._container: Type | None = None
@@ -92,6 +98,18 @@ class Value(Operand, Annotated):
         self._uses: dict[tuple[Node, int], None] = {}
         self._output_of: tuple[Graph, ...] = ()
         self._notes = None
+
+    @property
+    def const_value(self) -> Tensor | None:
+        """What a constant or the output of a Constant node holds."""
+        node = self._producer
+        if node is not None and node.op_type == "Constant" and not node.domain:
+            return node._held()
+        return self._const_value
+
+    @const_value.setter
+    def const_value(self, held: Tensor | None) -> None:
+        self._const_value = held
 
     @property
     def type(self) -> Type | None:
@@ -118,6 +136,10 @@ class Value(Operand, Annotated):
     def producer(self) -> Node | None:
         return self._producer
 
+    def index(self) -> int | None:
+        """The position among the producer's outputs."""
+        return None if self._producer is None else self._producer.outputs.index(self)
+
     def uses(self) -> list[tuple[Node, int]]:
         """Each node that reads this value, in subgraphs too, with the input's position."""
         return list(self._uses)
@@ -128,6 +150,14 @@ class Value(Operand, Annotated):
     def use_count(self) -> int:
         """How often the value is read, by nodes or as a graph's output."""
         return len(self._uses) + len(self._output_of)
+
+    def is_graph_input(self) -> bool:
+        """Whether the value has to be given: no node makes it, and it is no constant."""
+        return self._producer is None and self._const_value is None
+
+    def is_initializer(self) -> bool:
+        """Whether saving writes it as one: a constant, or an input that has a default."""
+        return self._producer is None and (self._const_value or self.default) is not None
 
     def is_graph_output(self) -> bool:
         return bool(self._output_of)
@@ -242,6 +272,10 @@ class Node(Annotated):
             if value is not None:
                 value._uses[self, position] = None
 
+    def add_output(self, value: Value) -> None:
+        value._producer = self
+        self.outputs += (value,)
+
     def set_attribute(self, name: str, value: object) -> None:
         self.attributes[name] = value
         self._adopt_subgraphs()
@@ -262,6 +296,19 @@ class Node(Annotated):
             if value._uses or value._output_of:
                 return True
         return False
+
+    def _held(self) -> Tensor | None:
+        """A Constant node's tensor, which is the same object for as long as the attribute is."""
+        if isinstance(held := self.attributes.get("value"), Tensor):
+            return held
+        if "sparse_value" in self.attributes:  # no node takes it as an initializer
+            return None
+        then = self.notes.get("held")
+        now = [(k, tuple(x) if isinstance(x, list) else (x,)) for k, x in self.attributes.items()]
+        key = [(name, [*map(id, items)]) for name, items in now]
+        if then is None or then[0] != key:  # `now` keeps alive the objects that the key stands for
+            then = self.notes["held"] = key, constant_attribute(self.attributes), now
+        return then[1]
 
     def _adopt_subgraphs(self) -> None:
         found: list[Graph] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Concatenate, ParamSpec
@@ -67,3 +68,25 @@ class Pass(ABC):
 
     def __call__(self, model: Model | onnx.ModelProto) -> PassResult:
         return takes_model(self.call)(model)
+
+
+class Sequential(Pass):
+    """Passes in order. They repeat, `steps` times at most, until none changes the model."""
+
+    def __init__(self, *passes: Pass, steps: int = 1) -> None:
+        self.passes, self.steps = passes, steps
+
+    def call(self, model: Model) -> PassResult:
+        counts: Counter[object] = Counter()
+        modified = False
+        for _ in range(self.steps):
+            changed = False
+            for each in self.passes:
+                result = each(model)
+                model = result.model
+                changed |= result.modified
+                counts.update(result.counts)
+            if not changed:
+                break
+            modified = True
+        return PassResult(model, modified, dict(counts))

@@ -38,7 +38,10 @@ class _Printer:
         yield "}"
 
     def attributes(self, attributes: dict[str, object]) -> str:
-        shown = [k if value is None else f"{k}={_shown(value)}" for k, value in attributes.items()]
+        shown = [
+            k if value is None else f"{k}={format_attribute(value)}"
+            for k, value in attributes.items()
+        ]
         return f"<{', '.join(shown)}>" if shown else ""
 
     def _node(self, node: Node) -> Iterator[str]:
@@ -56,14 +59,14 @@ class _Printer:
         if value.name == "" and not value.use_count():
             return "_"
         typed = f"{self._name(value)}: {value.type}" if value.type else self._name(value)
-        return typed if value.default is None else f"{typed} = {_shown(value.default)}"
+        return typed if value.default is None else f"{typed} = {format_attribute(value.default)}"
 
     def _used(self, value: Value | None) -> str:
         if value is None:
             return "_"
         if value.const_value is None or value.producer() is not None:
             return self._name(value)
-        shown = _shown(value.const_value)
+        shown = format_attribute(value.const_value)
         return f"{self._name(value)}={shown}" if value.name else shown
 
     def _name(self, value: Value) -> str:
@@ -76,7 +79,7 @@ def _operator(domain: str, name: str, overload: str) -> str:
     return ".".join(filter(None, (domain, name))) + (f":{overload}" if overload else "")
 
 
-def _shown(value: object) -> str:
+def format_attribute(value: object) -> str:
     if isinstance(value, RefAttr):
         return f"@{value.name}"
     if isinstance(value, Tensor):
@@ -86,7 +89,7 @@ def _shown(value: object) -> str:
         return f"{kind}{{{', '.join(map(str, value.numpy().flat))}}}"
     if isinstance(value, list):
         more = ["..."] if len(value) > _SHOWN_ELEMENTS else []
-        return f"[{', '.join([*map(_shown, value[:_SHOWN_ELEMENTS]), *more])}]"
+        return f"[{', '.join([*map(format_attribute, value[:_SHOWN_ELEMENTS]), *more])}]"
     if isinstance(value, float):
         return repr(float(f"{value:.7g}"))
     return repr(value) if isinstance(value, str | Graph) else str(value)

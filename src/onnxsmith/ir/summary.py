@@ -24,7 +24,7 @@ def summarize(model: Model) -> dict[str, object]:
                 operators[f"{node.domain}.{node.op_type}" if node.domain else node.op_type] += 1
                 values += node.inputs
                 tensors.update((x, None) for x in node.attributes.values() if isinstance(x, Tensor))
-            tensors.update((value.const_value, None) for value in values if value is not None)
+            tensors.update((value._const_value, None) for value in values if value is not None)
     weights: dict[str, Counter[str]] = {}
     for held in filter(None, tensors):
         parts = (held.values, held.indices) if isinstance(held, SparseTensor) else (held,)

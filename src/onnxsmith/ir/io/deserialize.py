@@ -243,7 +243,7 @@ class Reader:
     def _describe(self, value: Value, info: onnx.ValueInfoProto) -> None:
         if info.doc_string or info.metadata_props:
             _annotate(value, info)
-        if value.const_value is not None:
+        if value._const_value is not None:
             value.notes["described"] = True
             return
         spelled = info.type.SerializeToString()

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import TensorProto
 
-from onnxsmith.diagnostics import GraphError, ModelFileError
+from onnxsmith.diagnostics import GraphError, ModelFileError, record_subject
 from onnxsmith.ir.graph import Model
 from onnxsmith.ir.io import wire
 from onnxsmith.ir.io.deserialize import Reader
@@ -32,6 +32,7 @@ _ATTEMPTS = 10
 def load(path: str | PathLike[str]) -> Model:
     """Read a model. Its weights are mapped, and none is read until it is asked for."""
     path = Path(path)
+    record_subject(path)
     for _ in range(_ATTEMPTS):
         reader = _open(path)
         model = _read(reader, path)

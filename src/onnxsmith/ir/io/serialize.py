@@ -19,7 +19,7 @@ from onnxsmith.ir.graph import Function, Graph, Model
 from onnxsmith.ir.io.stored import SparseTensor, StoredTensor, bytes_of, stored_bytes
 from onnxsmith.ir.io.typeprotos import AnnotatedProto, write_type
 from onnxsmith.ir.limits import check_nesting
-from onnxsmith.ir.names import Names, Numbering
+from onnxsmith.ir.names import Names, Numbering, defined_values
 from onnxsmith.ir.node import Annotated, Node, Value
 from onnxsmith.ir.tensors import Tensor, tensor
 from onnxsmith.ir.types import Shape, Type
@@ -120,7 +120,7 @@ class Writer:
         proto = onnx.GraphProto()
         self._begin(proto)
         for value in graph.captured():
-            if value.const_value is None:
+            if not _is_constant(value):
                 self._names.add(value)
         self._graph(graph, proto)
         return proto
@@ -143,7 +143,7 @@ class Writer:
         graph, names = function.graph, self._names
         nodes = graph.nodes()
         constants = [v for v in (*graph.initializers, *graph.captured()) if _is_constant(v)]
-        with collector_paused(), names.scope(graph, _defined(graph, constants, nodes)):
+        with collector_paused(), names.scope(graph, defined_values(graph, constants, nodes)):
             proto.input.extend(names[value] for value in graph.inputs)
             for value in constants:
                 self._constant_node(value, proto)
@@ -171,7 +171,7 @@ class Writer:
             constants = [v for v in constants if v not in names and _only_used_in(graph, v)]
         else:
             constants = list(dict.fromkeys([*constants, *filter(_is_constant, graph.outputs)]))
-        defined = _defined(graph, constants, nodes)
+        defined = defined_values(graph, constants, nodes)
         with collector_paused(), names.scope(graph, defined):
             for value in graph.inputs:
                 self._value_info(value, proto.input.add(name=names[value]))
@@ -346,13 +346,7 @@ _PLAIN_FORMS: dict[AttributeType, Callable[..., int | float | bytes]] = {
 
 
 def _is_constant(value: Value) -> bool:
-    return value.const_value is not None and value._producer is None
-
-
-def _defined(graph: Graph, constants: list[Value], nodes: list[Node]) -> list[Value]:
-    """The values that `graph` defines, in the order in which they may choose their names."""
-    made = [*constants, *(value for node in nodes for value in node.outputs)]
-    return [*graph.inputs, *(value for value in made if graph in value._output_of), *made]
+    return value._const_value is not None and value._producer is None
 
 
 def _only_used_in(graph: Graph, value: Value) -> bool:
