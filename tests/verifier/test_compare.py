@@ -80,6 +80,84 @@ def test_a_harmless_inner_difference_is_not_blamed():
     assert result.first_difference.name == "c"
 
 
+def test_numbered_names_do_not_pair_unrelated_values():
+    head = "(float[3, 4] x) => (float[4] y) <int64 i = {0}, int64 j = {1}>"
+    reference = parse(
+        head
+        + """{ gather = Gather(x, i)  gather_1 = Gather(x, j)
+        sin = Sin(gather_1)  neg = Neg(sin)  y = Sub(gather, neg) }"""
+    )
+    candidate = parse(
+        head
+        + """{ gather = Gather(x, j)  gather_1 = Gather(x, i)
+        val_3 = Sin(gather)  neg = Abs(val_3)  y = Sub(gather_1, neg) }"""
+    )
+    result = onnxsmith.compare(reference, candidate)
+    assert [(layer.name, layer.ok) for layer in result.layers if layer.name != "y"] == [
+        ("gather", True),
+        ("gather_1", True),
+        ("val_3", True),
+        ("neg", False),
+    ]
+
+
+def test_values_pair_by_module_across_a_fusion():
+    def model(text, *modules):
+        made = parse(f"(float[n, 4] x) => (float[n, 4] y) {{ {text} }}")
+        for node, module in zip(made.graph, modules):
+            node.name = f"{module}/{node.op_type}"
+        return made
+
+    text = "v1 = Neg(x)  v2 = Neg(v1)  v3 = Relu(v2)  v4 = Exp(v3)  v5 = Sin(v4)  y = Neg(v5)"
+    reference = model(text, "a", "a", "a", "b", "c", "d")
+    candidate = model("v1 = Relu(x)  v2 = Cos(v1)  v3 = Sin(v2)  y = Neg(v3)", "a", "b", "c", "d")
+    assert onnxsmith.compare(reference, candidate).first_difference.name == "v2"
+
+
+def test_mapped_outputs_with_cosine_and_labels():
+    first = parse("(float[2, 2] x) => (float[2, 2] a, float[2, 2] b) { a = Neg(x) b = Abs(x) }")
+    second = parse("(float[2, 2] x) => (float[2, 2] c) { c = Relu(x) }")
+    with pytest.raises(VerificationError, match="--output"):
+        onnxsmith.compare(first, second)
+    feeds = {"x": np.float32([[-4, 3], [0, 0]])}
+    (found,) = onnxsmith.compare(first, second, feeds, outputs={"b": "c"}).trials[0].outputs
+    assert (found.name, found.ok, found.label_agreement) == ("b", False, 0.5)
+    assert found.cosine == pytest.approx(3 / 5)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "c = Equal(rate, k)",
+        "n = Size(x)  c = Equal(n, m)",
+        "n = Size(x)  a = Equal(n, m)  b = Equal(rate, k)  c = And(a, b)",
+        "top = ReduceMax <keepdims = 0> (x)  c = Greater(top, t)",
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_generated_inputs_take_each_side(condition, nested):
+    def model(rare):
+        body = f"""{condition}  z = If(c) <then_branch = a () => (float[?] p) {{ p = {rare}(x) }},
+            else_branch = b () => (float[?] q) {{ q = Neg(x) }}>"""
+        if nested:
+            body = f"""o = Equal(mode, m)
+                y = If(o) <then_branch = c () => (float[?] z) {{ {body} }},
+                else_branch = d () => (float[?] r) {{ r = Abs(x) }}>"""
+        return parse(f"""(float[n] x, int64 rate, int64 mode) => (float[?] {"y" if nested else "z"})
+            <int64 k = {{16000}}, int64 m = {{37}}, float t = {{50.0}}> {{ {body} }}""")
+
+    same = onnxsmith.compare(model("Sin"), model("Sin"))
+    assert same and not same.notes
+    assert onnxsmith.compare(model("Sin"), model("Cos")).mismatch
+
+
+def test_a_side_that_nothing_takes_is_named():
+    model = parse("""(float[n] x) => (float[?] y) { n = Size(x)  c = Less(n, n)
+        y = If(c) <then_branch = a () => (float[?] p) { p = Abs(x) },
+            else_branch = b () => (float[?] q) { q = Neg(x) }> }""")
+    assert "no input took 1 of 2 If sides" in str(onnxsmith.compare(model, model))
+
+
 def test_names_pair_before_positions(tmp_path):
     first = parse(
         "(float[2] a, float[2] b) => (float[2] d, float[2] e) { d = Sub(a, b) e = Neg(a) }"
@@ -206,10 +284,15 @@ def test_the_command(tmp_path, monkeypatch):
     assert same.exit_code == 0 and "f32[7, 4]" in same.output and "verified on 3" in same.output
     differ = run(app, ["compare", "a.onnx", "b.onnx", "--report", "r.sarif"])
     assert differ.exit_code == 1 and "first value that differs: 'v2'" in str(differ.exception)
-    assert (
-        json.loads((tmp_path / "r.sarif").read_text())["runs"][0]["results"][0]["ruleId"]
-        == "models-differ"
-    )
+    (found,) = json.loads((tmp_path / "r.sarif").read_text())["runs"][0]["results"]
+    assert found["ruleId"] == "models-differ"
+    assert found["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "b.onnx"
+    assert run(app, ["compare", "a.onnx", "b.onnx", "--output", "v1"]).exit_code == 0
+    assert run(app, ["compare", "a.onnx", "b.onnx", "--output", "v1=absent"]).exit_code == 2
+    absent = run(app, ["compare", "absent.onnx", "none.onnx", "--report", "r.sarif"])
+    assert absent.exit_code == 2 and "absent.onnx" in absent.output
+    (found,) = json.loads((tmp_path / "r.sarif").read_text())["runs"][0]["results"]
+    assert found["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "r.sarif"
     assert run(app, ["compare", "a.onnx", "b.onnx", "--inputs", "in.npz"]).exit_code == 0
     assert run(app, ["compare", "a.onnx", "b.onnx", "--atol", "100"]).exit_code == 0
     assert run(app, ["compare", "a.onnx", "b.onnx", "--size", "n"]).exit_code == 2

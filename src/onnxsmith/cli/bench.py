@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from onnxsmith import diagnostics
-from onnxsmith.cli.compare import axis_size
+from onnxsmith.cli.settings import axis_sizes
 from onnxsmith.cli.shared import print_table, running
 from onnxsmith.diagnostics.diagnostic import printable
 
@@ -44,7 +44,7 @@ def command(
     """Time models in turns on the same inputs, in ONNX Runtime on the CPU."""
     from onnxsmith import benchmarking
 
-    sizes = dict(map(axis_size, size or ()))
+    sizes = axis_sizes(size)
     with running("bench"):
         with diagnostics.stage("load"):
             workloads, label = benchmarking.prepare(models, inputs or (), sizes, seed)

@@ -22,6 +22,10 @@ class Difference:
     doubt: str | None = None
     # Whether the reference has no finite element, so that agreeing with it says little.
     is_vacuous: bool = False
+    # Between the two as flat vectors of their finite elements.
+    cosine: float | None = None
+    # The share of rows with the same argmax on the last axis, or for integers of equal elements.
+    label_agreement: float | None = None
 
     @property
     def ok(self) -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -13,21 +15,32 @@ import onnx
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import Difference, Verification, VerificationError, format_value
 from onnxsmith.ir import Model, Value
+from onnxsmith.ir.names import name_values
 from onnxsmith.ops.legalization.accuracy import round_each_step
 from onnxsmith.verifier.archives import read_arrays
-from onnxsmith.verifier.inputs import generate_inputs
+from onnxsmith.verifier.inputs import GENERATED_SETS, generate_inputs
 from onnxsmith.verifier.locate import locate, sources_of, upstream
+from onnxsmith.verifier.pairing import align_names
 from onnxsmith.verifier.randomness import random_outputs, random_values
 from onnxsmith.verifier.reproducer import write_reproducer
 from onnxsmith.verifier.running import Runtime, fits_default_session
+from onnxsmith.verifier.similarity import Similarity, similarity
+from onnxsmith.verifier.steering import steer
 from onnxsmith.verifier.steps import Steps, by_name, tolerances_of, twins_of
 from onnxsmith.verifier.tolerance import Tolerance
-from onnxsmith.verifier.trials import Expected, Feeds, expect, run_trials, warn_if_inconclusive
+from onnxsmith.verifier.trials import (
+    Cut,
+    Expected,
+    Feeds,
+    Probed,
+    Runner,
+    expect,
+    run_trials,
+    warn_if_inconclusive,
+)
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 AnyModel: TypeAlias = Model | onnx.ModelProto | AnyPath
-
-GENERATED_SETS = 3
 
 
 def compare(
@@ -35,6 +48,7 @@ def compare(
     candidate: AnyModel,
     inputs: Feeds | AnyPath | Iterable[Feeds | AnyPath] | None = None,
     *,
+    outputs: Mapping[str, str] | None = None,
     sizes: Mapping[str, int] | None = None,
     seed: int = 0,
     rtol: float | None = None,
@@ -44,14 +58,22 @@ def compare(
     """Run two models on the same inputs. The result is true if their outputs agree.
 
     `inputs` is a dict of arrays or an .npz file, or a list of those. Without it, valid inputs are
-    generated from `seed`, at several sizes of each dynamic axis that `sizes` does not fix. On a
-    mismatch the result names the first value that differs, and `artifacts_dir` gets a reproducer.
+    generated from `seed`, at several sizes of each dynamic axis that `sizes` does not fix, and
+    for each side of each `If`. `outputs` maps the reference's values to compare to the candidate's.
+    On a mismatch the result names the first value that differs, and `artifacts_dir` gets a
+    reproducer.
     """
     tolerance = Tolerance(rtol, atol)
     with diagnostics.stage("load"):
         first, second = _model(reference), _model(candidate)
+        if outputs:
+            _choose_outputs(first, outputs.keys(), "reference")
+            _choose_outputs(second, outputs.values(), "candidate")
         renamed = _pair_names(first, second, "inputs")
-        order = _pair_names(first, second, "outputs")
+        if outputs:
+            order = dict(zip(outputs, second.graph.outputs))
+        else:
+            order = _pair_names(first, second, "outputs")
         _rename(second, renamed, order)
         optimize = fits_default_session(first, second)
         theirs, ours = Runtime(first, optimize), Runtime(second, optimize)
@@ -77,16 +99,23 @@ def compare(
         tolerances=tolerances_of(tolerance, first.graph.outputs, second.graph.outputs),
         random=random_outputs(first),
     )
+    align = functools.cache(functools.partial(align_names, first, second))
+    steps = Steps(first, second, optimize)
+
+    def probe(expected: Expected, cut: Cut) -> Probed | None:
+        align()
+        return steps.probe(expected, cut)
+
     empty = [i for i, value in enumerate(first.graph.outputs) if 0 in (value.shape or ())]
     with diagnostics.stage("compare"):
-        sets: Iterable[tuple[str, Feeds]]
         if inputs is None:
-            sets, enough = generate_inputs(first, sizes, seed), GENERATED_SETS
+            sets, enough, notes = input_sets([first, second], sizes, seed)
         else:
-            sets, enough = given_inputs(first, inputs), None
-        steps = Steps(first, second, optimize)
-        verification, failed = run_trials(sets, ask, ours.run, enough, steps.probe, empty)
-    verification.notes += ours.notes
+            sets, enough, notes = InputSets(given_inputs(first, inputs), None, [])
+        scored = _Scored(ask, ours.run)
+        verification, failed = run_trials(sets, scored.ask, scored.run, enough, probe, empty)
+        scored.add_to(verification)
+    verification.notes += ours.notes + notes
     diagnostics.record_verification(verification)
     if verification.unverified or (
         inputs is not None and len(verification.compared) < len(verification.trials)
@@ -100,6 +129,7 @@ def compare(
         verification.first_difference = trial.outputs[0]
     elif failed and trial and trial.outputs:
         with diagnostics.stage("locate"):
+            align()
             value, layers = _locate(first, second, failed, trial.outputs)
             verification.layers, verification.first_difference = [*layers.values()], layers[value]
             if artifacts_dir is not None:
@@ -107,6 +137,68 @@ def compare(
                 cut = _cut(first, second, value, right, failed.feeds)
                 verification.reproducer = write_reproducer(artifacts_dir, *cut)
     return verification
+
+
+class InputSets(NamedTuple):
+    """Labelled inputs, how many of them to compare at least, and what they leave out."""
+
+    sets: Iterable[tuple[str, Feeds]]
+    enough: int | None
+    notes: list[str]
+
+
+def input_sets(
+    models: Sequence[Model], sizes: Mapping[str, int] | None = None, seed: int = 0
+) -> InputSets:
+    """Generated inputs for the first model, and those that take the other sides of each `If`."""
+    usual = generate_inputs(models[0], sizes, seed)
+    usual = itertools.chain([next(usual)], usual)  # a bad request is refused before the search
+    found = [steer(model, sizes, seed) for model in models]
+    steered = dict(each for result in found for each in result.sets)
+    notes = [*dict.fromkeys(note for result in found for note in result.notes)]
+    return InputSets(itertools.chain(steered.items(), usual), len(steered) + GENERATED_SETS, notes)
+
+
+class _Scored:
+    """Sees each trial's results go by, and keeps only how similar they are."""
+
+    def __init__(self, ask: Callable[[str, Feeds], Expected], candidate: Runner) -> None:
+        self._ask, self._candidate = ask, candidate
+        self._wanted: Sequence[object] = ()
+        self._scores: list[list[Similarity]] = []
+
+    def ask(self, label: str, feeds: Feeds) -> Expected:
+        expected = self._ask(label, feeds)
+        self._wanted = expected.outputs
+        self._scores.append([])
+        return expected
+
+    def run(self, feeds: Feeds) -> Sequence[object]:
+        got = self._candidate(dict(feeds))
+        self._scores[-1] = [similarity(*pair) for pair in zip(self._wanted, got)]
+        return got
+
+    def add_to(self, verification: Verification) -> None:
+        places = [n for n, trial in enumerate(verification.trials) if trial.skipped is None]
+        for place, scores in zip(places, self._scores):
+            if (trial := verification.trials[place]).failure is None:
+                outputs = tuple(
+                    replace(found, cosine=score.cosine, label_agreement=score.label_agreement)
+                    for found, score in zip(trial.outputs, scores)
+                )
+                verification.trials[place] = replace(trial, outputs=outputs)
+
+
+def _choose_outputs(model: Model, names: Iterable[str], role: str) -> None:
+    name_values(model.graph)
+    known = by_name(model)
+    declared = [value.name for value in model.graph.outputs]
+    model.graph.outputs = ()
+    for name in names:
+        if name not in known:
+            message = f"the {role} has no value {name!r}; its outputs are {format_value(declared)}"
+            raise VerificationError("cannot-compare", message)
+        model.graph.add_output(known[name])
 
 
 def _compute(model: Model, values: Sequence[Value], feeds: Feeds) -> list[Any]:
@@ -119,7 +211,7 @@ def _compute(model: Model, values: Sequence[Value], feeds: Feeds) -> list[Any]:
 def _locate(
     reference: Model, candidate: Model, expected: Expected, outputs: Iterable[Difference]
 ) -> tuple[Value, dict[Value, Difference]]:
-    """The first value of `candidate` to differ from the value of the same name in `reference`."""
+    """The first value of `candidate` to differ from its twin in `reference`."""
     random = random_values(reference)
     twins = {
         value: twin for value, twin in twins_of(candidate, reference).items() if twin not in random
@@ -181,7 +273,8 @@ def _pair_names(first: Model, second: Model, kind: str) -> dict[str, Value]:
     if len(ours) != len(theirs):
         a, b = format_value([*ours]), format_value([*theirs])
         message = f"the reference has the {kind} {a}, and the candidate {b}"
-        raise VerificationError("cannot-compare", message)
+        fix = "choose the outputs to compare, as in --output A=B" if kind == "outputs" else None
+        raise VerificationError("cannot-compare", message, fix=fix)
     unmatched = (value for name, value in theirs.items() if name not in ours)
     return {name: theirs[name] if name in theirs else next(unmatched) for name in ours}
 

@@ -14,6 +14,7 @@ from onnxsmith.ir import DataType, Model, OptionalType, SequenceType, TensorType
 from onnxsmith.ir.tensors import Array
 
 MAX_ELEMENTS = 2**28
+GENERATED_SETS = 3  # how many a comparison wants the model to accept
 
 # Each plan is the size of leading axes, the first size of the others, and the step between those.
 # Later plans are for models that reject small or unequal sizes.
@@ -37,7 +38,7 @@ def generate_inputs(
     model may still reject a set, if it needs sizes that its file does not state.
     """
     inputs = [value for value in model.graph.inputs if value.default is None]
-    axes = {value: _axes(value) for value in inputs}
+    axes = {value: axes_of(value) for value in inputs}
     names = [axis for shape in axes.values() for axis in shape if isinstance(axis, str)]
     fixed = dict(sizes or {})
     if unknown := [name for name, size in fixed.items() if name not in names or size < 0]:
@@ -46,6 +47,7 @@ def generate_inputs(
         )
         raise VerificationError("cannot-compare", message)
     leading = {shape[0] for shape in axes.values() if len(shape) > 1}
+    leading |= _unnamed_batches(axes) if any(isinstance(axis, str) for axis in leading) else set()
     random = np.random.default_rng(seed)
     for number, (first, start, step) in enumerate(_PLANS):
         chosen = _choose(names, leading, first, start, step, fixed)
@@ -72,7 +74,7 @@ def _tensor_type(value: Value) -> TensorType:
     return found
 
 
-def _axes(value: Value) -> list[int | str]:
+def axes_of(value: Value) -> list[int | str]:
     """Each axis as a size or a name. An input of unknown rank gets two axes."""
     shape = _tensor_type(value).shape
     return [
@@ -83,6 +85,16 @@ def _axes(value: Value) -> list[int | str]:
         else str(size)
         for i, size in enumerate((None, None) if shape is None else shape)
     ]
+
+
+def _unnamed_batches(axes: Mapping[Value, list[int | str]]) -> set[int | str]:
+    """A recurrent state is [layers, batch, width], and its file may not name that axis."""
+    return {
+        shape[1]
+        for value, shape in axes.items()
+        if [isinstance(axis, int) for axis in shape] == [True, False, True]
+        and shape[1] == f"{value.name}[1]"
+    }
 
 
 def _choose(

@@ -61,6 +61,12 @@ def upstream(
     return list(found)
 
 
+def data_sources(value: Value) -> list[Value]:
+    """`sources_of`, but for a tensor of which only the sizes are read."""
+    node = value.producer()
+    return [] if node is None or node.op_type in ("Shape", "Size") else sources_of(value)
+
+
 def sources_of(value: Value) -> list[Value]:
     if (node := value.producer()) is None:
         return []
