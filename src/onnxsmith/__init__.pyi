@@ -1,4 +1,5 @@
 from onnxsmith import diagnostics as diagnostics
+from onnxsmith import editing as editing
 from onnxsmith import evaluator as evaluator
 from onnxsmith import exporter as exporter
 from onnxsmith import hub as hub
@@ -24,6 +25,8 @@ from onnxsmith.diagnostics import RewriteError as RewriteError
 from onnxsmith.diagnostics import ScriptError as ScriptError
 from onnxsmith.diagnostics import UnsupportedOperatorError as UnsupportedOperatorError
 from onnxsmith.diagnostics import VerificationError as VerificationError
+from onnxsmith.editing import edit as edit
+from onnxsmith.editing import merge as merge
 from onnxsmith.exporter import Program as Program
 from onnxsmith.exporter import export as export
 from onnxsmith.ir import load as load

@@ -13,9 +13,19 @@ import typer
 from onnxsmith import __version__
 from onnxsmith.diagnostics import OnnxsmithError, OnnxsmithWarning
 
-COMMANDS = ("export", "optimize", "compare", "bench", "inspect", "decompile", "explain")
+COMMANDS = (
+    "export",
+    "optimize",
+    "edit",
+    "merge",
+    "compare",
+    "bench",
+    "inspect",
+    "decompile",
+    "explain",
+)
 # These run graphs that may come from anywhere.
-_ISOLATED_COMMANDS = ("optimize", "compare")
+_ISOLATED_COMMANDS = ("optimize", "edit", "merge", "compare")
 
 app = typer.Typer(
     help="PyTorch to ONNX, fast and never silently wrong.",

@@ -1,7 +1,9 @@
-"""The HTML form of a report: one page, with no script and nothing to fetch."""
+"""The HTML form of a report: one page, with nothing to fetch."""
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +16,7 @@ from onnxsmith._version import __version__
 from onnxsmith.diagnostics.catalog import entries
 from onnxsmith.diagnostics.context import Context
 from onnxsmith.diagnostics.diagnostic import Level, Location
-from onnxsmith.diagnostics.outcome import Difference
+from onnxsmith.diagnostics.outcome import Difference, Verification
 
 MAX_BARS = 240
 # The chart's axis, in powers of ten of the relative error.
@@ -28,11 +30,14 @@ class Bar(NamedTuple):
 
 def render(context: Context, title: str) -> str:
     counts = {group: tally for group, tally in context.counts.items() if tally}
+    if context.outlines:  # each has its own table
+        counts.pop("operators", None)
     operators = {
         when: tally
         for when in ("before", "after")
         if (tally := counts.pop(f"operators {when}", None))
     }
+    script = files("onnxsmith.diagnostics").joinpath("graph.js").read_text(encoding="utf-8")
     template = jinja2.Template(
         files("onnxsmith.diagnostics").joinpath("page.html").read_text(encoding="utf-8"),
         autoescape=True,
@@ -52,8 +57,12 @@ def render(context: Context, title: str) -> str:
         operators=operators,
         operator_names=[name for name, _ in sum(operators.values(), Counter()).most_common()],
         counts=counts,
+        outlines=context.outlines,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         excerpt=_excerpt,
         bars=_bars,
+        is_scored=_is_scored,
         decades=range(HIGHEST, LOWEST - 1, -2),
     )
 
@@ -64,9 +73,16 @@ def _verdict(context: Context) -> tuple[str, str]:
         return "error", "Mismatch"
     if any(diagnostic.level >= Level.ERROR for diagnostic in context.diagnostics):
         return "error", "Failed"
+    if context.outlines:
+        return "note", "Inspected"
     if not context.verifications:
         return "note", "Done, without verification"
     return ("good", "Verified") if all(context.verifications) else ("warning", "Unverified")
+
+
+def _is_scored(verification: Verification) -> bool:
+    outputs = [output for trial in verification.trials for output in trial.outputs]
+    return any(x.cosine is not None or x.label_agreement is not None for x in outputs)
 
 
 def _excerpt(location: Location) -> list[tuple[int, str]]:
