@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 import onnxsmith
-from onnxsmith import ModelFileError, ir
+from onnxsmith import ir
 from onnxsmith.cli import app
 
 
@@ -42,8 +42,9 @@ def test_a_report_is_written_and_names_cannot_drive_the_terminal(command, model,
     "line", ["decompile Relu.onnx -o .", "compare Relu.onnx Abs.onnx --artifacts-dir Abs.onnx"]
 )
 def test_a_place_that_cannot_be_written_is_named(line):
-    error = invoke(line).exception
-    assert isinstance(error, ModelFileError) and "cannot write" in str(error)
+    result = invoke(line)
+    assert result.exit_code != 0
+    assert "error[file-access]: cannot write" in f"{result.output}{result.exception}"
 
 
 def test_inputs_are_not_suggested_for_an_unknown_operator():

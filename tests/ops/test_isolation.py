@@ -53,8 +53,7 @@ def test_an_endless_loop_ends_the_command(tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXSMITH_MAX_SECONDS", "1")
     ir.save(model_of(ENDLESS), path := tmp_path / "m.onnx")
     run = CliRunner().invoke(app, ["compare", str(path), str(path)])
-    assert isinstance(run.exception, OnnxsmithError)
-    assert "a Loop may never end" in str(run.exception)
+    assert run.exit_code == 2 and "a Loop may never end" in run.output
 
 
 def test_a_bad_limit_is_refused(monkeypatch):

@@ -16,6 +16,7 @@ from onnxsmith.editing.replay import Replay
 from onnxsmith.editing.sources import Edited, Source, deliver, load_source, unknown
 from onnxsmith.ir import Model, Shape
 from onnxsmith.verifier.comparison import AnyPath
+from onnxsmith.verifier.steps import by_name
 from onnxsmith.verifier.tolerance import Tolerance
 
 
@@ -59,14 +60,19 @@ def edit(
         pins = interface.pin_inputs(result, pin or {})
         ops.infer_shapes(result)
         uncut = ir.clone(result)
+        declared = _declared_shapes(source, axes, keep_numbers=not freed.sizes)
+        for name, value in by_name(result).items():
+            if value.dtype and value.shape is None:  # as after a custom operator
+                value.shape = declared.get(name)
 
         ends = None if outputs is None else _listed(outputs)
         staying = cut(result, _listed(inputs), ends, _listed(drop))
         old_inputs = [value.name or "" for value in graph.inputs]
+        old_ends = {value.name for value in source.graph.outputs}
         old_outputs = [value.name or "" for value in graph.outputs]
-        declared = _declared_shapes(source, axes, keep_numbers=not freed.sizes)
         for value in graph.outputs:
-            interface.declare_output(value, declared.get(value.name))
+            if value.name in old_ends:
+                interface.declare_output(value, declared.get(value.name or ""))
         for name, dtype in types.items():
             if name not in old_outputs:
                 known = [*(value.name for value in source.graph.inputs), *old_outputs]
@@ -89,9 +95,9 @@ def _listed(names: Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _declared_shapes(source: Model, axes: Renames, keep_numbers: bool) -> dict[str | None, Shape]:
-    """The source's word on its outputs. Its numbers do not hold once an axis is dynamic."""
-    shapes = {value.name: interface.renamed(value.shape, axes) for value in source.graph.outputs}
+def _declared_shapes(source: Model, axes: Renames, keep_numbers: bool) -> dict[str, Shape]:
+    """The source's word on its values. Its numbers do not hold once an axis is dynamic."""
+    shapes = {name: interface.renamed(x.shape, axes) for name, x in by_name(source).items()}
     return {
         name: tuple(None if isinstance(dim, int) and not keep_numbers else dim for dim in shape)
         for name, shape in shapes.items()

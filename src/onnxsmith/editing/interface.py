@@ -88,7 +88,8 @@ def _as_array(data: ArrayLike, value: Value) -> Array:
             array = given.astype(value.dtype.numpy())
     except (ValueError, TypeError, OverflowError) as error:
         raise refusal(f"cannot pin {value.name!r}, which is {value.type}: {error}") from None
-    if not value.dtype.is_floating_point() and not np.array_equal(array, given):
+    is_rounded = value.dtype.is_floating_point() and given.dtype != object
+    if not is_rounded and not np.array_equal(array, given):
         raise refusal(f"cannot pin {value.name!r} to a value that {value.dtype} does not hold")
     return array
 
@@ -133,6 +134,8 @@ def cast_input(model: Model, name: str, dtype: DataType) -> None:
     new.doc_string = old.doc_string
     if old.default is not None:
         raise refusal(f"the input {name!r} has a default, which another type may not hold")
+    if old.is_graph_output():
+        raise refusal(f"the input {name!r} is an output too, and one name cannot have two types")
     model.graph.inputs[model.graph.inputs.index(old)] = new
     with building_first(model):
         old.replace_all_uses_with(op.Cast(new, to=old.dtype))

@@ -14,7 +14,7 @@ from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import GraphError, Verification, format_value
 from onnxsmith.ir import Model
 from onnxsmith.ir.names import name_values
-from onnxsmith.optimizer.constants import lift_constants
+from onnxsmith.optimizer.constants import declare_constants, lift_constants
 from onnxsmith.verifier.comparison import AnyPath
 
 _OVERRIDABLE_SINCE = 4  # before this IR version, every weight is listed as an input
@@ -65,6 +65,7 @@ def load_source(source: Source) -> Model:
         )
     if model.ir_version < _OVERRIDABLE_SINCE:
         lift_constants(model)
+        declare_constants(model.graph)
     if "" not in model.opset_imports:
         model.opset_imports[""] = _USUAL_OPSET
         model.ir_version = max(model.ir_version, ops.ir_version_for(model.opset_imports))

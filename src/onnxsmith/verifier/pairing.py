@@ -87,7 +87,12 @@ class _Pairing:
         """Whether both are computed from the same pairs."""
         ours = _nearest(value, self.twins)
         theirs = _nearest(twin, self._taken)
-        return ours is not None and {self.twins[found] for found in ours} == theirs
+        if ours is None or theirs is None:
+            return False
+        ours = {self.twins[found] for found in ours}
+        if ours and theirs and _producer(value).op_type == _producer(twin).op_type:
+            return ours <= theirs or theirs <= ours  # the fault may be an operand made constant
+        return ours == theirs
 
 
 def _made(graph: Graph) -> list[Value]:
