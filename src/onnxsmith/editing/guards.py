@@ -11,17 +11,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-import numpy as np
-
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import Level
 from onnxsmith.editing.interface import put_output
 from onnxsmith.ir import DataType, Graph, Model, Node, TensorType, Value
 from onnxsmith.ops import op
+from onnxsmith.ops.guards import CHECKS_KEY, measure
+from onnxsmith.ops.guards import guard as new_guard
 from onnxsmith.ops.inference.node import GUARD_PREFIX
 from onnxsmith.verifier.locate import data_sources, sources_of, upstream
-
-CHECKS_KEY = "onnxsmith.input_checks"
 
 
 def _is_guard_part(node: Node) -> bool:
@@ -56,17 +54,7 @@ def size_guard(model: Model, value: Value, axis: int, size: int) -> Value:
     """A new guard, which fails unless an axis of `value` has that size."""
     text = f"{value.name}.shape[{axis}] == {size}"
     with ops.GraphBuilder(model.graph, model.opset_imports):
-        shape = _named(op.Shape(value), text)
-        elements = _named(op.Where(op.Equal(op.Gather(shape, [axis]), size), [1], [2]), text)
-        return _named(op.Reshape(np.float32(1), elements), text)
-
-
-def _named(value: Value, text: str) -> Value:
-    node = value.producer()
-    assert node is not None
-    node.name = GUARD_PREFIX + text + ("" if node.op_type == "Reshape" else f" ({node.op_type})")
-    value.symbolic = None
-    return value
+        return new_guard(op.Equal(measure(value, axis), size), text)
 
 
 def attach(model: Model, guards: Sequence[Value]) -> None:

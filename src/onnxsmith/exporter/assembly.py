@@ -20,6 +20,7 @@ from onnxsmith.exporter.trace.entries import Ref
 from onnxsmith.exporter.trace.result import Trace
 from onnxsmith.exporter.translation import Translation, edge_type
 from onnxsmith.ir import Graph, Model, SymbolicDim, Value
+from onnxsmith.ops.guards import CHECKS_KEY
 from onnxsmith.optimizer.dead_code import remove_dead_code
 from onnxsmith.optimizer.dead_work import DeadWork, keep_outputs, positions_of
 from onnxsmith.optimizer.pipeline import Pipeline
@@ -27,8 +28,6 @@ from onnxsmith.optimizer.workarounds import avoid_miscompiles
 from onnxsmith.options import Options
 from onnxsmith.quantize import quantize
 from onnxsmith.sizes.printing import format_scalar
-
-CHECKS_KEY = "onnxsmith.input_checks"
 
 
 @dataclass

@@ -1,15 +1,8 @@
-"""Guards: a few standard nodes that make a run fail unless an input check holds.
-
-A guard reshapes one number, to two elements if its condition is false. Every provider tests that
-on the host, and the error has the node's name. The number is 1, and a tensor of the model is
-multiplied by it, so that no tool takes the guard for dead code.
-"""
+"""Which checks on the sizes of the inputs need guards, and where those go in the graph."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-
-import numpy as np
 
 from onnxsmith import ops
 from onnxsmith.exporter.operators.support.dtypes import cast
@@ -18,35 +11,19 @@ from onnxsmith.exporter.trace.checks import Cause, Check
 from onnxsmith.ir import DataType, Dim, Graph, Model, Node, SymbolicDim, Value, dims
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.ops import op
-from onnxsmith.ops.inference.node import GUARD_PREFIX, infer_node
+from onnxsmith.ops.guards import guard, measure
 from onnxsmith.ops.size_tensors import SizeTensors
 from onnxsmith.sizes import scalars, solver
 from onnxsmith.sizes.answers import Outcome
 from onnxsmith.sizes.printing import format_scalar
 from onnxsmith.sizes.scalars import Datum, Truth
 
-_SHAPE_SLICES_SINCE = 15
 _BROADCASTING = {"Add", "Sub", "Mul", "Div"}
 _CARRIERS = (DataType.INT64, DataType.INT32, DataType.FLOAT, DataType.BOOL)
 # These check a cache against their other inputs, and may be given a longer buffer for it.
 _CACHE_INPUTS = {"GroupQueryAttention": (3, 4), "Attention": (4, 5)}
 
 Place = tuple[Value, int]  # an axis of an input
-
-
-def guard(holds: Value, text: str) -> Value:
-    """A vector of one 1, which cannot be computed unless all of `holds` is true."""
-    size = _named(op.Where(holds, [1], [2]), f"1 if {text} else 2")
-    largest = op.ReduceMax(size) if size.shape != (1,) else size
-    return _named(op.Reshape(np.float32(1), largest), text)
-
-
-def _named(value: Value, text: str) -> Value:
-    node = value.producer()
-    assert node is not None
-    node.name = GUARD_PREFIX + text
-    infer_node(node, ops.current_builder().opset_imports)
-    return value
 
 
 def add_size_guards(
@@ -198,7 +175,7 @@ def _is_concatenated_across(node: Node, axis: int) -> bool:
 
 def _guard_tie(dim: SymbolicDim, places: Sequence[Place]) -> Value:
     names = [f"{value.name}.shape[{axis}]" for value, axis in places]
-    sizes = [_measure(value, axis, name) for (value, axis), name in zip(places, names)]
+    sizes = [measure(value, axis) for value, axis in places]
     found = op.Concat(*sizes, axis=0) if len(sizes) > 1 else sizes[0]
     builder = ops.current_builder()
     terms = []  # one by one, so that the builder computes the size and does not just read it
@@ -207,13 +184,6 @@ def _guard_tie(dim: SymbolicDim, places: Sequence[Place]) -> Value:
         terms.append(term if factor == 1 else term * factor)
     listed = " == ".join(names if len(names) <= 3 else [names[0], "...", names[-1]])
     return guard(op.Equal(found, sum(terms[1:], terms[0])), f"{listed} == {dim}")
-
-
-def _measure(value: Value, axis: int, text: str) -> Value:
-    """The size that an axis really has, whatever its input declares."""
-    if ops.current_builder().opset_version >= _SHAPE_SLICES_SINCE:
-        return _named(op.Shape(value, start=axis, end=axis + 1), text)
-    return op.Gather(_named(op.Shape(value), text), [axis])
 
 
 def _enforced_by_nodes(graph: Graph, axes: dict[Symbol, int]) -> Iterator[Truth]:

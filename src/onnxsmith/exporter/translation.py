@@ -9,7 +9,6 @@ from typing import Any
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.diagnostics import OnnxsmithError
-from onnxsmith.exporter.guards import guard
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.complex_value import Complex
 from onnxsmith.exporter.operators.invocation import Number, invoke
@@ -41,6 +40,7 @@ from onnxsmith.exporter.trace.result import Trace
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import DataType, Graph, SymbolicDim, Value
 from onnxsmith.ops import GraphBuilder, current_builder, op
+from onnxsmith.ops.guards import guard
 from onnxsmith.sizes.scalars import Condition, Datum, Formula
 
 _FILLING = {"scalar_tensor", "full", "full_like", "new_full", "fill", "masked_fill"}

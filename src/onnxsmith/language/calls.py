@@ -132,7 +132,7 @@ def build_function(
         for tensor, name in zip(*function.named_outputs(result)):
             graph.add_output(tracer.as_result(tensor), name)
     prune(graph)
-    if any(value.const_value is None for value in graph.captured()):
+    if any(not x.is_initializer() or x.const_value is None for x in graph.captured()):
         graph.discard()
         message = f"{function.name} reads tensors of an enclosing function, which ONNX cannot"
         raise ScriptError("bad-signature", message, location=function.location)

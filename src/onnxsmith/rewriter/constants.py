@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType, Node, Tensor, Value
+from onnxsmith.ir.attributes import constant_attribute
 from onnxsmith.ir.backend import active_backend
 from onnxsmith.ir.tensors import Array
-from onnxsmith.ops.inference.rules import constant_attribute
 
 _MOST_FOLDED = 1 << 24  # elements that a node may make from fewer
 _MOST_COMPARED = 1024

@@ -12,10 +12,11 @@ import numpy as np
 
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Value, dims
+from onnxsmith.ir.attributes import constant_attribute
 from onnxsmith.ops.adapters.versioned_call import Inexpressible, VersionedCall, downgrade
 from onnxsmith.ops.inference.layout import may_copy
 from onnxsmith.ops.inference.linear import REDUCTIONS
-from onnxsmith.ops.inference.rules import Dims, constant_attribute, elements, known_sizes
+from onnxsmith.ops.inference.rules import Dims, elements, known_sizes
 from onnxsmith.ops.inference.spatial import windows
 from onnxsmith.ops.opsets import op
 

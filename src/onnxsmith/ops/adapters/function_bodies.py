@@ -9,9 +9,9 @@ import onnx
 
 from onnxsmith import ir
 from onnxsmith.ir import Function, Graph, RefAttr, Value
+from onnxsmith.ir.attributes import constant_attribute
 from onnxsmith.ops.adapters.versioned_call import Inexpressible, VersionedCall
 from onnxsmith.ops.inference.fallback import node_proto, type_bytes
-from onnxsmith.ops.inference.rules import constant_attribute
 from onnxsmith.ops.kernels import kernels
 from onnxsmith.ops.node_builder import NodeBuilder
 from onnxsmith.ops.opsets import Opset

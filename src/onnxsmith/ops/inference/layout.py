@@ -9,16 +9,15 @@ import numpy as np
 
 from onnxsmith import ir
 from onnxsmith.ir import DataType, Dim, Node, dims
+from onnxsmith.ir.attributes import attribute_dtype, constant_attribute
 from onnxsmith.ops.inference import facts
 from onnxsmith.ops.inference.rules import (
     Dims,
     Unknown,
     argument,
-    attribute_dtype,
     axis_in,
     axis_of,
     broadcast,
-    constant_attribute,
     dtype_rule,
     elements,
     elements_rule,

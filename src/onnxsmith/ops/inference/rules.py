@@ -7,7 +7,7 @@ which raise `Unknown` where it cannot go on.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,14 +15,13 @@ from onnxsmith.ir import (
     DataType,
     Dim,
     Node,
-    RefAttr,
     Shape,
     SymbolicDim,
     Tensor,
     Value,
     dims,
-    tensor,
 )
+from onnxsmith.ir.attributes import constant_attribute
 from onnxsmith.ops.inference import facts
 
 Dims: TypeAlias = tuple[Dim, ...]
@@ -43,7 +42,6 @@ DTYPES: dict[str, DtypeRule] = {}
 MAX_ELEMENTS = 64
 INDEX_TYPES = (DataType.INT64, DataType.INT32)
 _MAX_WEIGHT = 48
-_CONSTANT_TYPES = {"float": DataType.FLOAT, "int": DataType.INT64, "string": DataType.STRING}
 
 
 class Unknown(Exception):
@@ -126,18 +124,6 @@ def constant_of(value: Value | None) -> Tensor | None:
     if source is not None and source.op_type == "Constant" and not source.domain:
         held = constant_attribute(source.attributes)
     return held if held is not None and held.available else None
-
-
-def constant_attribute(attributes: Mapping[str, object]) -> Tensor | None:
-    """What a Constant node with these attributes holds, unless its function's caller says."""
-    for name, data in attributes.items():
-        if not isinstance(data, RefAttr):
-            return tensor(data, attribute_dtype(name))
-    return None
-
-
-def attribute_dtype(name: str) -> DataType | None:
-    return _CONSTANT_TYPES.get(name.removeprefix("value_").rstrip("s"))
 
 
 def known(node: Node, position: int) -> Dims:

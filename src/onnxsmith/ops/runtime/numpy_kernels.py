@@ -13,8 +13,8 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxsmith.ir import DataType, Tensor
+from onnxsmith.ir.attributes import constant_attribute
 from onnxsmith.ir.tensors import Array
-from onnxsmith.ops.inference.rules import constant_attribute
 
 Kernel: TypeAlias = Callable[..., Array | np.generic | list[Array] | None]
 
