@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxsmith.diagnostics import RewriteError
+from onnxsmith.optimizer.dead_work import SKIP_PADDING_SINCE
 from onnxsmith.optimizer.pipeline import Pipeline
 from onnxsmith.optimizer.rules import GROWTH_LIMIT
 from onnxsmith.targets import ONNX, TARGETS, Target
@@ -46,6 +47,8 @@ class Options:
             raise bad_option("a target or a precision needs the optimizer")
         if self.skip_padding and not self.optimize:
             raise bad_option("skip_padding needs the optimizer")
+        if self.skip_padding and (self.opset_version or SKIP_PADDING_SINCE) < SKIP_PADDING_SINCE:
+            raise bad_option(f"skip_padding needs opset {SKIP_PADDING_SINCE} or newer")
         if self.outputs is not None and not isinstance(self.outputs, list | tuple):
             raise bad_option(f"outputs must be a list of names, not {self.outputs!r}")
         if self.precision and not self.inline:

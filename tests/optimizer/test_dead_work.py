@@ -205,3 +205,47 @@ def test_input_checks_still_hold():
     feeds = {"ids": feeds["ids"].numpy(), "mask": PADDED[:1]}
     with pytest.raises(onnxsmith.OnnxsmithError):
         onnxsmith.ops.Session(model, optimize=True).run(feeds)
+
+
+def test_float64_masks_beyond_the_range_of_float32():
+    module = Encoder(
+        lambda s, m: s.masked_fill(keys(m) * keys(m).mT == 0, -1e300), lambda x, m: x[:, 0]
+    )
+    model, found = optimized(module.double())
+    assert found.packed
+    assert_matches(model, module, MASKS[:4])
+
+
+STEPS = [
+    lambda x, m: x.softmax(-1),
+    lambda x, m: x - x.amax(-1, keepdim=True),
+    lambda x, m: x.unflatten(-1, (4, 4)).mT.flatten(2),
+    lambda x, m: x.unflatten(-1, (2, 8)).permute(2, 1, 0, 3).sin().permute(2, 1, 0, 3).flatten(2),
+    lambda x, m: x.transpose(0, 1).flatten(0, 1).tanh().unflatten(0, m.mT.shape).transpose(0, 1),
+    lambda x, m: torch.stack([x, x * m[..., None]]).sum(0),
+    lambda x, m: torch.cat(x.chunk(2, -1)[::-1], -1),
+    lambda x, m: x[..., torch.arange(16) % 5],
+    lambda x, m: x.cumsum(-1),
+    lambda x, m: x + m.sum(1)[:, None, None] + m.cumsum(1)[..., None],
+    lambda x, m: x.where(m[..., None] == 0, 2 * x),
+    lambda x, m: x + x[:, :1],
+    lambda x, m: x + x[:, -1:],
+    lambda x, m: x + mean(x, m)[:, None],
+    lambda x, m: x + mean(x, 1 - m)[:, None],
+    lambda x, m: (x * m[..., None]).cumsum(1),
+    lambda x, m: x.masked_fill(m[..., None] == 0, 1).roll(1, 1),
+    lambda x, m: x + x[:1],
+    lambda x, m: x.transpose(0, 1).reshape(x.shape),
+    lambda x, m: x.mT.reshape(x.shape),
+]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_steps_between_the_layers(seed):
+    random = np.random.default_rng(seed)
+    first, second = STEPS[seed % len(STEPS)], random.choice(STEPS[:15])
+    like = random.choice(list(SKIPPABLE.values()))
+    module = Encoder(like.masking, like.pooling, lambda x, m: second(first(x, m), m))
+    shapes = [AXES, None][seed % 3 == 0]
+    masks = MASKS[:4] if shapes else [ODD_MASKS, 1 - ODD_MASKS]
+    assert_matches(export(module, shapes, ODD_MASKS).model, module, masks, 2e-3)

@@ -129,3 +129,19 @@ def test_on_webgpu(monkeypatch):
     for mask in MASKS[:3]:
         (result,) = session.run(None, {name: x.numpy() for name, x in call(mask).items()})
         np.testing.assert_allclose(result, module(**call(mask)).detach(), atol=1e-3)
+
+
+def test_a_file_of_an_old_opset():
+    model = export(TOKENS, target="onnx", opset_version=13).model
+    onnxsmith.optimize(model, opset_version=11)
+    with pytest.raises(OnnxsmithError, match="needs opset 13"):
+        onnxsmith.optimize(model, skip_padding=True, opset_version=11)
+    onnxsmith.optimize(model, skip_padding=True)
+    assert max(rows_in_layers(model, ODD_MASKS[:2])) == 10
+    assert_matches(model, zeroed(TOKENS), MASKS[:8])
+
+
+def test_modules_as_functions():
+    model = export(module := Encoder(), export_modules_as_functions=True).model
+    assert model.functions
+    assert_matches(model, module, MASKS[:8])

@@ -225,15 +225,3 @@ def test_the_runtime_does_not_build_its_slow_skip_layer_norm(target, batch, tmp_
     assert "SkipLayerNormalization" in run_by_the_runtime(model)
     assert "SkipLayerNormalization" not in run_by_the_runtime(result)
     assert_same_values(model, result)
-
-
-@pytest.mark.parametrize("activation", [op.Gelu, lambda x: x * op.Sigmoid(x)])
-def test_a_gated_layer_has_one_product(activation):
-    gate, up = np.random.default_rng(0).standard_normal((2, 32, 40), np.float32)
-    graph = ir.Graph([x := ir.Value("x", DataType.FLOAT, (BATCH, NEW, 32))], name="gated")
-    with ops.GraphBuilder(graph, {"": 23}):
-        graph.add_output((x @ up) * activation(x @ gate), "y")
-    model = ir.Model(graph, opset_imports={"": 23}, ir_version=11)
-    assert op_types(fused(model)).count("MatMul") == 1
-    assert_same_values(model, fused(model), tolerance=1e-4)
-    assert onnxsmith.verifier.measure_drift(model, fused(model, precision="int8"), "int8").ok

@@ -14,7 +14,7 @@ from onnxsmith.ops.inference.spatial import assuming_windows_fit
 from onnxsmith.optimizer import fusions
 from onnxsmith.optimizer.constants import declare_constants, lift_constants, merge_duplicate_weights
 from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functions
-from onnxsmith.optimizer.dead_work import DeadWork, keep_outputs
+from onnxsmith.optimizer.dead_work import SKIP_PADDING_SINCE, DeadWork, keep_outputs
 from onnxsmith.optimizer.duplicates import Duplicates
 from onnxsmith.optimizer.inlining import inline
 from onnxsmith.optimizer.interface import fix_input_shapes, forget_clashing_sizes, keeping_interface
@@ -126,7 +126,8 @@ class Pipeline(ir.Pass):
             self._run_rules(model, self.simplifying)
         # Once simplified, more arguments are constants, as older opsets need them to be.
         version = self.opset_version or model.opset_imports.get("", 0)
-        _convert_opset(model, max(version, self.target_fusions.opset))
+        least = SKIP_PADDING_SINCE if self.skip_padding else 0
+        _convert_opset(model, max(version, least, self.target_fusions.opset))
         with diagnostics.stage("fuse"):
             self._run_rules(model, self.fusing)
         with diagnostics.stage("finish"):

@@ -70,7 +70,8 @@ def listed_axes(node: Node) -> list[int] | None:
     if node.op_type == "Slice" and node.input(3) is None:
         (count,) = shape_of(node.inputs[1])
         return list(range(count)) if isinstance(count, int) else None
-    listed = int_list(node.input(3 if node.op_type == "Slice" else 1))
+    position = 3 if node.op_type == "Slice" else 1
+    listed = node.attributes.get("axes") or int_list(node.input(position))
     return [axis % rank for axis in listed] if listed else None
 
 
@@ -78,7 +79,8 @@ def is_plain_attention(node: Node) -> bool:
     """Whether it has no cache, and nothing but its mask hides a key."""
     if node.op_type != "Attention" or node.domain or len(node.inputs) > 4 or len(node.outputs) > 1:
         return False
-    return all(name in _PLAIN_ATTENTION or x in (0, -1) for name, x in node.attributes.items())
+    others = {name: x for name, x in node.attributes.items() if name not in _PLAIN_ATTENTION}
+    return all(x == (-1 if name.endswith("window_size") else 0) for name, x in others.items())
 
 
 def parallel_axes(node: Node) -> ParallelAxes:

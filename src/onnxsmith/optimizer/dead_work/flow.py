@@ -205,7 +205,8 @@ class Flow:
         if left in self.stale and self.stale[left].zeros == Counter(last, summed.size):
             return self._carried(node, [(1, summed)])
         batch = self.stale[right].batch
-        if left.rank != right.rank or not self._wipes(left, batch, last, right):
+        is_stacked = left.rank == right.rank and (batch is None or batch.axis < summed.axis)
+        if not is_stacked or not self._wipes(left, batch, last, right):
             raise _mixes(node)
         return self._carried(node, [(1, summed)])
 

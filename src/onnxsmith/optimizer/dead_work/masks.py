@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
@@ -44,6 +45,8 @@ class MaskFinder:
     def __init__(self, computed: Container[Value]) -> None:
         self.computed = computed
         self.made: dict[tuple[object, ...], Value] = {}
+        self.mask_in = functools.cache(self._mask_in)
+        self._is_product = functools.cache(self._holds_products_only)
 
     def once(self, build: Callable[..., Value], *arguments: object) -> Value:
         """All layers share one mask."""
@@ -52,7 +55,7 @@ class MaskFinder:
             self.made[key] = build(*arguments)
         return self.made[key]
 
-    def mask_in(self, scores: Value) -> Value | None:
+    def _mask_in(self, scores: Value) -> Value | None:
         """What `scores` would hold if every product were 0."""
         if scores not in self.computed:
             return scores
@@ -73,7 +76,7 @@ class MaskFinder:
             raise NotMasked
         return None
 
-    def _is_product(self, scores: Value) -> bool:
+    def _holds_products_only(self, scores: Value) -> bool:
         node = scores.producer()
         if node is None or node.op_type == "MatMul":
             return node is not None
@@ -163,25 +166,27 @@ def _extremes(value: Value) -> list[float]:
 def visible_keys(mask: Value) -> Value:
     """1 where a query may give weight to a key in some head, else 0: [batch, queries, keys]."""
     if mask.dtype != DataType.BOOL:
-        mask = _as_float(mask)
+        mask = _widened(mask)
+        hidden = np.array(HIDDEN, (mask.dtype or DataType.FLOAT).numpy())
         # Where all of a row is low, the Softmax weighs the low keys against each other.
-        limit = op.Where(op.ReduceMax(mask, [3]) > _SHOWN, np.float32(HIDDEN), -math.inf)
+        limit = op.Where(op.ReduceMax(mask, [3]) > _SHOWN, hidden, -math.inf)
         mask = op.Not(op.LessOrEqual(mask, limit))
     return _of_any_head(mask)
 
 
 def queries_without_keys(mask: Value) -> Value:
     """1 where all of an additive mask's row is -inf in some head: [batch, 1, queries]."""
-    is_empty = op.Equal(op.ReduceMax(_as_float(mask), [3]), -math.inf)
+    is_empty = op.Equal(op.ReduceMax(_widened(mask), [3]), -math.inf)
     return op.Transpose(_of_any_head(is_empty), perm=[0, 2, 1])
 
 
-def _as_float(value: Value) -> Value:
-    return value if value.dtype == DataType.FLOAT else op.Cast(value, to=DataType.FLOAT)
+def _widened(value: Value) -> Value:
+    is_wide = value.dtype in (DataType.FLOAT, DataType.DOUBLE)
+    return value if is_wide else op.Cast(value, to=DataType.FLOAT)
 
 
 def _of_any_head(flags: Value) -> Value:
-    numbers = _as_float(flags)
+    numbers = _widened(flags)
     if flags.shape and flags.shape[1] == 1:
         return op.Squeeze(numbers, [1])
     return op.ReduceMax(numbers, [1], keepdims=0)

@@ -207,9 +207,11 @@ def _respelled(node: Node, inputs: list[Value | None], first: Layout) -> Sequenc
     if node.op_type in DEFAULT_AXES:
         return copy_node(node, inputs, {"axis": packed_axis(axis_of(node))})
     if node.op_type in (*REDUCTIONS, "Slice"):
-        axes = current_builder().literal([packed_axis(axis) for axis in listed_axes(node) or ()])
+        axes = [packed_axis(axis) for axis in listed_axes(node) or ()]
+        if "axes" in node.attributes:
+            return copy_node(node, inputs, {"axes": axes})
         place = 3 if node.op_type == "Slice" else 1
-        inputs = [*inputs[:place], axes, *inputs[place + 1 :]]
+        inputs = [*inputs[:place], current_builder().literal(axes), *inputs[place + 1 :]]
     return copy_node(node, inputs)
 
 

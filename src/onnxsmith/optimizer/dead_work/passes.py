@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Level
 from onnxsmith.diagnostics.diagnostic import printable
-from onnxsmith.ir import Model
+from onnxsmith.ir import Graph, Model
 from onnxsmith.optimizer.dead_work.assumptions import sizes_of_full_inputs
 from onnxsmith.optimizer.dead_work.axes import shape_of
 from onnxsmith.optimizer.dead_work.editing import editing, input_sizes
@@ -40,7 +40,7 @@ class DeadWork:
         return self.narrowed > 0
 
     def pack_tokens(self, model: Model, *, by_sequence: bool = True) -> bool:
-        obstacles = []
+        obstacles: list[Blocked] = []
         with sizes_of_full_inputs(model):
             for tokens in _candidates(model):
                 try:
@@ -49,9 +49,22 @@ class DeadWork:
                     is_masked = any(value.shape == tokens for value in model.graph.inputs)
                     if is_masked and not isinstance(blocked, Unmasked):
                         obstacles.append(blocked)
+        if not obstacles and not self.packed:
+            obstacles = self._other_obstacles(model.graph)
         if obstacles:
             self._note(obstacles[0])
         return self.packed > 0
+
+    def _other_obstacles(self, graph: Graph) -> list[Blocked]:
+        """Why the analysis found no layer to start from, if users may have hoped for one."""
+        masks = {value.shape for value in graph.inputs if value.rank == 2}
+        for node in graph:
+            shape = node.outputs[0].shape if node.op_type == "DynamicQuantizeLinear" else None
+            if shape and len(shape) == 3 and shape[:2] in masks:
+                return [Blocked("DynamicQuantizeLinear takes its scale from padding too")]
+        if self.padding is None:
+            return []
+        return [Blocked("no float layers were found whose every attention has the mask")]
 
     def _note(self, blocked: Blocked) -> None:
         self.obstacle = str(blocked)

@@ -19,6 +19,8 @@ from onnxsmith.optimizer.dead_work.liveness import LiveRows
 
 # What a turn of the loop costs, in pairs of a query and a key times the width of a query.
 _TURN_COST = 1 << 19
+# So few turns cost next to nothing, and let the small batches of a verification try the loop too.
+_FREE_TURNS = 2
 
 
 class PackedAttention:
@@ -70,7 +72,8 @@ class PackedAttention:
         if self._plan is None:
             batch, length = self.rows.tokens
             pairs = op.ReduceSum(self.rows.lengths * self.rows.lengths, keepdims=0)
-            affordable = batch * (length * length - _TURN_COST // width)
+            turns_paid = dims.maximum(batch - _FREE_TURNS, 0)
+            affordable = batch * length * length - turns_paid * (_TURN_COST // width)
             is_empty, pays = op.Equal(pairs, 0), op.Less(pairs, affordable)
             self._plan = op.Or(pays, is_empty), op.Where(op.And(pays, op.Not(is_empty)), batch, 0)
         return self._plan

@@ -70,6 +70,15 @@ class _Region:
         waiting = [operand(selection, 0)]
         while waiting:
             waiting += self._admit(waiting.pop())
+        self._trim()
+
+    def _trim(self) -> None:
+        """Selecting ahead of the first products gains little, and would break up patterns."""
+        for node in reversed(list(self.members)):
+            if node.op_type not in _PRODUCTS and self.members.keys().isdisjoint(
+                node.predecessors()
+            ):
+                del self.members[node]
 
     def _admit(self, value: Value) -> list[Value]:
         """Take in the producer once all of its readers are in. Returns the values to try next."""

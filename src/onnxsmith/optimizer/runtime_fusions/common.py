@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import Counter
 from typing import Any
 
-from onnxsmith.ir import DataType, Model, Value
+from onnxsmith.ir import DataType, Graph, Model, Value
 from onnxsmith.ops import Opset
 
 DOMAIN = "com.microsoft"
@@ -22,6 +24,11 @@ def typed(value: Value, like: Any, shape: Any = None) -> Value:
 
 def fused_operators(model: Model) -> dict[str, int]:
     """How often the model uses each fused operator, ONNX Runtime's or standard."""
-    nodes = model.graph.all_nodes()
-    fused = (n.op_type for n in nodes if n.domain == DOMAIN or n.op_type in _STANDARD_FUSED)
-    return dict(Counter(fused).most_common())
+    return dict(_fused_in(model.graph).most_common())
+
+
+def _fused_in(graph: Graph) -> Counter[str]:
+    counts = Counter(n.op_type for n in graph if n.domain == DOMAIN or n.op_type in _STANDARD_FUSED)
+    for node in graph:  # only one branch of an If runs
+        counts += functools.reduce(operator.or_, map(_fused_in, node.subgraphs), Counter[str]())
+    return counts

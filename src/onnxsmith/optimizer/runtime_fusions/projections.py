@@ -1,4 +1,4 @@
-"""One matrix product for several: queries, keys and values, or both halves of a gated layer."""
+"""One matrix product for the queries, the keys and the values."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxsmith.ops import op
 from onnxsmith.optimizer.rules.deferred_operators import deferred
 from onnxsmith.optimizer.rules.graph_queries import derived_name, held, is_tied, made_by
 from onnxsmith.optimizer.runtime_fusions.common import DOMAIN, runtime, typed
-from onnxsmith.rewriter import either, get_dim, rule, same_dim
+from onnxsmith.rewriter import get_dim, rule, same_dim
 
 
 @rule.on("GroupQueryAttention", domain=DOMAIN)
@@ -49,19 +49,6 @@ def _pack_before_rotations(of_queries: Node, of_keys: Node, attention: Node) -> 
     return True
 
 
-def _gated(x: Any, gate: Any, up: Any, kind: Any) -> Any:
-    opening = x @ gate
-    return either(opening * op.Sigmoid(opening), op.Gelu(opening, approximate=kind)) * (x @ up)
-
-
-@rule(_gated, since=20, exclusive=True)
-def pack_gated_projections(x: Value, gate: Any, up: Any, kind: str | None) -> Value | None:
-    if gate.shape != up.shape or (weight := _side_by_side([gate, up], 2)) is None:
-        return None
-    opening, passing = op.Split(x @ weight, axis=-1, num_outputs=2)
-    return (op.Gelu(opening, approximate=kind) if kind else opening * op.Sigmoid(opening)) * passing
-
-
 def _packed(parts: list[Value]) -> Value | None:
     sums = [made_by(part, "Add", private=True) for part in parts]
     bias = None
@@ -89,4 +76,4 @@ def _side_by_side(weights: list[Any], rank: int) -> Value | None:
     return ir.constant(made[0], name=derived_name(weights[0], "packed")) if made else None
 
 
-RULES = [pack_projections, pack_gated_projections]
+RULES = [pack_projections]

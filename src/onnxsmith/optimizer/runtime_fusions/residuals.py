@@ -8,29 +8,27 @@ from __future__ import annotations
 
 from onnxsmith.ir import DataType, Model, Node, SymbolicDim, Value, dims
 from onnxsmith.ops import GraphBuilder
-from onnxsmith.optimizer.rules.graph_queries import made_by
 from onnxsmith.optimizer.workarounds.adjacency import fence_input
 from onnxsmith.rewriter import same_shape
 
 
 def keep_residuals_apart(model: Model, *, may_add_nodes: bool) -> None:
     """This comes last, since inferring shapes or simplifying would undo it."""
-    for node in model.graph.all_nodes():
-        if (total := _residual_sum(node)) is None:
-            continue
-        is_apart = any(term is not None and _rename_a_size(term) for term in total.inputs)
-        if not is_apart and may_add_nodes and node.graph is not None:
-            with GraphBuilder(node.graph, model.opset_imports, before=node, origin=node.origin):
-                fence_input(node, 0)
+    for node in filter(_is_residual_sum, model.graph.all_nodes()):
+        is_apart = any(term is not None and _rename_a_size(term) for term in node.inputs)
+        reader, *others = node.outputs[0].consumers()
+        if may_add_nodes and not (is_apart or others) and reader.graph is not None:
+            with GraphBuilder(reader.graph, model.opset_imports, before=reader, origin=node.origin):
+                fence_input(reader, 0)
 
 
-def _residual_sum(node: Node) -> Node | None:
-    if node.op_type != "LayerNormalization" or node.domain:
-        return None
-    total: Node | None = made_by(node.inputs[0], "Add", private=True)
-    if total is None or total.outputs[0].rank != 3 or total.outputs[0].dtype != DataType.FLOAT:
-        return None
-    return total if same_shape(*total.inputs) else None
+def _is_residual_sum(node: Node) -> bool:
+    """Before opset 17 the normalization is spelled out, and the runtime finds it by itself."""
+    if node.op_type != "Add" or node.domain or node.outputs[0].dtype != DataType.FLOAT:
+        return False
+    readers = {reader.op_type for reader in node.outputs[0].consumers()}
+    is_normalized = readers in ({"LayerNormalization"}, {"ReduceMean", "Sub"})
+    return is_normalized and node.outputs[0].rank == 3 and same_shape(*node.inputs)
 
 
 def _rename_a_size(term: Value) -> bool:
