@@ -5,9 +5,11 @@ NEWEST_VENV := .venv-2.14
 NEWEST_TORCH := torch==2.14.1 torchvision==0.29.1
 SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := $(VENV)/$(SCRIPTS)
+OPTIMUM_VENV := .venv-optimum
+CONSUMERS := $(VENV)/genai-installed $(OPTIMUM_VENV)/installed tests/consumers/node_modules/.package-lock.json
 NEWEST_BIN := $(NEWEST_VENV)/$(SCRIPTS)
 
-.PHONY: demo test lint test-operators test-vision test-torches benchmarks
+.PHONY: demo test lint test-operators test-vision test-consumers test-consumers-quick test-torches benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -26,6 +28,13 @@ test-operators: $(VENV)/installed
 
 test-vision: $(NEWEST_VENV)/vision-installed
 	$(NEWEST_BIN)/python -m pytest -q -n auto --dist loadfile tests/vision
+
+test-consumers-quick: $(CONSUMERS)
+	$(BIN)/python -m pytest -q tests/consumers -m quick
+
+test-consumers: $(CONSUMERS) $(NEWEST_VENV)/vision-installed
+	$(BIN)/python -m pytest -q tests/consumers -m "not timm"
+	$(NEWEST_BIN)/python -m pytest -q tests/consumers/test_transformers_js.py -m timm
 
 test-torches: test test-vision
 	$(MAKE) test VENV=$(NEWEST_VENV) TORCH="$(NEWEST_TORCH)"
@@ -49,3 +58,16 @@ $(NEWEST_VENV)/vision-installed: pyproject.toml
 	$(NEWEST_BIN)/python -m pip install -q $(NEWEST_TORCH)
 	$(NEWEST_BIN)/python -m pip install -q -e ".[vision]"
 	touch $@
+
+$(VENV)/genai-installed: $(VENV)/installed
+	$(BIN)/python -m pip install -q onnxruntime-genai==0.18.0
+	touch $@
+
+$(OPTIMUM_VENV)/installed: tests/consumers/requirements.txt
+	$(PYTHON) -m venv $(OPTIMUM_VENV)
+	$(OPTIMUM_VENV)/$(SCRIPTS)/python -m pip install -q --no-compile torch==2.13.0 -r $<
+	touch $@
+
+# The one install script would download libraries for CUDA.
+tests/consumers/node_modules/.package-lock.json: tests/consumers/package-lock.json
+	npm ci --prefix tests/consumers --ignore-scripts --no-audit --no-fund

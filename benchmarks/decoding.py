@@ -157,7 +157,7 @@ def genai_tokens(folder, ids):
 
 
 def main(peers, scratch):
-    source = fetch(MODEL, None, False)
+    source = fetch(MODEL, None, None, False).root
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     text, prompt = (tokenizer(x, return_tensors="pt").input_ids for x in (TEXT + MORE_TEXT, PROMPT))

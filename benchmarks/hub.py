@@ -56,7 +56,10 @@ def main():
     arguments = parser.parse_args()
     from onnxsmith.hub.fetching import fetch
 
-    source, ours = fetch(arguments.model, None, False), Path(sys.executable).with_name("onnxsmith")
+    source, ours = (
+        fetch(arguments.model, None, None, False).root,
+        Path(sys.executable).with_name("onnxsmith"),
+    )
     builder = sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "fp32", "-e", "cpu"
     contests = {
         "call": {

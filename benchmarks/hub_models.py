@@ -85,7 +85,7 @@ def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for name, prompted in MODELS.items():
-        source = fetch(name, None, False)
+        source = fetch(name, None, None, False).root
         with tempfile.TemporaryDirectory() as folder:
             command = [Path(sys.executable).with_name("onnxsmith"), "export", name, folder]
             start = time.perf_counter()

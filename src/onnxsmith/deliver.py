@@ -14,14 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol, TypeAlias
 
-from onnxsmith import diagnostics, ir
+from onnxsmith import diagnostics, ir, verifier
 from onnxsmith.diagnostics import Verification
 from onnxsmith.ir import Model
-from onnxsmith.options import Options
+from onnxsmith.options import DataFile, Options
 from onnxsmith.quantize import quantize
 
 if TYPE_CHECKING:
-    from onnxsmith.verifier import Drift
+    from onnxsmith.verifier import Drift, ProviderCheck
+    from onnxsmith.verifier.equivalence import Inputs
 
 Destination: TypeAlias = str | os.PathLike[str] | IO[bytes] | None
 
@@ -38,6 +39,9 @@ class Job(Protocol):
     def measure(self, floats: Sequence[Model], saved: Path | None) -> Drift:
         """Raise if the graphs, now quantized, have drifted too far from these copies."""
 
+    def check_provider(self, floats: Sequence[Model], saved: Path | None) -> ProviderCheck:
+        """Raise if the graphs as they now are fail the same checks on the chosen provider."""
+
     def stage(self) -> AbstractContextManager[Path | None]:
         """Save the graphs as they now are. They are kept only if the block ends well."""
 
@@ -48,6 +52,7 @@ class Delivery:
 
     verification: Verification | None = None
     drift: Drift | None = None
+    provider_check: ProviderCheck | None = None
 
 
 class BuildAgain(Exception):
@@ -57,11 +62,15 @@ class BuildAgain(Exception):
 def deliver(job: Job, options: Options) -> Delivery:
     while True:
         models = job.optimize()
+        for model in models:
+            options.target.check_types(model)
         try:
             if options.precision:
                 return _deliver_quantized(job, models, options)
             with job.stage() as saved:
-                return Delivery(job.verify(saved) if options.verify else None)
+                verification = job.verify(saved) if options.verify else None
+                floats = models if was_compared(verification) else []
+                return Delivery(verification, None, _check_provider(job, floats, saved, options))
         except BuildAgain:
             continue
 
@@ -72,7 +81,33 @@ def _deliver_quantized(job: Job, models: Sequence[Model], options: Options) -> D
     for model in models:
         quantize(model, options)
     with job.stage() as saved:
-        return Delivery(verification, job.measure(floats, saved) if floats else None)
+        drift = job.measure(floats, saved) if floats else None
+        return Delivery(verification, drift, _check_provider(job, floats, saved, options))
+
+
+def _check_provider(
+    job: Job, floats: Sequence[Model], saved: Path | None, options: Options
+) -> ProviderCheck | None:
+    if options.provider and not floats:
+        message = f"the model was not verified on the CPU, so it was not run on {options.provider}"
+        diagnostics.report("unverified", message, level=diagnostics.Level.WARNING)
+    return job.check_provider(floats, saved) if options.provider and floats else None
+
+
+def check_file_on_provider(
+    floats: Model, delivered: Model | Path, inputs: Inputs | None, options: Options
+) -> ProviderCheck:
+    """`Job.check_provider` for one model."""
+    assert options.provider
+    return verifier.check_on_provider(
+        options.provider,
+        floats,
+        delivered,
+        inputs,
+        tolerance=options.tolerance,
+        precision=options.precision,
+        max_drift=options.max_drift,
+    )
 
 
 def was_compared(verification: Verification | None) -> bool:
@@ -83,15 +118,35 @@ def was_compared(verification: Verification | None) -> bool:
 @contextmanager
 def stage_file(model: Model, destination: Destination, options: Options) -> Iterator[Path | None]:
     """`Job.stage` for one model. It gives a file to check, if there is a path and a check."""
-    external_data = options.external_data
     if options.verify and isinstance(destination, str | os.PathLike):
+        external_data, shard_bytes = _data_files(model, options.external_data)
         with ExitStack() as stack:
             with diagnostics.stage("save"):
-                staging = ir.staged(model, destination, external_data=external_data)
+                staging = ir.staged(
+                    model, destination, external_data=external_data, max_shard_bytes=shard_bytes
+                )
                 file = stack.enter_context(staging)
             yield file
         return
     yield None
     if destination is not None:
-        with diagnostics.stage("save"):
-            ir.save(model, destination, external_data=external_data)
+        save_file(model, destination, options)
+
+
+def save_file(
+    model: Model, destination: str | os.PathLike[str] | IO[bytes], options: Options
+) -> None:
+    external_data, shard_bytes = _data_files(model, options.external_data)
+    with diagnostics.stage("save"):
+        ir.save(model, destination, external_data=external_data, max_shard_bytes=shard_bytes)
+
+
+def _data_files(
+    model: Model, wanted: bool | DataFile | None
+) -> tuple[bool | str | None, int | None]:
+    """The arguments `external_data` and `max_shard_bytes` of `ir.save`."""
+    if not isinstance(wanted, DataFile):
+        return wanted, None
+    if ir.summarize(model)["weight_bytes"] <= wanted.above_bytes:
+        return False, None
+    return wanted.name, wanted.max_shard_bytes

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxsmith import diagnostics, ir, verifier
-from onnxsmith.deliver import Destination, deliver, stage_file
+from onnxsmith.deliver import Destination, check_file_on_provider, deliver, stage_file
 from onnxsmith.diagnostics import Level, Verification, VerificationError
 from onnxsmith.ir import Model, PassResult
 from onnxsmith.optimizer.dead_work import DeadWork, keep_outputs
@@ -44,6 +44,7 @@ def optimize(
     rtol: float | None = None,
     atol: float | None = None,
     max_drift: float | None = None,
+    provider: str | None = None,
 ) -> Model:
     """Make a model smaller and faster, changing nothing in its results but float rounding.
 
@@ -59,7 +60,7 @@ def optimize(
 
     With `verify`, the result is compared with the original as `compare` does it, with its `inputs`,
     `rtol` and `atol`, and a precision may drift by `max_drift` at most. If either check fails,
-    `model` is left as it was.
+    `model` is left as it was. With a `provider`, such as "webgpu", they run there too.
     """
     optimizer = OptimizePass(
         skip=skip,
@@ -78,6 +79,7 @@ def optimize(
         rtol=rtol,
         atol=atol,
         max_drift=max_drift,
+        provider=provider,
     )
     optimizer.call(model)
     return model
@@ -186,6 +188,9 @@ class OptimizeJob:
             candidate_file=saved,
             target=self.options.target,
         )
+
+    def check_provider(self, floats: Sequence[Model], saved: Path | None) -> verifier.ProviderCheck:
+        return check_file_on_provider(floats[0], saved or self.model, self.inputs, self.options)
 
     def stage(self) -> AbstractContextManager[Path | None]:
         return stage_file(self.model, self.destination, self.options)

@@ -7,12 +7,22 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxsmith.diagnostics import RewriteError
+from onnxsmith.ops.runtime.providers import check_provider
 from onnxsmith.optimizer.dead_work import SKIP_PADDING_SINCE
 from onnxsmith.optimizer.pipeline import Pipeline
 from onnxsmith.optimizer.rules import GROWTH_LIMIT
 from onnxsmith.targets import ONNX, TARGETS, Target
 from onnxsmith.targets.precisions import bad_option, check_precision
 from onnxsmith.verifier.tolerance import Tolerance
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A file beside the model, for its weights if they take more than `above_bytes`."""
+
+    name: str
+    above_bytes: int
+    max_shard_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +44,12 @@ class Options:
     # Verifying
     verify: bool = True
     tolerance: Tolerance = field(default_factory=Tolerance)
+    provider: str | None = None
     # Quantizing
     precision: str | None = None
     max_drift: float | None = None
     # Saving
-    external_data: bool | None = None
+    external_data: bool | DataFile | None = None
 
     def check(self) -> None:
         """Refuse what cannot be had, before any work is done."""
@@ -57,6 +68,10 @@ class Options:
         if self.opset_version and self.opset_version < least:
             message = f"{self.precision} needs opset {least} or newer, or the target onnxruntime"
             raise bad_option(message)
+        if self.provider is not None:
+            if not self.verify:
+                raise bad_option("a provider is where the model is verified, and verifying is off")
+            check_provider(self.provider)
         if self.skip:
             _check_rule_names(self.skip)
 

@@ -41,8 +41,9 @@ def test_the_command(tmp_path):
     assert "logits: f32[batch_size, 1, 64]" in result.output
     assert "steps of decoding match PyTorch" in result.output
     written, original = contents(out), contents(source)
-    assert written.pop("model.onnx") and written.pop("model.onnx.data")
-    assert written == {name: data for name, data in original.items() if name.endswith(".json")}
+    assert written.pop("model.onnx") and written.pop("onnxsmith.json")
+    assert written.keys() == {name for name in original if name.endswith(".json")}
+    assert written["config.json"] == original["config.json"]
     result = CliRunner().invoke(app, ["export", "a.py:make", "a.onnx", "--last-logits"])
     assert result.exit_code == 2 and "only for Hugging Face" in result.output
 
@@ -56,7 +57,7 @@ def test_the_process_ends_with_its_output_and_its_status(tmp_path):
     done = python("-m", "onnxsmith", "export", tmp_path / "in", tmp_path / "out")
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines()[-1].startswith("exported for feature-extraction")
-    assert sorted(contents(tmp_path / "out")) == ["config.json", "model.onnx"]
+    assert sorted(contents(tmp_path / "out")) == ["config.json", "model.onnx", "onnxsmith.json"]
     done = python("-m", "onnxsmith", "export", tmp_path / "out/config.json", tmp_path / "other")
     assert done.returncode == 1 and "is not a folder" in done.stderr
 
@@ -90,7 +91,7 @@ def test_an_earlier_export_is_replaced_but_no_other_model(tmp_path):
         export_pretrained(second, out, last_logits=True)
     assert contents(out) == before
     export_pretrained(second, out, verify=False)
-    assert contents(out).keys() == {"config.json", "model.onnx", "mine.txt"}
+    assert contents(out).keys() == {"config.json", "model.onnx", "onnxsmith.json", "mine.txt"}
     before = contents(first)
     with pytest.raises(HubError, match="not this model's"):
         export_pretrained(second, first)

@@ -57,7 +57,7 @@ def test_a_decoder_gives_the_greedy_tokens_on_a_padded_batch(tmp_path, name):
 def test_an_encoder_decoder_gives_the_greedy_tokens(tmp_path, name, settings):
     model, inputs = saved(tmp_path / "in", name, **settings), padded_batch(False)
     exported = export_pretrained(tmp_path / "in", tmp_path / "out", last_logits=True)
-    assert list(exported.programs) == ["encoder_model.onnx", "decoder_model.onnx"]
+    assert list(exported.programs) == ["encoder_model.onnx", "decoder_model_merged.onnx"]
     np.testing.assert_array_equal(generate(tmp_path / "out", inputs), greedy(model, inputs))
     encoder, decoder = exported.programs.values()
     assert "If" not in op_types(encoder) + op_types(decoder)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,19 @@ class Workload:
         names = _required(self.model)[:1]
         shapes = [np.shape(call[name]) for call in self.calls for name in names]
         return sum(shape[0] if shape else 1 for shape in shapes) or len(self.calls)
+
+    def runner(self, threads: int, provider: str | None) -> Callable[[], None]:
+        """A function that makes each call, in a session that has made them once already."""
+        if provider is None:
+            return partial(self.run, self.open(threads))
+        session = ops.Session(self.path, optimize=True, threads=threads, provider=provider)
+
+        def run() -> None:
+            for call in self.calls:
+                session.run(call)
+
+        run()
+        return run
 
     def open(self, threads: int, profile_to: Path | None = None) -> onnxruntime.InferenceSession:
         """A default session that has run each call once."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +11,7 @@ import typer
 
 from onnxsmith import diagnostics
 from onnxsmith.cli.settings import axis_sizes
-from onnxsmith.cli.shared import print_table, running
+from onnxsmith.cli.shared import ProviderOption, print_table, running
 from onnxsmith.diagnostics.diagnostic import printable
 
 if TYPE_CHECKING:
@@ -36,19 +35,21 @@ def command(
     threads: Annotated[
         int, typer.Option(min=0, max=1024, help="With 0, the runtime chooses how many.")
     ] = 0,
+    provider: ProviderOption = None,
     seconds: Annotated[
         float, typer.Option(min=0, max=_LONGEST, help="How long to measure, for all the models.")
     ] = 5,
     profile: Annotated[bool, typer.Option(help="Show the time by operator and by module.")] = True,
 ) -> None:
-    """Time models in turns on the same inputs, in ONNX Runtime on the CPU."""
+    """Time models in turns on the same inputs, in ONNX Runtime on the CPU or on a provider."""
     from onnxsmith import benchmarking
 
+    profile = profile and provider is None  # the host's clock says little of a device's kernels
     sizes = axis_sizes(size)
     with running("bench"):
         with diagnostics.stage("load"):
             workloads, label = benchmarking.prepare(models, inputs or (), sizes, seed)
-            runs = [partial(each.run, each.open(threads)) for each in workloads]
+            runs = [each.runner(threads, provider) for each in workloads]
         with diagnostics.stage("time"):
             timings = benchmarking.time_in_turns(runs, seconds)
         del runs  # the sessions hold the weights

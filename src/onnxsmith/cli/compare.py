@@ -9,7 +9,14 @@ from typing import Annotated
 import typer
 
 from onnxsmith.cli.settings import axis_sizes
-from onnxsmith.cli.shared import AtolOption, ReportOption, RtolOption, print_table, running
+from onnxsmith.cli.shared import (
+    AtolOption,
+    ProviderOption,
+    ReportOption,
+    RtolOption,
+    print_table,
+    running,
+)
 from onnxsmith.diagnostics import OnnxsmithError, Verification, VerificationError, record_subject
 
 CANNOT_COMPARE = 2  # as for diff and cmp, where 1 says that the files differ
@@ -35,6 +42,7 @@ def command(
         typer.Option(metavar="AXIS=N", help="Fix a dynamic axis in generated inputs."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="The seed of generated inputs.")] = 0,
+    provider: ProviderOption = None,
     rtol: RtolOption = None,
     atol: AtolOption = None,
     artifacts_dir: Annotated[
@@ -58,6 +66,7 @@ def command(
                 outputs=outputs,
                 sizes=sizes,
                 seed=seed,
+                provider=provider,
                 rtol=rtol,
                 atol=atol,
                 artifacts_dir=artifacts_dir,

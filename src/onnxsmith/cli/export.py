@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from onnxsmith.cli.shared import (
     MaxDriftOption,
     OutputsOption,
     PrecisionOption,
+    ProviderOption,
     ReportOption,
     RtolOption,
     SkipPaddingOption,
@@ -46,6 +48,9 @@ def command(
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit of the hub.")
     ] = None,
+    subfolder: Annotated[
+        str | None, typer.Option(help="Where the model is, within its repository or folder.")
+    ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")
     ] = False,
@@ -56,12 +61,16 @@ def command(
         bool | None,
         typer.Option(help="Leave the weights on disk; the default above two billion."),
     ] = None,
+    external_data: Annotated[
+        bool | None, typer.Option(help="Put the weights beside the graph; the default above 2 GB.")
+    ] = None,
     target: TargetOption = "onnx",
     outputs: OutputsOption = None,
     skip_padding: SkipPaddingOption = False,
     precision: PrecisionOption = None,
     max_drift: MaxDriftOption = None,
     verify: Annotated[bool, typer.Option(help="Compare the result with PyTorch.")] = True,
+    provider: ProviderOption = None,
     rtol: RtolOption = None,
     atol: AtolOption = None,
     report: ReportOption = None,
@@ -75,12 +84,16 @@ def command(
         precision=precision,
         max_drift=max_drift,
         verify=verify,
+        provider=provider,
+        external_data=external_data,
+        dynamic_axes=_axes(dynamic) if dynamic else None,
         rtol=rtol,
         atol=atol,
     )
     for_hub = _given(
         task=task,
         revision=revision,
+        subfolder=subfolder,
         stream=stream,
         trust_remote_code=trust_remote_code or None,
         last_logits=last_logits or None,
@@ -89,11 +102,8 @@ def command(
     if is_own and for_hub:
         option = "--" + next(iter(for_hub)).replace("_", "-")
         raise typer.BadParameter("it is only for Hugging Face models", param_hint=option)
-    if dynamic and not is_own:
-        raise typer.BadParameter("it is not for Hugging Face models", param_hint="--dynamic")
     with running("onnxsmith export", report) as context:
         if is_own:
-            options |= {"dynamic_axes": _axes(dynamic)} if dynamic else {}
             lines = _export_own(source, destination, options)
         else:
             lines = _export_pretrained(source, destination, options | for_hub)
@@ -126,21 +136,21 @@ def _export_pretrained(source: str, destination: Path, options: dict[str, Any]) 
     ]
     if exported.decoding:
         lines.append(f"{exported.decoding.trials[0].label} match PyTorch")
-    if exported.decoding is not None and exported.drift:
-        lines.append(str(exported.drift))
+    if exported.decoding is not None:
+        for delivery in exported.deliveries.values():
+            lines += [str(found) for found in (delivery.drift, delivery.provider_check) if found]
     return [*lines, f"exported for {exported.task}"]
 
 
 def _summary(program: Program, file: Path) -> list[str]:
-    graph, data = program.model.graph, file.with_name(f"{file.name}.data")
-    megabytes = sum(path.stat().st_size for path in (file, data) if path.exists()) / 1e6
+    graph, data = program.model.graph, file.parent.glob(f"{glob.escape(file.name)}[._]data*")
+    megabytes = sum(path.stat().st_size for path in (file, *data) if path.exists()) / 1e6
     lines = _listed("input", graph.inputs) + _listed("output", graph.outputs)
     if program.assembly.options.target.has_own_operators:
         lines.append(fusions_line(program.model))
     lines += program.dead_work.summary()
     lines.append("not verified" if program.verification is None else str(program.verification))
-    if program.drift:
-        lines.append(str(program.drift))
+    lines += [str(found) for found in (program.drift, program.provider_check) if found]
     lines.append(f"wrote {file}: {len(graph)} nodes, {megabytes:.1f} MB")
     return lines
 

@@ -13,6 +13,7 @@ from onnxsmith.cli.shared import (
     MaxDriftOption,
     OutputsOption,
     PrecisionOption,
+    ProviderOption,
     ReportOption,
     RtolOption,
     SkipPaddingOption,
@@ -54,6 +55,7 @@ def command(
         list[Path] | None,
         typer.Option(metavar="FILE.npz", help="Check on these inputs, not on generated ones."),
     ] = None,
+    provider: ProviderOption = None,
     rtol: RtolOption = None,
     atol: AtolOption = None,
     report: ReportOption = None,
@@ -77,6 +79,7 @@ def command(
             skip_padding=skip_padding,
             inline=inline,
             verify=verify,
+            provider=provider,
             tolerance=Tolerance(rtol, atol),
             precision=precision,
             max_drift=max_drift,
@@ -100,6 +103,8 @@ def command(
     if delivery.drift:
         print(delivery.drift)
         verdict = f"in float, {verdict}"
+    if delivery.provider_check:
+        print(delivery.provider_check)
     print(f"wrote {destination}: {verdict}")
 
 

@@ -23,7 +23,7 @@ ReportOption = Annotated[
     ),
 ]
 TargetOption = Annotated[
-    str, typer.Option(metavar="onnx|onnxruntime", help="Whose fused operators to use.")
+    str, typer.Option(metavar="onnx|onnxruntime|web", help="Where the model is to run.")
 ]
 OutputsOption = Annotated[
     list[str] | None,
@@ -34,6 +34,9 @@ SkipPaddingOption = Annotated[
 ]
 PrecisionOption = Annotated[
     str | None, typer.Option(metavar="fp16|int8|int4", help="Store the weights with fewer bits.")
+]
+ProviderOption = Annotated[
+    str | None, typer.Option(metavar="webgpu|cuda|openvino", help="Where to run the model.")
 ]
 MaxDriftOption = Annotated[
     float | None, typer.Option(help="How far --precision may change the results.")

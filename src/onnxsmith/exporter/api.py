@@ -26,7 +26,7 @@ from onnxsmith.exporter.job import ExportJob
 from onnxsmith.exporter.modes import in_mode, keep_merged_weights
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.options import Options
+from onnxsmith.options import DataFile, Options
 from onnxsmith.targets import target_named
 from onnxsmith.verifier.tolerance import Tolerance
 
@@ -43,7 +43,7 @@ def export(
     dynamic_shapes: object = None,
     dynamic_axes: Mapping[str, object] | None = None,
     examples: Sequence[ExampleCall] = (),
-    external_data: bool | None = None,
+    external_data: bool | DataFile | None = None,
     export_params: bool = True,
     keep_initializers_as_inputs: bool | None = False,
     custom_translation_table: Mapping[Any, object] | None = None,
@@ -57,6 +57,7 @@ def export(
     precision: str | None = None,
     max_drift: float | None = None,
     verify: bool = True,
+    provider: str | None = None,
     verify_inputs: Sequence[ExampleCall] = (),
     rtol: float | None = None,
     atol: float | None = None,
@@ -79,7 +80,8 @@ def export(
     With `target="onnxruntime"`, that runtime's own fused operators are used, and work that no
     output reads is skipped. `outputs` keeps only the named outputs, and `skip_padding` gives zeros
     for padding in place of computing it. With a `precision` of "fp16", "int8" or "int4", the float
-    graph is verified, and the new one may drift from it by `max_drift` at most.
+    graph is verified, and the new one may drift from it by `max_drift` at most. With a
+    `provider` of "webgpu", "cuda" or "openvino", the file is checked there too.
     """
     title = "onnxsmith export"
     with (
@@ -103,6 +105,7 @@ def export(
             skip_padding=skip_padding,
             inline=not export_modules_as_functions,
             verify=verify,
+            provider=provider,
             tolerance=Tolerance(rtol, atol),
             precision=precision,
             max_drift=max_drift,

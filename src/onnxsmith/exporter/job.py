@@ -10,13 +10,14 @@ from pathlib import Path
 
 from onnxsmith import verifier
 from onnxsmith._collector import collector_paused
-from onnxsmith.deliver import Destination, deliver, stage_file
+from onnxsmith.deliver import Destination, check_file_on_provider, deliver, stage_file
 from onnxsmith.diagnostics import Diagnostic, Verification
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.inputs.signature import ExampleCall, TorchModel, call_of
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.trace.checks import Cause
 from onnxsmith.ir import Model
+from onnxsmith.ir.tensors import Array
 from onnxsmith.options import Options
 
 
@@ -40,6 +41,7 @@ class ExportJob:
         if self.options.precision:
             self.program.note_quantized(self.options.precision)
         self.program.drift = delivery.drift
+        self.program.provider_check = delivery.provider_check
         return self.program
 
     def optimize(self) -> Sequence[Model]:
@@ -63,18 +65,25 @@ class ExportJob:
 
     def measure(self, floats: Sequence[Model], saved: Path | None) -> verifier.Drift:
         assert self.options.precision
-        signature = self.assembly.signature
-        example = [item.example for item in signature.inputs]
-        others = [signature.tensors_of(*call_of(call)) for call in self.calls]
         return verifier.measure_drift(
             floats[0],
             self.program.model,
             self.options.precision,
-            map(self.program.feeds, [example, *others]),
+            self._feeds(),
             max_drift=self.options.max_drift,
             candidate_file=saved,
             target=self.options.target,
         )
+
+    def check_provider(self, floats: Sequence[Model], saved: Path | None) -> verifier.ProviderCheck:
+        delivered = saved or self.program.model
+        return check_file_on_provider(floats[0], delivered, self._feeds(), self.options)
+
+    def _feeds(self) -> list[dict[str, Array]]:
+        signature = self.assembly.signature
+        example = [item.example for item in signature.inputs]
+        others = [signature.tensors_of(*call_of(call)) for call in self.calls]
+        return [self.program.feeds(tensors) for tensors in (example, *others)]
 
     def stage(self) -> AbstractContextManager[Path | None]:
         if self.destination is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -29,7 +30,7 @@ from onnxsmith.targets.precisions import check_precision
 if TYPE_CHECKING:
     import onnx
 
-    from onnxsmith.verifier import Drift
+    from onnxsmith.verifier import Drift, ProviderCheck
 
 
 class CheckAdded(BuildAgain):
@@ -50,6 +51,7 @@ class Program:
         self.diagnostics: list[Diagnostic] = []
         self._verified: tuple[Verification, list[object]] | None = None
         self.drift: Drift | None = None
+        self.provider_check: ProviderCheck | None = None
         self._session: ops.Session | None = None
         self._renames: list[dict[str, str]] = []
 
@@ -138,7 +140,7 @@ class Program:
             self.assembly.pipeline(), inline=False, opset_version=opset_version, skip_padding=False
         )
         pipeline.call(self.model)
-        self.verification = self.drift = None
+        self.verification = self.drift = self.provider_check = None
         self.assembly.finish(self.model)
         self.release()
 
@@ -146,7 +148,7 @@ class Program:
         """Change the precision, without measuring the drift."""
         check_precision(precision)
         quantize(self.model, replace(self.assembly.options, precision=precision))
-        self.verification = self.drift = None
+        self.verification = self.drift = self.provider_check = None
         self.note_quantized(precision)
 
     def note_quantized(self, precision: str) -> None:
@@ -204,11 +206,21 @@ class Program:
         assembly.weights.update(
             {ref: TorchTensor(tensor, ref.name) for ref, tensor in given.items()}
         )
-        self.model, self.verification, self.drift = assembly.build(), None, None
+        self.model = assembly.build()
+        self.verification = self.drift = self.provider_check = None
         renames, self._renames = self._renames, []
         for names in renames:
             self.rename_axes(names)
         self.release()
+
+    def copy(self) -> Program:
+        """A program whose graph can be changed apart from this one's. The weights are shared."""
+        other, verification = copy.copy(self), self.verification
+        other.assembly, other.model = copy.copy(self.assembly), ir.clone(self.model)
+        other.verification = copy.deepcopy(verification)
+        other._renames = list(self._renames)
+        other.release()
+        return other
 
     def release(self) -> None:
         """Free the ONNX Runtime session. The next call makes a new one."""

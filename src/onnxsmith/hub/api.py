@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,18 +12,20 @@ import numpy as np
 
 from onnxsmith import diagnostics
 from onnxsmith._collector import collector_paused
-from onnxsmith.diagnostics import Diagnostic, HubError, Verification
+from onnxsmith.diagnostics import Diagnostic, Verification
 from onnxsmith.hub import folders, shards
 from onnxsmith.hub.fetching import fetch
-from onnxsmith.hub.generation import DECODER, MODEL
-from onnxsmith.hub.tasks import check_task
+from onnxsmith.hub.layout import FLOAT, find_graphs
+from onnxsmith.hub.tasks import tasks_named
 from onnxsmith.options import Options
 from onnxsmith.targets import target_named
+from onnxsmith.targets.precisions import bad_option
 from onnxsmith.verifier.tolerance import Tolerance
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    from onnxsmith.deliver import Delivery
     from onnxsmith.exporter import Program
     from onnxsmith.ir.tensors import Array
     from onnxsmith.verifier import Drift
@@ -31,9 +33,9 @@ if TYPE_CHECKING:
 
 @dataclass
 class Exported:
-    """An exported folder. `programs` has each graph by the name of its file, and `decoding` says
-    how a few steps of generation compared with PyTorch. With a precision, `drift` says what
-    that changed."""
+    """An exported folder. `programs` has each graph by its path in the folder, and `decoding`
+    says how a few steps of generation compared with PyTorch. With a precision, `drift` says what
+    that changed. `deliveries` has the `drift` and the `provider_check` of each precision."""
 
     folder: Path
     task: str
@@ -41,6 +43,7 @@ class Exported:
     decoding: Verification | None
     diagnostics: list[Diagnostic]
     drift: Drift | None = None
+    deliveries: dict[str, Delivery] = field(default_factory=dict)
 
 
 def export_pretrained(
@@ -49,28 +52,34 @@ def export_pretrained(
     *,
     task: str | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     trust_remote_code: bool = False,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     last_logits: bool = False,
     stream: bool | None = None,
     target: str = "onnx",
     outputs: Sequence[str] | None = None,
     skip_padding: bool = False,
-    precision: str | None = None,
+    precision: str | Sequence[str] | None = None,
     max_drift: float | None = None,
     verify: bool = True,
+    provider: str | None = None,
     report: bool | str | os.PathLike[str] | None = False,
     **arguments: Any,
 ) -> Exported:
     """Export a Hugging Face model, named by its id or its folder, to the folder `destination`.
 
-    Without a `precision`, the graphs compute in float32. With `last_logits`, a decoder returns the
+    Without a `precision`, the graphs compute in float32. The target "web" takes several, as in
+    "fp32,int4". `dynamic_axes` adds to the axes that the model's preprocessors vary.
+
+    With `last_logits`, a decoder returns the
     logits of the last position only. With `stream`, the default above two billion weights, the
     weights are never held in memory. Other arguments are those of `onnxsmith.export`. If anything
     fails, `destination` is left as it was.
     """
     destination = Path(destination)
     with diagnostics.reporting(report, title="onnxsmith export") as context:
-        check_task(task)
+        tasks = tasks_named(task)
         options = Options(
             target=target_named(target),
             opset_version=arguments.pop("opset_version", None),
@@ -79,35 +88,50 @@ def export_pretrained(
             skip_padding=skip_padding,
             verify=verify,
             tolerance=Tolerance(arguments.pop("rtol", None), arguments.pop("atol", None)),
-            precision=precision,
+            provider=provider,
             max_drift=max_drift,
             external_data=arguments.pop("external_data", None),
         )
-        options.check()
+        variants = _variants(options, precision)
+        widen = options.target.serves_transformers_js or any(x.precision for x in variants)
         folders.check_destination(destination)
         with diagnostics.stage("fetch"):
-            source = fetch(model, revision, trust_remote_code)
-        with shards.opened(source, stream) as weights:
+            source = fetch(model, revision, subfolder, trust_remote_code)
+        with shards.opened(source.model, stream) as weights:
             with diagnostics.stage("import"), collector_paused():
-                from onnxsmith.hub import exporting, loading
-            delivery = folders.delivering(source, destination, trust_remote_code)
-            with loading.quietly(), delivery as folder:
+                from onnxsmith.hub import companions, exporting, loading
+            with loading.quietly(), folders.delivering(source, destination) as folder:
                 with diagnostics.stage("load"):
-                    checkpoint = loading.load(
-                        source, task, trust_remote_code, weights, bool(precision)
-                    )
+                    checkpoint = loading.load(source, tasks, trust_remote_code, weights, widen)
+                    checkpoint.dynamic_axes = dynamic_axes or {}
                     parts = exporting.parts_of(checkpoint, last_logits)
-                programs, checks = exporting.export_parts(
-                    checkpoint, parts, folder, options, arguments
+                    companions.write_companions(source, checkpoint, parts[0].example.inputs, folder)
+                programs, deliveries = exporting.export_parts(
+                    checkpoint, parts, folder, variants, arguments
                 )
+    checks = list(deliveries.values())
     return Exported(
         folder=destination,
         task=checkpoint.task,
         programs=programs,
-        decoding=checks.verification,
+        decoding=checks[0].verification,
         diagnostics=context.diagnostics,
-        drift=checks.drift,
+        drift=next((each.drift for each in checks if each.drift), None),
+        deliveries=deliveries,
     )
+
+
+def _variants(options: Options, precision: str | Sequence[str] | None) -> list[Options]:
+    """The options for each precision that is asked for."""
+    listed = precision.split(",") if isinstance(precision, str) else precision or [FLOAT]
+    names = list(dict.fromkeys(name.strip() for name in listed))
+    if len(names) > 1 and not options.target.serves_transformers_js:
+        raise bad_option("only the target web has names for several precisions in one folder")
+    floats = options if names == [FLOAT] else replace(options, max_drift=None)
+    variants = [floats if name == FLOAT else replace(options, precision=name) for name in names]
+    for variant in variants:
+        variant.check()
+    return variants
 
 
 def generate(
@@ -115,6 +139,7 @@ def generate(
     inputs: str | Sequence[str] | Mapping[str, ArrayLike],
     max_new_tokens: int = 32,
     *,
+    precision: str | None = None,
     trust_remote_code: bool = False,
     **settings: object,
 ) -> str | list[str] | Array:
@@ -124,13 +149,13 @@ def generate(
     without an encoder. The result is then an array of the new tokens, padded after each row's end.
 
     `settings` are those of transformers' `generate`, and take the place of the folder's own.
+    `precision` picks one of those in a folder for the web.
     """
     folder = Path(folder)
-    if not (folder / MODEL).is_file() and not (folder / DECODER).is_file():
-        raise HubError("model-not-found", f"{folder} holds no exported model")
+    graphs = find_graphs(folder, precision)
     from onnxsmith.hub.greedy import GreedySearch  # which imports torch
 
-    search = GreedySearch(folder, settings, trust_remote_code)
+    search = GreedySearch(folder, graphs, settings, trust_remote_code)
     if isinstance(inputs, Mapping):
         arrays = {name: np.asarray(x) for name, x in inputs.items()}
         return search.continue_tokens(arrays, max_new_tokens)

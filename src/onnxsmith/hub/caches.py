@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from transformers import PreTrainedConfig
 from transformers.cache_utils import (
     DynamicCache,
@@ -15,6 +16,12 @@ from onnxsmith.hub.examples import Tensors
 
 class _Layer(DynamicLayer):
     """Keeps every position, so that all layers share one length. The mask applies any window."""
+
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *args: object, **kwargs: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self.added = {"key": keys, "value": values}
+        return super().update(keys, values, *args, **kwargs)
 
     def get_seq_length(self) -> int:
         return self.keys.shape[-2] if self.is_initialized else 0  # no branch for an empty cache
@@ -49,4 +56,13 @@ def tensors_of(cache: DynamicCache, side: str = "") -> Tensors:
         for index, layer in enumerate(cache.layers)
         for name, slot in slots_of(layer).items()
         if (tensor := slot.read(layer)) is not None
+    }
+
+
+def added_to(cache: DynamicCache, side: str) -> Tensors:
+    """The keys and values of each layer's last update."""
+    return {
+        f"{index}.{side}{name}": tensor
+        for index, layer in enumerate(cache.layers)
+        for name, tensor in getattr(layer, "added", {}).items()
     }

@@ -1,4 +1,4 @@
-"""Models that generate: one graph for prefill and decode, after an encoder if there is one."""
+"""Decoders: one graph for the prompt and for each later step."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.cache_utils import EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
-from transformers.utils import ModelOutput
+from transformers import PreTrainedModel
 
+from onnxsmith.diagnostics import HubError
 from onnxsmith.exporter.frontend import isolated
 from onnxsmith.hub.caches import cache_of, tensors_of
 from onnxsmith.hub.examples import (
@@ -18,22 +16,19 @@ from onnxsmith.hub.examples import (
     SEQUENCE,
     Example,
     Tensors,
-    example_for,
     parameters_of,
     random_tokens,
 )
 from onnxsmith.hub.generation import (
-    DECODER,
-    ENCODER,
-    ENCODER_MASK,
-    MODEL,
     PAST_PREFIX,
     PRESENT_PREFIX,
     positions,
 )
+from onnxsmith.hub.layout import MODEL
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import (
     PAST,
+    PAST_ENCODED,
     Function,
     Part,
     outputs_of,
@@ -42,28 +37,29 @@ from onnxsmith.hub.parts import (
     warn_of_limit,
 )
 
-_ENCODED = "encoder_sequence_length"
 # The example's sizes: batch, cached positions and new ones.
-_ROWS, _OLD, _NEW = 2, 5, 3
+ROWS, _OLD, NEW = 2, 5, 3
 
 
 def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     model = checkpoint.model
-    taken, keyword = parameters_of(model), _cache_keyword(model)
+    if checkpoint.dynamic_axes:
+        raise HubError("bad-call", "each axis of a decoder that can vary is dynamic already")
+    taken, keyword = parameters_of(model), cache_keyword(model)
     config = model.config.get_text_config(decoder=True)
 
     def step(inputs: Tensors) -> Tensors:
-        plain, past = _split(inputs)
+        plain, past = split_inputs(inputs)
         if keyword is None:
             return logits_of(model, last_logits, **plain, **uncached(model))
         cache = cache_of(config, past)
         logits = logits_of(model, last_logits, **plain, **{keyword: cache}, use_cache=True)
-        return logits | _present(tensors_of(cache))
+        return logits | as_present(tensors_of(cache))
 
     def single_step(inputs: Tensors) -> Tensors:
         """Padding must leave the recurrent states alone, which a decoding model does not expect."""
         outputs = step(inputs)
-        for name, old in _present(_split(inputs)[1]).items():
+        for name, old in as_present(split_inputs(inputs)[1]).items():
             if "state" in name and "attention_mask" in inputs:
                 is_real = inputs["attention_mask"][:, -1].bool().view(-1, *[1] * (old.ndim - 1))
                 outputs[name] = torch.where(is_real, outputs[name], old)
@@ -71,16 +67,16 @@ def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
 
     def prompt(states: Tensors, new: int) -> Example:
         old = _OLD if any(name.endswith("key") for name in states) else 0
-        example, mask = Example(), torch.ones(_ROWS, old + new, dtype=torch.long)
+        example, mask = Example(), torch.ones(ROWS, old + new, dtype=torch.long)
         mask[-1, : min(2, old + new - 1)] = 0
         axes = {0: BATCH} | ({1: SEQUENCE} if new > 1 else {})
-        example.add("input_ids", random_tokens(model, _ROWS, new), axes)
+        example.add("input_ids", random_tokens(model, ROWS, new), axes)
         if "attention_mask" in taken:
             total = {1: f"{PAST}+{axes.get(1, 1)}"} if old else {}
             example.add("attention_mask", mask, axes | total)
         if "position_ids" in taken:
             example.add("position_ids", torch.from_numpy(positions(mask.numpy())[:, old:]), axes)
-        _add_past(example, states, {})
+        add_past(example, states)
         return example
 
     if keyword is None:
@@ -89,74 +85,15 @@ def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
         warn_of_limit(f"it takes text alone, without {' or '.join(others)}")
     states = _states_of_one_token(checkpoint, step, prompt({}, 1).inputs)
     if states is None:
-        states = _states_after(checkpoint, step, prompt({}, _NEW).inputs)
+        states = states_after(checkpoint, step, prompt({}, NEW).inputs)
     is_recurrent = any("state" in name for name in states)
     single = Part(MODEL, model, single_step, prompt(states, 1)) if is_recurrent else None
-    return [Part(MODEL, model, step, prompt(states, _NEW), single)]
+    return [Part(MODEL, model, step, prompt(states, NEW), single)]
 
 
-def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
-    """The encoder also computes what cross-attention reads, so no step of the decoder does."""
-    model, source = checkpoint.model, example_for(checkpoint)
-    keyword = _cache_keyword(model) or "cache"
-
-    def run(past: Tensors, **inputs: object) -> tuple[ModelOutput, Tensors, Tensors]:
-        own, crossed = (cache_of(_decoder_config(model), past, x) for x in ("decoder.", "encoder."))
-        result = model(**inputs, **{keyword: EncoderDecoderCache(own, crossed)}, use_cache=True)
-        return result, tensors_of(own, "decoder."), tensors_of(crossed, "encoder.")
-
-    def start(inputs: Tensors) -> Tensors:
-        rows = next(iter(inputs.values())).shape[0]
-        first = torch.zeros(rows, 1, dtype=torch.long)
-        encoded: list[ModelOutput] = []
-        with model.get_encoder().register_forward_hook(lambda _, __, out: encoded.append(out)):
-            result, own, crossed = run({}, **inputs, decoder_input_ids=first)
-        hidden = {"logits": result.logits, "last_hidden_state": result.encoder_last_hidden_state}
-        # An encoder that shortens its input may return the mask to go with that.
-        if encoded and (mask := getattr(encoded[-1], "attention_mask", None)) is not None:
-            hidden[ENCODER_MASK] = mask.long()
-        return hidden | _present(own | crossed)
-
-    def encode(inputs: Tensors) -> Tensors:
-        outputs = start(inputs).items()
-        return {name: x for name, x in outputs if name != "logits" and ".decoder." not in name}
-
-    def step(inputs: Tensors) -> Tensors:
-        plain, past = _split(inputs)
-        encoded = BaseModelOutput(plain["encoder_hidden_states"])
-        encoded.attention_mask = mask = plain.get(ENCODER_MASK)
-        result, own, _ = run(
-            past,
-            decoder_input_ids=plain["input_ids"],
-            encoder_outputs=encoded,
-            **({} if mask is None else {"attention_mask": mask}),
-        )
-        return {"logits": result.logits[:, -1:] if last_logits else result.logits} | _present(own)
-
-    states = _states_after(checkpoint, start, source.inputs)
-    hidden, example = states.pop("last_hidden_state"), Example()
-    varies = any(len(axes) > 1 for axes in source.axes.values())
-    example.add("input_ids", random_tokens(model, _ROWS, _NEW), {0: BATCH, 1: SEQUENCE})
-    mask = source.inputs.get("attention_mask")
-    if (shortened := states.pop(ENCODER_MASK, None)) is not None:
-        mask = torch.ones(shortened.shape, dtype=torch.long)
-        mask[-1, 1:][-2:] = 0
-    if mask is not None:
-        label = _ENCODED if mask.shape[1] == hidden.shape[1] else "encoder_input_length"
-        example.add(ENCODER_MASK, mask, {0: BATCH} | ({1: label} if varies else {}))
-    axes = {0: BATCH} | ({1: _ENCODED} if varies else {})
-    example.add("encoder_hidden_states", _filled(hidden), axes)
-    _add_past(example, states, {2: _ENCODED} if varies else {})
-    return [Part(ENCODER, model, encode, source), Part(DECODER, model, step, example)]
-
-
-def _cache_keyword(model: PreTrainedModel) -> str | None:
+def cache_keyword(model: PreTrainedModel) -> str | None:
     names = [name for name in ("cache", "past_key_values") if name in parameters_of(model)]
     return names[0] if names and model._supports_default_dynamic_cache() else None
-
-
-def _decoder_config(model: PreTrainedModel) -> PreTrainedConfig:
-    return model.config.get_text_config(decoder=True)
 
 
 def logits_of(model: PreTrainedModel, last: bool, **inputs: Any) -> Tensors:
@@ -183,17 +120,17 @@ def _at_last_token(states: torch.Tensor, inputs: Tensors) -> torch.Tensor:
     return states[torch.arange(states.shape[0]), last][:, None]
 
 
-def _split(inputs: Tensors) -> tuple[Tensors, Tensors]:
+def split_inputs(inputs: Tensors) -> tuple[Tensors, Tensors]:
     """The ordinary inputs, and those of the cache."""
     plain = {name: x for name, x in inputs.items() if not name.startswith(PAST_PREFIX)}
     return plain, {name.removeprefix(PAST_PREFIX): inputs[name] for name in inputs.keys() - plain}
 
 
-def _present(tensors: Tensors) -> Tensors:
+def as_present(tensors: Tensors) -> Tensors:
     return {PRESENT_PREFIX + name: tensor for name, tensor in tensors.items()}
 
 
-def _states_after(checkpoint: Checkpoint, function: Function, inputs: Tensors) -> Tensors:
+def states_after(checkpoint: Checkpoint, function: Function, inputs: Tensors) -> Tensors:
     """Blanks for what a first step leaves besides its logits."""
     outputs = outputs_of(checkpoint, function, inputs)
     require_trained(checkpoint, outputs.pop("logits"))
@@ -212,22 +149,24 @@ def _states_of_one_token(
     except Exception:  # the trace explains it
         return None
     return {
-        name.removeprefix(PRESENT_PREFIX): x.new_empty(_ROWS, *x.shape[1:], device="meta")
+        name.removeprefix(PRESENT_PREFIX): x.new_empty(ROWS, *x.shape[1:], device="meta")
         for name, x in outputs.items()
         if name != "logits"
     }
 
 
-def _add_past(example: Example, states: Tensors, encoder_axes: dict[int, str]) -> None:
+def add_past(example: Example, states: Tensors) -> None:
     for name, blank in states.items():
-        axes = encoder_axes if ".encoder." in name else {}
-        if name.endswith(("key", "value")) and ".encoder." not in name:
-            axes = {blank.ndim - 2: PAST}
-            blank = blank.new_empty(*blank.shape[:-2], _OLD, blank.shape[-1])
-        example.add(PAST_PREFIX + name, _filled(blank, len(example.inputs)), {0: BATCH} | axes)
+        axes = {}
+        if name.endswith(("key", "value")):
+            # What cross-attention has cached is never longer than the encoder's result.
+            label, length = (PAST_ENCODED, 1) if ".encoder." in name else (PAST, _OLD)
+            axes = {blank.ndim - 2: label}
+            blank = blank.new_empty(*blank.shape[:-2], length, blank.shape[-1])
+        example.add(PAST_PREFIX + name, filled(blank, len(example.inputs)), {0: BATCH} | axes)
 
 
-def _filled(blank: torch.Tensor, seed: int = 0) -> torch.Tensor:
+def filled(blank: torch.Tensor, seed: int = 0) -> torch.Tensor:
     """About as large as trained keys. Much smaller ones make a model sensitive to rounding."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(blank.shape, dtype=blank.dtype, generator=generator) * 2

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
+from onnxsmith import ops
 from onnxsmith.exporter.frontend import to_numpy
 from onnxsmith.hub.examples import random_tokens, tokenizer_of
 from onnxsmith.hub.generation import Decoding
+from onnxsmith.hub.layout import Graphs
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import Part
 from onnxsmith.ir.tensors import Array
@@ -26,10 +28,12 @@ turn, and replace it whenever you meet a larger one."""
 _MOST_TOKENS = 128
 
 
-def compare_decoding(checkpoint: Checkpoint, first: Part, *folders: Path) -> tuple[Meter, str]:
-    """The models in `folders` are fed the same tokens, whatever they would have chosen.
+def compare_decoding(
+    checkpoint: Checkpoint, first: Part, floats: Graphs, reduced: Graphs, provider: str | None
+) -> tuple[Meter, str]:
+    """Both models are fed the same tokens, whatever they would have chosen.
 
-    Returns how they differ, and a description of those tokens.
+    `reduced` runs on the `provider`. Returns how they differ, and a description of those tokens.
     """
     model, tokenizer = checkpoint.model, tokenizer_of(checkpoint)
     config = model.config.get_text_config(decoder=True)
@@ -44,10 +48,13 @@ def compare_decoding(checkpoint: Checkpoint, first: Part, *folders: Path) -> tup
     inputs: dict[str, Array] = {name: to_numpy(x[:1]) for name, x in first.example.inputs.items()}
     if "input_ids" in inputs:
         inputs |= {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    meter, steps = Meter(is_language=True), [_stepper(Decoding(x, inputs)) for x in folders]
+    load = functools.partial(ops.Session, optimize=True, provider=provider)
+    steps = [_stepper(Decoding(floats, inputs)), _stepper(Decoding(reduced, inputs, load))]
+    meter = Meter(is_language=True)
     for token in ids.T:
         meter.add(steps, token[None])
-    return meter, f"{ids.size} {'random tokens' if tokenizer is None else 'tokens of text'}"
+    basis = f"{ids.size} {'random tokens' if tokenizer is None else 'tokens of text'}"
+    return meter, f"{basis}, with {provider}" if provider else basis
 
 
 def _stepper(decoding: Decoding) -> Callable[[Array], list[Array]]:

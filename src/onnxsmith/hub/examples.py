@@ -7,7 +7,7 @@ which its results differ are the dynamic ones.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,7 @@ _TEXTS = (
 )
 _PICTURES = ([(96, 128)] * 2, [(160, 96)] * 3)
 _SECONDS = ([0.8, 0.6], [1.3] * 3)
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.*", "*.model")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.*", "*.model", "*.spm")
 
 Tensors = dict[str, torch.Tensor]
 
@@ -62,11 +62,29 @@ def example_for(checkpoint: Checkpoint) -> Example:
                 for axis, sizes in enumerate(zip(first[name].shape, second[name].shape))
                 if sizes[0] != sizes[1]
             }
+            if name == "pixel_mask":  # models resize it, and transformers.js sends 64 by 64
+                axes |= {axis: f"{name}_{_label(name, axis, 3)}" for axis in axes if axis}
             example.add(name, first[name], axes)
     if not example.inputs:
         raise _no_example(model)
     example.inputs = {name: example.inputs[name] for name in taken if name in example.inputs}
+    _add_dynamic_axes(example, checkpoint.dynamic_axes)
     return example
+
+
+def _add_dynamic_axes(example: Example, wanted: Mapping[str, Mapping[int, str]]) -> None:
+    for name, axes in wanted.items():
+        if name not in example.inputs:
+            message = f"there is no input {name!r}; the inputs are: {', '.join(example.inputs)}"
+            raise HubError("bad-call", message)
+        if not isinstance(axes, Mapping):
+            raise HubError("bad-call", f"the axes of {name} must be like {{2: 'height'}}: {axes!r}")
+        rank = example.inputs[name].ndim
+        for axis, label in axes.items():
+            if not -rank <= axis < rank:
+                raise HubError("bad-call", f"{name} has {rank} axes, so it has no axis {axis}")
+            # Consumers and the other graphs know the names of those that are dynamic already.
+            example.axes[name].setdefault(axis % rank, label)
 
 
 def random_tokens(model: transformers.PreTrainedModel, *shape: int) -> torch.Tensor:
@@ -77,7 +95,7 @@ def random_tokens(model: transformers.PreTrainedModel, *shape: int) -> torch.Ten
 
 def tokenizer_of(checkpoint: Checkpoint) -> transformers.PreTrainedTokenizerBase | None:
     has_one = any(any(checkpoint.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
-    return _load(transformers.AutoTokenizer, checkpoint) if has_one else None
+    return load_preprocessor(transformers.AutoTokenizer, checkpoint) if has_one else None
 
 
 def _label(name: str, axis: int, rank: int) -> str:
@@ -113,8 +131,8 @@ def _random_text(model: transformers.PreTrainedModel, batch: int, length: int) -
 
 def _image(checkpoint: Checkpoint) -> Iterable[Tensors]:
     random, config = np.random.default_rng(0), checkpoint.model.config
-    if _has_preprocessor(checkpoint) or hasattr(config, "pretrained_cfg"):
-        processor = _load(transformers.AutoImageProcessor, checkpoint)
+    if has_preprocessor(checkpoint) or hasattr(config, "pretrained_cfg"):
+        processor = load_preprocessor(transformers.AutoImageProcessor, checkpoint)
         batches = [[random.integers(0, 256, (*x, 3), np.uint8) for x in b] for b in _PICTURES]
         return [_tensors(processor(images=batch, return_tensors="pt")) for batch in batches]
     for part in ("vision_config", "encoder"):
@@ -126,9 +144,9 @@ def _image(checkpoint: Checkpoint) -> Iterable[Tensors]:
 
 
 def _audio(checkpoint: Checkpoint) -> Iterable[Tensors]:
-    if not _has_preprocessor(checkpoint):
+    if not has_preprocessor(checkpoint):
         return _random_audio(checkpoint.model)
-    extractor = _load(transformers.AutoFeatureExtractor, checkpoint)
+    extractor = load_preprocessor(transformers.AutoFeatureExtractor, checkpoint)
     rate, results = extractor.sampling_rate, []
     # An extractor that pads to a fixed length by default serves a model that needs that length.
     padding = inspect.signature(extractor.__call__).parameters.get("padding")
@@ -159,12 +177,12 @@ _MAKERS: dict[Callable[[Checkpoint], Iterable[Tensors]], tuple[str, ...]] = {
 }
 
 
-def _has_preprocessor(checkpoint: Checkpoint) -> bool:
+def has_preprocessor(checkpoint: Checkpoint) -> bool:
     names = "preprocessor_config.json", "processor_config.json"
     return any(read_json(checkpoint.folder / name) for name in names)
 
 
-def _load(auto_class: Any, checkpoint: Checkpoint) -> Any:
+def load_preprocessor(auto_class: Any, checkpoint: Checkpoint) -> Any:
     return auto_class.from_pretrained(
         checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code
     )

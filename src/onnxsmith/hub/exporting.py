@@ -4,107 +4,100 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from onnxsmith import diagnostics
-from onnxsmith.deliver import Delivery, deliver, was_compared
-from onnxsmith.diagnostics import HubError, Verification
+from onnxsmith.deliver import Delivery, deliver
+from onnxsmith.diagnostics import HubError
 from onnxsmith.exporter import Program
-from onnxsmith.hub import decoders, genai
-from onnxsmith.hub.drift import compare_decoding
+from onnxsmith.hub import genai, transformers_js
+from onnxsmith.hub.decoders import decoder_only
+from onnxsmith.hub.encoder_decoders import encoder_decoder
+from onnxsmith.hub.generator_jobs import FloatJob, QuantizedJob
+from onnxsmith.hub.layout import FLOAT, graph_name
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import Part, whole_model
 from onnxsmith.hub.sentences import sentence_model
-from onnxsmith.hub.verification import verify_decoding
-from onnxsmith.ir import Model
 from onnxsmith.options import Options
-from onnxsmith.verifier import Drift
-from onnxsmith.verifier.drift import weight_bytes
+
+
+class Written(NamedTuple):
+    """The graphs by their paths in the folder, and what the checks found for each precision."""
+
+    programs: dict[str, Program]
+    deliveries: dict[str, Delivery]
 
 
 def export_parts(
     checkpoint: Checkpoint,
     parts: list[Part],
     folder: Path,
-    options: Options,
+    variants: Sequence[Options],
     arguments: Mapping[str, object],
-) -> tuple[dict[str, Program], Delivery]:
-    """Write the graphs to `folder`. Returns them by file, and how decoding and the drift came out.
+) -> Written:
+    """Write the graphs to `folder`, for each of the `variants`, which differ in their precision.
 
-    `arguments` are those of `onnxsmith.export` that `options` lacks.
+    `arguments` are those of `onnxsmith.export` that the options lack.
     """
-    if not _generates(checkpoint):
+    options, written = variants[0], Written({}, {})
+    (folder / graph_name(parts[0].file, options)).parent.mkdir(exist_ok=True)
+    export = _export_generator if _generates(checkpoint) else _export_whole
+    for variant, programs, delivery in export(checkpoint, parts, folder, variants, arguments):
+        written.programs.update({graph_name(file, variant): x for file, x in programs.items()})
+        written.deliveries[variant.precision or FLOAT] = delivery
+    if options.target.serves_genai and _generates(checkpoint) and len(parts) == 1:
+        genai.write_config(checkpoint.model, written.programs[parts[0].file].model, folder)
+    if options.target.serves_transformers_js:
+        config = checkpoint.model.config
+        transformers_js.write_config(config, written.programs, options.precision, folder)
+    return written
+
+
+# The options of one precision, its programs by their part's name, and what its checks found.
+_Variant = tuple[Options, dict[str, Program], Delivery]
+
+
+def _export_whole(
+    checkpoint: Checkpoint,
+    parts: list[Part],
+    folder: Path,
+    variants: Sequence[Options],
+    arguments: Mapping[str, object],
+) -> Iterator[_Variant]:
+    for options in variants:
         programs = {part.file: part.export(folder, options, arguments) for part in parts}
-        return programs, Delivery(drift=programs[parts[0].file].drift)
-    if options.outputs is not None or options.skip_padding:
+        first = programs[parts[0].file]
+        yield options, programs, Delivery(None, first.drift, first.provider_check)
+
+
+def _export_generator(
+    checkpoint: Checkpoint,
+    parts: list[Part],
+    folder: Path,
+    variants: Sequence[Options],
+    arguments: Mapping[str, object],
+) -> Iterator[_Variant]:
+    """The float graphs are traced and verified once. Each precision starts from copies of them."""
+    if variants[0].outputs is not None or variants[0].skip_padding:
         message = "outputs and skip_padding are not for models that generate"
         raise HubError("bad-call", message, fix="for an embedder, use the task feature-extraction")
-    if options.external_data is None:
-        options = replace(options, external_data=True)  # a runtime then maps the weights
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        float_folder = Path(scratch) if options.precision else folder
-        job = GeneratorJob(checkpoint, parts, options, arguments, folder, float_folder)
-        delivery = deliver(job, options)
-    if options.precision:
-        for program in job.programs.values():
-            program.note_quantized(options.precision)
-    if options.target.serves_genai and len(parts) == 1:
-        genai.write_config(checkpoint.model, job.programs[parts[0].file].model, folder)
-    return job.programs, delivery
-
-
-@dataclass
-class GeneratorJob:
-    """Delivers the graphs of a model that generates. They are checked together, by decoding.
-
-    The float graphs go to `float_folder`, which is `folder` unless they are to be quantized.
-    """
-
-    checkpoint: Checkpoint
-    parts: list[Part]
-    options: Options
-    arguments: Mapping[str, object]
-    folder: Path
-    float_folder: Path
-    programs: dict[str, Program] = field(default_factory=dict)
-
-    def optimize(self) -> Sequence[Model]:
-        options = self.options
-        folder: Path | None = self.float_folder
-        if options.precision:
-            options = replace(options, precision=None, max_drift=None, external_data=True)
-            folder = folder if options.verify else None  # only the checks would read them
-        for part in self.parts:
-            self.programs[part.file] = part.export(folder, options, self.arguments)
-        return [program.model for program in self.programs.values()]
-
-    def verify(self, saved: Path | None) -> Verification | None:
-        if not all(was_compared(program.verification) for program in self.programs.values()):
-            return None
-        with diagnostics.stage("verify decoding"):
-            return verify_decoding(
-                self.checkpoint.model, self.parts[0], self.float_folder, self.options.tolerance
+        wanted = next((options for options in variants if not options.precision), None)
+        if wanted:
+            floats = FloatJob(checkpoint, parts, wanted, arguments, folder)
+        else:  # only the checks read them, and a runtime maps external weights
+            options = replace(
+                variants[0], precision=None, max_drift=None, provider=None, external_data=True
             )
-
-    def measure(self, floats: Sequence[Model], saved: Path | None) -> Drift:
-        assert self.options.precision
-        folders = self.float_folder, self.folder
-        with diagnostics.stage("measure drift"):
-            meter, basis = compare_decoding(self.checkpoint, self.parts[0], *folders)
-        quantized = [program.model for program in self.programs.values()]
-        sizes = weight_bytes(*floats), weight_bytes(*quantized)
-        return meter.verdict(self.options.precision, self.options.max_drift, sizes, basis)
-
-    @contextmanager
-    def stage(self) -> Iterator[Path]:
-        """The whole folder is staged by `folders.delivering`."""
-        if self.options.precision:
-            with diagnostics.stage("save"):
-                for file, program in self.programs.items():
-                    program.save(self.folder / file, external_data=self.options.external_data)
-        yield self.folder
+            floats = FloatJob(checkpoint, parts, options, arguments, Path(scratch), is_kept=False)
+        delivery = deliver(floats, floats.options)
+        for options in variants:
+            if options is wanted:
+                yield options, floats.programs, delivery
+            else:
+                job = QuantizedJob(floats, delivery.verification, options, folder)
+                yield options, job.programs, deliver(job, options)
 
 
 def _generates(checkpoint: Checkpoint) -> bool:
@@ -114,7 +107,7 @@ def _generates(checkpoint: Checkpoint) -> bool:
 def parts_of(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     if _generates(checkpoint):
         has_encoder = checkpoint.model.config.is_encoder_decoder
-        split = decoders.encoder_decoder if has_encoder else decoders.decoder_only
+        split = encoder_decoder if has_encoder else decoder_only
         return split(checkpoint, last_logits)
     if last_logits:
         message = f"last_logits is for models that generate, and this one does {checkpoint.task}"

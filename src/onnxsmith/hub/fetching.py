@@ -2,41 +2,115 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
-from onnxsmith.diagnostics import HubError, OnnxsmithError
+from onnxsmith import diagnostics
+from onnxsmith.diagnostics import HubError, Level, OnnxsmithError
 from onnxsmith.verifier import reason
 
-_SMALL = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.codes"]
-_SAFETENSORS = ["model.safetensors*", "model-*.safetensors", "[0-9]*_*/model.safetensors"]
-_PICKLES = ["pytorch_model.bin", "pytorch_model-*.bin", "[0-9]*_*/pytorch_model.bin"]
+_SMALL = """
+    *.json *.txt *.model *.spm *.tiktoken *.jinja *.codes *.tokenizer *.vocab *.bpe
+""".split()  # noqa: SIM905
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "checkpoint-*/*"]
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
-def fetch(model: str | os.PathLike[str], revision: str | None, with_code: bool) -> Path:
-    """The folder that holds the model. Of a repository, only what the export reads is fetched."""
+class Source(NamedTuple):
+    """`model` has the transformers model. In old embedders it is a folder within `root`."""
+
+    root: Path
+    model: Path
+
+
+def fetch(
+    model: str | os.PathLike[str], revision: str | None, subfolder: str | None, with_code: bool
+) -> Source:
+    """The model's folders. Of a repository, only what the export reads is fetched."""
+    within = inside(Path(), subfolder or "")
     if os.path.isdir(model):
-        folder = Path(model)
+        root = Path(model, within)
     elif isinstance(model, str) and not os.path.exists(model):
-        patterns = [*_SMALL, *_SAFETENSORS, *["*.py"] * with_code]
-        folder = _download(model, revision, patterns)
-        if (folder / "config.json").is_file() and not weight_files(folder):
-            folder = _download(model, revision, _PICKLES)
+        root = _Repository(model, revision, within).fetch(with_code)
     else:
         raise HubError("model-not-found", f"{model} is not a folder")
-    if not any((folder / name).is_file() for name in ("config.json", "modules.json")):
-        raise HubError("model-not-found", f"{model} has no config.json, so it is no saved model")
-    return folder
+    if not any((root / name).is_file() for name in ("config.json", "modules.json")):
+        place = Path(model, within) if subfolder else model
+        raise HubError("model-not-found", f"{place} has no config.json, so it is no saved model")
+    return Source(root, _module_folders(root)[0])
+
+
+def _module_folders(root: Path) -> list[Path]:
+    """That of the transformers model, and then those of an embedder's further modules."""
+    with reading(root):
+        return [inside(root, x["path"]) for x in read_json(root / "modules.json")] or [root]
+
+
+class _Repository:
+    def __init__(self, name: str, revision: str | None, within: Path) -> None:
+        self._name, self._revision, self._within = name, revision, within
+        self._incomplete: errors.IncompleteSnapshotError | None = None
+
+    def fetch(self, with_code: bool) -> Path:
+        """The settings come first, as they name the files with the weights."""
+        patterns = [*_SMALL, "*.py"] if with_code else _SMALL
+        snapshot = self._download(self._inside(patterns), self._inside(_OTHER_FORMATS))
+        root = snapshot / self._within
+        if self._incomplete:
+            message = f"the hub cannot be reached, and the cache has only a part of {self._name}"
+            diagnostics.report("cache-incomplete", message, level=Level.WARNING)
+        lacking = folders = [x for x in _module_folders(root) if (x / "config.json").is_file()]
+        for customary in _WEIGHTS:
+            wanted = {folder: _named_weights(folder, customary) for folder in lacking}
+            # The config is there already. The client would warn if no pattern matched a file.
+            files = [x for folder, own in wanted.items() for x in (*own, folder / "config.json")]
+            if files:
+                self._download([glob.escape(x.relative_to(snapshot).as_posix()) for x in files], [])
+            lacking = [x for x in lacking if not all(map(Path.is_file, wanted[x]))]
+        if self._incomplete and (not folders or folders[0] in lacking):
+            raise _explained(self._name, self._revision, self._incomplete)
+        return root
+
+    def _inside(self, patterns: list[str]) -> list[str]:
+        return [Path(glob.escape(str(self._within)), pattern).as_posix() for pattern in patterns]
+
+    def _download(self, patterns: list[str], ignored: list[str]) -> Path:
+        try:
+            with warnings.catch_warnings(action="ignore"), disable_progress_bars():
+                folder = huggingface_hub.snapshot_download(
+                    self._name,
+                    revision=self._revision,
+                    allow_patterns=patterns,
+                    ignore_patterns=ignored,
+                )
+        except errors.IncompleteSnapshotError as error:  # transformers fetches fewer files
+            self._incomplete, folder = error, error.snapshot_path
+        except errors.HFValidationError:
+            message = f"{self._name} is neither a folder nor a model id"
+            raise HubError("model-not-found", message) from None
+        except Exception as error:  # the HTTP client's errors share no base with the hub's
+            raise _explained(self._name, self._revision, error) from error
+        self._revision = Path(folder).name  # the commit, so that all files are of one version
+        return Path(folder)
+
+
+def _named_weights(folder: Path, customary: str) -> list[Path]:
+    """The files that hold a folder's weights, if they are in the format of `customary`."""
+    with reading(folder):
+        name = read_json(folder / "config.json").get("transformers_weights") or customary
+        index = inside(folder, name.removesuffix(".index.json") + ".index.json")
+        shards = read_json(index).get("weight_map", {})
+        return [inside(folder, file) for file in sorted(set(shards.values())) or [name]]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -62,6 +136,10 @@ def read_json(path: Path) -> Any:
         raise HubError("model-unreadable", f"cannot read {path}: {error}") from None
 
 
+def write_json(path: Path, settings: object) -> None:
+    path.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
     """Turn whatever transformers raises about these files into one clear error."""
@@ -74,19 +152,6 @@ def reading(folder: Path) -> Iterator[None]:
         raise HubError("hub-needs-package", f"the model needs a package: {message}") from error
     except Exception as error:
         raise HubError("model-unreadable", f"cannot load {folder}: {reason(error)}") from error
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        with warnings.catch_warnings(action="ignore"), disable_progress_bars():
-            folder = huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
-            )
-        return Path(folder)
-    except errors.HFValidationError:
-        raise HubError("model-not-found", f"{name} is neither a folder nor a model id") from None
-    except Exception as error:  # the HTTP client's errors share no base with the hub's
-        raise _explained(name, revision, error) from error
 
 
 def _explained(name: str, revision: str | None, error: BaseException) -> HubError:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import filecmp
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,18 +11,22 @@ from pathlib import Path
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import HubError, ModelFileError, OnnxsmithError
-from onnxsmith.hub.generation import DECODER, ENCODER, MODEL
+from onnxsmith.hub.fetching import Source, inside, read_json, reading, write_json
+from onnxsmith.hub.layout import DECODER_OF_VERSION_1, ENCODER, MODEL, WEB_CONFIG_KEY
 
-_GRAPHS = [name + ending for name in (MODEL, ENCODER, DECODER) for ending in ("", ".data")]
-_MADE = [*_GRAPHS, "genai_config.json"]
-_COMPANIONS = """
+# It lists the files that an export wrote, so that the next one can replace those and no others.
+RECORD = "onnxsmith.json"
+CUSTOMARY_FILES = """
     config.json generation_config.json preprocessor_config.json processor_config.json
     tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json normalizer.json
     vocab.json vocab.txt merges.txt bpe.codes chat_template.jinja chat_template.json
     tokenizer.model spiece.model spm.model sentencepiece.bpe.model source.spm target.spm
     sentence_bert_config.json config_sentence_transformers.json
 """.split()  # noqa: SIM905
-_CHECKPOINTS = ("model*.safetensors", "pytorch_model*.bin")
+_GRAPHS_OF_VERSION_1 = [
+    name + ending for name in (MODEL, ENCODER, DECODER_OF_VERSION_1) for ending in ("", ".data")
+]
+_CHECKPOINTS = ("model*.safetensors*", "pytorch_model*.bin*", "0_*/config.json")
 
 
 def check_destination(destination: Path) -> None:
@@ -35,23 +38,24 @@ def check_destination(destination: Path) -> None:
 
 
 @contextmanager
-def delivering(source: Path, destination: Path, with_code: bool) -> Iterator[Path]:
-    """A folder that holds the source's config and preprocessors, for the graphs to join."""
-    stale = _stale(source, destination)
+def delivering(source: Source, destination: Path) -> Iterator[Path]:
+    """An empty folder, whose files move to `destination` if the block ends well.
+
+    They replace those of an earlier export. A config or tokenizer of the user's stays as it is.
+    """
+    stale = _earlier_export(destination)
+    if any(any(destination.glob(pattern)) for pattern in _CHECKPOINTS):
+        # It may have been saved over what the export wrote.
+        stale = [name for name in stale if _is_made(name) or _original(source, name) is None]
+    for name in [*CUSTOMARY_FILES, "modules.json"]:
+        if name not in stale and (destination / name).is_file():
+            _require_same(destination, name, _original(source, name))
     is_new = not destination.exists()
     try:
         destination.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".tmp", ".onnxsmith-", destination) as name:
-            made = Path(name)
-            code = source.glob("*.py") if with_code else ()
-            for file in () if source.samefile(destination) else (*_companions(source), *code):
-                shutil.copyfile(file, made / file.name)
-            yield made
-            # No old graph may outlive its data, and no new one may arrive before its own.
-            for old in stale:
-                (destination / old).unlink(missing_ok=True)
-            for file in sorted(made.iterdir(), key=lambda file: file.suffix == ".onnx"):
-                os.replace(file, destination / file.name)
+        with tempfile.TemporaryDirectory(".tmp", ".onnxsmith-", destination) as folder:
+            yield Path(folder)
+            _move_in(Path(folder), source, destination, stale)
     except OSError as error:
         message = f"cannot write {destination}: {error.strerror or error}"
         raise ModelFileError("file-access", message) from error
@@ -61,22 +65,51 @@ def delivering(source: Path, destination: Path, with_code: bool) -> Iterator[Pat
                 destination.rmdir()
 
 
-def _companions(folder: Path) -> list[Path]:
-    return [folder / name for name in _COMPANIONS if (folder / name).is_file()]
+def _move_in(made: Path, source: Source, destination: Path, stale: list[str]) -> None:
+    names = sorted(x.relative_to(made).as_posix() for x in made.rglob("*") if x.is_file())
+    kept = [x for x in names if x not in stale and not _is_made(x) and (destination / x).exists()]
+    for name in kept:
+        _require_same(destination, name, _original(source, name) or made / name)
+    own = [name for name in names if name not in kept]
+    write_json(made / RECORD, {"version": 2, "files": own})
+    # The target web adds to the config, and changes nothing that it holds.
+    is_extended = "config.json" in kept and WEB_CONFIG_KEY in read_json(made / "config.json")
+    arriving = [RECORD, *own, "config.json"] if is_extended else [RECORD, *own]
+    # No old graph may outlive its data, and no new one may arrive before its own.
+    for name in sorted(stale, key=lambda name: not name.endswith(".onnx")):
+        (destination / name).unlink(missing_ok=True)
+        for parent in Path(name).parents[:-1]:
+            with suppress(OSError):  # it has other files
+                (destination / parent).rmdir()
+    for name in sorted(arriving, key=lambda name: name.endswith(".onnx")):
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(made / name, destination / name)
 
 
-def _stale(source: Path, destination: Path) -> list[str]:
-    """The files of an earlier export. Another model's files, of the same names, are refused."""
-    clashes = [
-        old.name
-        for old in _companions(destination)
-        if not (new := source / old.name).is_file() or not filecmp.cmp(old, new, shallow=False)
-    ]
-    is_export = any(_is_ours(destination / name) for name in (MODEL, DECODER))
-    if clashes and (not is_export or any(any(destination.glob(x)) for x in _CHECKPOINTS)):
-        message = f"{destination} holds a {clashes[0]} that is not this model's"
+def _earlier_export(destination: Path) -> list[str]:
+    if not (destination / RECORD).is_file():
+        is_export = any(_is_ours(destination / name) for name in (MODEL, DECODER_OF_VERSION_1))
+        return [*_GRAPHS_OF_VERSION_1, "genai_config.json", *CUSTOMARY_FILES] if is_export else []
+    with reading(destination):
+        names = read_json(destination / RECORD)["files"]
+        # A folder may come from anywhere, and its record must not lead to a file elsewhere.
+        root = destination.resolve()
+        return [x for x in names if inside(root, x).parent.resolve().is_relative_to(root)]
+
+
+def _is_made(name: str) -> bool:
+    """Whether the file is the export's own work, and has no original in the source."""
+    return ".onnx" in name or name == "genai_config.json"
+
+
+def _original(source: Source, name: str) -> Path | None:
+    return next((place / name for place in reversed(source) if (place / name).is_file()), None)
+
+
+def _require_same(destination: Path, name: str, original: Path | None) -> None:
+    if original is None or not filecmp.cmp(destination / name, original, shallow=False):
+        message = f"{destination} holds a {name} that is not this model's"
         raise HubError("bad-call", message, fix="export to another folder")
-    return _MADE + clashes if is_export else []
 
 
 def _is_ours(file: Path) -> bool:

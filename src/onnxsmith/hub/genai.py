@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from onnxsmith import diagnostics
-from onnxsmith.hub.generation import MODEL, PAST_PREFIX, PRESENT_PREFIX
+from onnxsmith.hub.fetching import write_json
+from onnxsmith.hub.generation import PAST_PREFIX, PRESENT_PREFIX
+from onnxsmith.hub.layout import MODEL
 from onnxsmith.ir import Model
 from onnxsmith.optimizer.runtime_fusions import can_share_cache
 
 _PLAIN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _KINDS = ("key", "value")
+_CONTEXT_KEYS = ("seq_length", "max_position_embeddings", "max_seq_len", "max_target_positions")
+# What transformers takes where a model says nothing. GenAI has other defaults, such as no top_k.
+_SEARCH_DEFAULTS = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "length_penalty": 1.0,
+}
 _UNLIMITED_CONTEXT = 2048  # GenAI needs a number, where the model states none
 
 
@@ -29,7 +43,7 @@ def write_config(model: PreTrainedModel, graph: Model, folder: Path) -> None:
         return
     config = model.config.get_text_config(decoder=True)
     _, heads, _, width = pasts[0].shape or ()
-    context = getattr(config, "max_position_embeddings", None) or _UNLIMITED_CONTEXT
+    context = _context_length(config)
     decoder = {
         "filename": MODEL,
         "session_options": {"log_id": "onnxruntime-genai", "provider_options": []},
@@ -53,9 +67,9 @@ def write_config(model: PreTrainedModel, graph: Model, folder: Path) -> None:
             **_tokens(model.generation_config),
             "decoder": decoder,
         },
-        "search": search | _sampling(model.generation_config),
+        "search": search | _search(model.generation_config, vocab_size),
     }
-    (folder / "genai_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+    write_json(folder / "genai_config.json", settings)
 
 
 def _tokens(settings: GenerationConfig) -> dict[str, object]:
@@ -68,6 +82,14 @@ def _tokens(settings: GenerationConfig) -> dict[str, object]:
     return {name: token for name, token in tokens.items() if token is not None}
 
 
-def _sampling(settings: GenerationConfig) -> dict[str, object]:
-    names = "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"
-    return {name: x for name in names if (x := getattr(settings, name, None)) is not None}
+def _context_length(config: PreTrainedConfig) -> int:
+    stated = (getattr(config, key, None) for key in _CONTEXT_KEYS)
+    return next((x for x in stated if isinstance(x, int) and x > 0), _UNLIMITED_CONTEXT)
+
+
+def _search(settings: GenerationConfig, vocab_size: object) -> dict[str, object]:
+    stated = {name: getattr(settings, name, None) for name in _SEARCH_DEFAULTS}
+    search = _SEARCH_DEFAULTS | {name: x for name, x in stated.items() if x is not None}
+    assert isinstance(vocab_size, int)
+    # To transformers, 0 means every token. GenAI would take the most likely one.
+    return {**search, "top_k": min(search["top_k"] or vocab_size, vocab_size)}

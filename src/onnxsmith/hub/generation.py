@@ -1,4 +1,4 @@
-"""The graphs of an exported folder: their names, and how to run them a step at a time."""
+"""Running the graphs of an exported folder a step at a time."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import numpy as np
 
 from onnxsmith import ops
 from onnxsmith.diagnostics import HubError
+from onnxsmith.hub.layout import Graphs, find_graphs
 from onnxsmith.ir.tensors import Array
 
-MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model.onnx"
 PAST_PREFIX, PRESENT_PREFIX = "past_key_values.", "present."
 ENCODER_MASK = "encoder_attention_mask"
 _optimized_session = partial(ops.Session, optimize=True)
@@ -28,19 +28,19 @@ class Decoding:
 
     def __init__(
         self,
-        folder: Path,
+        place: Path | Graphs,
         inputs: Mapping[str, Array],
         load: Callable[[Path], ops.Session] = _optimized_session,
     ) -> None:
         self._fixed: dict[str, Array] = {}
-        has_encoder = (folder / ENCODER).is_file()
-        if has_encoder:
-            encoder = load(folder / ENCODER)
+        graphs = place if isinstance(place, Graphs) else find_graphs(place)
+        if graphs.encoder:
+            encoder = load(graphs.encoder)
             self._keep(encoder, encoder.run(_feeds(encoder, inputs)))
             self._fixed["encoder_hidden_states"] = self._fixed["last_hidden_state"]
             if "attention_mask" in inputs:
                 self._fixed.setdefault(ENCODER_MASK, inputs["attention_mask"])
-        self._session = session = load(folder / (DECODER if has_encoder else MODEL))
+        self._session = session = load(graphs.decoder)
         rows = len(next(iter(inputs.values())))
         self._ids = self._mask = np.zeros((rows, 0), np.int64)
         self._is_stepwise = session.tensor_input(session.input_names[0])[1][-1:] == [1]
@@ -75,6 +75,8 @@ class Decoding:
 
     def _keep(self, session: ops.Session, results: list[Array]) -> None:
         for name, result in zip(session.output_names, results):
+            if ".encoder." in name and not result.size:  # the first step has computed it all
+                continue
             self._fixed[name.replace(PRESENT_PREFIX, PAST_PREFIX)] = result
 
 

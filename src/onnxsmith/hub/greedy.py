@@ -11,16 +11,19 @@ import transformers
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub import whisper
 from onnxsmith.hub.fetching import read_json, reading
-from onnxsmith.hub.generation import ENCODER, Decoding
+from onnxsmith.hub.generation import Decoding
 from onnxsmith.hub.generation_settings import TokenChooser, end_tokens, read_settings
+from onnxsmith.hub.layout import Graphs
 from onnxsmith.hub.loading import quietly
 from onnxsmith.ir.tensors import Array
 
 
 class GreedySearch:
-    def __init__(self, folder: Path, given: Mapping[str, object], trust_remote_code: bool) -> None:
+    def __init__(
+        self, folder: Path, graphs: Graphs, given: Mapping[str, object], trust_remote_code: bool
+    ) -> None:
         self._folder, self._trust_remote_code = folder, trust_remote_code
-        self._has_encoder = (folder / ENCODER).is_file()
+        self._graphs, self._has_encoder = graphs, graphs.encoder is not None
         config = read_json(folder / "config.json")
         self._is_whisper = self._has_encoder and config.get("model_type") == "whisper"
         self._is_donut = "donut" in config.get("encoder", {}).get("model_type", "")
@@ -36,7 +39,7 @@ class GreedySearch:
         return tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
     def continue_tokens(self, inputs: dict[str, Array], count: int) -> Array:
-        decoding, settings = Decoding(self._folder, inputs), self._settings
+        decoding, settings = Decoding(self._graphs, inputs), self._settings
         if self._has_encoder:
             tokens = self._decoder_prompt(decoding, inputs)
             mask = np.ones_like(tokens)

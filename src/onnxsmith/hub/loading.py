@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ from transformers.models.auto import configuration_auto, modeling_auto
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub.fetching import read_json, reading
+from onnxsmith.hub.fetching import Source, read_json, reading
 from onnxsmith.hub.sentence_pipeline import Pipeline, read_pipeline
 from onnxsmith.hub.shards import Weights
 from onnxsmith.hub.streaming import Streamed
@@ -35,20 +35,28 @@ class Checkpoint:
     trust_remote_code: bool
     is_streamed: bool
     pipeline: Pipeline | None  # for a task of sentence-transformers
+    # The axes that the user wants dynamic, besides those that the preprocessors vary.
+    dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
 
 
 def load(
-    folder: Path, task: str | None, trust_remote_code: bool, weights: Weights, widen: bool
+    source: Source, tasks: Sequence[str], trust_remote_code: bool, weights: Weights, widen: bool
 ) -> Checkpoint:
-    """Streamed weights stay in their files. They keep their element type unless `widen`."""
+    """Streamed weights stay in their files. They keep their element type unless `widen`.
+
+    Of `tasks`, the first that the model has a class for is taken.
+    """
+    folder, task = source.model, next(iter(tasks), None)
     with reading(folder):
-        pipeline = read_pipeline(folder, task)
+        pipeline = read_pipeline(source, task)
         settings = read_json(folder / "config.json")
         _check_supported(settings, trust_remote_code)
         config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=trust_remote_code
         )
         remote = settings.get("auto_map", {}) if trust_remote_code else {}
+        if len(tasks) > 1:
+            task = next((x for x in tasks if type(config) in _classes(TASKS[x])), task)
         model_class = _class_of(folder, config, task, pipeline, remote)
         options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
         stored: dict[str, torch.Tensor] = {

@@ -21,11 +21,13 @@ from onnxsmith.hub.examples import (
     parameters_of,
     random_tokens,
 )
-from onnxsmith.hub.generation import MODEL
+from onnxsmith.hub.layout import MODEL, data_file, graph_name
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.options import Options
 
-PAST = "past_sequence_length"
+PAST, PAST_ENCODED = "past_sequence_length", "past_encoder_length"
+PAST_WIDTH = "past_head_size"
+_RESIZES = "interpolate_pos_encoding"  # without it, a ViT takes pictures of one size
 Function = Callable[[Tensors], Tensors]
 
 
@@ -55,10 +57,11 @@ class Part(NamedTuple):
             for name, axes in self.example.axes.items()
         }
         module, inputs = _Flat(self.model, self.function), self.example.inputs
+        name = graph_name(self.file, options)
         return export(
             module,
             (),
-            folder and folder / self.file,
+            folder and folder / name,
             kwargs=inputs,
             dynamic_shapes=shapes,
             target=options.target.name,
@@ -67,11 +70,12 @@ class Part(NamedTuple):
             outputs=options.outputs,
             skip_padding=options.skip_padding,
             verify=options.verify,
+            provider=options.provider,
             rtol=options.tolerance.rtol,
             atol=options.tolerance.atol,
             precision=options.precision,
             max_drift=options.max_drift,
-            external_data=options.external_data,
+            external_data=data_file(name, options) if folder else None,
             **arguments,
         )
 
@@ -99,8 +103,12 @@ def whole_model(checkpoint: Checkpoint) -> Part:
     if "decoder_input_ids" in parameters_of(model) and model.base_model is model:
         example.add("decoder_input_ids", random_tokens(model, 2, 5), {0: BATCH, 1: "target_length"})
 
+    settings = uncached(model)
+    if "pixel_values" in checkpoint.dynamic_axes and _RESIZES in parameters_of(model):
+        settings[_RESIZES] = True
+
     def everything(inputs: Tensors) -> Tensors:
-        result = model(**inputs, **uncached(model))
+        result = model(**inputs, **settings)
         return {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
 
     outputs = outputs_of(checkpoint, everything, example.inputs)
@@ -141,4 +149,8 @@ class _Flat(torch.nn.Module):
 
 def _dim(label: str) -> torch.export.Dim | str:
     """Only a cache is ever empty, which spares the tracer the model's branches for empty inputs."""
-    return torch.export.Dim(label, min=int(label != PAST)) if label.isidentifier() else label
+    return (
+        torch.export.Dim(label, min=int(label not in (PAST, PAST_ENCODED, PAST_WIDTH)))
+        if label.isidentifier()
+        else label
+    )

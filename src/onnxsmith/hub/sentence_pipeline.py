@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub.fetching import inside, read_json
+from onnxsmith.hub.fetching import Source, inside, read_json
 from onnxsmith.hub.tasks import FEATURES, RANKING, SENTENCES
 
 Json = Mapping[str, Any]
@@ -71,8 +71,9 @@ class Pipeline:
         return "message" in self.transformer_settings.get("modality_config", {})
 
 
-def read_pipeline(folder: Path, task: str | None) -> Pipeline | None:
+def read_pipeline(source: Source, task: str | None) -> Pipeline | None:
     """None if the task is not one of that library's."""
+    folder = source.root
     if task not in (None, SENTENCES, RANKING):
         return None
     if not (folder / "modules.json").is_file():
@@ -89,13 +90,14 @@ def read_pipeline(folder: Path, task: str | None) -> Pipeline | None:
     first, *others = read_json(folder / "modules.json")
     if _kind(first) not in ("Transformer", "MLMTransformer"):
         raise unsupported(f"the module {first['type']}")
-    if inside(folder, first["path"]) != folder:
-        raise unsupported(f"a Transformer in the subfolder {first['path']}")
-    found: Json = next(filter(None, (read_json(folder / name) for name in _TRANSFORMER_FILES)), {})
+    stored = (read_json(source.model / name) for name in _TRANSFORMER_FILES)
+    found: Json = next(filter(None, stored), {})
     default = "fill-mask" if _kind(first) == "MLMTransformer" else "feature-extraction"
     steps = []
     for module in others:
         place = inside(folder, module["path"])
+        if _kind(module) == "Pooling" and not (place / "config.json").is_file():
+            raise HubError("model-unreadable", f"{place} lacks the config.json of the pooling")
         steps.append(Step(_kind(module), read_json(place / "config.json"), place))
     return Pipeline(_TASK_OF_KIND[kind], _backbone(found, default), steps, settings, found)
 

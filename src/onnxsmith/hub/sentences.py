@@ -11,7 +11,7 @@ from onnxsmith.diagnostics import Level
 from onnxsmith.hub.decoders import logits_of
 from onnxsmith.hub.examples import BATCH, Tensors, example_for, tokenizer_of
 from onnxsmith.hub.fetching import reading
-from onnxsmith.hub.generation import MODEL
+from onnxsmith.hub.layout import MODEL
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import Part, outputs_of, require_trained, uncached
 from onnxsmith.hub.sentence_modules import (
@@ -28,7 +28,7 @@ from onnxsmith.hub.sentence_modules import (
     load_module,
 )
 from onnxsmith.hub.sentence_pipeline import Pipeline, unsupported
-from onnxsmith.hub.tasks import RANKING
+from onnxsmith.hub.tasks import FEATURES, RANKING
 
 
 def sentence_model(checkpoint: Checkpoint, pipeline: Pipeline) -> Part:
@@ -46,13 +46,20 @@ def sentence_model(checkpoint: Checkpoint, pipeline: Pipeline) -> Part:
         lengths = torch.ones(len(example.inputs["input_ids"]), dtype=torch.long)
         example.add(PROMPT_LENGTH, lengths, {0: BATCH})
 
+    # optimum and sentence-transformers read the model's own result, and run the modules themselves.
+    own_name = {FEATURES: "last_hidden_state", "fill-mask": "logits"}.get(pipeline.backbone.task)
+
     def run(inputs: Tensors) -> Tensors:
         features = {MASK: torch.ones_like(inputs["input_ids"])} | inputs
         model_inputs = {name: x for name, x in inputs.items() if name != PROMPT_LENGTH}
         features |= _backbone_features(checkpoint, pipeline, model_inputs)
+        states = features[pipeline.backbone.feature]
         for module in modules:
             features[module.writes] = module(features[module.reads], features)
-        return finish(features)
+        outputs = finish(features)
+        if outputs.get(TOKENS) is states:
+            del outputs[TOKENS]
+        return {own_name: states} | outputs if own_name else outputs
 
     if checkpoint.missing:
         require_trained(checkpoint, outputs_of(checkpoint, run, example.inputs)[result])

@@ -19,9 +19,22 @@ from onnxsmith.ir.tensors import Array
 
 # Checkpoints with more weights than this are streamed, unless the caller decides.
 STREAMED_ABOVE = 2 * 10**9
-_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float", "F64": "double", "BOOL": "bool"}
-_TYPES |= {"I8": "int8", "U8": "uint8", "I16": "int16", "I32": "int32", "I64": "int64"}
-_HALVES = (DataType.BFLOAT16.numpy(), DataType.FLOAT16.numpy())
+_TYPES = {
+    "F64": DataType.DOUBLE,
+    "F32": DataType.FLOAT,
+    "F16": DataType.FLOAT16,
+    "BF16": DataType.BFLOAT16,
+    "F8_E4M3": DataType.FLOAT8E4M3FN,
+    "F8_E4M3FNUZ": DataType.FLOAT8E4M3FNUZ,
+    "F8_E5M2": DataType.FLOAT8E5M2,
+    "F8_E5M2FNUZ": DataType.FLOAT8E5M2FNUZ,
+    "F8_E8M0": DataType.FLOAT8E8M0,
+    "C64": DataType.COMPLEX64,
+    "BOOL": DataType.BOOL,
+    **{f"I{bits}": DataType[f"INT{bits}"] for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": DataType[f"UINT{bits}"] for bits in (8, 16, 32, 64)},
+}
+_NARROW_FLOATS = [x.numpy() for name, x in _TYPES.items() if name.startswith(("F8", "F16", "BF"))]
 
 
 class Weights:
@@ -33,7 +46,7 @@ class Weights:
     def __init__(self, stored: dict[str, Array], stream: bool, pool: ThreadPoolExecutor) -> None:
         self.streamed = stored if stream else {}
         self._jobs: dict[str, tuple[Array, Future[Array]]] = {}
-        if not stream and any(array.dtype in _HALVES for array in stored.values()):
+        if not stream and any(array.dtype in _NARROW_FLOATS for array in stored.values()):
             self._jobs = {name: (x, pool.submit(_widened, x)) for name, x in stored.items()}
 
     def widened(self) -> dict[str, Array]:
@@ -79,8 +92,10 @@ def _mapped(files: list[Path]) -> dict[str, Array]:
         entries = json.loads(bytes(data[8:start]))
         entries.pop("__metadata__", None)
         for name, entry in entries.items():
+            if entry["dtype"] not in _TYPES:  # of under 8 bits, which is left to transformers
+                return {}
             first, last = entry["data_offsets"]
-            dtype = DataType[_TYPES[entry["dtype"]].upper()].numpy()
+            dtype = _TYPES[entry["dtype"]].numpy()
             array = np.frombuffer(data[start + first : start + last], dtype)
             arrays[name] = array.reshape(entry["shape"])
     return arrays
@@ -88,4 +103,4 @@ def _mapped(files: list[Path]) -> dict[str, Array]:
 
 def _widened(array: Array) -> Array:
     """Always a copy, since a model may write to its weights, and the files are read-only."""
-    return array.astype(np.float32 if array.dtype in _HALVES else array.dtype)
+    return array.astype(np.float32 if array.dtype in _NARROW_FLOATS else array.dtype)

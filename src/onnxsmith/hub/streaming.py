@@ -29,6 +29,7 @@ from onnxsmith.ir import DataType
 from onnxsmith.ir.deferred import elementwise
 from onnxsmith.ir.tensors import Array
 
+_CAST_IN_THE_GRAPH = (DataType.FLOAT16, DataType.BFLOAT16)
 _SAME = {"alias", "detach", "clone"}
 # With these, transformers merges and splits the weights of a checkpoint as it loads them.
 _REARRANGING = {"cat", "stack", "split", "split_with_sizes", "transpose", "permute", "view"}
@@ -44,7 +45,7 @@ class Streamed(torch.Tensor):
     def __new__(cls, stored: ir.Tensor, widen: bool) -> Streamed:
         dtype = torch.float32 if stored.dtype.is_floating_point() else TORCH_TYPES[stored.dtype]
         self = make_wrapper(cls, stored.shape, dtype=dtype)
-        self.stored, self.widen = stored, widen or stored.dtype is DataType.DOUBLE
+        self.stored, self.widen = stored, widen or stored.dtype not in _CAST_IN_THE_GRAPH
         return self
 
     def onnx_weight(self) -> ir.Tensor:

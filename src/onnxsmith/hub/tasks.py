@@ -24,10 +24,45 @@ TASKS = {
     "depth-estimation": "ForDepthEstimation",
     "audio-classification": "ForAudioClassification",
     "ctc": "ForCTC",
+    "audio-frame-classification": "ForAudioFrameClassification",
+    "audio-xvector": "ForAudioXVector",
+    "image-to-image": "ForImageToImage",
+    "instance-segmentation": "ForInstanceSegmentation",
+    "universal-segmentation": "ForUniversalSegmentation",
+    "masked-im": "ForMaskedImageModeling",
+    "visual-question-answering": "ForVisualQuestionAnswering",
+    "zero-shot-object-detection": "ForZeroShotObjectDetection",
     FEATURES: "",
+}
+# The names of optimum and of the hub. The first task that the model has a class for is meant.
+_OTHER_NAMES = {
+    "audio-ctc": ["ctc"],
+    "automatic-speech-recognition": ["speech-to-text", "ctc"],
+    "causal-lm": ["text-generation"],
+    "default": [FEATURES],
+    "image-feature-extraction": [FEATURES],
+    "image-segmentation": [
+        f"{kind}-segmentation" for kind in ("image", "semantic", "instance", "universal")
+    ],
+    "image-text-to-text": ["image-to-text"],
+    "mask-generation": [FEATURES],
+    "masked-lm": ["fill-mask"],
+    "sentence-similarity": [SENTENCES],
+    "seq2seq-lm": ["text2text-generation"],
+    "sequence-classification": ["text-classification"],
+    "speech2seq-lm": ["speech-to-text"],
+    "summarization": ["text2text-generation"],
+    "translation": ["text2text-generation"],
+    "vision2seq-lm": ["image-to-text"],
+    "zero-shot-classification": ["text-classification"],
 }
 
 
-def check_task(task: str | None) -> None:
-    if task is not None and task not in (names := [*TASKS, SENTENCES, RANKING]):
-        raise HubError("bad-call", f"there is no task {task!r}", fix=f"use {', '.join(names)}")
+def tasks_named(name: str | None) -> list[str]:
+    """The tasks that a name can mean. Decoders always have a cache, as "-with-past" asks."""
+    if name is None:
+        return []
+    plain, known = name.removesuffix("-with-past"), [*TASKS, SENTENCES, RANKING]
+    if plain not in (*known, *_OTHER_NAMES):
+        raise HubError("bad-call", f"there is no task {name!r}", fix=f"use {', '.join(known)}")
+    return _OTHER_NAMES.get(plain, [plain])

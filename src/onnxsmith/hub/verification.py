@@ -7,7 +7,6 @@ all, so it also shows whether that module handles its cache as the model means i
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,22 +17,31 @@ from onnxsmith.diagnostics import Verification, VerificationError
 from onnxsmith.exporter.frontend import DispatchMode, isolated, to_numpy, variants
 from onnxsmith.hub.examples import random_tokens
 from onnxsmith.hub.generation import Decoding, positions
+from onnxsmith.hub.layout import Graphs
 from onnxsmith.hub.parts import Part, uncached
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.mapping import mapped_session
+from onnxsmith.verifier.providers import require_agreement
 from onnxsmith.verifier.running import DEFAULT_SESSION_BYTES, NO_DEFAULT_SESSION
 from onnxsmith.verifier.tolerance import Tolerance
 from onnxsmith.verifier.trials import Expected, warn_if_inconclusive
 
 # Where each step ends: a prompt, single tokens, then several at once.
 _ENDS = (4, 5, 6, 8)
+# Off the CPU, GroupQueryAttention refuses that last kind of step for a batch, with an error.
+_ENDS_ON_PROVIDERS = (4, 5, 6, 7)
 
 
 def verify_decoding(
-    model: PreTrainedModel, first: Part, folder: Path, tolerance: Tolerance
+    model: PreTrainedModel,
+    first: Part,
+    graphs: Graphs,
+    tolerance: Tolerance,
+    provider: str | None = None,
 ) -> Verification:
     """`first` is the part that takes the model's own inputs: its encoder, if it has one."""
-    ids = random_tokens(model, 2, _ENDS[-1])
+    ends = _ENDS_ON_PROVIDERS if provider else _ENDS
+    ids = random_tokens(model, 2, ends[-1])
     mask = torch.ones_like(ids)
     if model.config.is_encoder_decoder:
         inputs = first.example.inputs | {"decoder_input_ids": ids}
@@ -50,27 +58,30 @@ def verify_decoding(
     def whole(tensors: list[torch.Tensor], mode: DispatchMode | None = None) -> list[Array]:
         with isolated(), mode or torch.no_grad():
             logits = model(**dict(zip(inputs, tensors)), **uncached(model)).logits
-        return [to_numpy(logits[:, end - 1]) for end in _ENDS]
+        return [to_numpy(logits[:, end - 1]) for end in ends]
 
     def stepwise(feeds: dict[str, Array]) -> list[Array]:
-        decoding = Decoding(folder, feeds, functools.partial(mapped_session, optimize=optimize))
-        pieces = (np.split(x.numpy(), _ENDS[:-1], axis=1) for x in (ids, mask))
+        load = functools.partial(mapped_session, optimize=optimize, provider=provider)
+        decoding = Decoding(graphs, feeds, load)
+        pieces = (np.split(x.numpy(), ends[:-1], axis=1) for x in (ids, mask))
         return list(map(decoding.step, *pieces))
 
     tensors = list(inputs.values())
     expected = Expected(
-        f"{len(_ENDS)} steps of decoding",
+        f"{len(ends)} steps of decoding",
         {name: to_numpy(tensor) for name, tensor in inputs.items()},
         whole(tensors),
-        [f"logits of step {step}" for step in range(1, len(_ENDS) + 1)],
+        [f"logits of step {step}" for step in range(1, len(ends) + 1)],
         lambda: variants(whole, tensors),
         tolerance,
     )
     verification = Verification([expected.check(stepwise)])
-    if not optimize:
+    if not optimize and not provider:
         verification.notes.append(NO_DEFAULT_SESSION)
     diagnostics.record_verification(verification)
     warn_if_inconclusive(verification, "compare the generated text with the model's own")
+    if provider:
+        require_agreement(provider, verification)
     if verification.mismatch:
         error = VerificationError("decoding-differs", str(verification))
         error.verification = verification

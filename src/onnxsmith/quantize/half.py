@@ -71,6 +71,8 @@ class _Conversion:
         computed = [x for x in floats if x.const_value is None]
         if node.op_type in _LAYERS and (constants or any(map(_is_view_of_weight, computed))):
             wanted = True
+        elif node.op_type == "GroupQueryAttention":  # CUDA has it for 16 bits alone
+            wanted = any(x in halves for x in computed)
         elif computed:
             wanted = node.op_type in _FOLLOWERS and all(x in halves for x in computed)
         else:

@@ -6,8 +6,9 @@ from onnxsmith.optimizer import runtime_fusions
 from onnxsmith.optimizer.pipeline import TargetFusions
 from onnxsmith.targets.precisions import bad_option
 from onnxsmith.targets.target import IntegerWeights, Target
+from onnxsmith.targets.web import WEB
 
-__all__ = ["ONNX", "ONNXRUNTIME", "TARGETS", "IntegerWeights", "Target", "target_named"]
+__all__ = ["ONNX", "ONNXRUNTIME", "TARGETS", "WEB", "IntegerWeights", "Target", "target_named"]
 
 ONNX = Target("onnx")
 ONNXRUNTIME = Target(
@@ -23,7 +24,7 @@ ONNXRUNTIME = Target(
     integer_weights=IntegerWeights.MATMUL_NBITS,
     serves_genai=True,
 )
-TARGETS = {target.name: target for target in (ONNX, ONNXRUNTIME)}
+TARGETS = {target.name: target for target in (ONNX, ONNXRUNTIME, WEB)}
 
 
 def target_named(name: str) -> Target:

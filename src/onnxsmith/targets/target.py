@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass, field
 
 from onnxsmith import ops
+from onnxsmith.diagnostics import RewriteError
 from onnxsmith.ir import DataType, Model
 from onnxsmith.optimizer.pipeline import TargetFusions
 from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES
@@ -33,6 +34,10 @@ class Target:
     activation_types: tuple[DataType, ...] = KERNEL_TYPES
     # Whether a decoder's folder gets the config that ONNX Runtime GenAI reads.
     serves_genai: bool = False
+    # Whether a Hugging Face folder has the names that transformers.js looks for.
+    serves_transformers_js: bool = False
+    # The element types that its runtimes have no kernels for.
+    missing_types: tuple[DataType, ...] = ()
 
     @property
     def has_own_operators(self) -> bool:
@@ -51,6 +56,21 @@ class Target:
         """Rewrite each node that the target has no kernel for."""
         ops.legalize(model, must_load=True)
 
-    def open_session(self, model: Model | os.PathLike[str]) -> ops.Session:
+    def check_types(self, model: Model) -> None:
+        """Refuse a model that the target's runtimes could not load."""
+        for node in model.graph.all_nodes() if self.missing_types else ():
+            for value in (*node.inputs, *node.outputs):
+                if value is not None and value.dtype in self.missing_types:
+                    kind = value.dtype.name.lower()
+                    raise RewriteError(
+                        "bad-deployment-option",
+                        f"the target {self.name} has no {kind}, which a {node.op_type} uses",
+                        location=node.origin.location if node.origin else None,
+                        fix="compute it in float32 or int32, or choose another target",
+                    )
+
+    def open_session(
+        self, model: Model | os.PathLike[str], provider: str | None = None
+    ) -> ops.Session:
         """A session as the target's users get it, with the runtime's own rewrites on."""
-        return ops.Session(model, optimize=True)
+        return ops.Session(model, optimize=True, provider=provider)

@@ -5,5 +5,7 @@ from onnxsmith.verifier.drift import Drift as Drift
 from onnxsmith.verifier.drift import measure_drift as measure_drift
 from onnxsmith.verifier.equivalence import compare_with_original as compare_with_original
 from onnxsmith.verifier.inputs import generate_inputs as generate_inputs
+from onnxsmith.verifier.providers import ProviderCheck as ProviderCheck
+from onnxsmith.verifier.providers import check_on_provider as check_on_provider
 from onnxsmith.verifier.trials import reason as reason
 from onnxsmith.verifier.trials import verify as verify

@@ -54,6 +54,7 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     artifacts_dir: AnyPath | None = None,
+    provider: str | None = None,
 ) -> Verification:
     """Run two models on the same inputs. The result is true if their outputs agree.
 
@@ -61,7 +62,7 @@ def compare(
     generated from `seed`, at several sizes of each dynamic axis that `sizes` does not fix, and
     for each side of each `If`. `outputs` maps the reference's values to compare to the candidate's.
     On a mismatch the result names the first value that differs, and `artifacts_dir` gets a
-    reproducer.
+    reproducer. With a `provider`, such as "webgpu", the candidate runs there.
     """
     tolerance = Tolerance(rtol, atol)
     with diagnostics.stage("load"):
@@ -76,7 +77,7 @@ def compare(
             order = _pair_names(first, second, "outputs")
         _rename(second, renamed, order)
         optimize = fits_default_session(first, second)
-        theirs, ours = Runtime(first, optimize), Runtime(second, optimize)
+        theirs, ours = Runtime(first, optimize), Runtime(second, optimize, provider=provider)
         theirs.load()
         ours.load()
         first, second = theirs.model, ours.model

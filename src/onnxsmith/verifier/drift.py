@@ -115,16 +115,18 @@ def measure_drift(
     max_drift: float | None = None,
     candidate_file: os.PathLike[str] | None = None,
     target: Target = ONNX,
+    provider: str | None = None,
 ) -> Drift:
     """Raise if `candidate`, of that `precision`, drifts from `reference` by over `max_drift`.
 
-    `inputs` are as for `compare`. `candidate_file` says where the candidate is saved already.
+    `inputs` are as for `compare`. `candidate_file` says where the candidate is saved already,
+    and `provider` where it is to run.
     """
     check_precision(precision, max_drift)
     with diagnostics.stage("measure drift"):
         theirs = with_fixed_noise(reference)
         ours = with_fixed_noise(candidate) if is_random(candidate) else candidate_file or candidate
-        sessions = [target.open_session(model) for model in (theirs, ours)]
+        sessions = [target.open_session(theirs), target.open_session(ours, provider)]
         logits, random = _token_logits(reference), random_outputs(theirs)
         if random:
             name = reference.graph.outputs[min(random)].name
@@ -146,6 +148,7 @@ def measure_drift(
         raise VerificationError("cannot-compare", message, fix="give inputs of your own")
     kind = "generated input set" if inputs is None else "input set"
     basis = f"{count} {kind}s" if count > 1 else f"1 {kind}"
+    basis += f", with {provider}" if provider else ""
     return meter.verdict(
         precision, max_drift, (weight_bytes(reference), weight_bytes(candidate)), basis
     )

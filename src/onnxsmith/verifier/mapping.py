@@ -17,13 +17,15 @@ from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
 _MAPPED_FROM = 1 << 20
 
 
-def mapped_session(path: Path, optimize: bool = False) -> ops.Session:
+def mapped_session(path: Path, optimize: bool = False, provider: str | None = None) -> ops.Session:
     """A session of the file at `path`, whose folder must be writable.
 
     ONNX Runtime copies embedded weights twice, but maps external ones. So it is given a copy of
     the file in which each large matrix is external data, at its place in the file itself.
     With `optimize` it is a default session, which holds its own copy of the matrices.
     """
+    if provider:  # it copies the weights to its device in any case
+        return ops.Session(path, optimize=True, provider=provider)
     data = MappedFile(path).view()
 
     def refer(start: int, end: int, fields: list[wire.Field]) -> list[memoryview]:

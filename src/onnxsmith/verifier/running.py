@@ -26,7 +26,10 @@ class Runtime:
     The attribute `model` is what gives the results: if the model is random, a copy that is not.
     """
 
-    def __init__(self, model: Model, optimize: bool, file: Path | None = None) -> None:
+    def __init__(
+        self, model: Model, optimize: bool, file: Path | None = None, provider: str | None = None
+    ) -> None:
+        self._provider = provider
         self._given, self._file, self.optimize = model, file, optimize
         self.model = with_fixed_noise(model)
         self._sessions: list[ops.Session] = []
@@ -38,11 +41,13 @@ class Runtime:
         if self._sessions:
             return
         if self._file:
-            sessions = [mapped_session(self._file, self.optimize)]
+            sessions = [mapped_session(self._file, self.optimize, self._provider)]
         else:
-            sessions = [ops.Session(self._given, optimize=self.optimize)]
+            sessions = [ops.Session(self._given, optimize=self.optimize, provider=self._provider)]
         if self.model is not self._given:
-            sessions.append(ops.Session(self.model, optimize=self.optimize))
+            sessions.append(
+                ops.Session(self.model, optimize=self.optimize, provider=self._provider)
+            )
         self._sessions = sessions
 
     def release(self) -> None:

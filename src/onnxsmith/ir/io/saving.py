@@ -139,6 +139,8 @@ def _shard_names(path: Path, external_data: bool | str | None, count: int) -> li
     if PureWindowsPath(name).name != name or name.lower() in (path.name.lower(), "", ".."):
         message = f"external data needs a plain file name other than the model's, not {name!r}"
         raise ModelFileError("bad-external-data", message)
+    if name.endswith(".onnx_data"):  # transformers.js's name, and its way to number the files
+        return [f"{name}_{i}" if i else name for i in range(count)]
     return [name] if count == 1 else [f"{name}-{i + 1:05}-of-{count:05}" for i in range(count)]
 
 

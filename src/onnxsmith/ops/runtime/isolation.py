@@ -38,6 +38,7 @@ class SessionSpec(NamedTuple):
     optimize: bool
     threads: int
     in_order: bool
+    provider: str | None = None
 
 
 class Interface(NamedTuple):
@@ -45,6 +46,8 @@ class Interface(NamedTuple):
 
     inputs: dict[str, tuple[str, list[int | str | None]]]
     output_names: list[str]
+    # With a provider: the name and the operator of each node that it leaves to the CPU.
+    cpu_nodes: tuple[tuple[str, str], ...] = ()
 
 
 class Request(NamedTuple):

@@ -13,6 +13,7 @@ from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType
 from onnxsmith.ir.io import packing
 from onnxsmith.ir.tensors import Array
+from onnxsmith.ops.runtime import providers
 from onnxsmith.ops.runtime.isolation import Interface, SessionSpec
 
 if TYPE_CHECKING:
@@ -46,14 +47,15 @@ class LocalSession:
         if spec.in_order:
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         try:
-            self._session = onnxruntime.InferenceSession(
-                spec.source, options, providers=["CPUExecutionProvider"], enable_fallback=False
-            )
+            self._session = providers.open_session(spec.source, options, spec.provider)
+        except OnnxsmithError:
+            raise
         except Exception as error:  # the runtime's errors share no other base
             raise _explained(error, "load") from None
         outputs = self._session.get_outputs()
         inputs = {x.name: (x.type, x.shape) for x in self._session.get_inputs()}
-        self.interface = Interface(inputs, [x.name for x in outputs])
+        on_cpu = tuple(providers.cpu_nodes(self._session)) if spec.provider else ()
+        self.interface = Interface(inputs, [x.name for x in outputs], on_cpu)
         self._native = all(_NUMPY_NATIVE.search(x.type) or "map(" in x.type for x in outputs)
 
     def run(self, feeds: Mapping[str, object]) -> list[object]:

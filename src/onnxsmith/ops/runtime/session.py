@@ -1,4 +1,4 @@
-"""Running models in ONNX Runtime, on the CPU."""
+"""Running models in ONNX Runtime, on the CPU unless a provider is named."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from onnxsmith import ir
 from onnxsmith.ir import DataType
 from onnxsmith.ops.runtime.isolation import Interface, SessionSpec, current_worker
 from onnxsmith.ops.runtime.local_session import LocalSession
+from onnxsmith.ops.runtime.openvino_session import OpenVinoSession, open_local_session
+from onnxsmith.ops.runtime.providers import check_provider
 
 _IN_MEMORY_BYTES = 32 << 20
 _keys = itertools.count()
@@ -38,8 +40,12 @@ class Session:
         optimize: bool = False,
         threads: int = 0,
         in_order: bool = False,
+        provider: str | None = None,
     ) -> None:
-        self._spec = SessionSpec(next(_keys), self._source(model), optimize, threads, in_order)
+        if provider is not None:
+            check_provider(provider)
+        source = self._source(model)
+        self._spec = SessionSpec(next(_keys), source, optimize, threads, in_order, provider)
         self._interface: Interface
         if worker := current_worker():
             weakref.finalize(self, worker.release, self._spec.key)
@@ -48,6 +54,7 @@ class Session:
             self._interface = self._local.interface
         self.input_names: list[str] = list(self._interface.inputs)
         self.output_names: list[str] = self._interface.output_names
+        self.cpu_nodes = self._interface.cpu_nodes
 
     def tensor_input(self, name: str) -> tuple[DataType, list[int | str | None]]:
         """The element type and the sizes that the model declares for an input."""
@@ -61,8 +68,8 @@ class Session:
         return self._local.run(feeds)
 
     @functools.cached_property
-    def _local(self) -> LocalSession:
-        return LocalSession(self._spec)
+    def _local(self) -> LocalSession | OpenVinoSession:
+        return open_local_session(self._spec)
 
     @functools.cached_property
     def _model_bytes(self) -> int:

@@ -16,6 +16,7 @@ from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ops.runtime import limits
 from onnxsmith.ops.runtime.isolation import Request, array_bytes
 from onnxsmith.ops.runtime.local_session import LocalSession
+from onnxsmith.ops.runtime.openvino_session import OpenVinoSession, open_local_session
 
 
 def main() -> None:
@@ -25,7 +26,7 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     requests: SimpleQueue[Request] = SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
-    sessions: dict[int, LocalSession] = {}
+    sessions: dict[int, LocalSession | OpenVinoSession] = {}
     reply: object = True  # ready
     while True:
         pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
@@ -47,11 +48,11 @@ def _listen(requests: SimpleQueue[Request]) -> None:
         os._exit(1)
 
 
-def _answer(request: Request, sessions: dict[int, LocalSession]) -> object:
+def _answer(request: Request, sessions: dict[int, LocalSession | OpenVinoSession]) -> object:
     for key in request.released:
         sessions.pop(key, None)
     if request.spec is not None:
-        sessions[request.key] = LocalSession(request.spec)
+        sessions[request.key] = open_local_session(request.spec)
         return sessions[request.key].interface
     outputs = sessions[request.key].run(request.feeds or {})
     if array_bytes(outputs) > request.max_output_bytes:

@@ -1,0 +1,138 @@
+"""The jobs that deliver a model that generates. Its graphs are checked together, by decoding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from onnxsmith import diagnostics
+from onnxsmith.deliver import save_file, was_compared
+from onnxsmith.diagnostics import Verification
+from onnxsmith.exporter import Program
+from onnxsmith.hub.drift import compare_decoding
+from onnxsmith.hub.half_caches import keep_caches_in_half
+from onnxsmith.hub.layout import Graphs, data_file, graph_name
+from onnxsmith.hub.loading import Checkpoint
+from onnxsmith.hub.parts import Part
+from onnxsmith.hub.verification import verify_decoding
+from onnxsmith.ir import Model
+from onnxsmith.options import Options
+from onnxsmith.verifier import Drift
+from onnxsmith.verifier.drift import weight_bytes
+from onnxsmith.verifier.providers import ProviderCheck, report_fallbacks
+
+
+@dataclass
+class FloatJob:
+    """Exports the parts to `folder`, which `folders.delivering` stages as a whole.
+
+    Unless `is_kept`, the files serve only the checks.
+    """
+
+    checkpoint: Checkpoint
+    parts: list[Part]
+    options: Options
+    arguments: Mapping[str, object]
+    folder: Path
+    is_kept: bool = True
+    programs: dict[str, Program] = field(default_factory=dict)
+
+    @property
+    def graphs(self) -> Graphs:
+        return _graphs(self.parts, self.folder, self.options)
+
+    def optimize(self) -> Sequence[Model]:
+        self.graphs.decoder.parent.mkdir(exist_ok=True)
+        folder = self.folder if self.is_kept or self.options.verify else None
+        options = replace(self.options, provider=None)
+        for part in self.parts:
+            self.programs[part.file] = part.export(folder, options, self.arguments)
+        return [program.model for program in self.programs.values()]
+
+    def verify(self, saved: Path | None) -> Verification | None:
+        if not all(was_compared(program.verification) for program in self.programs.values()):
+            return None
+        with diagnostics.stage("verify decoding"):
+            return self._decode(None)
+
+    def measure(self, floats: Sequence[Model], saved: Path | None) -> Drift:
+        raise AssertionError("float graphs have no drift")
+
+    def check_provider(self, floats: Sequence[Model], saved: Path | None) -> ProviderCheck:
+        provider = self.options.provider
+        assert provider
+        with diagnostics.stage(f"verify on {provider}"):
+            return _provider_check(provider, self._decode(provider), self.graphs)
+
+    @contextmanager
+    def stage(self) -> Iterator[Path]:
+        yield self.folder
+
+    def _decode(self, provider: str | None) -> Verification:
+        model, tolerance = self.checkpoint.model, self.options.tolerance
+        return verify_decoding(model, self.parts[0], self.graphs, tolerance, provider)
+
+
+@dataclass
+class QuantizedJob:
+    """Gives copies of the graphs of `floats` a precision. `verification` is that of `floats`."""
+
+    floats: FloatJob
+    verification: Verification | None
+    options: Options
+    folder: Path
+    programs: dict[str, Program] = field(default_factory=dict)
+
+    @property
+    def graphs(self) -> Graphs:
+        return _graphs(self.floats.parts, self.folder, self.options)
+
+    def optimize(self) -> Sequence[Model]:
+        self.programs.update({file: x.copy() for file, x in self.floats.programs.items()})
+        return [program.model for program in self.programs.values()]
+
+    def verify(self, saved: Path | None) -> Verification | None:
+        return self.verification
+
+    def measure(self, floats: Sequence[Model], saved: Path | None) -> Drift:
+        with diagnostics.stage("measure drift"):
+            return self._drift(floats, None)
+
+    def check_provider(self, floats: Sequence[Model], saved: Path | None) -> ProviderCheck:
+        provider = self.options.provider
+        assert provider
+        with diagnostics.stage(f"verify on {provider}"):
+            return _provider_check(provider, self._drift(floats, provider), self.graphs)
+
+    @contextmanager
+    def stage(self) -> Iterator[Path]:
+        assert self.options.precision
+        for file, program in self.programs.items():
+            keep_caches_in_half(program.model.graph)
+            program.note_quantized(self.options.precision)
+            program.check_weights()
+            name = graph_name(file, self.options)
+            saving = replace(self.options, external_data=data_file(name, self.options))
+            save_file(program.model, self.folder / name, saving)
+        yield self.folder
+
+    def _drift(self, floats: Sequence[Model], provider: str | None) -> Drift:
+        assert self.options.precision
+        checkpoint, first = self.floats.checkpoint, self.floats.parts[0]
+        meter, basis = compare_decoding(
+            checkpoint, first, self.floats.graphs, self.graphs, provider
+        )
+        quantized = [program.model for program in self.programs.values()]
+        sizes = weight_bytes(*floats), weight_bytes(*quantized)
+        return meter.verdict(self.options.precision, self.options.max_drift, sizes, basis)
+
+
+def _graphs(parts: list[Part], folder: Path, options: Options) -> Graphs:
+    *encoders, decoder = (folder / graph_name(part.file, options) for part in parts)
+    return Graphs(encoders[0] if encoders else None, decoder)
+
+
+def _provider_check(provider: str, outcome: Verification | Drift, graphs: Graphs) -> ProviderCheck:
+    return ProviderCheck(provider, outcome, report_fallbacks(provider, filter(None, graphs)))

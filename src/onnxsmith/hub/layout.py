@@ -1,0 +1,74 @@
+"""The names of the graphs in an exported folder. They are those that its consumers look for."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxsmith.diagnostics import HubError
+from onnxsmith.options import DataFile, Options
+
+MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
+DECODER_OF_VERSION_1 = "decoder_model.onnx"
+FLOAT = "fp32"
+WEB_CONFIG_KEY = "transformers.js_config"
+# One file holds 2 GiB at most, graph and all. So does an array in a browser.
+_MOST_FILE_BYTES = 2 * 10**9
+
+
+class WebName(NamedTuple):
+    """What transformers.js calls a precision: in its option `dtype`, and in a file's name."""
+
+    dtype: str
+    suffix: str
+
+
+WEB_NAMES = {
+    FLOAT: WebName("fp32", ""),
+    "fp16": WebName("fp16", "_fp16"),
+    "int8": WebName("q8", "_quantized"),
+    "int4": WebName("q4", "_q4"),
+}
+
+
+class Graphs(NamedTuple):
+    """The files of a model that generates."""
+
+    encoder: Path | None
+    decoder: Path
+
+
+def graph_name(part: str, options: Options) -> str:
+    """The path within the folder for the part of that name."""
+    if not options.target.serves_transformers_js:
+        return part
+    return _web_name(part, options.precision or FLOAT)
+
+
+def data_file(name: str, options: Options) -> DataFile | bool:
+    """Where the weights of the graph at `name` go, if they are too large for it or asked to."""
+    if options.external_data is False:
+        return False
+    return DataFile(
+        f"{Path(name).name}_data",
+        above_bytes=0 if options.external_data else _MOST_FILE_BYTES,
+        max_shard_bytes=_MOST_FILE_BYTES if options.target.serves_transformers_js else None,
+    )
+
+
+def find_graphs(folder: Path, precision: str | None = None) -> Graphs:
+    """Of several precisions in one folder, the default is the one with the most bits."""
+    layouts = [(None, MODEL), (ENCODER, DECODER), (ENCODER, DECODER_OF_VERSION_1)]
+    candidates = [] if precision else list(layouts)
+    for each in WEB_NAMES:
+        if precision in (None, each):
+            candidates += [(x and _web_name(x, each), _web_name(y, each)) for x, y in layouts]
+    for encoder, decoder in candidates:
+        if (folder / decoder).is_file() and (not encoder or (folder / encoder).is_file()):
+            return Graphs(folder / encoder if encoder else None, folder / decoder)
+    wanted = f"{precision} model of the target web" if precision else "exported model"
+    raise HubError("model-not-found", f"{folder} holds no {wanted}")
+
+
+def _web_name(part: str, precision: str) -> str:
+    return f"onnx/{Path(part).stem}{WEB_NAMES[precision].suffix}.onnx"
