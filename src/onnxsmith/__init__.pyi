@@ -29,6 +29,7 @@ from onnxsmith.editing import edit as edit
 from onnxsmith.editing import merge as merge
 from onnxsmith.exporter import Program as Program
 from onnxsmith.exporter import export as export
+from onnxsmith.exporter import replace_torch_onnx as replace_torch_onnx
 from onnxsmith.ir import load as load
 from onnxsmith.ir import save as save
 from onnxsmith.language import ModelBuilder as ModelBuilder

@@ -8,6 +8,7 @@ from onnxsmith.exporter.inputs.dynamic_shapes import (
 )
 from onnxsmith.exporter.nodes import symbolic, symbolic_multi_out
 from onnxsmith.exporter.program import Program
+from onnxsmith.exporter.replacement import replace_torch_onnx
 
 __all__ = [
     "Program",
@@ -15,6 +16,7 @@ __all__ = [
     "from_dynamic_axes_to_dynamic_shapes",
     "from_dynamic_shapes_to_dynamic_axes",
     "infer_dynamic_shapes",
+    "replace_torch_onnx",
     "symbolic",
     "symbolic_multi_out",
 ]

@@ -21,6 +21,7 @@ from onnxsmith.exporter.inputs.dynamic_shapes import (
     varying_axes,
 )
 from onnxsmith.exporter.inputs.models import declared_by, source_of
+from onnxsmith.exporter.inputs.naming import named_signature
 from onnxsmith.exporter.inputs.signature import ExampleCall, Signature, TorchModel
 from onnxsmith.exporter.job import ExportJob
 from onnxsmith.exporter.modes import in_mode, keep_merged_weights
@@ -47,6 +48,7 @@ def export(
     export_params: bool = True,
     keep_initializers_as_inputs: bool | None = False,
     custom_translation_table: Mapping[Any, object] | None = None,
+    custom_opsets: Mapping[str, int] | None = None,
     export_modules_as_functions: bool | Collection[type] = False,
     training: torch.onnx.TrainingMode | None = None,
     input_checks: bool = True,
@@ -113,11 +115,12 @@ def export(
         )
         options.check()
         custom = arguments.checked_translations(custom_translation_table)
+        custom_opsets = arguments.checked_opsets(custom_opsets)
         source = source_of(model, args, kwargs)
         stack.enter_context(in_mode(source.model, arguments.checked_training(training)))
-        signature = Signature(*source, input_names)
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(*source)
+        signature, weight_names = named_signature(source, input_names, dynamic_shapes)
         declared, labels = _declared(model, signature, dynamic_shapes, dynamic_axes)
         for name, varying in varying_axes(signature, examples).items():
             declared[name] = varying | declared.get(name, {})
@@ -134,6 +137,8 @@ def export(
             output_names=output_names or (),
             output_labels=labels,
             custom=custom,
+            custom_opsets=custom_opsets,
+            weight_names=weight_names,
             export_params=export_params,
             keep_initializers_as_inputs=bool(keep_initializers_as_inputs),
             input_checks=input_checks,

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
+import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from onnxsmith.diagnostics import ExportError, Location
+from onnxsmith.exporter.capture.python.frames import module_of
+from onnxsmith.exporter.capture.signals import Abort
 from onnxsmith.exporter.inputs.signature import bad_call
-from onnxsmith.exporter.operators.registry import LoweringFunction, OperatorKey
+from onnxsmith.exporter.operators.registry import LoweringFunction, OperatorKey, Results
 from onnxsmith.exporter.torch_internals import OpOverload, OpOverloadPacket, operator_of
 
-LOWEST_OPSET, DEFAULT_OPSET, HIGHEST_OPSET = 13, 20, 28
+LOWEST_OPSET, DEFAULT_OPSET, HIGHEST_OPSET = 11, 20, 28
 
 # The user's own lowerings, by operator.
 Translations = dict[OperatorKey, LoweringFunction]
@@ -21,9 +26,7 @@ Translations = dict[OperatorKey, LoweringFunction]
 # For each option of torch.onnx.export, whether a value of it changes nothing here.
 _HARMLESS: dict[str, Callable[[object], bool]] = {
     **dict.fromkeys(["dynamo", "do_constant_folding", "autograd_inlining"], lambda value: True),
-    **dict.fromkeys(
-        ["profile", "dump_exported_program", "custom_opsets", "fallback"], lambda value: not value
-    ),
+    **dict.fromkeys(["profile", "dump_exported_program", "fallback"], lambda value: not value),
     "operator_export_type": lambda value: getattr(value, "name", None) == "ONNX",
 }
 
@@ -53,6 +56,18 @@ def check_opset(version: int) -> None:
         )
 
 
+def checked_opsets(opsets: Mapping[str, int] | None) -> dict[str, int]:
+    if not isinstance(opsets := opsets or {}, Mapping):
+        raise bad_call(f"custom_opsets must be a dict of versions by domain, not {opsets!r}")
+    for domain, version in opsets.items():
+        if domain in ("", "ai.onnx"):
+            raise bad_call("custom_opsets names ONNX's own domain", "use opset_version")
+        if not isinstance(domain, str) or type(version) is not int or version < 1:
+            message = f"custom_opsets has {domain!r}: {version!r} for a domain and its version"
+            raise bad_call(message)
+    return dict(opsets)
+
+
 def checked_translations(table: Mapping[Any, object] | None) -> Translations:
     translations: Translations = {}
     for operator, translation in (table or {}).items():
@@ -67,11 +82,32 @@ def checked_translations(table: Mapping[Any, object] | None) -> Translations:
         if hasattr(translation, "to_function_proto"):
             translation = partial(language.call_function, translation)
         elif callable(translation):
-            translation = language.traced(translation)  # so that == compares tensors
+            traced = language.traced(translation)  # so that == compares tensors
+            translation = partial(_translate, operator, traced)
         else:
             raise bad_call(f"the translation of {operator} must be a function, not {translation!r}")
         translations[operator] = translation
     return translations
+
+
+def _translate(
+    operator: OperatorKey, translation: LoweringFunction, /, *args: object, **kwargs: object
+) -> Results:
+    """Call a user's translation. One that was written for torch.onnx gets an error of its own."""
+    try:
+        return translation(*args, **kwargs)
+    except Exception as error:
+        frames = list(traceback.walk_tb(error.__traceback__))
+        for (caller, line), (called, _) in itertools.pairwise(frames):
+            if module_of(called).partition(".")[0] == "onnxscript":
+                refusal = ExportError(
+                    "onnxscript-opset",
+                    f"the translation of {operator} calls an operator of onnxscript",
+                    location=Location(caller.f_code.co_filename, line),
+                    fix="import the opset from onnxsmith: from onnxsmith import opset18 as op",
+                )
+                raise Abort(refusal) from None
+        raise
 
 
 def check_names(**lists: object) -> None:

@@ -42,6 +42,8 @@ class Assembly:
     output_names: Sequence[str] = ()
     output_labels: Declared = field(default_factory=dict)
     custom: Translations = field(default_factory=dict)
+    custom_opsets: Mapping[str, int] = field(default_factory=dict)
+    weight_names: Mapping[str, str] = field(default_factory=dict)  # in the file, by the model's own
     export_params: bool = True
     keep_initializers_as_inputs: bool = False
     input_checks: bool = True
@@ -106,19 +108,24 @@ class Assembly:
         def weight(ref: Ref) -> Value:
             is_offered = not self.export_params or self.keep_initializers_as_inputs
             if not (is_offered and ref.name and ref not in trace.weights_read):
-                stored = ir.constant(self._tensor(ref), name=ref.name)
+                stored = ir.constant(self._tensor(ref), name=self.name_in_file(ref))
                 if stored.dtype == (wanted := edge_type(ref.meta).dtype):
                     return stored
                 with ops.GraphBuilder(graph, {"": self.opset_version}):
                     return ops.op.Cast(stored, to=wanted)
-            if ref.name in (*names, *(given.name for given in trace.inputs)):
-                raise bad_call(f"{ref.name!r} names a weight, and also an input or an output")
+            name = self.name_in_file(ref)
+            if name in (*names, *(given.name for given in trace.inputs)):
+                raise bad_call(f"{name!r} names a weight, and also an input or an output")
             value = self._input(ref, graph)
+            value.name = name
             value.default = self._tensor(ref) if self.export_params else None
             return value
 
         translation = Translation(trace, sources, weight, self.custom)
-        translation.build(graph, opsets := {"": self.opset_version}, names)
+        translation.build(graph, opsets := {"": self.opset_version, **self.custom_opsets}, names)
+        if self.custom_opsets:
+            for unused in self.custom_opsets.keys() - {node.domain for node in graph.all_nodes()}:
+                del opsets[unused]
         model = Model(
             graph, opset_imports=opsets, producer_name="onnxsmith", producer_version=__version__
         )
@@ -145,6 +152,9 @@ class Assembly:
 
     def named_weights(self) -> Mapping[str, Ref]:
         return {ref.name: ref for ref in self.trace.weights if ref.name}
+
+    def name_in_file(self, weight: Ref) -> str | None:
+        return self.weight_names.get(weight.name or "", weight.name)
 
     def _tensor(self, ref: Ref) -> ir.Tensor:
         if ref not in self.weights:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -19,8 +19,10 @@ from onnxsmith.exporter.capture.shape_env import bound_check
 from onnxsmith.exporter.inputs.signature import bad_call
 from onnxsmith.exporter.tensors import TorchTensor, from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.variants import with_outputs, with_weights_as_inputs
 from onnxsmith.ir import dims
 from onnxsmith.ir.tensors import Array
+from onnxsmith.ops.runtime.session import session_source
 from onnxsmith.optimizer.dead_work import DeadWork
 from onnxsmith.quantize import quantize
 from onnxsmith.sizes import evaluation
@@ -29,12 +31,25 @@ from onnxsmith.targets.precisions import check_precision
 
 if TYPE_CHECKING:
     import onnx
+    import onnxruntime
 
     from onnxsmith.verifier import Drift, ProviderCheck
+
+SessionInitializer: TypeAlias = "Callable[[str | bytes], onnxruntime.InferenceSession]"
 
 
 class CheckAdded(BuildAgain):
     """Verification gave the trace a new input check, so the model must be built again."""
+
+
+class _UsersSession:
+    """A session that the user's own function opens, with the providers and options they like."""
+
+    def __init__(self, model: ir.Model, initializer: SessionInitializer) -> None:
+        self._session = initializer(session_source(model, self))
+
+    def run(self, feeds: Mapping[str, Array]) -> list[Array]:
+        return list(self._session.run(None, feeds))
 
 
 class Program:
@@ -52,7 +67,8 @@ class Program:
         self._verified: tuple[Verification, list[object]] | None = None
         self.drift: Drift | None = None
         self.provider_check: ProviderCheck | None = None
-        self._session: ops.Session | None = None
+        self._session: ops.Session | _UsersSession | None = None
+        self._initializer: SessionInitializer | None = None
         self._renames: list[dict[str, str]] = []
 
     @property
@@ -80,20 +96,49 @@ class Program:
 
     def __call__(self, *args: object, **kwargs: object) -> tuple[torch.Tensor, ...]:
         """The outputs as a flat tuple. Inputs that the graph cannot stand for are refused."""
-        tensors = self.assembly.signature.tensors_of(args, kwargs)
-        self.check_inputs([tensor.shape for tensor in tensors])
+        feeds = self._checked_feeds(args, kwargs)
         if self._session is None:
-            self.check_weights()
-            self._session = self.assembly.options.target.open_session(self.model)
-        results = map(from_numpy, self._session.run(self.feeds(tensors)))
+            self._session = self._open(self.model)
+        results = map(from_numpy, self._session.run(feeds))
         pairs = zip(results, self.assembly.trace.results)
         return tuple(
             torch.view_as_complex(x) if ref.meta.dtype.is_complex else x for x, ref in pairs
         )
 
+    def initialize_inference_session(self, initializer: SessionInitializer | None = None) -> None:
+        """Open the session now. `initializer` makes it, and later ones, from bytes or a path."""
+        self._initializer = initializer
+        self._session = self._open(self.model)
+
+    def compute_values(
+        self,
+        value_names: Sequence[str],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> tuple[torch.Tensor, ...]:
+        """The values of these names in the main graph, for one call."""
+        feeds = self._checked_feeds(args, kwargs or {})
+        names = list(dict.fromkeys(value_names))
+        results = dict(zip(names, self._open(with_outputs(self.model, names)).run(feeds)))
+        return tuple(from_numpy(results[name]) for name in value_names)
+
+    def _open(self, model: ir.Model) -> ops.Session | _UsersSession:
+        self.check_weights()
+        if self._initializer is None:
+            return self.assembly.options.target.open_session(model)
+        return _UsersSession(model, self._initializer)
+
+    def _checked_feeds(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> dict[str, Array]:
+        tensors = self.assembly.signature.tensors_of(args, kwargs)
+        self.check_inputs([tensor.shape for tensor in tensors])
+        return self.feeds(tensors)
+
     def feeds(self, tensors: Sequence[torch.Tensor | Array]) -> dict[str, Array]:
         """What ONNX Runtime needs for these inputs, with any weights that the file lacks."""
-        inputs, weights = self.model.graph.inputs, self.assembly.named_weights()
+        inputs = self.model.graph.inputs
+        weights = {self.assembly.name_in_file(ref): ref for ref in self.assembly.trace.weights}
         arrays = [to_numpy(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in tensors]
         feeds = {value.name or "": array for value, array in zip(inputs, arrays)}
         for value in inputs[len(arrays) :]:
@@ -127,11 +172,24 @@ class Program:
                 tensor.check_unchanged()
 
     def save(
-        self, destination: str | os.PathLike[str] | IO[bytes], *, external_data: bool | None = None
+        self,
+        destination: str | os.PathLike[str] | IO[bytes],
+        *,
+        include_initializers: bool = True,
+        keep_initializers_as_inputs: bool = False,
+        external_data: bool | None = None,
     ) -> None:
-        """Write the model. Weights go beside it if `external_data`, or by default above 2 GB."""
+        """Write the model. Weights go beside it if `external_data`, or by default above 2 GB.
+
+        With `keep_initializers_as_inputs` the weights are inputs with defaults, and without
+        `include_initializers` they are inputs that each run must be given.
+        """
         self.check_weights()
-        ir.save(self.model, destination, external_data=external_data)
+        model = self.model
+        if keep_initializers_as_inputs or not include_initializers:
+            names = {self.assembly.name_in_file(ref) for ref in self.assembly.trace.weights}
+            model = with_weights_as_inputs(model, names, defaults=include_initializers)
+        ir.save(model, destination, external_data=external_data)
 
     def optimize(self) -> None:
         self.assembly.options = replace(self.assembly.options, optimize=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnxsmith.diagnostics import ExportError
 from onnxsmith.exporter.inputs import containers
@@ -100,27 +100,43 @@ def from_dynamic_shapes_to_dynamic_axes(
 def read_dynamic_shapes(signature: Signature, dynamic_shapes: object) -> Declared:
     inputs = {item.path: item for item in signature.inputs}
     declared: Declared = {}
-
-    def visit(tree: object, spec: object, path: Path) -> None:
-        where = containers.name_of(path) or "the arguments"
+    for path, _, spec in _specs_of_leaves(signature, dynamic_shapes):
+        where = containers.name_of(path)
+        if path in signature.numbers:
+            continue
         if path in inputs:
             declared[inputs[path].name] = _within_rank(inputs[path], _by_axis(where, spec))
-        elif (branch := containers.branch_of(tree)) is None:
-            if (
-                spec is not None
-                and spec not in ({}, [], ())
-                and (not _is_axis(spec) or is_dynamic(spec))
-            ):
-                raise bad_axes(
-                    f"{where} is not a tensor, so it cannot be dynamic", "pass it as a tensor"
-                )
+        elif spec not in (None, {}, [], ()) and (not _is_axis(spec) or is_dynamic(spec)):
+            message = f"{where} is not a tensor or an int, so it cannot be dynamic"
+            raise bad_axes(message, "pass it as a tensor")
+    return declared
+
+
+def dynamic_numbers(signature: Signature, dynamic_shapes: object) -> list[Path]:
+    """Where the arguments have an int that is declared dynamic."""
+    return [
+        path
+        for path, leaf, spec in _specs_of_leaves(signature, dynamic_shapes)
+        if type(leaf) is int and _is_axis(spec) and is_dynamic(spec)
+    ]
+
+
+def _specs_of_leaves(
+    signature: Signature, dynamic_shapes: object
+) -> Iterator[tuple[Path, object, object]]:
+    """Each tensor or other leaf of the arguments, with its part of `dynamic_shapes`."""
+    inputs = {item.path: item for item in signature.inputs}
+
+    def visit(tree: object, spec: object, path: Path) -> Iterator[tuple[Path, object, object]]:
+        if path in inputs or (branch := containers.branch_of(tree)) is None:
+            yield path, tree, spec
         elif spec is not None:
+            where = containers.name_of(path) or "the arguments"
             for key, part in _paired(where, branch.children, spec, path, inputs).items():
-                visit(branch.children[key], part, (*path, key))
+                yield from visit(branch.children[key], part, (*path, key))
 
     arguments = signature.in_signature_order()
-    visit(arguments, _by_parameter(signature, arguments, dynamic_shapes), ())
-    return declared
+    return visit(arguments, _by_parameter(signature, arguments, dynamic_shapes), ())
 
 
 def read_dynamic_axes(signature: Signature, dynamic_axes: object) -> tuple[Declared, Declared]:

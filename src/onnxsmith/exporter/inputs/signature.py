@@ -30,7 +30,10 @@ class Input:
 
 
 class Signature:
-    """The example call, and the tensors in it: `inputs`, in the graph's order."""
+    """The example call, and the tensors in it: `inputs`, in the graph's order.
+
+    The ints at the paths `numbers` are inputs too, each a tensor of rank 0 in the graph.
+    """
 
     def __init__(
         self,
@@ -38,11 +41,13 @@ class Signature:
         args: Sequence[object],
         kwargs: Mapping[str, object],
         input_names: Sequence[str] | None = None,
+        numbers: Iterable[Path] = (),
     ) -> None:
         self.parameters = parameters_of(model)
         self.arguments = self.bind(args, kwargs)
         self._keywords = list(kwargs)
-        found = dict(containers.leaves(self.arguments))
+        self.numbers = frozenset(numbers)
+        found = self._leaves(self.arguments)
         self.settings = {p: leaf for p, leaf in found.items() if not isinstance(leaf, torch.Tensor)}
         for path, leaf in self.settings.items():
             if isinstance(leaf, np.ndarray):  # it would be built in, where an input is meant
@@ -80,6 +85,13 @@ class Signature:
             raise bad_call(f"the arguments do not fit forward{self._outline()}: {error}") from None
         return {**bound, **kwargs}
 
+    def _leaves(self, arguments: Mapping[str, object]) -> dict[Path, Any]:
+        found = dict(containers.leaves(arguments))
+        for path in self.numbers:
+            if isinstance(found.get(path), int | np.integer):
+                found[path] = torch.tensor(int(found[path]))
+        return found
+
     def in_signature_order(self) -> dict[str, object]:
         order = [name for name in self.parameters.parameters if name in self.arguments]
         return {name: self.arguments[name] for name in (*order, *self.arguments)}
@@ -87,6 +99,9 @@ class Signature:
     def call_with(self, tensors: Sequence[object]) -> tuple[tuple[object, ...], dict[str, object]]:
         """The example call, in containers of its own, with these tensors for `inputs`."""
         given = {item.path: tensor for item, tensor in zip(self.inputs, tensors, strict=True)}
+        for path in self.numbers:
+            if isinstance(tensor := given[path], torch.Tensor):
+                given[path] = tensor.item()
         arguments = containers.rebuilt(self.arguments, lambda path, leaf: given.get(path, leaf))
         keywords = {name: arguments.pop(name) for name in self._keywords}
         args: list[object] = []
@@ -110,10 +125,8 @@ class Signature:
             return [*args, *(kwargs[name] for name in names[len(args) :])]
         omitted = {str(p[0]): self.arguments[str(p[0])] for p in self.settings if len(p) == 1}
         given = self.parameters.bind_partial(*args[: len(self.parameters.parameters)]).arguments
-        found = dict(
-            containers.leaves(
-                self.bind(args, {k: v for k, v in omitted.items() if k not in given} | dict(kwargs))
-            )
+        found = self._leaves(
+            self.bind(args, {k: v for k, v in omitted.items() if k not in given} | dict(kwargs))
         )
         for item in self.inputs:
             if not hasattr(found.get(item.path), "shape"):

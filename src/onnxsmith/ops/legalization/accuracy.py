@@ -21,7 +21,7 @@ from onnxsmith.ops.opsets import op
 
 Form: TypeAlias = Callable[[VersionedCall], Value]
 _HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
-_LOWEST_OPSET = 13
+_LOWEST_OPSET = 11  # the first in which each of the forms can be written
 
 
 def keep_accuracy(graph: Graph, opset_imports: dict[str, int], finite: Collection[Value]) -> None:

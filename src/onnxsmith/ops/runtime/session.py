@@ -44,7 +44,7 @@ class Session:
     ) -> None:
         if provider is not None:
             check_provider(provider)
-        source = self._source(model)
+        source = session_source(model, self)
         self._spec = SessionSpec(next(_keys), source, optimize, threads, in_order, provider)
         self._interface: Interface
         if worker := current_worker():
@@ -78,18 +78,20 @@ class Session:
             return len(source)
         return ir.summarize(ir.load(source))["weight_bytes"]
 
-    def _source(
-        self, model: ir.Model | onnx.ModelProto | bytes | str | os.PathLike[str]
-    ) -> bytes | str:
-        if isinstance(model, onnx.ModelProto):
-            model = ir.from_proto(model)
-        if not isinstance(model, ir.Model):
-            return model if isinstance(model, bytes) else os.fspath(model)
-        if ir.summarize(model)["weight_bytes"] <= _IN_MEMORY_BYTES:
-            ir.save(model, buffer := io.BytesIO())
-            return buffer.getvalue()
-        # The runtime maps external data, so the weights are copied once, and only to the disk.
-        folder = tempfile.mkdtemp(prefix="onnxsmith-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        ir.save(model, path := Path(folder, "model.onnx"), external_data=True)
-        return str(path)
+
+def session_source(
+    model: ir.Model | onnx.ModelProto | bytes | str | os.PathLike[str], owner: object
+) -> bytes | str:
+    """The bytes or the path to give ONNX Runtime. A temporary file lasts as long as `owner`."""
+    if isinstance(model, onnx.ModelProto):
+        model = ir.from_proto(model)
+    if not isinstance(model, ir.Model):
+        return model if isinstance(model, bytes) else os.fspath(model)
+    if ir.summarize(model)["weight_bytes"] <= _IN_MEMORY_BYTES:
+        ir.save(model, buffer := io.BytesIO())
+        return buffer.getvalue()
+    # The runtime maps external data, so the weights are copied once, and only to the disk.
+    folder = tempfile.mkdtemp(prefix="onnxsmith-")
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    ir.save(model, path := Path(folder, "model.onnx"), external_data=True)
+    return str(path)
