@@ -104,22 +104,25 @@ def test_an_embedder(optimum, exported, hub, place):
 
 
 @quick
-def test_an_embedder_keeps_its_pooling_and_its_later_modules(optimum, exported, tmp_path):
+@pytest.mark.parametrize(("include_prompt", "task"), [(True, None), (False, "feature-extraction")])
+def test_an_embedder_keeps_its_modules(optimum, exported, tmp_path, include_prompt, task):
     torch.manual_seed(0)
-    pooling = modules.Pooling(384, "max", include_prompt=False)
+    pooling = modules.Pooling(384, "max", include_prompt=include_prompt)
     model = SentenceTransformer(
         modules=[modules.Transformer(MINILM), pooling, modules.Dense(384, 8)]
     )
     model.save(str(tmp_path), create_model_card=False)
     request = {"kind": "SentenceTransformer", "method": "encode", "texts": TEXTS}
-    got = optimum("sentences", **request, folder=exported(tmp_path), prompt="query: ")
+    folder = exported(tmp_path, task=task)
+    got = optimum("sentences", **request, folder=folder, prompt="query: ")
     assert_close(got, model.encode(TEXTS, prompt="query: "))
 
 
-def test_a_reranker(optimum, exported):
+def test_a_reranker_from_a_hub(optimum, exported, hub):
+    hub.repositories["owner/reranker"] = exported(RERANKER)
     pairs = [["Who left Berlin?", text] for text in TEXTS]
     request = {"kind": "CrossEncoder", "method": "predict", "texts": pairs}
-    got = optimum("sentences", **request, folder=exported(RERANKER))
+    got = optimum("sentences", **request, folder="owner/reranker")
     assert_close(got, CrossEncoder(RERANKER).predict(pairs))
 
 

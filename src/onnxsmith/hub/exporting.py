@@ -15,7 +15,7 @@ from onnxsmith.hub import genai, transformers_js
 from onnxsmith.hub.decoders import decoder_only
 from onnxsmith.hub.encoder_decoders import encoder_decoder
 from onnxsmith.hub.generator_jobs import FloatJob, QuantizedJob
-from onnxsmith.hub.layout import FLOAT, graph_name
+from onnxsmith.hub.layout import FLOAT, graph_name, repeat_in_subfolder
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import Part, whole_model
 from onnxsmith.hub.sentences import sentence_model
@@ -51,7 +51,16 @@ def export_parts(
     if options.target.serves_transformers_js:
         config = checkpoint.model.config
         transformers_js.write_config(config, written.programs, options.precision, folder)
+    elif _suits_sentence_transformers(checkpoint, folder):
+        repeat_in_subfolder(folder)
     return written
+
+
+def _suits_sentence_transformers(checkpoint: Checkpoint, folder: Path) -> bool:
+    is_reranker = (
+        checkpoint.task == "text-classification" and checkpoint.model.config.num_labels == 1
+    )
+    return bool(checkpoint.pipeline) or is_reranker or (folder / "modules.json").is_file()
 
 
 # The options of one precision, its programs by their part's name, and what its checks found.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,6 +56,17 @@ def data_file(name: str, options: Options) -> DataFile | bool:
         above_bytes=0 if options.external_data else _MOST_FILE_BYTES,
         max_shard_bytes=_MOST_FILE_BYTES if options.target.serves_transformers_js else None,
     )
+
+
+def repeat_in_subfolder(folder: Path) -> None:
+    """On a hub, sentence-transformers looks for the graph only in `onnx/`."""
+    (subfolder := folder / "onnx").mkdir()
+    try:
+        os.link(folder / MODEL, subfolder / MODEL)
+    except OSError:  # a file system without hard links
+        shutil.copyfile(folder / MODEL, subfolder / MODEL)
+    if (data := folder / f"{MODEL}_data").is_file():
+        shutil.copyfile(data, subfolder / data.name)  # onnx refuses data with a second link
 
 
 def find_graphs(folder: Path, precision: str | None = None) -> Graphs:

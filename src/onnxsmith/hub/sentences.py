@@ -45,6 +45,12 @@ def sentence_model(checkpoint: Checkpoint, pipeline: Pipeline) -> Part:
     if skips_prompt and not pipeline.uses_chat_template:  # there the library skips nothing
         lengths = torch.ones(len(example.inputs["input_ids"]), dtype=torch.long)
         example.add(PROMPT_LENGTH, lengths, {0: BATCH})
+        diagnostics.report(
+            "text-preprocessing",
+            f"pooling skips the prompt, so the graph takes {PROMPT_LENGTH}, which only your own "
+            "code can give it",
+            fix="for sentence-transformers or transformers.js, export the task feature-extraction",
+        )
 
     # optimum and sentence-transformers read the model's own result, and run the modules themselves.
     own_name = {FEATURES: "last_hidden_state", "fill-mask": "logits"}.get(pipeline.backbone.task)

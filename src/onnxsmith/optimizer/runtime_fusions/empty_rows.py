@@ -13,15 +13,19 @@ from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions.masks import ABOVE_LOWEST, LOWEST
 from onnxsmith.optimizer.fusions.operands import is_last_axis
 from onnxsmith.optimizer.rules.graph_queries import fits_in
-from onnxsmith.rewriter import either, int_list, rule
+from onnxsmith.rewriter import either, int_list, rule, single_element
+from onnxsmith.rewriter.attention_masks import may_hold
 
 
 def _with_nan_rows(result: Any, mask: Any) -> Any:
     return either(result, result + op.ReduceMax(mask, [-1]) * 0)
 
 
-def _zeroed_by_factor(q: Any, k: Any, v: Any, mask: Any, axes: Any, **attributes: Any) -> Any:
-    empty = op.Equal(op.ReduceMax(mask, axes), -math.inf)
+def _zeroed_by_factor(
+    q: Any, k: Any, v: Any, mask: Any, axes: Any, floor: Any, **attributes: Any
+) -> Any:
+    peak = op.ReduceMax(mask, axes)
+    empty = either(op.Equal(peak, -math.inf), op.LessOrEqual(peak, floor))
     safe = op.Where(empty, 0, mask)
     return _with_nan_rows(op.Attention(q, k, v, safe, **attributes), safe) * op.Where(empty, 0, 1)
 
@@ -35,8 +39,16 @@ def _zeroed_by_choice(q: Any, k: Any, v: Any, mask: Any, axes: Any, **attributes
 
 @rule(_zeroed_by_factor, _zeroed_by_choice, since=23)
 def fuse_empty_rows(
-    q: Any, k: Value, v: Value, mask: Value, axes: Value, attributes: dict[str, Any]
+    q: Any,
+    k: Value,
+    v: Value,
+    mask: Value,
+    axes: Value,
+    floor: Value | None,
+    attributes: dict[str, Any],
 ) -> Value | None:
+    if floor is not None and (single_element(floor) != LOWEST or may_hold(mask, LOWEST)):
+        return None
     summed = int_list(axes) or []
     if q.rank != 4 or len(summed) != 1 or not is_last_axis(summed[0], mask):
         return None

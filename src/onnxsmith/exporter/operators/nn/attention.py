@@ -28,7 +28,7 @@ from onnxsmith.exporter.operators.support.shapes import expand, full, rank, resh
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import current_builder, op
 from onnxsmith.ops.fused_types import FUSED_TYPES
-from onnxsmith.rewriter.attention_masks import above_lowest, is_exact
+from onnxsmith.rewriter.attention_masks import LOWEST, above_lowest, is_exact
 
 
 @lowers(aten.scaled_dot_product_attention)
@@ -118,7 +118,10 @@ def _weights(
     scores, live = scores_of(q, k, scale), None
     if mask is not None:
         bias = bias_of(q, k, mask, is_causal)
-        dead = op.Equal(op.ReduceMax(bias, [-1]) if rank(bias) else bias, -INF)
+        peak = op.ReduceMax(bias, [-1]) if rank(bias) else bias
+        # OpenVINO's maximum is never below the lowest finite number.
+        is_plain = is_bool(mask) and not is_causal and q.dtype == DataType.FLOAT
+        dead = op.LessOrEqual(peak, LOWEST) if is_plain else op.Equal(peak, -INF)
         scores, live = scores + where(dead, 0, bias), where(dead, 0, 1, q.dtype)
     elif is_causal:
         scores = scores + bias_of(q, k, None, True)

@@ -1,0 +1,97 @@
+"""Verifying on another provider. The references are PyTorch, and the CPU for a precision."""
+
+import numpy as np
+import pytest
+import torch
+from hub_kit import BART, LLAMA, saved
+from typer.testing import CliRunner
+from webgpu_kit import needs_webgpu
+
+import onnxsmith
+from onnxsmith import ops
+from onnxsmith.cli import app
+from onnxsmith.diagnostics import OnnxsmithError, OnnxsmithWarning
+from onnxsmith.hub import export_pretrained
+from onnxsmith.hub.generation import Decoding, positions
+from onnxsmith.ops.runtime.openvino_session import OpenVinoSession
+
+WIDE = LLAMA | {"hidden_size": 64, "head_dim": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+ERRORS = {None: 1e-4, "fp16": 0.01, "int8": 0.05, "int4": 0.4}
+
+
+@needs_webgpu
+@pytest.mark.parametrize("precision", ERRORS)
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime", "web"])
+def test_decoding_a_padded_batch_on_webgpu(tmp_path, target, precision):
+    model, out = saved(tmp_path, "LlamaForCausalLM", **WIDE), tmp_path / "out"
+    export_pretrained(tmp_path, out, target=target, precision=precision, verify=False)
+    ids, mask = np.random.default_rng(0).integers(4, 64, (2, 7)), np.ones((2, 7), np.int64)
+    mask[0, :2] = 0
+    wanted = model(*map(torch.tensor, (ids, mask, positions(mask)))).logits.detach().numpy()
+    on_cpu = Decoding(out, {"input_ids": ids})
+    on_gpu = Decoding(
+        out, {"input_ids": ids}, lambda file: ops.Session(file, optimize=True, provider="webgpu")
+    )
+    for start, end in [(0, 5), (5, 6), (6, 7)]:
+        got, same_file = (x.step(ids[:, start:end], mask[:, start:end]) for x in (on_gpu, on_cpu))
+        size = np.linalg.norm(same_file)
+        assert np.linalg.norm(got - wanted[:, end - 1]) < ERRORS[precision] * size
+        assert np.linalg.norm(got - same_file) < min(ERRORS[precision], 0.05) * size
+
+
+@needs_webgpu
+def test_an_encoder_decoder_for_the_web_keeps_its_layers_on_the_gpu(tmp_path):
+    saved(tmp_path, "BartForConditionalGeneration", **BART)
+    exported = export_pretrained(tmp_path, tmp_path / "out", target="web", provider="webgpu")
+    check = exported.deliveries["fp32"].provider_check
+    assert check.outcome.ok and not check.fallbacks
+
+
+@needs_webgpu
+def test_nodes_that_fall_back_are_reported():
+    with pytest.warns(OnnxsmithWarning, match="1 NonZero"):
+        program = onnxsmith.export(lambda x: x.relu().nonzero(), (torch.eye(4),), provider="webgpu")
+    assert program.provider_check.fallbacks["NonZero"] == 1
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "BartForConditionalGeneration"])
+def test_decoding_a_padded_batch_on_openvino(tmp_path, name):
+    saved(tmp_path, name, **(LLAMA if "Llama" in name else BART))
+    exported = export_pretrained(tmp_path, tmp_path / "out", provider="openvino")
+    assert exported.deliveries["fp32"].provider_check.outcome.ok
+
+
+@pytest.mark.parametrize(
+    ("precision", "code"), [(None, "provider-differs"), ("fp16", "drift-too-large")]
+)
+def test_a_wrong_provider_stops_the_export(tmp_path, monkeypatch, precision, code):
+    right = OpenVinoSession.run
+    monkeypatch.setattr(OpenVinoSession, "run", lambda *args: [x * 1.1 for x in right(*args)])
+    model, example = torch.nn.Linear(64, 64), (torch.randn(2, 64),)
+    with pytest.raises(OnnxsmithError, match=code):
+        onnxsmith.export(
+            model, example, tmp_path / "m.onnx", precision=precision, provider="openvino"
+        )
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_commands_take_a_provider(tmp_path):
+    onnxsmith.export(torch.nn.Linear(4, 4), (torch.randn(2, 4),), file := str(tmp_path / "m.onnx"))
+    for words, shown in [
+        (["optimize", file, file], "with openvino"),
+        (["compare", file, file], "verified"),
+        (["bench", file, "--seconds=0"], "ms a call"),
+    ]:
+        assert shown in CliRunner().invoke(app, [*words, "--provider=openvino"]).stdout
+        result = CliRunner().invoke(app, [*words, "--provider=tpu"])
+        assert "provider must be one of" in f"{result.output}{result.exception}"
+
+
+def test_a_provider_needs_verification():
+    with pytest.raises(OnnxsmithError, match="verifying is off"):
+        onnxsmith.export(torch.exp, (torch.ones(2),), provider="openvino", verify=False)
+
+
+def test_the_web_has_no_float64():
+    with pytest.raises(OnnxsmithError, match="web has no double"):
+        onnxsmith.export(lambda x: x.double().exp().float(), (torch.ones(2),), target="web")
