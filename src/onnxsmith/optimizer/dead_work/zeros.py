@@ -84,7 +84,8 @@ def _attention_masks(graph: Graph) -> list[Value]:
     computed: set[Value] = set()
     finder, found = masks.MaskFinder(computed), []
     for node in graph.nodes():
-        if node.op_type in _PRODUCTS or not computed.isdisjoint(node.inputs):
+        inherits = node.op_type != "Shape" and not computed.isdisjoint(node.inputs)
+        if inherits or node.op_type in _PRODUCTS:
             computed.update(node.outputs)
         if node.op_type == "Attention" and not node.domain:
             found.append(node.input(3))
