@@ -35,6 +35,10 @@ try:
     is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
     no_torch_function = torch._C._disabled_torch_function_impl
     call_module = torch.nn.Module._call_impl
+    _AUTOGRAD_KEYS = [
+        getattr(torch._C.DispatchKey, name)
+        for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+    ]
     _FLAGS = [(torch.compiler, "_is_compiling_flag"), (torch.compiler, "_is_exporting_flag")]
     for _owner, _name in _FLAGS:
         getattr(_owner, _name)
@@ -258,6 +262,9 @@ def running_plainly() -> Iterator[None]:
         args: tuple[object, ...],
         kwargs: dict[str, object] | None = None,
     ) -> object:
+        # The wrapper of a `nested_compile_region` would only come back here.
+        if getattr(function, "__name__", "") == "_invoke_subgraph_placeholder_wrapper":
+            return call_directly(*args)  # type: ignore[arg-type]
         return function(*args, **(kwargs or {}))
 
     with ExitStack() as stack:
@@ -269,6 +276,17 @@ def running_plainly() -> Iterator[None]:
         stack.enter_context(_BelowAutograd())
         stack.callback(torch.clear_autocast_cache)
         stack.enter_context(no_fused_attention())
+        yield
+
+
+@contextmanager
+def with_autograd(wanted: bool) -> Iterator[None]:
+    """Within `running_plainly`, bring autograd back as a plain call of the model has it."""
+    with ExitStack() as stack:
+        if wanted:
+            for key in _AUTOGRAD_KEYS:
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+            stack.enter_context(torch.enable_grad())
         yield
 
 

@@ -40,6 +40,7 @@ class Memory:
         self.possible_aliases = PossibleAliases()
         self._written_weights: dict[int, torch.Tensor] = {}
         self._bases: list[torch.Tensor] = []  # whose parts are traced as views of them
+        self.lost_gradient = False  # a tensor no longer has the value that autograd saw it get
 
     def now(self) -> int:
         return next(self._clock)
@@ -59,6 +60,7 @@ class Memory:
         return tensor
 
     def become(self, tensor: Traced, other: Traced) -> None:
+        self.lost_gradient |= tensor.requires_grad
         adopt_sizes(tensor, other)
         tensor.ref, tensor.root = other.ref, other.root
         tensor.steps, tensor.seen = other.steps, other.seen

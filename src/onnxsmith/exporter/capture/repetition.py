@@ -17,7 +17,7 @@ from onnxsmith.exporter.capture.python.randomness import PythonDraws, TorchDraws
 from onnxsmith.exporter.inputs.axes import Axes
 from onnxsmith.exporter.inputs.signature import Signature, TorchModel, named_results
 from onnxsmith.exporter.proxies.tensors import as_tensor
-from onnxsmith.exporter.torch_internals import exporting, saved_buffers, torch
+from onnxsmith.exporter.torch_internals import exporting, saved_buffers, torch, with_autograd
 from onnxsmith.sizes import evaluation
 
 Tensors = Sequence[torch.Tensor]
@@ -32,9 +32,15 @@ class Repetition:
     """`written` are the tensors that the model changes, and `carried` those the file updates."""
 
     def __init__(
-        self, model: TorchModel, signature: Signature, written: Tensors, carried: Tensors
+        self,
+        model: TorchModel,
+        signature: Signature,
+        written: Tensors,
+        carried: Tensors,
+        uses_autograd: bool,
     ) -> None:
         self._model, self._signature = model, signature
+        self._uses_autograd = uses_autograd
         self._example = [item.example for item in signature.inputs]
         self._snapshot = Snapshot([model])
         self._carried = set(map(id, carried))
@@ -102,7 +108,11 @@ class Repetition:
         args, kwargs = self._signature.call_with([x.detach().clone() for x in inputs])
         with exporting():
             try:
-                with (draws or PythonDraws()).installed(), TorchDraws():
+                with (
+                    (draws or PythonDraws()).installed(),
+                    TorchDraws(),
+                    with_autograd(self._uses_autograd),
+                ):
                     results = named_results(self._model(*args, **kwargs))
                 return [as_tensor(value).clone() for _, value in results]
             except Exception:

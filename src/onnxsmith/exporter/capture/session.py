@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import sys
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
-from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError, report, shorten
+from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError, report
 from onnxsmith.exporter.capture import repetition
+from onnxsmith.exporter.capture.blame import forward_failed
 from onnxsmith.exporter.capture.checks import simplified
 from onnxsmith.exporter.capture.control.python_state import GeneratorState
-from onnxsmith.exporter.capture.origins import Origins, is_users
+from onnxsmith.exporter.capture.origins import Origins
 from onnxsmith.exporter.capture.python.builtin_patches import BuiltinPatches
 from onnxsmith.exporter.capture.python.randomness import PythonDraws
 from onnxsmith.exporter.capture.shape_env import ShapeEnv, bound_check
@@ -34,6 +34,7 @@ from onnxsmith.exporter.torch_internals import (
     python_source,
     saved_buffers,
     torch,
+    with_autograd,
 )
 from onnxsmith.exporter.trace.entries import Entry, Ref
 from onnxsmith.exporter.trace.record import Record
@@ -50,6 +51,10 @@ LOCK = threading.RLock()
 
 
 MOST_RESTARTS = 1000  # far more than any model is known to need
+
+
+class _ForwardFailed(Exception):
+    """The run ended with this exception's cause, and it is not yet known who is to blame."""
 
 
 def capture(
@@ -86,6 +91,10 @@ def capture(
                     patches.close()
                     tracer = None
                 continue
+            except _ForwardFailed as failure:
+                patches.close()
+                error = failure.__cause__ or failure
+                raise forward_failed(error, model, signature, tracer.uses_autograd) from error
             patches.close()
             refuse_unsupported(Schedule(trace.record).everything(trace.results))
             _refuse_unrepeatable(model, signature, axes, trace, tracer, draws.location)
@@ -113,9 +122,11 @@ def _attempt(
     try:
         with _patches(tracer):
             trace = _trace(tracer, model, signature, inputs)
-    except ExportError:
+    except (ExportError, _ForwardFailed):
         _check_axes(tracer.shape_env, axes)  # which may be to blame
         raise
+    if not tracer.shape_env.specialized and not tracer.shape_env.equalities:
+        tracer.shape_env.equate_fixed_axes()
     _check_axes(tracer.shape_env, axes)
     return trace
 
@@ -148,7 +159,9 @@ def _trace(tracer: Tracer, model: TorchModel, signature: Signature, inputs: list
 
     def run() -> list[tuple[str, Traced]]:
         args, kwargs = signature.call_with(tensors)
-        results = named_results(python_source(model)(*args, **kwargs))
+        with with_autograd(tracer.uses_autograd):
+            results = named_results(python_source(model)(*args, **kwargs))
+        tracer.keys.check_memos()
         returned = [(name, memory.wrap(memory.read(as_tensor(value)))) for name, value in results]
         for held, key, old in buffers:
             if (rebound := held.get(key)) is None or rebound is old:
@@ -191,6 +204,7 @@ def _trace(tracer: Tracer, model: TorchModel, signature: Signature, inputs: list
         comparisons=tracer.watcher.comparisons,
         examined=shape_env.examined,
         branches=shape_env.branches,
+        uses_autograd=tracer.uses_autograd,
     )
 
 
@@ -214,7 +228,7 @@ def _refuse_unrepeatable(
     is_dataless = any(ref.weight is not None and ref.weight.is_meta for ref in trace.weights)
     if not (may_draw or may_remember) or is_dataless:
         return
-    calls = repetition.Repetition(model, signature, trace.written, carried)
+    calls = repetition.Repetition(model, signature, trace.written, carried, trace.uses_autograd)
     names = snapshot.names_of_changed(uncarried)
     if may_draw and calls.depends_on_draws():
         location = drawn_at or repetition.line_naming(names | repetition.ENTROPY, codes)
@@ -240,6 +254,7 @@ def _patches(tracer: Tracer) -> Iterator[None]:
         stack.enter_context(exporting())
         stack.enter_context(patched(torch.nn.Module, "__call__", call))
         stack.enter_context(patched(functional, "scaled_dot_product_attention", wrapped))
+        stack.enter_context(tracer.keys.installed())
         stack.enter_context(loopless_batched_nms())
         yield
 
@@ -256,15 +271,7 @@ def _explained(error: BaseException, calls: list[Entry]) -> BaseException:
     if isinstance(error, Abort | OnnxsmithError):
         return error.args[0] if isinstance(error, Abort) else error
     refuse_unsupported(dict.fromkeys(calls))  # the likelier cause
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)
-    ]
-    return ExportError(
-        "forward-failed",
-        shorten(f"the model raised {type(error).__name__}: {error}", 400),
-        location=Location(frames[-1].filename, frames[-1].lineno or 0) if frames else None,
-        fix="check that the model runs on the example; if it does, this line cannot be traced",
-    )
+    return _ForwardFailed()
 
 
 def _frozen(scalar: Scalar, origin: Origin, shape_env: ShapeEnv) -> ExportError:

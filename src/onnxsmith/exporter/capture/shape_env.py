@@ -179,6 +179,14 @@ class ShapeEnv:
             return True
         return False
 
+    def equate_fixed_axes(self) -> None:
+        """Learn each axis that the checks, taken together, leave only the example's size."""
+        for check in list(self.checks.values()):
+            for symbol in free_symbols(check.condition):
+                size = self.example[symbol]
+                if self.is_impossible(scalars.negation(scalars.is_zero(symbol.dim - size))):
+                    self.equalities.setdefault(symbol, (size, Origin(check.location)))
+
     def _move_hints(self, truth: Truth) -> None:
         if isinstance(witness := self.solve(truth), dict):
             self.path.hints = self.hints.with_(witness)

@@ -18,6 +18,7 @@ class Reason(enum.Enum):
     EXACT_ALIAS = "a write made it matter whether a reshape is a view"
     SHARED_WEIGHTS = "a weight that is written to shares memory with another"
     SPECIAL_CASE = "torch needs a special case of sizes that was skipped"
+    AUTOGRAD = "the model takes a gradient"
     LEARNT_AXES = "a dynamic axis turned out to be fixed, or to follow from others"
 
 

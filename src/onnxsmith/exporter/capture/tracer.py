@@ -13,6 +13,7 @@ from onnxsmith.exporter.capture.control.branching import Branches
 from onnxsmith.exporter.capture.control.higher_order import HigherOrder
 from onnxsmith.exporter.capture.control.value_numbering import with_canonical_sizes
 from onnxsmith.exporter.capture.data_guards import DataGuards
+from onnxsmith.exporter.capture.keys import SizeKeys
 from onnxsmith.exporter.capture.memory import Memory
 from onnxsmith.exporter.capture.mutation import for_each, mutate, pure_form
 from onnxsmith.exporter.capture.origins import Origins
@@ -21,12 +22,15 @@ from onnxsmith.exporter.capture.python.handlers import Handlers
 from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.capture.shape_prediction import ShapePredictor, needs_opset
+from onnxsmith.exporter.capture.signals import Reason, Restart
 from onnxsmith.exporter.capture.size_tensors import number_in
 from onnxsmith.exporter.capture.specialization import SizeQuestions
 from onnxsmith.exporter.capture.views import Views
 from onnxsmith.exporter.capture.watching import Watcher
 from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.operators.invocation import has_lowering
+from onnxsmith.exporter.operators.overrides.custom import call_operator
+from onnxsmith.exporter.operators.overrides.sparse import is_sparse, trace_sparse
 from onnxsmith.exporter.operators.registry import (
     Decomposition,
     LoweringFunction,
@@ -40,6 +44,7 @@ from onnxsmith.exporter.torch_internals import (
     DispatchMode,
     HigherOrderOperator,
     OpOverload,
+    OpOverloadPacket,
     Tensor,
     decompositions_of,
     python_source,
@@ -69,6 +74,8 @@ class _OverridingMode(torch.overrides.TorchFunctionMode):
     ) -> object:
         self._tracer.watcher.meet(sys._getframe(1))
         if (override := OVERRIDES.get(function)) is None:
+            if isinstance(function, OpOverload | OpOverloadPacket):
+                return call_operator(self._tracer, function, *args, **(kwargs or {}))
             return function(*args, **kwargs) if kwargs else function(*args)
         return override(self._tracer, function, *args, **(kwargs or {}))
 
@@ -103,6 +110,8 @@ class Tracer(DispatchMode):
         self.watcher = Watcher(
             self.recorder, self.memory, self.branches, self.sizes, builtins, self.handlers
         )
+        self.keys = SizeKeys(shape_env, origins, self.sizes)
+        self.uses_autograd = False
         self._views = Views(self.recorder, self.memory)
         self._higher_order = HigherOrder(self.recorder, self.memory, self.guards, self.branches)
         self._routes: dict[OpOverload, tuple[Decomposition | None, bool]] = {}
@@ -115,6 +124,12 @@ class Tracer(DispatchMode):
         self.recorder.failure = None
         self.shape_env.start_over()
         self.guards.checks.clear()
+        self.memory.lost_gradient = False
+
+    def require_autograd(self) -> None:
+        if not self.uses_autograd:
+            self.uses_autograd = True
+            raise Restart(Reason.AUTOGRAD)
 
     def call_module(
         self, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
@@ -159,6 +174,8 @@ class Tracer(DispatchMode):
         if operator.namespace == "profiler":
             with untraced():
                 return operator(*args, **kwargs)
+        if any(map(is_sparse, args)):
+            return trace_sparse(self, operator, args, kwargs)
         if operator not in self._routes:
             is_custom = registry.find(self._custom, operator)
             own = None if is_custom else registry.find(registry.DECOMPOSITIONS, operator)

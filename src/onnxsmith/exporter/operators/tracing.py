@@ -19,6 +19,8 @@ from onnxsmith.sizes.scalars import Truth
 class TensorMemory(Protocol):
     """Converts between real tensors, traced tensors and refs."""
 
+    lost_gradient: bool
+
     def stand_in(self, tensor: Tensor) -> Traced: ...
     def read(self, tensor: Tensor) -> Ref: ...
     def wrap(self, ref: Ref) -> Traced: ...
@@ -34,6 +36,11 @@ class Tracing(Protocol):
     @property
     def decomposing(self) -> Sequence[OpOverload]:
         """The operators whose decompositions are running, the outermost first."""
+
+    @property
+    def uses_autograd(self) -> bool: ...
+    def require_autograd(self) -> None:
+        """Trace the model again with autograd on, unless it is."""
 
     def dispatch(
         self, operator: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]

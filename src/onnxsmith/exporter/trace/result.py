@@ -30,6 +30,7 @@ class Trace:
     branches: dict[Condition, Origin]
     comparisons: dict[Condition, Origin]  # of sizes, that the model made and never branched on
     examined: set[Symbol]  # the axes that Python tested, or set against themselves
+    uses_autograd: bool = False
 
     @property
     def results(self) -> list[Ref]:

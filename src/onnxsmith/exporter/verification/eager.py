@@ -12,7 +12,13 @@ from onnxsmith.exporter.capture.session import LOCK
 from onnxsmith.exporter.inputs.signature import TorchModel, named_results
 from onnxsmith.exporter.proxies.tensors import as_tensor
 from onnxsmith.exporter.tensors import to_numpy
-from onnxsmith.exporter.torch_internals import DispatchMode, running_plainly, saved_buffers, torch
+from onnxsmith.exporter.torch_internals import (
+    DispatchMode,
+    running_plainly,
+    saved_buffers,
+    torch,
+    with_autograd,
+)
 from onnxsmith.exporter.verification.noise import FixedNoise
 from onnxsmith.ir.tensors import Array
 
@@ -57,8 +63,9 @@ class Eager:
             inputs = dict(zip(self._trace.inputs, [tensor.detach().clone() for tensor in tensors]))
             args, kwargs = self._signature.call_with(list(inputs.values()))
             buffers = saved_buffers(self._model)
+            autograd = with_autograd(self._trace.uses_autograd)
             try:
-                with self._noise or ExitStack(), mode or ExitStack():
+                with self._noise or ExitStack(), mode or ExitStack(), autograd:
                     result = self._model(*args, **kwargs)
                 outputs = [as_tensor(value) for _, value in named_results(result)]
                 now = {id(old): held[key] for held, key, old in buffers}  # forward may rebind one

@@ -10,16 +10,19 @@ import numpy as np
 from onnxsmith import ir, ops
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import Node, Tensor, Value, dims
+from onnxsmith.ir.deferred import is_shallow
 from onnxsmith.ir.tensors import Array
 from onnxsmith.ops import adapters
 from onnxsmith.ops.inference import elements
 from onnxsmith.optimizer.rules.deferred_operators import deferred
 from onnxsmith.optimizer.rules.graph_queries import derived_name, held, is_tied
+from onnxsmith.optimizer.rules.weight_arithmetic import is_only_recomputed
 from onnxsmith.rewriter import Match, Rule, rule, single_element
 
 GROWTH_LIMIT = 1 << 20
 _DEFERRED_ABOVE = 1024  # elements of a weight
 _MOST_READ = 64 << 20  # for a result that cannot be deferred
+_KEPT_UP_TO = 1 << 16  # bytes of a changed weight that may stay in memory
 _FEW_READERS = 64
 # Runtimes find quantized operators by these nodes, and integer weights would grow into floats.
 _NEVER_FOLDED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Identity"}
@@ -80,10 +83,14 @@ def _static_sizes(node: Node) -> Value | None:
     return ir.constant(array if value.shape else array.reshape(()))
 
 
-def _may_fold(node: Node, match: Match) -> bool:
+def _is_foldable(node: Node) -> bool:
     if node.domain or node.subgraphs or node.op_type in _NEVER_FOLDED or ops.is_random(node):
         return False
-    if not any(value is not None for value in node.inputs):
+    return any(value is not None for value in node.inputs)
+
+
+def _may_fold(node: Node, match: Match) -> bool:
+    if not _is_foldable(node):
         return False
     known = ops.signature("", node.op_type, match.opset_imports.get("", 0))
     tensors = all(value is None or held(value) for value in node.inputs)
@@ -94,23 +101,29 @@ def _fold(node: Node, match: Match, growth_limit: int) -> list[Value] | None:
     sources = {v: v.const_value for v in node.inputs if v is not None and v.const_value is not None}
     main = max(sources, key=lambda value: sources[value].nbytes)
     read = sum(tensor.nbytes for tensor in sources.values())
-    freed = sum(tensor.nbytes for value, tensor in sources.items() if _is_freed(value, node))
+    going = {value for value in sources if _is_freed(value, node)}
+    freed = sum(sources[value].nbytes for value in going)
     counts = [_element_count(value) for value in node.outputs]
     made = sum(n * (v.dtype.bitwidth if v.dtype else 8) // 8 for v, n in zip(node.outputs, counts))
     # The constants that folding has made do not count as weights, unless it only rearranged one.
     computed = match.state
-    tied = [v for v in sources if is_tied(v) and v not in computed and not _is_freed(v, node)]
+    tied = [v for v in sources if is_tied(v) and v not in computed and v not in going]
     if made > freed + growth_limit or any(sum(counts) >= sources[v].size for v in tied):
         return None
 
     large = read > GROWTH_LIMIT or (main not in computed and sources[main].size > _DEFERRED_ABOVE)
     results = _deferred(node, match) if large else None
     if results is None:
-        if read > _MOST_READ or made > max(growth_limit, GROWTH_LIMIT):
+        # A changed weight is computed now only to see that it can be, and again when it is saved.
+        is_changed_weight = large and main in going and _KEPT_UP_TO < made <= freed
+        is_changed_weight &= len(node.outputs) == 1 and is_shallow(*sources.values())
+        if read > _MOST_READ or (made > max(growth_limit, GROWTH_LIMIT) and not is_changed_weight):
             return None
         results = _evaluated(node, match)
         if results is None or sum(tensor.nbytes for tensor in results) > freed + growth_limit:
             return None
+        if is_changed_weight:
+            results = [_evaluated_later(node, match, results[0])]
     is_weight = main not in computed and len(sources[main].shape) > 1
     name = derived_name(main, node.op_type.lower())
     values = [
@@ -128,6 +141,9 @@ def _is_freed(value: Value, node: Node) -> bool:
         return True
     if value.use_count() > _FEW_READERS or value.is_graph_output():
         return False
+    is_weight = is_tied(value) and (tensor := held(value)) and tensor.nbytes <= _MOST_READ // 2
+    if is_weight and is_only_recomputed(value, _is_foldable):
+        return True
     readers = value.consumers()
     for reader in readers:
         if reader.op_type not in ("Slice", "Gather") or not all(map(held, reader.inputs[:3])):
@@ -153,6 +169,20 @@ def _deferred(node: Node, match: Match) -> list[Tensor] | None:
         return None
     inputs, attributes = view
     return deferred(node.op_type, list(map(held, inputs)), attributes, dtype, shapes)
+
+
+def _evaluated_later(node: Node, match: Match, result: Tensor) -> Tensor:
+    operands = [x if x is None else Value(None, x.dtype, x.shape) for x in node.inputs]
+    twin = Node("", node.op_type, operands, dict(node.attributes))
+    twin.outputs[0].type, opset_imports = node.outputs[0].type, dict(match.opset_imports)
+
+    def compute(*arrays: Array) -> Array:
+        given = iter(arrays)
+        inputs = [x if x is None else next(given) for x in operands]
+        return np.asarray(ops.evaluate(twin, inputs, opset_imports)[0])
+
+    sources = [tensor for tensor in map(held, node.inputs) if tensor is not None]
+    return ir.LazyTensor(compute, sources, result.dtype, result.shape)
 
 
 def _evaluated(node: Node, match: Match) -> list[Tensor] | None:

@@ -41,4 +41,6 @@ def cause_of(error: Exception, rejection: Rejection | None) -> Cause | None:
     ):
         return None
     instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    if isinstance(error, KeyError) and instruction in ("BINARY_SUBSCR", "BINARY_OP"):
+        return Cause.MODEL
     return Cause.MODEL if instruction in ("RAISE_VARARGS", "UNPACK_SEQUENCE") else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxsmith.exporter.operators.registry import Scalar, Unsupported, lowers
+from onnxsmith.exporter.operators.registry import Float, Scalar, Unsupported, lowers
 from onnxsmith.exporter.operators.support.axes import concatenated, narrowed, unsqueezed, with_shape
 from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.operators.support.shapes import shape
@@ -27,10 +27,19 @@ def nms(boxes: Value, scores: Value, threshold: Scalar) -> Value:
     return op.Gather(kept, 2, axis=1)
 
 
+def _scaled(regions: Value, scale: Float) -> tuple[Value, float]:
+    """An attribute cannot hold a scale that the graph computes, so the boxes take it."""
+    if not isinstance(scale, Value):
+        return regions, scale
+    boxes = narrowed(regions, 1, 1, 4) * cast(scale, regions.dtype)
+    return concatenated([narrowed(regions, 1, 0, 1), boxes], 1), 1.0
+
+
 @lowers("torchvision::roi_align")
 def roi_align(
-    x: Value, regions: Value, scale: float, height: Dim, width: Dim, samples: int, aligned: bool
+    x: Value, regions: Value, scale: Float, height: Dim, width: Dim, samples: int, aligned: bool
 ) -> Value:
+    regions, scale = _scaled(regions, scale)
     return op.RoiAlign(
         x,
         narrowed(regions, 1, 1, 4),
@@ -44,7 +53,8 @@ def roi_align(
 
 
 @lowers("torchvision::roi_pool")
-def roi_pool(x: Value, regions: Value, scale: float, height: Dim, width: Dim) -> tuple[Value, None]:
+def roi_pool(x: Value, regions: Value, scale: Float, height: Dim, width: Dim) -> tuple[Value, None]:
+    regions, scale = _scaled(regions, scale)
     sizes = [dims.static(height), dims.static(width)]
     pooled = op.MaxRoiPool(x, regions, pooled_shape=sizes, spatial_scale=scale)
     return with_shape(pooled, [shape(regions)[0], shape(x)[1], *sizes]), None

@@ -36,7 +36,9 @@ def _tensor(
     **options: object,
 ) -> Tensor:
     if isinstance(data, torch.Tensor):
-        return data.to(dtype or data.dtype, copy=function is torch.tensor)
+        if function is torch.tensor:
+            return data.detach().to(dtype or data.dtype, copy=True)
+        return data.to(dtype or data.dtype)
     if not _varies(data):
         return function(data, dtype=dtype, **options | {"device": "cpu"})
     dtype = dtype or functools.reduce(
@@ -208,12 +210,12 @@ def _set_data(
     raise tracer.error("unsupported-write", "an assignment to .data cannot be traced", fix)
 
 
-@overrides(torch.Tensor.backward, torch.autograd.grad, torch.autograd.backward)
-def _gradient(
-    tracer: Tracing, function: Callable[..., Tensor], *args: object, **options: object
-) -> None:
-    fix = "write the derivative out with torch operators"
-    raise tracer.error("unsupported-operator", "forward computes gradients with autograd", fix)
+def may_bypass_parser(tracer: Tracing, arguments: object) -> bool:
+    """Whether a call has symbolic numbers, and autograd, which is bypassed too, need not see it."""
+    items = flatten(arguments)
+    if tracer.uses_autograd and any(isinstance(x, Tensor) and x.requires_grad for x in items):
+        return False
+    return any(isinstance(item, SYMBOLIC) for item in items)
 
 
 def _keeping_sizes(operator: OpOverload) -> Callable[..., object]:
@@ -222,7 +224,7 @@ def _keeping_sizes(operator: OpOverload) -> Callable[..., object]:
     def override(
         tracer: Tracing, function: Callable[..., Tensor], *args: object, **options: object
     ) -> object:
-        if not any(isinstance(item, SYMBOLIC) for item in flatten([args, options])):
+        if not may_bypass_parser(tracer, [args, options]):
             return function(*args, **options)
         formals = schema_of(operator).arguments
         given = dict(zip((formal.name for formal in formals), args)) | options
