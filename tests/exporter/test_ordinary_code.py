@@ -50,7 +50,7 @@ def test_a_constant_sparse_matrix(size, layout):
         return (
             torch.sparse.mm(matrix, x.T),
             matrix @ x[0],
-            nn.functional.linear(x, matrix, self.bias),
+            nn.functional.linear(x, matrix),
             torch.addmm(self.bias[:, None], matrix, x.T, alpha=2),
             x @ made,
         )

@@ -126,6 +126,9 @@ class Tracer(DispatchMode):
         self.guards.checks.clear()
         self.memory.lost_gradient = False
 
+    def join_later(self) -> None:
+        self.branches.join_later()
+
     def require_autograd(self) -> None:
         if not self.uses_autograd:
             self.uses_autograd = True

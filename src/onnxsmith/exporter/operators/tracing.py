@@ -42,6 +42,9 @@ class Tracing(Protocol):
     def require_autograd(self) -> None:
         """Trace the model again with autograd on, unless it is."""
 
+    def join_later(self) -> None:
+        """Trace the model again with its branches joined further out, if they can be."""
+
     def dispatch(
         self, operator: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Any:

@@ -149,6 +149,13 @@ class Branches:
         self._unjoinable |= keys
         return bool(keys)
 
+    def join_later(self) -> None:
+        """Leave all branches to the next scopes outwards. Returns only if there are none."""
+        if self._branching:
+            self._unjoinable |= self._branching
+            self._branching = set()
+            raise Restart(Reason.WIDER_SCOPE)
+
     def explore(
         self, run: Callable[[], Result], roots: Iterable[object] = (), key: ScopeKey | None = None
     ) -> Result:

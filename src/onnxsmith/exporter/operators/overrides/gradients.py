@@ -29,10 +29,11 @@ def _gradient(
         for side in (outputs, inputs)
     )
     if tracer.memory.lost_gradient or not _is_straight(starts, ends):
+        tracer.join_later()
         raise tracer.error(
             "unsupported-operator",
-            "a gradient is taken through a branch or a loop on a dynamic size or on data",
-            "use torch.where, or make the axis static",
+            "a gradient is taken through a loop, torch.cond or an ONNX node",
+            "write the derivative out with torch operators",
         )
     return function(outputs, inputs, *args, **options)
 
