@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from onnxsmith.exporter.capture.control.snapshot import Snapshot
 from onnxsmith.exporter.capture.python.call_graph import functions_reached
 from onnxsmith.exporter.capture.session import LOCK
-from onnxsmith.exporter.torch_internals import python_source, torch
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.result import Trace
 
 Module = torch.nn.Module
@@ -57,9 +57,7 @@ def _train(module: Module, mode: bool) -> None:
 
 
 def _outermost_modules(model: object) -> list[Module]:
-    """The model, or the modules that a function reaches, and the sources of scripted ones."""
+    """The model, or the modules that a function reaches."""
     found = [model] if isinstance(model, Module) else Snapshot([model]).reached(Module)
     inner = {id(part) for module in found for part in module.modules() if part is not module}
-    roots = [module for module in found if id(module) not in inner]
-    parts = (part for root in roots for part in root.modules())
-    return roots + [source for part in parts if (source := python_source(part)) is not part]
+    return [module for module in found if id(module) not in inner]

@@ -39,6 +39,9 @@ try:
         getattr(torch._C.DispatchKey, name)
         for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
     ]
+    # As they are before a capture replaces them.
+    call_script_function = torch.ScriptFunction.__call__
+    get_script_attribute = torch.ScriptObject.getattr  # type: ignore[attr-defined]
     _FLAGS = [(torch.compiler, "_is_compiling_flag"), (torch.compiler, "_is_exporting_flag")]
     for _owner, _name in _FLAGS:
         getattr(_owner, _name)
@@ -176,14 +179,16 @@ def adopt_sizes(tensor: Tensor, source: Tensor) -> None:
         tensor.data = source
 
 
-def saved_buffers(model: object) -> list[tuple[dict[str, Tensor | None], str, Tensor]]:
+def saved_buffers(
+    model: object,
+) -> list[tuple[dict[str, Tensor | None] | _ScriptBuffers, str, Tensor]]:
     """Each buffer of the state dict, with the dict that holds it and its key there."""
     return [
-        (module._buffers, key, buffer)
-        for module in (model.modules() if isinstance(model, torch.nn.Module) else ())
-        if type(module._buffers) is dict
-        for key, buffer in module._buffers.items()
-        if buffer is not None and key not in module._non_persistent_buffers_set
+        (_ScriptBuffers(part) if isinstance(part, torch.jit.ScriptModule) else held, key, buffer)
+        for part in (model.modules() if isinstance(model, torch.nn.Module) else ())
+        if type(held := part._buffers) is dict or isinstance(part, torch.jit.ScriptModule)
+        for key, buffer in held.items()
+        if buffer is not None and key not in part._non_persistent_buffers_set
     ]
 
 
@@ -197,22 +202,81 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def python_source(model: SomeModel) -> SomeModel:
-    """What `torch.jit.script` was applied to, if that is known. Its interpreter freezes sizes."""
-    if isinstance(model, torch.jit.ScriptFunction):
-        return getattr(model, "_torchdynamo_inline", model)
-    if isinstance(model, torch.jit.ScriptModule):
-        method = getattr(vars(model).get("forward"), "__wrapped__", None)
-        original = getattr(method, "__self__", None)
-        # The script has tensors of its own once it is converted or given other weights.
-        if original is not None and _tensor_ids(original) == _tensor_ids(model):
-            modes = ([part.training for part in each.modules()] for each in (original, model))
-            return original if next(modes) == next(modes) else model
-    return model
+def native_module(module: torch.jit.ScriptModule) -> torch.ScriptModule:
+    """The C++ object that holds a TorchScript module's attributes and methods."""
+    return module._c
 
 
-def _tensor_ids(module: torch.nn.Module) -> dict[str, int]:
-    return {name: id(tensor) for name, tensor in module.state_dict(keep_vars=True).items()}
+def script_type(module: torch.ScriptModule) -> torch.ClassType:
+    return module._type()  # type: ignore[attr-defined]
+
+
+def script_attributes(module: torch.ScriptModule) -> dict[str, torch.JitType | None]:
+    """The type of each attribute of a module, or None for a submodule."""
+    described = torch._C.ConcreteModuleType.from_jit_type(script_type(module))
+    attributes = described.get_attributes()  # type: ignore[attr-defined]
+    return {name: kind for name, (kind, _) in attributes.items()} | {
+        name: None for name, _ in described.get_modules()
+    }
+
+
+def script_method(owner: torch.ClassType, name: str) -> torch.ScriptMethod:
+    """A method of a script class or module, to be read and not called."""
+    return torch._C._create_object_with_type(owner)._get_method(name)  # type: ignore[attr-defined]
+
+
+def python_class(kind: torch.JitType) -> type | None:
+    """The class or enum that a script type was compiled from, if this process did that."""
+    return torch.jit._state.get_python_class(kind.annotation_str)
+
+
+def wrap_native(module: torch.ScriptModule) -> torch.jit.ScriptModule:
+    """A new Python module around the same attributes, without their hooks."""
+    wrapper = torch.jit._recursive.wrap_cpp_module(module)
+    wrapper._forward_hooks.clear()
+    wrapper._forward_pre_hooks.clear()
+    return wrapper
+
+
+def inlined(graph: torch.Graph) -> torch.Graph:
+    """A copy with the bodies in place of all calls, but those through an interface."""
+    graph, before = graph.copy(), None
+    while (calls := _calls_in(graph)) and calls != before:  # each pass takes one level
+        with untraced():
+            torch._C._jit_pass_inline(graph)
+        before = calls
+    return graph
+
+
+def _calls_in(graph: torch.Graph) -> list[int]:
+    kinds = ("prim::CallFunction", "prim::CallMethod")
+    return [node.output().unique() for kind in kinds for node in graph.findAllNodes(kind)]
+
+
+def run_graph(graph: torch.Graph, *args: object) -> object:
+    """Run a graph in TorchScript's own executor, on real values."""
+    with untraced(), torch.jit.optimized_execution(False):
+        return call_script_function(torch._C._create_function_from_graph("read", graph), *args)
+
+
+def is_dispatched(operator: OpOverload) -> bool:
+    """Whether a dispatch mode sees it. The others are TorchScript's own, and read memory."""
+    return torch._C._dispatch_has_kernel(operator.name())
+
+
+class _ScriptBuffers:
+    """The buffers of a TorchScript module, which keeps them in no dict."""
+
+    def __init__(self, module: torch.jit.ScriptModule) -> None:
+        self._module = module
+
+    def __getitem__(self, key: str) -> Tensor | None:
+        return getattr(self._module, key)
+
+    get = __getitem__
+
+    def __setitem__(self, key: str, value: Tensor | None) -> None:
+        setattr(self._module, key, value)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

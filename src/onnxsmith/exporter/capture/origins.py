@@ -43,11 +43,15 @@ class Origins:
         self.module_paths = {id(module): path for path, module in named}
         self.modules: list[torch.nn.Module] = []  # that are running, the outermost first
         self.decomposing: list[OpOverload] = []  # likewise
+        self.in_script: Origin | None = None  # of the TorchScript node that is running
 
     def here(self, operator: OpOverload | None = None) -> Origin:
         paths = (self.module_paths.get(id(module)) for module in reversed(self.modules))
         module_path = next((path for path in paths if path is not None), None)
         written = self.decomposing[0] if self.decomposing else operator
+        if node := self.in_script:
+            module_path = ".".join(filter(None, (module_path, node.module_path)))
+            return Origin(node.location or users_line(), module_path or None, written)
         return Origin(users_line(), module_path or None, written)
 
     def error(self, code: str, message: str, fix: str | None = None) -> Abort:

@@ -18,6 +18,7 @@ from onnxsmith.exporter.capture.python.builtin_patches import BuiltinPatches
 from onnxsmith.exporter.capture.python.randomness import PythonDraws
 from onnxsmith.exporter.capture.shape_env import ShapeEnv, bound_check
 from onnxsmith.exporter.capture.signals import Abort, Reason, Restart
+from onnxsmith.exporter.capture.torchscript import interpreting
 from onnxsmith.exporter.capture.tracer import Tracer
 from onnxsmith.exporter.capture.updates import lasting_updates
 from onnxsmith.exporter.inputs.axes import Axes
@@ -31,7 +32,6 @@ from onnxsmith.exporter.proxies.tensors import Traced, as_tensor
 from onnxsmith.exporter.torch_internals import (
     exporting,
     patched,
-    python_source,
     saved_buffers,
     torch,
     with_autograd,
@@ -82,6 +82,7 @@ def capture(
                 tracer = Tracer(
                     shape_env, Origins(model), builtins, names, opset_version, custom, guards
                 )
+                patches.enter_context(interpreting(tracer))
                 inputs = _input_refs(shape_env.record, signature, axes)
             try:
                 trace = _attempt(tracer, model, signature, axes, inputs)
@@ -160,7 +161,7 @@ def _trace(tracer: Tracer, model: TorchModel, signature: Signature, inputs: list
     def run() -> list[tuple[str, Traced]]:
         args, kwargs = signature.call_with(tensors)
         with with_autograd(tracer.uses_autograd):
-            results = named_results(python_source(model)(*args, **kwargs))
+            results = named_results(model(*args, **kwargs))
         tracer.keys.check_memos()
         returned = [(name, memory.wrap(memory.read(as_tensor(value)))) for name, value in results]
         for held, key, old in buffers:

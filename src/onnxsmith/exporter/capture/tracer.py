@@ -47,7 +47,6 @@ from onnxsmith.exporter.torch_internals import (
     OpOverloadPacket,
     Tensor,
     decompositions_of,
-    python_source,
     schema_of,
     torch,
     untraced,
@@ -137,7 +136,6 @@ class Tracer(DispatchMode):
     def call_module(
         self, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
-        module = python_source(module)
         self.builtins.prepare(type(module))
         self.watcher.check_bools()
         return self.branches.call_module(module, args, kwargs)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from onnxsmith.diagnostics import Level, report
 from onnxsmith.exporter.inputs.dynamic_shapes import Declared, axis_name, hint_kind, is_dynamic
 from onnxsmith.exporter.inputs.signature import Signature, TorchModel, bad_call, parameters_of
-from onnxsmith.exporter.torch_internals import torch, uncompiled
+from onnxsmith.exporter.torch_internals import torch, uncompiled, wrap_native
 
 if TYPE_CHECKING:
     import sympy
@@ -37,11 +37,20 @@ def source_of(model: object, example: object, kwargs: Mapping[str, object] | Non
         raise bad_call(
             f"the model must be a module, a function or an ExportedProgram, not {model!r:.60}"
         )
-    model = uncompiled(model)
+    model = _with_owner(model) if isinstance(model, torch.ScriptMethod) else uncompiled(model)
+    if isinstance(model, torch.jit.ScriptModule) and not hasattr(model, "forward"):
+        raise bad_call("the TorchScript module has no forward", "export one of its methods")
     if not kwargs and _ends_with_keywords(model, args):
         *positional, kwargs = args
         args = tuple(positional)
     return Source(model, args, dict(kwargs or {}))
+
+
+def _with_owner(method: torch.ScriptMethod) -> torch.jit.ScriptModule:
+    """A module whose forward is this method, so that its mode and weights' names are known."""
+    module = wrap_native(method.owner)
+    vars(module)["forward"] = method
+    return module
 
 
 def _ends_with_keywords(model: TorchModel, args: tuple[object, ...]) -> bool:

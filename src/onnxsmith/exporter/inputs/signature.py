@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -12,7 +13,7 @@ import numpy as np
 from onnxsmith.diagnostics import ExportError, format_value
 from onnxsmith.exporter.inputs import containers
 from onnxsmith.exporter.inputs.containers import CachePart, Path, name_of
-from onnxsmith.exporter.torch_internals import python_source, torch, uncompiled
+from onnxsmith.exporter.torch_internals import torch, uncompiled
 
 # A module or a function.
 TorchModel: TypeAlias = Callable[..., object]
@@ -195,8 +196,32 @@ def bad_call(message: str, fix: str | None = None) -> ExportError:
 
 
 def parameters_of(model: TorchModel) -> inspect.Signature:
-    model = python_source(uncompiled(model))
+    model = uncompiled(model)
+    function = model.forward if isinstance(model, torch.nn.Module) else model
+    if isinstance(function, torch.ScriptMethod | torch.ScriptFunction):
+        return script_parameters(function)
     try:
-        return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
-    except (TypeError, ValueError):  # built-in and TorchScript functions
+        return inspect.signature(function)
+    except (TypeError, ValueError):  # built-in functions
         return inspect.signature(lambda *inputs, **keywords: None)
+
+
+def script_parameters(function: torch.ScriptMethod | torch.ScriptFunction) -> inspect.Signature:
+    """Each parameter is annotated with its TorchScript type."""
+    parameters: dict[str, inspect.Parameter] = {}
+    for formal in function.schema.arguments[isinstance(function, torch.ScriptMethod) :]:
+        name = formal.name if formal.name.isidentifier() else f"input_{len(parameters)}"
+        while keyword.iskeyword(name) or name in parameters:
+            name += "_"
+        kind = (
+            inspect.Parameter.KEYWORD_ONLY
+            if formal.kwarg_only
+            else inspect.Parameter.POSITIONAL_OR_KEYWORD
+        )
+        parameters[name] = inspect.Parameter(
+            name,
+            kind,
+            default=formal.default_value if formal.has_default_value() else inspect.Parameter.empty,
+            annotation=formal.type,
+        )
+    return inspect.Signature(list(parameters.values()))

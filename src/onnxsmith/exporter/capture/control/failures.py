@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.exporter.capture.stand_ins import Rejection
-from onnxsmith.exporter.torch_internals import FailedCheck
+from onnxsmith.exporter.torch_internals import FailedCheck, torch
 from onnxsmith.exporter.trace.checks import Cause
 
 # The parts of torch whose own `raise` judges the arguments, and not our tensors.
@@ -32,7 +32,7 @@ def cause_of(error: Exception, rejection: Rejection | None) -> Cause | None:
     earlier = error.__cause__ or error.__context__
     if isinstance(earlier, TypeError | AttributeError | OnnxsmithError):
         return None  # a library has caught what a symbolic size caused, and raised its own error
-    if isinstance(error, IndexError | ZeroDivisionError):
+    if isinstance(error, IndexError | ZeroDivisionError | torch.jit.Error):
         return Cause.MODEL
     frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
     package = frame.f_globals.get("__name__", "").split(".")

@@ -7,7 +7,7 @@ import functools
 import pickle
 import random
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from onnxsmith.exporter.capture.python.frames import offsets_of
 _ABSENT = object()
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LARGEST_ARRAY = 1 << 16  # in bytes; a larger one is taken for data, which forward only reads
+# `state_in` for the types whose state lies outside Python.
+NATIVE_STATE: dict[type, Callable[..., list[object]]] = {}
 
 
 class Attributes:
@@ -103,6 +105,8 @@ def state_in(item: object, followed: set[object]) -> list[object]:
     `followed` gathers the functions whose code has been read.
     """
     kind = type(item)
+    if kind in NATIVE_STATE:
+        return NATIVE_STATE[kind](item, followed)
     if type(item) is types.FunctionType:
         cells = [Attributes(cell, ["cell_contents"]) for cell in item.__closure__ or ()]
         if not is_model_code(item.__globals__.get("__name__")):

@@ -1,0 +1,12 @@
+"""TorchScript graphs, interpreted over traced tensors and symbolic numbers.
+
+TorchScript's own executor freezes sizes and reads tensors' memory, so it is given neither.
+
+From the bottom up: `native` reads what lies in C++, and `objects` mirrors it in Python. `numbers`,
+`containers` and `tensors` are the built-in operations, which `operations` picks from. `graphs` turns
+a graph into statements, `interpreter` runs those, and `patches` sends each call there.
+"""
+
+from onnxsmith.exporter.capture.torchscript.patches import interpreting
+
+__all__ = ["interpreting"]

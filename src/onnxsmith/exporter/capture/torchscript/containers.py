@@ -1,0 +1,138 @@
+"""TorchScript's operations on lists and dicts, which hold traced values and are changed in place."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from onnxsmith.exporter.capture.torchscript import numbers
+from onnxsmith.exporter.capture.torchscript.numbers import Operation, Truth, every, negated, some
+from onnxsmith.exporter.proxies.numbers import Size
+from onnxsmith.exporter.torch_internals import Tensor, torch
+
+Items = list[object]
+Table = dict[object, object]
+
+
+def equal(first: object, second: object) -> Truth:
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and every(map(equal, first, second))
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return numbers.truth_of(first == second)
+    return numbers.truth_of(numbers.arithmetic(first) == numbers.arithmetic(second))
+
+
+def _position(items: Items, wanted: object) -> int:
+    for position, item in enumerate(items):
+        if equal(item, wanted):
+            return position
+    raise torch.jit.Error("the item is not in the list")
+
+
+def _returning_self(change: Operation) -> Operation:
+    def changed(container: object, *args: object) -> object:
+        change(container, *args)
+        return container
+
+    return changed
+
+
+def _method(name: str) -> Operation:
+    return lambda container, *args: getattr(container, name)(*args)
+
+
+def _extreme(name: str) -> Operation:
+    def choose(items: Items, others: Items | None = None) -> object:
+        if others is not None:
+            return (min if name == "min" else max)(items, others)
+        if not items:
+            raise torch.jit.Error(f"{name}() is given an empty list")
+        return numbers.OPERATIONS[name](*items)
+
+    return choose
+
+
+def _sort_key(item: object) -> object:
+    return functools.cmp_to_key(lambda a, b: -1 if a < b else 0)(item)
+
+
+def _broadcast(first: list[Size], second: list[Size]) -> list[Size]:
+    shapes = (torch.empty(()).expand(sizes) for sizes in (first, second))
+    return list(torch.broadcast_tensors(*shapes)[0].shape)
+
+
+def _with_defaults(sizes: Items, defaults: Items) -> Items:
+    tail = defaults[len(defaults) - len(sizes) :]
+    return [default if size is None else size for size, default in zip(sizes, tail)]
+
+
+LISTS: dict[str, Operation] = {
+    **{name: _method(name) for name in ("clear", "extend", "insert", "pop", "reverse")},
+    **dict.fromkeys(["list", "copy", "Size"], lambda items: items[:]),
+    **dict.fromkeys(["__getitem__", "select"], operator.getitem),
+    "len": len,
+    "append": _returning_self(_method("append")),
+    "_set_item": _returning_self(operator.setitem),
+    "Delete": operator.delitem,
+    "slice": lambda items, start, stop, step: items[start:stop:step],
+    "add": operator.add,
+    "add_": operator.iadd,
+    "mul": lambda a, b: a * numbers.plain(b) if isinstance(a, list) else b * numbers.plain(a),
+    "mul_": lambda items, times: operator.imul(items, numbers.plain(times)),
+    "eq": equal,
+    "ne": lambda first, second: negated(equal(first, second)),
+    "__contains__": lambda items, wanted: some(equal(item, wanted) for item in items),
+    "count": lambda items, wanted: sum(numbers.arithmetic(equal(x, wanted)) for x in items),
+    "index": _position,
+    "remove": lambda items, wanted: operator.delitem(items, _position(items, wanted)),
+    "sum": lambda items: sum(map(numbers.arithmetic, items)),
+    "any": some,
+    "all": every,
+    "min": _extreme("min"),
+    "max": _extreme("max"),
+    "sort": lambda items, reverse: items.sort(key=_sort_key, reverse=bool(reverse)),
+    "sorted": lambda items: sorted(items, key=_sort_key),
+    "dict": lambda pairs: {numbers.plain(key): value for key, value in pairs},
+    "_infer_size": _broadcast,
+    "list_with_default": _with_defaults,
+}
+
+
+def _keyed(operation: Callable[..., object]) -> Operation:
+    def with_plain_key(table: Table, key: object, *args: object) -> object:
+        try:
+            return operation(table, numbers.plain(key), *args)
+        except KeyError as error:
+            raise torch.jit.Error(f"KeyError: {error}") from None
+
+    return with_plain_key
+
+
+def _popitem(table: Table) -> tuple[object, object]:
+    if not table:
+        raise torch.jit.Error("popitem(): the dict is empty")
+    key = next(iter(table))  # unlike Python's, it takes the first
+    return key, table.pop(key)
+
+
+DICTS: dict[str, Operation] = {
+    **{name: _keyed(_method(name)) for name in ("get", "pop", "setdefault", "__contains__")},
+    **{name: _method(name) for name in ("clear", "update", "copy")},
+    "dict": dict,
+    "len": len,
+    "keys": list,
+    "values": lambda table: list(table.values()),
+    "items": lambda table: list(table.items()),
+    "popitem": _popitem,
+    "__getitem__": _keyed(operator.getitem),
+    "_set_item": _keyed(operator.setitem),
+    "Delete": _keyed(operator.delitem),
+}
+
+
+def unpacked(items: Sequence[object], count: int) -> tuple[object, ...]:
+    if len(items) != count:
+        raise torch.jit.Error(f"expected {count} elements in a list, but found {len(items)}")
+    return tuple(cast(Items, items))
