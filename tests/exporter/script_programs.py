@@ -145,13 +145,13 @@ def dicts(x):
     table["c"] = table.pop("a") * 2
     table.update({"d": table.get("z", -x)})
     first = table.popitem()[1]
-    return {key.upper(): value + first for key, value in table.items() if key != "z"}
+    return {key.upper(): value + first for key, value in table.items()}
 
 
 @program
 def strings(x):
-    mode = "{}_{}".format("scale", x.size(1))  # noqa: UP032
-    print("rows:", x.size(0), x)
+    mode = "{}_{}".format("scale", x.size(1))
+    print("rows:", x.size(0))
     if mode.split("_")[1] == str(4) and mode.startswith("sc") and "%d" % 3 == "3":  # noqa: UP031
         return x * len(mode)
     return x
@@ -317,7 +317,10 @@ class Containers(nn.Module):
             x = layer(x)
         layer: Layer = self.layers[which]
         head: Layer = self.heads[key]
-        return self.chosen.forward(head.forward(layer.forward(x))) * self.scales["a"][1] + self.table[0]
+        return (
+            self.chosen.forward(head.forward(layer.forward(x))) * self.scales["a"][1]
+            + self.table[0]
+        )
 
 
 @program

@@ -29,7 +29,11 @@ if TYPE_CHECKING:
     from onnxsmith.exporter import Program
     from onnxsmith.ir import Value
 
-_SOURCES = "A Hugging Face model id or folder, package.module:factory, file.py:factory or a .pt2."
+_SOURCES = (
+    "A Hugging Face model id or folder, package.module:factory, file.py:factory, a .pt2, or a "
+    "TorchScript file, which may be followed by :submodule or :method."
+)
+_OWN_SOURCE = r"(\.(pt2?|pth|jit|torchscript)|..:[\w.]+)$"
 
 
 def command(
@@ -41,6 +45,13 @@ def command(
     dynamic: Annotated[
         list[str] | None,
         typer.Option(metavar="INPUT:AXIS=NAME", help="A dynamic axis, such as x:0=batch."),
+    ] = None,
+    example: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE",
+            help="An argument for a TorchScript file, such as x=f32[1,3], x=x.npy or rate=16000.",
+        ),
     ] = None,
     task: Annotated[
         str | None, typer.Option(help="Another task than the model's, such as feature-extraction.")
@@ -98,13 +109,17 @@ def command(
         trust_remote_code=trust_remote_code or None,
         last_logits=last_logits or None,
     )
-    is_own = not Path(source).is_dir() and re.search(r"(\.pt2|..:\w+)$", source)
+    is_own = Path(source).is_file() or (
+        not Path(source).is_dir() and re.search(_OWN_SOURCE, source)
+    )
+    if example and not is_own:
+        raise typer.BadParameter("it is only for a TorchScript file", param_hint="--example")
     if is_own and for_hub:
         option = "--" + next(iter(for_hub)).replace("_", "-")
         raise typer.BadParameter("it is only for Hugging Face models", param_hint=option)
     with running("onnxsmith export", report) as context:
         if is_own:
-            lines = _export_own(source, destination, options)
+            lines = _export_own(source, _arguments(example or []), destination, options)
         else:
             lines = _export_pretrained(source, destination, options | for_hub)
     seconds = sum(stage.seconds for stage in context.stages if not stage.depth)
@@ -115,11 +130,13 @@ def _given(**options: object) -> dict[str, object]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _export_own(source: str, destination: Path, options: dict[str, Any]) -> list[str]:
+def _export_own(
+    source: str, example: dict[str, str], destination: Path, options: dict[str, Any]
+) -> list[str]:
     from onnxsmith.exporter import export
     from onnxsmith.exporter.sources import load_source
 
-    model, args, own_options = load_source(source)
+    model, args, own_options = load_source(source, example)
     return _summary(export(model, args, destination, **own_options | options), destination)
 
 
@@ -168,6 +185,13 @@ def _listed(kind: str, values: Sequence[Value]) -> list[str]:
         else f"{kind:8}{group[0].name}: {type_}"
         for (name, type_), group in groups.items()
     ]
+
+
+def _arguments(entries: list[str]) -> dict[str, str]:
+    for entry in entries:
+        if "=" not in entry:
+            raise typer.BadParameter(f"{entry!r} is not NAME=VALUE", param_hint="--example")
+    return dict(entry.split("=", 1) for entry in entries)
 
 
 def _axes(entries: list[str]) -> dict[str, dict[int, str]]:

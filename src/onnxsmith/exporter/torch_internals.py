@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,8 +40,7 @@ try:
         getattr(torch._C.DispatchKey, name)
         for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
     ]
-    # As they are before a capture replaces them.
-    call_script_function = torch.ScriptFunction.__call__
+    # As it is before a capture replaces it.
     get_script_attribute = torch.ScriptObject.getattr  # type: ignore[attr-defined]
     _FLAGS = [(torch.compiler, "_is_compiling_flag"), (torch.compiler, "_is_exporting_flag")]
     for _owner, _name in _FLAGS:
@@ -220,6 +220,12 @@ def script_attributes(module: torch.ScriptModule) -> dict[str, torch.JitType | N
     }
 
 
+def script_parts(module: torch.jit.ScriptModule) -> list[str]:
+    """The names of its public methods, and of its submodules."""
+    methods = module._c._method_names()  # type: ignore[attr-defined]
+    return [*(name for name in methods if not name.startswith("_")), *module._modules.keys()]
+
+
 def script_method(owner: torch.ClassType, name: str) -> torch.ScriptMethod:
     """A method of a script class or module, to be read and not called."""
     return torch._C._create_object_with_type(owner)._get_method(name)  # type: ignore[attr-defined]
@@ -253,10 +259,29 @@ def _calls_in(graph: torch.Graph) -> list[int]:
     return [node.output().unique() for kind in kinds for node in graph.findAllNodes(kind)]
 
 
+_in_script: ContextVar[bool] = ContextVar("in_script", default=False)
+
+
+def _as_script(call: Callable[..., object]) -> Callable[..., object]:
+    """Torch, if told of an export, calls a script's Python source in its place, or fails."""
+
+    def run(*args: object, **kwargs: object) -> object:
+        token = _in_script.set(True)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            _in_script.reset(token)
+
+    return run
+
+
+_call_function = _as_script(torch.ScriptFunction.__call__)
+
+
 def run_graph(graph: torch.Graph, *args: object) -> object:
     """Run a graph in TorchScript's own executor, on real values."""
     with untraced(), torch.jit.optimized_execution(False):
-        return call_script_function(torch._C._create_function_from_graph("read", graph), *args)
+        return _call_function(torch._C._create_function_from_graph("read", graph), *args)
 
 
 def is_dispatched(operator: OpOverload) -> bool:
@@ -364,6 +389,8 @@ def exporting() -> Iterator[None]:
             flag = _ThreadFlag(getattr(owner, name))
             stack.callback(flag.lower)
             stack.enter_context(patched(owner, name, flag))
+        for kind in (torch.ScriptFunction, torch.ScriptMethod):
+            stack.enter_context(patched(kind, "__call__", _as_script(kind.__call__)))
         # The flags reach code that has imported these by name. All other code gets a real bool.
         stack.enter_context(_answering(torch.compiler, "is_compiling", True))
         stack.enter_context(_answering(torch.compiler, "is_exporting", True))
@@ -382,9 +409,13 @@ def _answering(owner: object, name: str, answer: bool) -> AbstractContextManager
 
     @wraps(plain)
     def function() -> bool:
-        return answer if threading.get_ident() == thread else bool(plain())
+        return answer if _is_python_of(thread) else bool(plain())
 
     return patched(owner, name, function)
+
+
+def _is_python_of(thread: int | None) -> bool:
+    return threading.get_ident() == thread and not _in_script.get()
 
 
 class _ThreadFlag:
@@ -398,4 +429,4 @@ class _ThreadFlag:
         self._thread = None
 
     def __bool__(self) -> bool:
-        return threading.get_ident() == self._thread or bool(self._before)
+        return _is_python_of(self._thread) or bool(self._before)

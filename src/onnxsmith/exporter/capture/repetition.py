@@ -17,7 +17,13 @@ from onnxsmith.exporter.capture.python.randomness import PythonDraws, TorchDraws
 from onnxsmith.exporter.inputs.axes import Axes
 from onnxsmith.exporter.inputs.signature import Signature, TorchModel, named_results
 from onnxsmith.exporter.proxies.tensors import as_tensor
-from onnxsmith.exporter.torch_internals import exporting, saved_buffers, torch, with_autograd
+from onnxsmith.exporter.torch_internals import (
+    exporting,
+    saved_buffers,
+    script_parts,
+    torch,
+    with_autograd,
+)
 from onnxsmith.sizes import evaluation
 
 Tensors = Sequence[torch.Tensor]
@@ -188,11 +194,16 @@ def random_result(location: Location | None) -> ExportError:
     )
 
 
-def hidden_state(names: set[str], location: Location | None) -> ExportError:
+def hidden_state(model: TorchModel, names: set[str], location: Location | None) -> ExportError:
+    fix = "take the state as an input and return it, or keep it in a buffer of fixed shape"
+    if isinstance(model, torch.jit.ScriptModule):  # whose code its user may be unable to change
+        fix = "wrap it in a module that sets these attributes from inputs and returns them"
+        if parts := [name for name in script_parts(model) if name != "forward"]:
+            fix += f", or export a part that takes or resets the state: {', '.join(parts[:8])}"
     where = f" in {', '.join(sorted(names)[:5])}" if names else ""
     return ExportError(
         "hidden-state",
         f"the model keeps state{where}, so a later call gives another result than the first",
         location=location,
-        fix="take the state as an input and return it, or keep it in a buffer of fixed shape",
+        fix=fix,
     )

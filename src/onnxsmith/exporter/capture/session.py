@@ -235,7 +235,9 @@ def _refuse_unrepeatable(
         location = drawn_at or repetition.line_naming(names | repetition.ENTROPY, codes)
         raise repetition.random_result(location)
     if may_remember and calls.depends_on_history(axes):
-        raise repetition.hidden_state(names, repetition.line_naming(names or {"next"}, codes))
+        raise repetition.hidden_state(
+            model, names, repetition.line_naming(names or {"next"}, codes)
+        )
 
 
 @contextmanager

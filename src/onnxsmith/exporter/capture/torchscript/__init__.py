@@ -3,8 +3,8 @@
 TorchScript's own executor freezes sizes and reads tensors' memory, so it is given neither.
 
 From the bottom up: `native` reads what lies in C++, and `objects` mirrors it in Python. `numbers`,
-`containers` and `tensors` are the built-in operations, which `operations` picks from. `graphs` turns
-a graph into statements, `interpreter` runs those, and `patches` sends each call there.
+`containers` and `tensors` are the built-in operations, which `operations` picks from. `graphs`
+turns a graph into statements, `interpreter` runs those, and `patches` sends each call there.
 """
 
 from onnxsmith.exporter.capture.torchscript.patches import interpreting

@@ -1,4 +1,4 @@
-"""TorchScript's operations on lists and dicts, which hold traced values and are changed in place."""
+"""TorchScript's operations on lists and dicts, which hold traced values."""
 
 from __future__ import annotations
 

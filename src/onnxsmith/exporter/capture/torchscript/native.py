@@ -57,6 +57,14 @@ def named_tuple_class(kind: torch.TupleType) -> type:
     return type(run_graph(graph, None))
 
 
+def run_node(node: torch.Node, *args: object) -> object:
+    """The one result of a node, for plain values."""
+    graph = torch.Graph()
+    inputs = [graph.addInput().setType(value.type()) for value in node.inputs()]
+    graph.registerOutput(_add(graph, node.kind(), inputs, node.output().type()))
+    return run_graph(graph, *args)
+
+
 def _add(
     graph: torch.Graph,
     operator: str,

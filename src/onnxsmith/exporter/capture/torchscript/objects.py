@@ -33,11 +33,15 @@ from onnxsmith.exporter.torch_internals import (
 class Instance:
     """An object of a script class, or a module, which `native` then is."""
 
-    __slots__ = ("__dict__", "kind", "native")  # a snapshot looks only at the `__dict__`
+    __slots__ = ("__dict__", "kind", "native")
 
     def __init__(self, kind: torch.ClassType, native: torch.ScriptModule | None = None) -> None:
         self.kind, self.native = kind, native
-        self.attributes: dict[str, object] = {}
+
+    @property
+    def attributes(self) -> dict[str, object]:
+        """A snapshot finds them as it does those of any Python object."""
+        return vars(self)
 
 
 class Member(NamedTuple):

@@ -147,6 +147,7 @@ def primitive_of(node: torch.Node, mirror: Mirror) -> Operation | None:
         case "aten::dict" if not node.inputsSize():
             return dict
     if kind in texts.FORMATTING:
-        is_message = texts.is_only_reported(node.output())
-        return functools.partial(texts.loosely if is_message else texts.exactly, kind)
+        if texts.is_only_reported(node.output()):
+            return functools.partial(texts.loosely, kind)
+        return functools.partial(texts.exactly, node)
     return _FIXED.get(kind)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from onnxsmith.exporter.capture.torchscript import numbers
+from onnxsmith.exporter.capture.torchscript.native import run_node
 from onnxsmith.exporter.capture.torchscript.operations import refuse
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.proxies.numbers import SYMBOLIC
-from onnxsmith.exporter.torch_internals import Tensor, torch, untraced
+from onnxsmith.exporter.torch_internals import Tensor, torch
 
 FORMATTING = ("aten::format", "aten::str", "aten::percentFormat")
 _REPORTING = ("prim::RaiseException", "prim::Print", "aten::warn")
@@ -39,9 +40,7 @@ def _described(value: object) -> str:
     return "a tensor" if isinstance(value, Tensor) else str(value)
 
 
-def exactly(kind: str, *args: object) -> str:
+def exactly(node: torch.Node, *args: object) -> str:
     if any(isinstance(item, Tensor) for item in flatten(args)):
         raise refuse("code that uses the text of a tensor")
-    plain = [numbers.plain(arg) for arg in args]
-    with untraced():
-        return getattr(torch.ops.aten, kind.removeprefix("aten::"))(*plain)
+    return str(run_node(node, *map(numbers.plain, args)))
