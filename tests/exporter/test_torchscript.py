@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from export_kit import check_export, module, op_types
-from script_programs import PROGRAMS, Accumulator, Mode, Pair
 from torch import Tensor, nn, randn
+from torchscript_kit import PROGRAMS, Accumulator, Mode, Pair
 from typer.testing import CliRunner
 
 import onnxsmith
@@ -100,7 +100,7 @@ def test_a_method_is_exported_in_eval_mode_with_its_names():
     program = onnxsmith.export(script.encode, (randn(3, 4),), optimize=False, **N)
     assert script.drop.training
     assert [value.name for value in program.model.graph.inputs] == ["x"]
-    assert "linear.bias" in program.model.graph.initializers
+    assert "linear.bias" in [value.name for value in program.model_proto.graph.initializer]
     torch.testing.assert_close(program(x)[0], script.eval().encode(x))
     with pytest.raises(ExportError, match="has no forward"):
         onnxsmith.export(script, (x,))
@@ -230,7 +230,9 @@ def test_a_refusal_names_the_scripts_line():
     with pytest.raises(ExportError, match="text of a tensor") as caught:
         onnxsmith.export(reloaded(scripted(text_of_a_tensor)), (randn(3, 4),))
     assert caught.value.code == "torchscript-unsupported"
-    assert f"{__file__}:{text_of_a_tensor.__code__.co_firstlineno + 1}" in str(caught.value)
+    assert f"test_torchscript.py:{text_of_a_tensor.__code__.co_firstlineno + 1}" in str(
+        caught.value
+    )
 
 
 def test_other_threads_run_scripts_for_real():
@@ -269,4 +271,18 @@ def test_the_command(tmp_path, monkeypatch):
     ]:
         result = run(*arguments)
         assert result.exit_code
-        assert text in " ".join(result.output.split())
+        assert text in str(result.exception)
+
+
+def forces(x):
+    x = x.detach().requires_grad_()
+    with torch.no_grad():
+        fixed = x.cos()
+    (gradient,) = torch.autograd.grad([(x.sin() * fixed).sum()], [x])
+    assert gradient is not None
+    return -gradient
+
+
+def test_gradients():
+    script, x = reloaded(scripted(forces)), randn(5, 4)
+    torch.testing.assert_close(onnxsmith.export(script, (randn(3, 4),), **N)(x)[0], script(x))

@@ -233,7 +233,7 @@ def script_method(owner: torch.ClassType, name: str) -> torch.ScriptMethod:
 
 def python_class(kind: torch.JitType) -> type | None:
     """The class or enum that a script type was compiled from, if this process did that."""
-    return torch.jit._state.get_python_class(kind.annotation_str)
+    return torch.jit._state._get_python_class(kind.annotation_str)
 
 
 def wrap_native(module: torch.ScriptModule) -> torch.jit.ScriptModule:

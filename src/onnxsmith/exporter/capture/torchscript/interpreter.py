@@ -112,7 +112,11 @@ class Interpreter:
     ) -> None:
         live = block.live_after(start, stop)
 
+        had_grad = torch.is_grad_enabled()
+
         def results() -> tuple[object, ...]:
+            if torch.is_grad_enabled() != had_grad:  # another side has left a `with` by raising
+                torch.set_grad_enabled(had_grad)
             run()
             return tuple(values[name] for name in live)
 

@@ -97,7 +97,6 @@ def _nothing(*args: object) -> None:
 
 _FIXED: dict[str, Operation] = {
     **dict.fromkeys(["prim::Print", "aten::warn", "prim::Uninitialized"], _nothing),
-    **dict.fromkeys(["aten::set_grad_enabled", "prim::AddStatValue"], _nothing),
     **dict.fromkeys(["prim::unchecked_cast", "prim::unchecked_unwrap_optional"], _same),
     # A fork has run to its end by the time that it returns.
     **dict.fromkeys(["aten::wait", "prim::awaitable_wait", "prim::awaitable_nowait"], _same),
@@ -111,6 +110,9 @@ _FIXED: dict[str, Operation] = {
     "prim::tolist": tensors.to_list,
     "prim::IfThenElse": lambda condition, then, otherwise: then if condition else otherwise,
     "prim::id": lambda value: 0 if value is None else id(value),
+    "prim::AddStatValue": _nothing,
+    "aten::is_grad_enabled": torch.is_grad_enabled,
+    "aten::set_grad_enabled": lambda mode: _nothing(torch.set_grad_enabled(bool(mode))),
     "aten::_unwrap_optional": _unwrap,
     "aten::__is__": _is,
     "aten::__isnot__": lambda first, second: numbers.negated(_is(first, second)),

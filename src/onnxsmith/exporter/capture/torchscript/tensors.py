@@ -71,10 +71,13 @@ def _from_number(number: Number) -> Tensor:
     return scalar_tensor(number, torch.int64 if is_whole else torch.float64)
 
 
-def literal(element: str, data: object, code: int | None, *_: object) -> Tensor:
+def literal(
+    element: str, data: object, code: int | None, device: object, requires_grad: bool = False
+) -> Tensor:
     """`torch.tensor`, where even an empty list has elements of a known type."""
     types = {"IntType": torch.int64, "BoolType": torch.bool}
-    return torch.tensor(data, dtype=_dtype(code) or types.get(element))
+    made = torch.tensor(data, dtype=_dtype(code) or types.get(element))
+    return made.requires_grad_() if requires_grad else made
 
 
 def to_list(x: Tensor, rank: int, *_: object) -> object:
@@ -94,6 +97,18 @@ def _interpolate(*args: object) -> Tensor:
 
 def _einsum(*args: object) -> Tensor:
     return torch.einsum(*args)
+
+
+def _gradients(
+    outputs: list[Tensor],
+    inputs: list[Tensor],
+    weights: list[Tensor] | None,
+    retain_graph: bool | None,
+    create_graph: bool,
+    allow_unused: bool,
+) -> list[Tensor]:
+    options = weights, retain_graph, create_graph
+    return list(torch.autograd.grad(outputs, inputs, *options, allow_unused=allow_unused))
 
 
 def _method(name: str) -> Operation:
@@ -126,6 +141,8 @@ OPERATIONS: dict[str, Operation] = {
     "sym_numel": _method("numel"),
     "cuda": lambda x: x,
     "abs": _method("abs"),
+    "requires_grad_": _method("requires_grad_"),
+    "backward": _method("backward"),
     "numpy_T.a": aten.numpy_T.default,
     "matrix_H.a": aten.matrix_H.default,
     "mT.a": aten.mT.default,
@@ -158,6 +175,7 @@ OPERATIONS: dict[str, Operation] = {
 # These take no tensor first.
 CONSTRUCTORS: dict[str, Operation] = {
     "NumToTensor": _from_number,
+    "grad": _gradients,
     "_list_to_tensor": lambda items: torch.tensor(items, dtype=torch.int32),
     "VarConcat": lambda *args: torch.cat(args[:-1], args[-1]),
     "VarStack": lambda *args: torch.stack(args[:-1], args[-1]),
