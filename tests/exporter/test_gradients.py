@@ -86,6 +86,43 @@ def test_a_gradient_through_a_branch(inner):
     check(module(forward, inner=module(inner)))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(2, 4, 3, stride=(2, 3), padding=1, dilation=(2, 1), groups=2),
+        nn.ConvTranspose2d(2, 3, 3, stride=2, padding=1, output_padding=1),
+        nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
+        nn.AvgPool2d(2),
+        module(lambda self, x: nn.functional.scaled_dot_product_attention(x, x.cos(), x)),
+        module(lambda self, x: torch.cdist(x, x) + torch.cdist(x, x.cos(), p=3)),
+    ],
+)
+def test_backward_operators_that_torch_does_not_decompose(layer):
+    def forward(self, x):
+        x = x.requires_grad_()
+        return torch.autograd.grad(self.layer(x).sin().sum(), x)[0]
+
+    model, axes = module(forward, layer=layer), [{0: "n", 2: "h"}]
+    program = onnxsmith.export(model, torch.randn(2, 2, 8, 7), dynamic_shapes=axes, verify=False)
+    for height in (5, 6, 9):
+        x = torch.randn(3, 2, height, 7)
+        torch.testing.assert_close(program(x)[0], model(x), rtol=1e-4, atol=1e-4)
+
+
+def test_a_gradient_from_torch_func():
+    check(module(lambda self, x: torch.func.grad(lambda y: (y.sin() * y).sum())(x)))
+
+
+def test_a_gradient_through_a_loop_is_refused():
+    def forward(self, x):
+        x = x.requires_grad_()
+        _, y = torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y.sin()), (0, x))
+        return gradient(y + x * x, x)
+
+    with pytest.raises(ExportError):
+        onnxsmith.export(module(forward), torch.randn(3), verify=False)
+
+
 def test_backward_is_refused():
     def forward(self, x):
         x.requires_grad_().sin().sum().backward()

@@ -167,6 +167,14 @@ def test_architectures_at_old_opsets(opset):
         check_export(model.eval(), (torch.randn(example),), (torch.randn(other),), **options)
 
 
+def test_extremes_of_large_integers_at_opset_11():
+    def forward(x, y):
+        return torch.maximum(x, y), torch.minimum(x, y), x.clamp(-3, 2**60), y.clamp(min=1)
+
+    x = torch.tensor([2**60 + 1, -5, 2**60 - 1])
+    check_export(forward, (x, x.flip(0)), opset_version=11)
+
+
 def test_a_dynamic_int_argument():
     def forward(self, x, count, scale=2):
         return x[:count] * scale + count if count > 2 else x[:1] - count

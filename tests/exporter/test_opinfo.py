@@ -45,7 +45,7 @@ MODES = {
     "float64": Mode(40, torch.float64),
     "int64": Mode(40, torch.int64),
     "dynamic": Mode(50),
-    **{f"opset{opset}": Mode(20, opset=opset) for opset in (13, 17, 23, 28)},
+    **{f"opset{opset}": Mode(20, opset=opset) for opset in (13, 17, 23, 28, 11)},
 }
 
 
@@ -146,7 +146,7 @@ def check_sample(sample, twin, mode):
         if refusal.code.startswith("opset-too-"):  # the opset that it names must do
             named = int(re.search(r"fix: .*opset (\d+)", str(refusal))[1])
             lowest, highest = LIMITS["lowest_opset"], LIMITS["highest_opset"]
-            assert opset < named <= lowest.get(name, 0) or opset > named == highest.get(name)
+            assert opset < named <= lowest.get(name, 13) or opset > named == highest.get(name)
             check(named)
         elif not any(
             is_refused_as(refusal, LIMITS.get(key, {}).get(name)) for key in ("float32", mode)

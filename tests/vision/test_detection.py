@@ -60,3 +60,16 @@ def test_deformable_convolution(masked):
     )
     runs = [(torch.randn(*sizes),) for sizes in [(2, 4, 7, 8), (1, 4, 10, 5)]]
     check_export(model, *runs, dynamic_shapes=({0: "batch", 2: "height", 3: "width"},))
+
+
+def test_a_scale_that_is_computed_on_the_first_call():
+    def pool(fine, coarse, image, boxes):
+        pooler = vision.MultiScaleRoIAlign(["fine", "coarse"], 2, 2, canonical_scale=16)
+        return pooler({"fine": fine, "coarse": coarse}, [boxes], [image.shape])
+
+    def call(size, stride):
+        maps = [torch.randn(1, 2, size // step, size // step) for step in (stride, 2 * stride)]
+        return *maps, torch.empty(size, size), torch.tensor([[1.0, 2, 9, 8], [0, 3, 30, 31]])
+
+    shapes = [{2: "a", 3: "a"}, {2: "b", 3: "b"}, {0: "n", 1: "n"}, None]
+    check_export(pool, call(32, 4), call(64, 8), call(48, 2), dynamic_shapes=shapes)

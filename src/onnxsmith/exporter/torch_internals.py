@@ -376,6 +376,8 @@ def with_autograd(wanted: bool) -> Iterator[None]:
             for key in _AUTOGRAD_KEYS:
                 stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
             stack.enter_context(torch.enable_grad())
+            # The fused kernels have backward operators of their own, and no second derivative.
+            stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
         yield
 
 

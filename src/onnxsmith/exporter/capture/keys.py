@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import enum
 import itertools
-import math
-import numbers
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import FrameType
+
+import numpy as np
 
 from onnxsmith.exporter.capture.origins import Origins
 from onnxsmith.exporter.capture.python import frames
@@ -111,11 +111,11 @@ def _is_symbolic(key: object) -> bool:
 
 def _numbers_in(keys: Iterable[object]) -> list[int] | None:
     """The whole numbers in keys, or None if a key may hide some."""
-    found = set()
+    found: set[int] = set()
     for leaf in (leaf for key in keys for leaf in _leaves(key)):
-        if isinstance(leaf, numbers.Real):
+        if isinstance(leaf, int | float | np.integer | np.floating):
             if float(leaf).is_integer():
-                found.add(math.floor(leaf))
+                found.add(int(leaf))
         elif not isinstance(leaf, _TRANSPARENT) and type(leaf).__hash__ is not object.__hash__:
             return None
     return sorted(found)

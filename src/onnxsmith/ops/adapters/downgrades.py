@@ -345,6 +345,15 @@ def _last_axis(call: VersionedCall) -> Value | None:
     return op.Transpose(getattr(op, call.name)(op.Transpose(x, perm=perm), axis=-1), perm=perm)
 
 
+@downgrade("ArgMax ArgMin", 12)
+def _last_index(call: VersionedCall) -> Value | None:
+    if not call.pop("select_last_index"):
+        return None
+    x, axis = call.operand(0), call.get("axis")
+    backwards = op.Slice(x, [-1], [-dims.INT64_MAX], [axis], [-1])
+    return op.Gather(op.Shape(x), axis) - 1 - getattr(op, call.name)(backwards, **call.attributes)
+
+
 @downgrade("Constant", 12)
 def _tensor_attribute(call: VersionedCall) -> None:
     if not call.attributes.keys() & {"value", "sparse_value"}:

@@ -52,6 +52,18 @@ def _relu(call: VersionedCall) -> Value | None:
     return op.Max(call.operand(0), 0) if call.dtype().is_integer() else None
 
 
+def _integer_extreme(call: VersionedCall) -> Value | None:
+    """Before opset 12, Max, Min and Clip take only floats, and no float holds every int64."""
+    if call.version >= 12 or call.dtype() != DataType.INT64:
+        return None
+    steps = ["Max", "Min"] if call.name == "Clip" else [call.name] * len(call.inputs)
+    result = op.Identity(call.operand(0)) if len(call.inputs) == 1 else call.operand(0)
+    for step, other in zip(steps, call.inputs[1:]):
+        if other is not None:
+            result = op.Where(other > result if step == "Max" else other < result, other, result)
+    return result
+
+
 def _non_zero(call: VersionedCall) -> Value:
     return op.NonZero(op.Cast(call.operand(0), to=DataType.BOOL))
 
@@ -171,6 +183,7 @@ DTYPE_EXPANSIONS: dict[str, Step] = {
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
     **dict.fromkeys(("Mean", "Sum"), _sum),
     **dict.fromkeys(("DepthToSpace", "Resize", "SpaceToDepth"), _moved),
+    **dict.fromkeys(("Clip", "Max", "Min"), _integer_extreme),
     "Gemm": _integer_gemm,
     "PRelu": _integer_prelu,
     "MaxPool": _max_pool,

@@ -25,7 +25,11 @@ def _gradient(
 ) -> object:
     tracer.require_autograd()
     ends, starts = (
-        [tracer.memory.read(x) for x in flatten(side) if isinstance(x, Tensor)]
+        [
+            tracer.memory.read(torch.func.debug_unwrap(x))
+            for x in flatten(side)
+            if isinstance(x, Tensor)
+        ]
         for side in (outputs, inputs)
     )
     if tracer.memory.lost_gradient or not _is_straight(starts, ends):
