@@ -95,6 +95,14 @@ def stored_and_then_sought(x):
     return x * seen.get(7, 1)
 
 
+def sought_under_the_same_name(x):
+    seen = {}
+    key = x.shape[0]
+    seen[key] = 2
+    key = 7
+    return x * (key in seen)
+
+
 def grouped(x):
     counts = collections.defaultdict(int)
     for size in x.shape:
@@ -103,7 +111,14 @@ def grouped(x):
 
 
 @pytest.mark.parametrize(
-    "forward", [in_its_own_shape, stored_and_then_sought, grouped, lambda x: x * hash(x.shape[0])]
+    "forward",
+    [
+        in_its_own_shape,
+        stored_and_then_sought,
+        sought_under_the_same_name,
+        grouped,
+        lambda x: x * hash(x.shape[0]),
+    ],
 )
 def test_a_key_that_may_meet_unknown_numbers_is_refused(forward):
     with pytest.raises(ExportError) as raised:

@@ -86,7 +86,22 @@ class _Reader:
         # Nothing sees a plain number being looked up, so no other line may do that.
         uses = self._uses_of(container)
         is_memo = bool(uses) and all(self._has_only_key(use, key) for use in uses)
-        return Lookup(Kind.STORE, keys) if is_memo else None
+        return Lookup(Kind.STORE, keys) if is_memo and self._stores_on_miss(uses, key) else None
+
+    def _stores_on_miss(self, uses: list[ast.expr], key: ast.expr) -> bool:
+        """Whether the one test for a key, if there is any, leads up to where `key` is stored."""
+        source = self._source
+        tests = [
+            use
+            for use in uses
+            if isinstance(parent := source.parents[use], ast.Compare)
+            or (isinstance(parent, ast.Attribute) and parent.attr in _READING)
+        ]
+        return len(tests) <= 1 and all(
+            test.lineno <= key.lineno
+            and source.function_around(test) is source.function_around(key)
+            for test in tests
+        )
 
     def _new_set(self, made: ast.expr, elements: ast.expr) -> Lookup | None:
         """A set that is only counted or sorted meets no keys but its own."""
@@ -122,7 +137,7 @@ class _Reader:
                 return True
         return False
 
-    def _uses_of(self, container: ast.expr) -> list[ast.AST]:
+    def _uses_of(self, container: ast.expr) -> list[ast.expr]:
         """Where the file reads a variable or an attribute. Empty if it is known by other names."""
         code, nodes = self._frame.f_code, self._source.nodes
         match container:
