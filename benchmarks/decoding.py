@@ -24,7 +24,7 @@ import transformers
 from onnxsmith import hub
 from onnxsmith.hub.drift import TEXT
 from onnxsmith.hub.fetching import fetch
-from onnxsmith.verifier.drift import Meter
+from onnxsmith.verifier.drift import Drift, Meter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRECISIONS = {"fp32": 8, "int8": 16, "int4": 16}  # and how often each graph is loaded
@@ -141,8 +141,8 @@ def speed_ratio(times, precision):
 
 def drift(graph, ids, expected):
     meter = Meter(is_language=True)
-    meter.add([lambda ids: [expected], graph.logits], ids)
-    return meter.verdict("int4", np.inf, (0, 0), "")
+    meter.add([expected], graph.logits(ids))
+    return Drift("int4", np.inf, "", (0, 0), meter.figure(), meter.top1())
 
 
 def genai_tokens(folder, ids):

@@ -10,19 +10,21 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol, TypeAlias
 
 from onnxsmith import diagnostics, ir, verifier
-from onnxsmith.diagnostics import Verification
+from onnxsmith.diagnostics import Verification, VerificationError
 from onnxsmith.ir import Model
 from onnxsmith.options import DataFile, Options
-from onnxsmith.quantize import quantize
 
 if TYPE_CHECKING:
+    from onnxsmith.quantize.layers import Layer
+    from onnxsmith.quantize.quantization import Quantization
     from onnxsmith.verifier import Drift, ProviderCheck
     from onnxsmith.verifier.equivalence import Inputs
+    from onnxsmith.verifier.trials import Feeds
 
 Destination: TypeAlias = str | os.PathLike[str] | IO[bytes] | None
 
@@ -36,8 +38,14 @@ class Job(Protocol):
     def verify(self, saved: Path | None) -> Verification | None:
         """Raise if the float graphs are wrong. `saved` is their place, if they are staged."""
 
-    def measure(self, floats: Sequence[Model], saved: Path | None) -> Drift:
-        """Raise if the graphs, now quantized, have drifted too far from these copies."""
+    def drift_inputs(self, has_others: bool) -> Sequence[Feeds] | None:
+        """Calls to measure the drift on, or None to have some generated.
+
+        If calibration `has_others` to offer, calls that may be mere noise are left out.
+        """
+
+    def files(self, saved: Path) -> Sequence[Path]:
+        """The file of each graph, where `stage` gave `saved`."""
 
     def check_provider(self, floats: Sequence[Model], saved: Path | None) -> ProviderCheck:
         """Raise if the graphs as they now are fail the same checks on the chosen provider."""
@@ -76,13 +84,53 @@ def deliver(job: Job, options: Options) -> Delivery:
 
 
 def _deliver_quantized(job: Job, models: Sequence[Model], options: Options) -> Delivery:
+    from onnxsmith.quantize import calibration, layers, quantization  # most jobs never need these
+
+    layers.check_names(options.keep, models)
+    data = calibration.given_data(models, options)
     verification = job.verify(None) if options.verify else None
-    floats = [ir.clone(model) for model in models] if was_compared(verification) else []
-    for model in models:
-        quantize(model, options)
+    examples = () if data else job.drift_inputs(has_others=False) or ()
+    planned = quantization.Quantization(models, data, options, examples)
+    if was_compared(verification):
+        return replace(
+            _deliver_within_limit(job, planned, models, options), verification=verification
+        )
+    planned.apply()
     with job.stage() as saved:
-        drift = job.measure(floats, saved) if floats else None
-        return Delivery(verification, drift, _check_provider(job, floats, saved, options))
+        return Delivery(verification, None, _check_provider(job, [], saved, options))
+
+
+def _deliver_within_limit(
+    job: Job, planned: Quantization, models: Sequence[Model], options: Options
+) -> Delivery:
+    from onnxsmith.quantize import budget, by_layer
+    from onnxsmith.verifier.drift import Reference
+
+    held_back, precision = planned.data.held_back, options.precision or ""
+    own = job.drift_inputs(has_others=bool(held_back))
+    calls = [*held_back, *(own or ())] if held_back else own
+    with diagnostics.stage("run in float"):
+        source = " not calibrated on" if held_back else ""
+        reference = Reference(planned.floats, calls, options.target, source)
+    widened: list[Layer] = []
+    while True:
+        planned.apply(widened)
+        try:
+            with job.stage() as saved:
+                with diagnostics.stage("measure drift"):
+                    files = job.files(saved) if saved else None
+                    drift = reference.measure(models, files, precision, options.max_drift)
+                drift.widened = [layer.name for layer in widened]
+                drift.require_ok()
+                by_layer.record(planned, widened, reference, drift, options.target)
+                return Delivery(None, drift, _check_provider(job, planned.floats, saved, options))
+        except VerificationError as error:
+            if error.code != "drift-too-large" or drift.ok:  # or else the provider is at fault
+                raise
+            if not widened and (widened := budget.widen(planned, reference, drift)):
+                continue
+            by_layer.record(planned, widened, reference, drift, options.target)
+            raise
 
 
 def _check_provider(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,7 @@ from onnxsmith.verifier.tolerance import Tolerance
 
 if TYPE_CHECKING:
     from onnxsmith.verifier.equivalence import Inputs
+    from onnxsmith.verifier.trials import Feeds
 
 
 @ir.takes_model
@@ -35,6 +36,9 @@ def optimize(
     outputs: Sequence[str] | None = None,
     skip_padding: bool = False,
     precision: str | None = None,
+    activations: str | None = None,
+    calibration: Inputs | None = None,
+    keep: Collection[str] = (),
     inline: bool = True,
     infer_shapes: bool = True,
     growth_limit: int = GROWTH_LIMIT,
@@ -57,6 +61,8 @@ def optimize(
     With `target="onnxruntime"`, that runtime's own fused operators are used, and work that no
     output reads is skipped. Three options do change the results: `outputs` keeps only the named
     ones, `skip_padding` gives zeros for padding, and `precision` is "fp16", "int8" or "int4".
+    For a precision, `calibration` holds typical inputs, in any form that `inputs` takes, `keep`
+    names layers to leave in float, and `activations` is "dynamic", "static" or "float".
 
     With `verify`, the result is compared with the original as `compare` does it, with its `inputs`,
     `rtol` and `atol`, and a precision may drift by `max_drift` at most. If either check fails,
@@ -70,6 +76,9 @@ def optimize(
         outputs=outputs,
         skip_padding=skip_padding,
         precision=precision,
+        activations=activations,
+        calibration=calibration,
+        keep=keep,
         inline=inline,
         infer_shapes=infer_shapes,
         growth_limit=growth_limit,
@@ -103,6 +112,8 @@ class OptimizePass(ir.Pass):
         **options: Any,
     ) -> None:
         self.inputs, self.dead_work = inputs, DeadWork()
+        if isinstance(options.get("calibration"), Iterator):  # a pass may be called again
+            options["calibration"] = list(options["calibration"])
         self.options = Options(
             target=target_named(target),
             skip=frozenset([skip] if isinstance(skip, str) else skip),
@@ -177,17 +188,15 @@ class OptimizeJob:
             raise self._mismatch(verification)
         return verification
 
-    def measure(self, floats: Sequence[Model], saved: Path | None) -> verifier.Drift:
-        assert self.options.precision
-        return verifier.measure_drift(
-            floats[0],
-            self.model,
-            self.options.precision,
-            self.inputs,
-            max_drift=self.options.max_drift,
-            candidate_file=saved,
-            target=self.options.target,
-        )
+    def drift_inputs(self, has_others: bool) -> Sequence[Feeds] | None:
+        from onnxsmith.verifier.comparison import given_inputs
+
+        if self.inputs is None:
+            return None
+        return [feeds for _, feeds in given_inputs(self.model, self.inputs)]
+
+    def files(self, saved: Path) -> Sequence[Path]:
+        return [saved]
 
     def check_provider(self, floats: Sequence[Model], saved: Path | None) -> verifier.ProviderCheck:
         return check_file_on_provider(floats[0], saved or self.model, self.inputs, self.options)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from onnxsmith.diagnostics import RewriteError
 from onnxsmith.ops.runtime.providers import check_provider
@@ -12,8 +14,16 @@ from onnxsmith.optimizer.dead_work import SKIP_PADDING_SINCE
 from onnxsmith.optimizer.pipeline import Pipeline
 from onnxsmith.optimizer.rules import GROWTH_LIMIT
 from onnxsmith.targets import ONNX, TARGETS, Target
-from onnxsmith.targets.precisions import bad_option, check_precision
+from onnxsmith.targets.precisions import (
+    ACTIVATIONS,
+    bad_option,
+    check_precision,
+    is_word,
+)
 from onnxsmith.verifier.tolerance import Tolerance
+
+if TYPE_CHECKING:
+    from onnxsmith.verifier.equivalence import Inputs
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,10 @@ class Options:
     provider: str | None = None
     # Quantizing
     precision: str | None = None
+    activations: str | None = None
+    calibration: Inputs | None = None  # by the names of the graph's inputs, and no iterator
+    first_tokens: Sequence[int] = ()  # of each text that a language model writes to calibrate on
+    keep: Collection[str] = ()
     max_drift: float | None = None
     # Saving
     external_data: bool | DataFile | None = None
@@ -54,6 +68,7 @@ class Options:
     def check(self) -> None:
         """Refuse what cannot be had, before any work is done."""
         check_precision(self.precision, self.max_drift)
+        self._check_quantizing()
         if not self.optimize and (self.precision or self.target is not ONNX):
             raise bad_option("a target or a precision needs the optimizer")
         if self.skip_padding and not self.optimize:
@@ -66,14 +81,35 @@ class Options:
             raise bad_option("a precision cannot be applied to a model that keeps its functions")
         least = self.target.least_opset(self.precision)
         if self.opset_version and self.opset_version < least:
-            message = f"{self.precision} needs opset {least} or newer, or the target onnxruntime"
-            raise bad_option(message)
+            raise bad_option(f"{self.precision} needs opset {least} or newer, in this target")
         if self.provider is not None:
             if not self.verify:
                 raise bad_option("a provider is where the model is verified, and verifying is off")
             check_provider(self.provider)
         if self.skip:
             _check_rule_names(self.skip)
+
+    def _check_quantizing(self) -> None:
+        if not isinstance(self.calibration, Iterable | os.PathLike | None):
+            raise bad_option(f"calibration must be an iterable of calls, not {self.calibration!r}")
+        is_list = isinstance(self.keep, list | tuple | set)
+        if not is_list or not all(isinstance(name, str) for name in self.keep):
+            raise bad_option(f"keep must be a list of names, not {self.keep!r}")
+        if not self.precision and (self.keep or self.calibration is not None):
+            raise bad_option("keep and calibration are for a precision, and none is given")
+        if self.activations not in (None, *ACTIVATIONS):
+            choices = ", ".join(ACTIVATIONS)
+            raise bad_option(f"activations must be one of {choices}, not {self.activations!r}")
+        if self.activations and self.precision != "int8":
+            raise bad_option("activations is for the precision int8")
+        if self.activations == "static" and (self.calibration is None or is_word(self.calibration)):
+            raise bad_option("static activations need calibration data")
+
+    def in_float(self) -> Options:
+        """The same, without the precision and all that goes with it."""
+        return replace(
+            self, precision=None, activations=None, calibration=None, keep=(), max_drift=None
+        )
 
     def pipeline(self) -> Pipeline:
         """A new optimizer with these options."""

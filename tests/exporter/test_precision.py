@@ -60,3 +60,14 @@ def test_new_weights_get_the_same_precision(call):
 def test_bad_options(call, options):
     with pytest.raises(OnnxsmithError, match="bad-deployment-option"):
         onnxsmith.export(*call, **options)
+
+
+def test_calls_calibrate_and_a_part_of_them_measures(call):
+    model, args = call
+    batches = iter([args, *torch.randn(15, 2, 3, 64)])
+    program = onnxsmith.export(model, args, precision="int8", calibration=batches, opset_version=13)
+    assert program.drift.basis == "8 inputs not calibrated on"
+    weights = {name: x * 4 for name, x in model.state_dict().items()}
+    program.apply_weights(weights)  # the ranges of the old weights would clip
+    want = torch.func.functional_call(model, weights, args)
+    assert 1e-4 < error(program(*args)[0], want) < 0.04

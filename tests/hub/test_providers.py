@@ -12,8 +12,9 @@ from onnxsmith import ops
 from onnxsmith.cli import app
 from onnxsmith.diagnostics import OnnxsmithError, OnnxsmithWarning
 from onnxsmith.hub import export_pretrained
-from onnxsmith.hub.generation import Decoding, positions
+from onnxsmith.hub.generation import Decoding
 from onnxsmith.ops.runtime.openvino_session import OpenVinoSession
+from onnxsmith.verifier.decoding import positions
 
 WIDE = LLAMA | {"hidden_size": 64, "head_dim": 32, "intermediate_size": 64, "num_hidden_layers": 1}
 ERRORS = {None: 1e-4, "fp16": 0.01, "int8": 0.05, "int4": 0.4}

@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from onnxsmith.cli.shared import (
+    ActivationsOption,
     AtolOption,
+    CalibrationOption,
+    KeepOption,
     MaxDriftOption,
     OutputsOption,
     PrecisionOption,
@@ -79,6 +82,9 @@ def command(
     outputs: OutputsOption = None,
     skip_padding: SkipPaddingOption = False,
     precision: PrecisionOption = None,
+    activations: ActivationsOption = None,
+    calibration: CalibrationOption = None,
+    keep: KeepOption = None,
     max_drift: MaxDriftOption = None,
     verify: Annotated[bool, typer.Option(help="Compare the result with PyTorch.")] = True,
     provider: ProviderOption = None,
@@ -93,6 +99,9 @@ def command(
         outputs=output_names(outputs),
         skip_padding=skip_padding or None,
         precision=precision,
+        activations=activations,
+        calibration=calibration,
+        keep=keep,
         max_drift=max_drift,
         verify=verify,
         provider=provider,
@@ -117,7 +126,7 @@ def command(
     if is_own and for_hub:
         option = "--" + next(iter(for_hub)).replace("_", "-")
         raise typer.BadParameter("it is only for Hugging Face models", param_hint=option)
-    with running("onnxsmith export", report) as context:
+    with running(f"onnxsmith export {source}", report) as context:
         if is_own:
             lines = _export_own(source, _arguments(example or []), destination, options)
         else:

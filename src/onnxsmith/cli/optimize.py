@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +10,10 @@ import typer
 
 from onnxsmith import diagnostics
 from onnxsmith.cli.shared import (
+    ActivationsOption,
     AtolOption,
+    CalibrationOption,
+    KeepOption,
     MaxDriftOption,
     OutputsOption,
     PrecisionOption,
@@ -49,6 +53,9 @@ def command(
     outputs: OutputsOption = None,
     skip_padding: SkipPaddingOption = False,
     precision: PrecisionOption = None,
+    activations: ActivationsOption = None,
+    calibration: CalibrationOption = None,
+    keep: KeepOption = None,
     max_drift: MaxDriftOption = None,
     verify: Annotated[bool, typer.Option(help="Check the result against the original.")] = True,
     inputs: Annotated[
@@ -66,6 +73,7 @@ def command(
     from onnxsmith.optimizing import OptimizeJob
     from onnxsmith.options import Options
     from onnxsmith.targets import target_named
+    from onnxsmith.targets.precisions import needs_preprocessor
     from onnxsmith.verifier.tolerance import Tolerance
 
     shapes = dict(map(_input_shape, input_shape or ()))
@@ -82,12 +90,19 @@ def command(
             provider=provider,
             tolerance=Tolerance(rtol, atol),
             precision=precision,
+            activations=activations,
+            calibration=calibration,
+            keep=keep or (),
             max_drift=max_drift,
             external_data=external_data or None,
         )
         options.check()
         with diagnostics.stage("load"):
             model = ir.load(source)
+        if calibration is not None and needs_preprocessor(calibration):
+            from onnxsmith.hub.calibration import calls_for_file
+
+            options = replace(options, calibration=calls_for_file(model, source, calibration))
         before = _count("operators before", model)
         job = OptimizeJob(model, options, inputs or None, destination)
         try:

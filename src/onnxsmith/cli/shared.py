@@ -38,6 +38,21 @@ PrecisionOption = Annotated[
 ProviderOption = Annotated[
     str | None, typer.Option(metavar="webgpu|cuda|openvino", help="Where to run the model.")
 ]
+ActivationsOption = Annotated[
+    str | None,
+    typer.Option(metavar="dynamic|static|float", help="At int8: how layers take their inputs."),
+]
+CalibrationOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATH|sample|none",
+        help="Typical inputs: a text file, a folder of images or sounds, or an .npz file.",
+    ),
+]
+KeepOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="LAYER", help="Leave a layer or module in float. May be repeated."),
+]
 MaxDriftOption = Annotated[
     float | None, typer.Option(help="How far --precision may change the results.")
 ]

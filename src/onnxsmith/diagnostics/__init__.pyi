@@ -4,12 +4,14 @@ from onnxsmith.diagnostics.context import count as count
 from onnxsmith.diagnostics.context import enabled as enabled
 from onnxsmith.diagnostics.context import listening as listening
 from onnxsmith.diagnostics.context import muted as muted
+from onnxsmith.diagnostics.context import record_drift as record_drift
 from onnxsmith.diagnostics.context import record_outline as record_outline
 from onnxsmith.diagnostics.context import record_subject as record_subject
 from onnxsmith.diagnostics.context import record_verification as record_verification
 from onnxsmith.diagnostics.context import recorded as recorded
 from onnxsmith.diagnostics.context import report as report
 from onnxsmith.diagnostics.context import stage as stage
+from onnxsmith.diagnostics.context import wants_page as wants_page
 from onnxsmith.diagnostics.diagnostic import Diagnostic as Diagnostic
 from onnxsmith.diagnostics.diagnostic import Level as Level
 from onnxsmith.diagnostics.diagnostic import Location as Location

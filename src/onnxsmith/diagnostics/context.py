@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
 from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location
 from onnxsmith.diagnostics.errors import OnnxsmithError, OnnxsmithWarning
 from onnxsmith.diagnostics.formatting import format_value
-from onnxsmith.diagnostics.outcome import Verification
+from onnxsmith.diagnostics.outcome import DriftRecord, Verification
 
 if TYPE_CHECKING:
     from onnxsmith.diagnostics.outline import Outline
@@ -73,6 +73,8 @@ class Context:
         # The files that the work was given, where a finding without a line of source is placed.
         self.subjects: list[Location] = []
         self.outlines: list[Outline] = []
+        self.drifts: list[DriftRecord] = []
+        self.writes_page = False
         self._depth = 0
 
     def __enter__(self) -> Self:
@@ -88,6 +90,11 @@ class Context:
 def listening() -> bool:
     """Whether a context is open, so that tallies are worth the work of making them."""
     return bool(_open.get())
+
+
+def wants_page() -> bool:
+    """Whether an HTML report will be written, so that its charts are worth measuring."""
+    return any(context.writes_page for context in _open.get())
 
 
 def enabled(level: int) -> bool:
@@ -187,6 +194,11 @@ def record_outline(outline: Outline) -> None:
 def record_verification(verification: Verification) -> None:
     for context in _open.get():
         context.verifications.append(verification)
+
+
+def record_drift(drift: DriftRecord) -> None:
+    for context in _open.get():
+        context.drifts.append(drift)
 
 
 @contextmanager

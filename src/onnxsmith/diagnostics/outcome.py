@@ -113,3 +113,11 @@ class Verification:
             f"{f' ({skipped} skipped)' if skipped else ''}, largest error {worst:.2g}"
             + "".join(f" ({note})" for note in [*sorted(notes), *self.notes])
         )
+
+
+@dataclass(frozen=True)
+class DriftRecord:
+    """What a lower precision changed. A layer's `max_rel` is the relative error of its input."""
+
+    summary: str
+    layers: list[Difference]

@@ -34,7 +34,7 @@ def render(context: Context, title: str) -> str:
         counts.pop("operators", None)
     operators = {
         when: tally
-        for when in ("before", "after")
+        for when in ("before", "after", "quantized")
         if (tally := counts.pop(f"operators {when}", None))
     }
     script = files("onnxsmith.diagnostics").joinpath("graph.js").read_text(encoding="utf-8")
@@ -52,6 +52,7 @@ def render(context: Context, title: str) -> str:
         diagnostics=sorted(context.diagnostics, key=lambda diagnostic: -diagnostic.level),
         entries=entries(),
         verifications=context.verifications,
+        drifts=context.drifts,
         stages=context.stages,
         total_seconds=sum(stage.seconds for stage in context.stages if not stage.depth),
         operators=operators,

@@ -36,6 +36,7 @@ def reporting(
     context = Context(verbose=bool(verbose), on_stage=_announce if verbose else None)
     if paths and (caller := users_line()):
         context.subjects.append(caller)
+    context.writes_page = any(path.suffix.lower() == ".html" for path in paths)
     try:
         with context:
             yield context

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
 
 from onnxsmith import diagnostics
 from onnxsmith.deliver import Destination
@@ -23,13 +24,16 @@ from onnxsmith.exporter.inputs.dynamic_shapes import (
 from onnxsmith.exporter.inputs.models import declared_by, source_of
 from onnxsmith.exporter.inputs.naming import named_signature
 from onnxsmith.exporter.inputs.signature import ExampleCall, Signature, TorchModel
-from onnxsmith.exporter.job import ExportJob
+from onnxsmith.exporter.job import ExportJob, feeds_of
 from onnxsmith.exporter.modes import in_mode, keep_merged_weights
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.options import DataFile, Options
 from onnxsmith.targets import target_named
 from onnxsmith.verifier.tolerance import Tolerance
+
+if TYPE_CHECKING:
+    from onnxsmith.verifier.equivalence import Inputs
 
 
 def export(
@@ -57,6 +61,9 @@ def export(
     outputs: Sequence[str] | None = None,
     skip_padding: bool = False,
     precision: str | None = None,
+    activations: str | None = None,
+    calibration: Iterable[ExampleCall] | str | os.PathLike[str] | None = None,
+    keep: Collection[str] = (),
     max_drift: float | None = None,
     verify: bool = True,
     provider: str | None = None,
@@ -82,10 +89,12 @@ def export(
     With `target="onnxruntime"`, that runtime's own fused operators are used, and work that no
     output reads is skipped. `outputs` keeps only the named outputs, and `skip_padding` gives zeros
     for padding in place of computing it. With a `precision` of "fp16", "int8" or "int4", the float
-    graph is verified, and the new one may drift from it by `max_drift` at most. With a
-    `provider` of "webgpu", "cuda" or "openvino", the file is checked there too.
+    graph is verified, and the new one may drift from it by `max_drift` at most: the most
+    sensitive layers are kept wider until it does. `calibration` holds typical calls or names an
+    .npz file, `keep` names layers to leave in float, and `activations` is "dynamic", "static" or
+    "float". With a `provider` of "webgpu", "cuda" or "openvino", the file is checked there too.
     """
-    title = "onnxsmith export"
+    title = f"onnxsmith export {getattr(model, '__name__', type(model).__name__)}"
     with (
         diagnostics.reporting(
             report, artifacts_dir=artifacts_dir, title=title, verbose=verbose
@@ -110,6 +119,9 @@ def export(
             provider=provider,
             tolerance=Tolerance(rtol, atol),
             precision=precision,
+            activations=activations,
+            calibration=cast("Inputs | None", calibration),
+            keep=keep,
             max_drift=max_drift,
             external_data=external_data,
         )
@@ -121,6 +133,8 @@ def export(
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(*source)
         signature, weight_names = named_signature(source, input_names, dynamic_shapes)
+        if calibration is not None and not isinstance(calibration, str | os.PathLike):
+            options = replace(options, calibration=feeds_of(signature, calibration))
         declared, labels = _declared(model, signature, dynamic_shapes, dynamic_axes)
         for name, varying in varying_axes(signature, examples).items():
             declared[name] = varying | declared.get(name, {})

@@ -3,22 +3,39 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from onnxsmith import verifier
+import numpy as np
+
 from onnxsmith._collector import collector_paused
 from onnxsmith.deliver import Destination, check_file_on_provider, deliver, stage_file
 from onnxsmith.diagnostics import Diagnostic, Verification
 from onnxsmith.exporter.assembly import Assembly
-from onnxsmith.exporter.inputs.signature import ExampleCall, TorchModel, call_of
+from onnxsmith.exporter.inputs.signature import ExampleCall, Signature, TorchModel, call_of
 from onnxsmith.exporter.program import Program
+from onnxsmith.exporter.tensors import to_numpy
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.checks import Cause
 from onnxsmith.ir import Model
-from onnxsmith.ir.tensors import Array
 from onnxsmith.options import Options
+
+if TYPE_CHECKING:
+    from onnxsmith.verifier import ProviderCheck
+    from onnxsmith.verifier.trials import Feeds
+
+
+def feeds_of(signature: Signature, calls: Iterable[ExampleCall]) -> list[Feeds]:
+    """Calls by the graph's input names. They are copied, as a loader may reuse its memory."""
+    feeds: list[Feeds] = []
+    for call in [calls] if isinstance(calls, Mapping | torch.Tensor) else calls:
+        tensors = signature.tensors_of(*call_of(call))
+        arrays = (np.array(to_numpy(x) if isinstance(x, torch.Tensor) else x) for x in tensors)
+        feeds.append({item.name: array for item, array in zip(signature.inputs, arrays)})
+    return feeds
 
 
 @dataclass
@@ -42,6 +59,9 @@ class ExportJob:
             self.program.note_quantized(self.options.precision)
         self.program.drift = delivery.drift
         self.program.provider_check = delivery.provider_check
+        if delivery.drift:  # so that other weights get the same layers in float
+            kept = [*self.options.keep, *delivery.drift.widened]
+            self.assembly.options = replace(self.assembly.options, keep=kept)
         return self.program
 
     def optimize(self) -> Sequence[Model]:
@@ -63,27 +83,18 @@ class ExportJob:
         verify_program(self.program, self.model, self.calls, self.artifacts_dir, tolerance, saved)
         return self.program.verification
 
-    def measure(self, floats: Sequence[Model], saved: Path | None) -> verifier.Drift:
-        assert self.options.precision
-        return verifier.measure_drift(
-            floats[0],
-            self.program.model,
-            self.options.precision,
-            self._feeds(),
-            max_drift=self.options.max_drift,
-            candidate_file=saved,
-            target=self.options.target,
-        )
-
-    def check_provider(self, floats: Sequence[Model], saved: Path | None) -> verifier.ProviderCheck:
-        delivered = saved or self.program.model
-        return check_file_on_provider(floats[0], delivered, self._feeds(), self.options)
-
-    def _feeds(self) -> list[dict[str, Array]]:
+    def drift_inputs(self, has_others: bool) -> Sequence[Feeds] | None:
         signature = self.assembly.signature
-        example = [item.example for item in signature.inputs]
+        example = [] if has_others else [[item.example for item in signature.inputs]]
         others = [signature.tensors_of(*call_of(call)) for call in self.calls]
-        return [self.program.feeds(tensors) for tensors in (example, *others)]
+        return [self.program.feeds(tensors) for tensors in (*example, *others)]
+
+    def files(self, saved: Path) -> Sequence[Path]:
+        return [saved]
+
+    def check_provider(self, floats: Sequence[Model], saved: Path | None) -> ProviderCheck:
+        delivered = saved or self.program.model
+        return check_file_on_provider(floats[0], delivered, self.drift_inputs(False), self.options)
 
     def stage(self) -> AbstractContextManager[Path | None]:
         if self.destination is not None:

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from onnxsmith import ir, ops
+from onnxsmith import diagnostics, ir, ops
 from onnxsmith.deliver import BuildAgain
 from onnxsmith.diagnostics import Diagnostic, ExportError, Verification
 from onnxsmith.exporter.assembly import Assembly
@@ -212,6 +212,8 @@ class Program:
     def note_quantized(self, precision: str) -> None:
         """Take note that `deliver` has quantized `model`. The float graph's verdict is kept."""
         self.assembly.options = replace(self.assembly.options, precision=precision)
+        for node in self.model.graph.all_nodes():
+            diagnostics.count("operators quantized", node.op_type)
         if self._verified is not None:
             verification, _ = self._verified
             if verification.compared:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from onnxsmith import diagnostics
 from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import Diagnostic, Verification
 from onnxsmith.hub import folders, shards
+from onnxsmith.hub.calibration import Calibration, read_raw, reusable
 from onnxsmith.hub.fetching import fetch
 from onnxsmith.hub.layout import FLOAT, find_graphs
 from onnxsmith.hub.tasks import tasks_named
@@ -61,6 +62,9 @@ def export_pretrained(
     outputs: Sequence[str] | None = None,
     skip_padding: bool = False,
     precision: str | Sequence[str] | None = None,
+    activations: str | None = None,
+    calibration: Calibration | None = None,
+    keep: Collection[str] = (),
     max_drift: float | None = None,
     verify: bool = True,
     provider: str | None = None,
@@ -71,6 +75,7 @@ def export_pretrained(
 
     Without a `precision`, the graphs compute in float32. The target "web" takes several, as in
     "fp32,int4". `dynamic_axes` adds to the axes that the model's preprocessors vary.
+    `calibration` may also be a list of texts, a text file, or a folder of pictures or sounds.
 
     With `last_logits`, a decoder returns the
     logits of the last position only. With `stream`, the default above two billion weights, the
@@ -78,7 +83,7 @@ def export_pretrained(
     fails, `destination` is left as it was.
     """
     destination = Path(destination)
-    with diagnostics.reporting(report, title="onnxsmith export") as context:
+    with diagnostics.reporting(report, title=f"onnxsmith export {model}") as context:
         tasks = tasks_named(task)
         options = Options(
             target=target_named(target),
@@ -89,11 +94,15 @@ def export_pretrained(
             verify=verify,
             tolerance=Tolerance(arguments.pop("rtol", None), arguments.pop("atol", None)),
             provider=provider,
+            activations=activations,
+            calibration=reusable(calibration),
+            keep=keep,
             max_drift=max_drift,
             external_data=arguments.pop("external_data", None),
         )
         variants = _variants(options, precision)
         widen = options.target.serves_transformers_js or any(x.precision for x in variants)
+        read_raw(options.calibration)  # a bad path is refused before the model is fetched
         folders.check_destination(destination)
         with diagnostics.stage("fetch"):
             source = fetch(model, revision, subfolder, trust_remote_code)
@@ -127,8 +136,10 @@ def _variants(options: Options, precision: str | Sequence[str] | None) -> list[O
     names = list(dict.fromkeys(name.strip() for name in listed))
     if len(names) > 1 and not options.target.serves_transformers_js:
         raise bad_option("only the target web has names for several precisions in one folder")
-    floats = options if names == [FLOAT] else replace(options, max_drift=None)
+    floats = options if names == [FLOAT] else options.in_float()
     variants = [floats if name == FLOAT else replace(options, precision=name) for name in names]
+    if "int8" in names:  # the others have no integer activations
+        variants = [x if x.precision == "int8" else replace(x, activations=None) for x in variants]
     for variant in variants:
         variant.check()
     return variants

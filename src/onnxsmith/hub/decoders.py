@@ -19,11 +19,6 @@ from onnxsmith.hub.examples import (
     parameters_of,
     random_tokens,
 )
-from onnxsmith.hub.generation import (
-    PAST_PREFIX,
-    PRESENT_PREFIX,
-    positions,
-)
 from onnxsmith.hub.layout import MODEL
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import (
@@ -36,6 +31,7 @@ from onnxsmith.hub.parts import (
     uncached,
     warn_of_limit,
 )
+from onnxsmith.verifier.decoding import PAST_PREFIX, PRESENT_PREFIX, positions
 
 # The example's sizes: batch, cached positions and new ones.
 ROWS, _OLD, NEW = 2, 5, 3

@@ -1,64 +1,133 @@
-"""The drift of a model that generates, measured a token at a time."""
+"""What a Hugging Face model is calibrated on, and what its drift is measured on."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
+import torch
 
-from onnxsmith import ops
-from onnxsmith.exporter.frontend import to_numpy
+from onnxsmith.exporter.frontend import from_numpy, to_numpy
+from onnxsmith.hub.calibration import (
+    PASSAGE_TOKENS,
+    Call,
+    Preprocessor,
+    first_tokens,
+    read_raw,
+)
 from onnxsmith.hub.examples import random_tokens, tokenizer_of
-from onnxsmith.hub.generation import Decoding
-from onnxsmith.hub.layout import Graphs
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import Part
+from onnxsmith.hub.sentence_modules import PROMPT_LENGTH
 from onnxsmith.ir.tensors import Array
-from onnxsmith.verifier.drift import Meter
+from onnxsmith.options import Options
+from onnxsmith.targets.precisions import INTEGER_BITS, NO_CALIBRATION
+from onnxsmith.verifier.decoding import TARGET_IDS
 
-TEXT = """\
-The ferry left the harbour at seven, an hour before the fog lifted. Most of the passengers stayed \
-below, where it was warm, and drank coffee from paper cups. "Did you lock the door?" she asked. \
-"I thought you had the key," he said.
-Water boils at a lower temperature on a mountain than at sea level, because the air presses on it \
-less. That is why rice takes longer to cook there.
-To find the largest number in a list, keep the first one, compare it with each of the others in \
-turn, and replace it whenever you meet a larger one."""
-_MOST_TOKENS = 128
+_TEXT_INPUTS = frozenset({"input_ids", "attention_mask", "token_type_ids", PROMPT_LENGTH})
+_PASSAGES, _NEW_TOKENS = 4, 32
 
 
-def compare_decoding(
-    checkpoint: Checkpoint, first: Part, floats: Graphs, reduced: Graphs, provider: str | None
-) -> tuple[Meter, str]:
-    """Both models are fed the same tokens, whatever they would have chosen.
+def for_whole_model(
+    checkpoint: Checkpoint, part: Part, options: Options
+) -> tuple[Options, list[dict[str, torch.Tensor]]]:
+    """`options` with calls for its calibration, and further calls to check the model on.
 
-    `reduced` runs on the `provider`. Returns how they differ, and a description of those tokens.
+    A text model without data gets our own sentences. They show where its outliers are, but they
+    are too few and too plain to fix the range of an activation by.
     """
-    model, tokenizer = checkpoint.model, tokenizer_of(checkpoint)
-    config = model.config.get_text_config(decoder=True)
-    limits = (
-        getattr(config, name, 0) for name in ("max_position_embeddings", "max_target_positions")
+    if items := read_raw(options.calibration):
+        return replace(options, calibration=_calls(checkpoint, part, items)), []
+    takes_text = (
+        _TEXT_INPUTS.issuperset(part.example.inputs) and checkpoint.task != "multiple-choice"
     )
-    count = min([_MOST_TOKENS, *(limit for limit in limits if limit and limit > 0)])
-    if tokenizer is None:
-        ids = random_tokens(model, 1, count).numpy()
+    has_data = options.calibration is not None and options.calibration != NO_CALIBRATION
+    if not options.precision or has_data or not takes_text or tokenizer_of(checkpoint) is None:
+        return options, []
+    sentences = _sentences()
+    fitted, others = (_calls(checkpoint, part, sentences[start::2]) for start in (0, 1))
+    if options.calibration is None and options.precision in INTEGER_BITS:
+        activations = options.activations or ("dynamic" if options.precision == "int8" else None)
+        options = replace(options, calibration=fitted, activations=activations)
+    return options, [{name: from_numpy(x) for name, x in call.items()} for call in others]
+
+
+def for_generator(checkpoint: Checkpoint, first: Part, options: Options) -> Options:
+    """`options` with calls for its calibration, or the start of the text that it may write."""
+    source, has_encoder = options.calibration, checkpoint.model.config.is_encoder_decoder
+    if items := read_raw(source):
+        source = _calls(checkpoint, first, items, continues_text=not has_encoder)
+    if has_encoder and isinstance(source, list):
+        source = [_with_targets(checkpoint, call) for call in source]
+    tokenizer = tokenizer_of(checkpoint)
+    start = [] if tokenizer is None else first_tokens(tokenizer)
+    return replace(options, calibration=source, first_tokens=start)
+
+
+def text_for_generator(checkpoint: Checkpoint, first: Part) -> Call:
+    """Passages of our own sentences. An encoder of sound or pictures gets the example's noise."""
+    ids = _passages(checkpoint)
+    call = {name: to_numpy(x[:1]).repeat(len(ids), 0) for name, x in first.example.inputs.items()}
+    if not checkpoint.model.config.is_encoder_decoder:
+        return {"input_ids": ids}
+    if "input_ids" in call:
+        call |= {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    return call | {TARGET_IDS: ids}
+
+
+def _sentences() -> list[str]:
+    return files("onnxsmith.hub").joinpath("sample_text.txt").read_text("utf-8").splitlines()
+
+
+def _passages(checkpoint: Checkpoint) -> Array:
+    if tokenizer_of(checkpoint) is None:
+        length = min(_most_tokens(checkpoint), PASSAGE_TOKENS)
+        return to_numpy(random_tokens(checkpoint.model, _PASSAGES, length))
+    calls = _preprocessor(checkpoint, ["input_ids"], continues_text=True).calls(_sentences())
+    return np.concatenate([call["input_ids"] for call in calls])[:_PASSAGES]
+
+
+def _calls(
+    checkpoint: Checkpoint,
+    part: Part,
+    items: Sequence[str] | Sequence[Path],
+    continues_text: bool = False,
+) -> list[Call]:
+    calls = _preprocessor(checkpoint, list(part.example.inputs), continues_text).calls(items)
+    for call in calls if PROMPT_LENGTH in part.example.inputs else ():
+        call[PROMPT_LENGTH] = np.ones(len(call["input_ids"]), np.int64)
+    return calls
+
+
+def _preprocessor(checkpoint: Checkpoint, inputs: list[str], continues_text: bool) -> Preprocessor:
+    limit, is_trusted = _most_tokens(checkpoint), checkpoint.trust_remote_code
+    return Preprocessor(checkpoint.folder, inputs, continues_text, limit, is_trusted)
+
+
+def _most_tokens(checkpoint: Checkpoint) -> int:
+    config = checkpoint.model.config.get_text_config(decoder=True)
+    names = "max_position_embeddings", "max_target_positions"
+    limits = [limit for name in names if (limit := getattr(config, name, None) or 0) > 0]
+    return min(limits, default=sys.maxsize)
+
+
+def _with_targets(checkpoint: Checkpoint, call: Mapping[str, Array]) -> Mapping[str, Array]:
+    """The decoder is to read what the model itself answers."""
+    if not isinstance(call, Mapping) or TARGET_IDS in call:
+        return call
+    if checkpoint.is_streamed:  # its weights are not at hand
+        ids = _passages(checkpoint)[:1].repeat(len(next(iter(call.values()))), 0)
     else:
-        ids = np.array([tokenizer(TEXT).input_ids[:count]])
-    inputs: dict[str, Array] = {name: to_numpy(x[:1]) for name, x in first.example.inputs.items()}
-    if "input_ids" in inputs:
-        inputs |= {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    load = functools.partial(ops.Session, optimize=True, provider=provider)
-    steps = [_stepper(Decoding(floats, inputs)), _stepper(Decoding(reduced, inputs, load))]
-    meter = Meter(is_language=True)
-    for token in ids.T:
-        meter.add(steps, token[None])
-    basis = f"{ids.size} {'random tokens' if tokenizer is None else 'tokens of text'}"
-    return meter, f"{basis}, with {provider}" if provider else basis
-
-
-def _stepper(decoding: Decoding) -> Callable[[Array], list[Array]]:
-    def step(token: Array) -> list[Array]:
-        return [decoding.step(token)]
-
-    return step
+        answer = checkpoint.model.generate(
+            **{name: torch.as_tensor(x) for name, x in call.items()},
+            max_new_tokens=min(_NEW_TOKENS, _most_tokens(checkpoint) // 2),
+            do_sample=False,
+            num_beams=1,
+            return_dict_in_generate=True,
+        )
+        ids = to_numpy(answer["sequences"])
+    return {**call, TARGET_IDS: ids}

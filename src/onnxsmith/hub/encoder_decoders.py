@@ -28,10 +28,10 @@ from onnxsmith.hub.decoders import (
     states_after,
 )
 from onnxsmith.hub.examples import BATCH, SEQUENCE, Example, Tensors, example_for, random_tokens
-from onnxsmith.hub.generation import ENCODER_MASK, PAST_PREFIX
 from onnxsmith.hub.layout import DECODER, ENCODER
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import PAST_WIDTH, Part
+from onnxsmith.verifier.decoding import ENCODER_MASK, PAST_PREFIX
 
 _ENCODED = "encoder_sequence_length"
 # The names under which transformers' attention layers take the encoder's result.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from onnxsmith.deliver import Delivery, deliver
 from onnxsmith.diagnostics import HubError
 from onnxsmith.exporter import Program
-from onnxsmith.hub import genai, transformers_js
+from onnxsmith.hub import drift, genai, transformers_js
 from onnxsmith.hub.decoders import decoder_only
 from onnxsmith.hub.encoder_decoders import encoder_decoder
 from onnxsmith.hub.generator_jobs import FloatJob, QuantizedJob
@@ -74,8 +74,10 @@ def _export_whole(
     variants: Sequence[Options],
     arguments: Mapping[str, object],
 ) -> Iterator[_Variant]:
-    for options in variants:
-        programs = {part.file: part.export(folder, options, arguments) for part in parts}
+    for variant in variants:
+        options, checks = drift.for_whole_model(checkpoint, parts[0], variant)
+        given = {"verify_inputs": checks, **arguments}
+        programs = {part.file: part.export(folder, options, given) for part in parts}
         first = programs[parts[0].file]
         yield options, programs, Delivery(None, first.drift, first.provider_check)
 
@@ -96,17 +98,19 @@ def _export_generator(
         if wanted:
             floats = FloatJob(checkpoint, parts, wanted, arguments, folder)
         else:  # only the checks read them, and a runtime maps external weights
-            options = replace(
-                variants[0], precision=None, max_drift=None, provider=None, external_data=True
-            )
+            options = replace(variants[0].in_float(), provider=None, external_data=True)
             floats = FloatJob(checkpoint, parts, options, arguments, Path(scratch), is_kept=False)
         delivery = deliver(floats, floats.options)
         for options in variants:
             if options is wanted:
                 yield options, floats.programs, delivery
             else:
-                job = QuantizedJob(floats, delivery.verification, options, folder)
-                yield options, job.programs, deliver(job, options)
+                calibrated = drift.for_generator(checkpoint, parts[0], options)
+                job = QuantizedJob(floats, delivery.verification, calibrated, folder)
+                quantized = deliver(job, calibrated)
+                for program in job.programs.values():
+                    program.note_quantized(options.precision or FLOAT)
+                yield options, job.programs, quantized
 
 
 def _generates(checkpoint: Checkpoint) -> bool:

@@ -8,10 +8,10 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from onnxsmith import diagnostics
 from onnxsmith.hub.fetching import write_json
-from onnxsmith.hub.generation import PAST_PREFIX, PRESENT_PREFIX
 from onnxsmith.hub.layout import MODEL
 from onnxsmith.ir import Model
 from onnxsmith.optimizer.runtime_fusions import can_share_cache
+from onnxsmith.verifier.decoding import PAST_PREFIX, PRESENT_PREFIX
 
 _PLAIN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _KINDS = ("key", "value")

@@ -11,7 +11,7 @@ from onnxsmith import diagnostics
 from onnxsmith.deliver import save_file, was_compared
 from onnxsmith.diagnostics import Verification
 from onnxsmith.exporter import Program
-from onnxsmith.hub.drift import compare_decoding
+from onnxsmith.hub.drift import text_for_generator
 from onnxsmith.hub.half_caches import keep_caches_in_half
 from onnxsmith.hub.layout import Graphs, data_file, graph_name
 from onnxsmith.hub.loading import Checkpoint
@@ -19,9 +19,11 @@ from onnxsmith.hub.parts import Part
 from onnxsmith.hub.verification import verify_decoding
 from onnxsmith.ir import Model
 from onnxsmith.options import Options
+from onnxsmith.targets.precisions import is_word
 from onnxsmith.verifier import Drift
-from onnxsmith.verifier.drift import weight_bytes
+from onnxsmith.verifier.drift import Reference
 from onnxsmith.verifier.providers import ProviderCheck, report_fallbacks
+from onnxsmith.verifier.trials import Feeds
 
 
 @dataclass
@@ -57,8 +59,11 @@ class FloatJob:
         with diagnostics.stage("verify decoding"):
             return self._decode(None)
 
-    def measure(self, floats: Sequence[Model], saved: Path | None) -> Drift:
+    def drift_inputs(self, has_others: bool) -> Sequence[Feeds] | None:
         raise AssertionError("float graphs have no drift")
+
+    def files(self, saved: Path) -> Sequence[Path]:
+        return list(filter(None, self.graphs))
 
     def check_provider(self, floats: Sequence[Model], saved: Path | None) -> ProviderCheck:
         provider = self.options.provider
@@ -96,9 +101,15 @@ class QuantizedJob:
     def verify(self, saved: Path | None) -> Verification | None:
         return self.verification
 
-    def measure(self, floats: Sequence[Model], saved: Path | None) -> Drift:
-        with diagnostics.stage("measure drift"):
-            return self._drift(floats, None)
+    def drift_inputs(self, has_others: bool) -> Sequence[Feeds] | None:
+        """Text that the model wrote itself is easier for it than text by others."""
+        has_data = self.options.calibration is not None and not is_word(self.options.calibration)
+        if has_others and has_data:
+            return []
+        return [text_for_generator(self.floats.checkpoint, self.floats.parts[0])]
+
+    def files(self, saved: Path) -> Sequence[Path]:
+        return list(filter(None, self.graphs))
 
     def check_provider(self, floats: Sequence[Model], saved: Path | None) -> ProviderCheck:
         provider = self.options.provider
@@ -108,25 +119,21 @@ class QuantizedJob:
 
     @contextmanager
     def stage(self) -> Iterator[Path]:
-        assert self.options.precision
         for file, program in self.programs.items():
             keep_caches_in_half(program.model.graph)
-            program.note_quantized(self.options.precision)
             program.check_weights()
             name = graph_name(file, self.options)
             saving = replace(self.options, external_data=data_file(name, self.options))
             save_file(program.model, self.folder / name, saving)
         yield self.folder
 
-    def _drift(self, floats: Sequence[Model], provider: str | None) -> Drift:
-        assert self.options.precision
-        checkpoint, first = self.floats.checkpoint, self.floats.parts[0]
-        meter, basis = compare_decoding(
-            checkpoint, first, self.floats.graphs, self.graphs, provider
-        )
+    def _drift(self, floats: Sequence[Model], provider: str) -> Drift:
+        precision, limit = self.options.precision or "", self.options.max_drift
+        reference = Reference(floats, self.drift_inputs(False), self.options.target)
         quantized = [program.model for program in self.programs.values()]
-        sizes = weight_bytes(*floats), weight_bytes(*quantized)
-        return meter.verdict(self.options.precision, self.options.max_drift, sizes, basis)
+        drift = reference.measure(quantized, self.files(self.folder), precision, limit, provider)
+        drift.require_ok()
+        return drift
 
 
 def _graphs(parts: list[Part], folder: Path, options: Options) -> Graphs:

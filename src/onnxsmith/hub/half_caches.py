@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnxsmith.hub.generation import PAST_PREFIX, PRESENT_PREFIX
 from onnxsmith.ir import DataType, Graph, Node, Value
 from onnxsmith.optimizer.dead_code import remove_dead_code
+from onnxsmith.verifier.decoding import PAST_PREFIX, PRESENT_PREFIX
 
 
 def keep_caches_in_half(graph: Graph) -> None:

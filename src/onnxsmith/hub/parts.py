@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from transformers import PreTrainedModel
@@ -24,6 +24,7 @@ from onnxsmith.hub.examples import (
 from onnxsmith.hub.layout import MODEL, data_file, graph_name
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.options import Options
+from onnxsmith.verifier.trials import Feeds
 
 PAST, PAST_ENCODED = "past_sequence_length", "past_encoder_length"
 PAST_WIDTH = "past_head_size"
@@ -74,6 +75,9 @@ class Part(NamedTuple):
             rtol=options.tolerance.rtol,
             atol=options.tolerance.atol,
             precision=options.precision,
+            activations=options.activations,
+            calibration=cast("Iterable[Feeds] | str | None", options.calibration),
+            keep=options.keep,
             max_drift=options.max_drift,
             external_data=data_file(name, options) if folder else None,
             **arguments,

@@ -16,10 +16,11 @@ from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Verification, VerificationError
 from onnxsmith.exporter.frontend import DispatchMode, isolated, to_numpy, variants
 from onnxsmith.hub.examples import random_tokens
-from onnxsmith.hub.generation import Decoding, positions
+from onnxsmith.hub.generation import Decoding
 from onnxsmith.hub.layout import Graphs
 from onnxsmith.hub.parts import Part, uncached
 from onnxsmith.ir.tensors import Array
+from onnxsmith.verifier.decoding import positions
 from onnxsmith.verifier.mapping import mapped_session
 from onnxsmith.verifier.providers import require_agreement
 from onnxsmith.verifier.running import DEFAULT_SESSION_BYTES, NO_DEFAULT_SESSION

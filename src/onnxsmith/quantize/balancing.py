@@ -1,24 +1,23 @@
-"""Evening out a matrix's columns before it is rounded to 4 bits.
+"""Giving a factor to each input of some matrix products, and its inverse to their columns.
 
-A block's step is set by its largest weight, which drowns the small ones. Those often meet the
-largest inputs. So each column is divided by its typical size, and the layer before multiplies its
-results by the same numbers, which costs no node and leaves the float model as it was.
+The float model stays as it was, but rounds better. Where the layer before can apply the factors,
+they cost no node.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxsmith import ir
-from onnxsmith.ir import DataType, Node, Value
+from onnxsmith.ir import Node, Value
 from onnxsmith.ir.tensors import Array
 from onnxsmith.optimizer.rules.graph_queries import derived_name, held, made_by
 from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
 from onnxsmith.quantize.blocks import Quantized
+from onnxsmith.quantize.layers import operand
 
 # The inputs in which an operator's result is linear: a gain, and a shift if there is one.
 _GAINS = {
@@ -30,27 +29,51 @@ _GAINS = {
 _SMALLEST_SHARE = 1 / 16  # of the mean size, for a column that is all but unused
 
 Products = Mapping[Node, Quantized]
-Absorb = Callable[[Array], None]
 
 
-def balance(products: Products) -> None:
-    """`products` are MatMuls and plain Gemms, each the only reader of its matrix."""
-    for x in dict.fromkeys(node.inputs[0] for node in products):
-        if x is None or x.dtype != DataType.FLOAT or x.is_graph_output():
-            continue
-        readers = [node for node in x.consumers() if (node.domain, node.op_type) != ("", "Shape")]
-        if not all(node in products and x not in node.inputs[1:] for node in readers):
-            continue
-        matrices = [products[node] for node in readers]
-        width = matrices[0].shape[1]
-        if (absorb := _into_gains(x, width) or _into_rows(x, width, products)) is None:
-            continue
-        sizes = np.sum([_column_sizes(matrix) for matrix in matrices], 0)
-        if np.isfinite(sizes).all() and sizes.any():
-            factors = np.maximum(sizes / sizes.mean(), _SMALLEST_SHARE)
-            absorb(factors)
-            for matrix in matrices:
-                matrix.divide_columns(factors)
+class Gains(NamedTuple):
+    """A normalization, as one operator or the last Mul of it, and where it has its vectors."""
+
+    node: Node
+    places: Sequence[int]
+
+
+class Rows(NamedTuple):
+    """The rows of an earlier product, whose results a gate passes on."""
+
+    matrix: Quantized
+    start: int
+
+
+def absorber(x: Value, products: Products) -> Gains | Rows | None:
+    """What can multiply `x` for free, if only `products` read it."""
+    readers = [node for node in x.consumers() if (node.domain, node.op_type) != ("", "Shape")]
+    if x.is_graph_output() or not all(n in products and x not in n.inputs[1:] for n in readers):
+        return None
+    width = products[readers[0]].shape[1]
+    return _into_gains(x, width) or _into_rows(x, width, products)
+
+
+def multiply_gains(node: Node, places: Sequence[int], factors: Array) -> None:
+    for place in places:
+        vector = operand(node, place)
+        array = np.asarray(vector.const_value)
+        name = derived_name(vector, "balanced")
+        node.replace_input_with(
+            place, ir.constant((array * factors).astype(array.dtype), name=name)
+        )
+
+
+def typical_sizes(matrices: Sequence[Quantized]) -> Array | None:
+    """The factors that serve at 4 bits: the size of each column, as a share of the mean.
+
+    A block's step is set by its largest weight, which drowns the small ones. Those often meet the
+    largest inputs.
+    """
+    sizes = np.sum([_column_sizes(matrix) for matrix in matrices], 0)
+    if not (np.isfinite(sizes).all() and sizes.any()):
+        return None
+    return np.asarray(np.maximum(sizes / sizes.mean(), _SMALLEST_SHARE))
 
 
 def _column_sizes(matrix: Quantized) -> Array:
@@ -63,30 +86,21 @@ def _column_sizes(matrix: Quantized) -> Array:
     return total
 
 
-def _into_gains(x: Value, width: int) -> Absorb | None:
-    """After a normalization, as one operator or spelled out to its last Mul."""
-    node: Any = x.producer()
+def _into_gains(x: Value, width: int) -> Gains | None:
+    node = x.producer()
     if node is None or node.outputs[0] is not x:
         return None
     places = _GAINS.get((node.domain, node.op_type), ())
     if made_by(x, "Mul"):
         places = (0,) if held(node.inputs[0]) else (1,)
-    vectors = {place: node.input(place) for place in places if node.input(place) is not None}
-    if not vectors or not all(held(v) and v.shape == (width,) for v in vectors.values()):
+    given = [place for place in places if node.input(place) is not None]
+    vectors = [operand(node, place) for place in given]
+    if not vectors or not all(held(vector) and vector.shape == (width,) for vector in vectors):
         return None
-
-    def absorb(factors: Array) -> None:
-        inputs = list(node.inputs)
-        for place, vector in vectors.items():
-            array = (vector.const_value.numpy() * factors).astype(vector.dtype.numpy())
-            inputs[place] = ir.constant(array, name=derived_name(vector, "balanced"))
-        node.set_inputs(inputs)
-
-    return absorb
+    return Gains(node, given)
 
 
-def _into_rows(x: Value, width: int, products: Products) -> Absorb | None:
-    """After a gate, which passes on what another product makes."""
+def _into_rows(x: Value, width: int, products: Products) -> Rows | None:
     gate = made_by(x, "Mul")
     for passed in gate.inputs if gate else ():
         if passed.use_count() > 1 or (passed.shape or ())[-1:] != (width,):
@@ -101,5 +115,5 @@ def _into_rows(x: Value, width: int, products: Products) -> Absorb | None:
             passed, start = split.inputs[0], sum(before)
         source = passed.producer()
         if source in products and source.input(2) is None and passed.use_count() == 1:
-            return partial(products[source].multiply_rows, start)
+            return Rows(products[source], start)
     return None

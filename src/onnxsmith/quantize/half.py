@@ -6,6 +6,8 @@ masks, positions, normalizations and the residual stream keep their range.
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+
 import numpy as np
 
 from onnxsmith import ir
@@ -13,6 +15,8 @@ from onnxsmith.ir import DataType, Graph, Model, Node, Value
 from onnxsmith.ir.deferred import elementwise
 from onnxsmith.optimizer.rules.graph_queries import VIEWS, held
 from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
+from onnxsmith.quantize.copies import Copy, Tap
+from onnxsmith.quantize.layers import Layer, operand
 
 _FULL, _HALF = DataType.FLOAT, DataType.FLOAT16
 _LAYERS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN"})
@@ -25,16 +29,28 @@ _SMALLEST_TABLE = 1024
 _LIMITS = np.finfo(np.float16)
 
 
-def to_half(model: Model) -> int:
-    """Returns the number of constants that changed."""
-    conversion = _Conversion()
-    for graph in list(model.graph.all_graphs()):
-        conversion.run(graph)
-    return sum(value is not None for value in conversion.constants.values())
+class HalfPlan:
+    """As `IntegerPlan`, for float16. The layers in `kept` always stay float32."""
+
+    def __init__(self, model: Model, layers: Sequence[Layer], kept: Sequence[Layer]) -> None:
+        self._model, self.layers, self._kept = model, list(layers), kept
+
+    def build(self, widened: Collection[Layer] = (), floats: Collection[Layer] = ()) -> Copy:
+        copy = Copy(self._model)
+        views = [use.view for layer in (*self._kept, *widened, *floats) for use in layer.uses]
+        readers = [node for view in views for node in (view.producer(), *view.consumers())]
+        conversion = _Conversion({copy.nodes[node] for node in readers if node in copy.nodes})
+        for graph in list(copy.model.graph.all_graphs()):
+            conversion.run(graph)
+        for layer in self.layers:
+            if layer.uses[0].kind != "lookup":
+                copy.taps[layer] = Tap(operand(copy.nodes[layer.node]))
+        return copy
 
 
 class _Conversion:
-    def __init__(self) -> None:
+    def __init__(self, kept: Collection[Node]) -> None:
+        self.kept = kept
         self.constants: dict[Value, Value | None] = {}
 
     def run(self, graph: Graph) -> None:
@@ -43,7 +59,7 @@ class _Conversion:
         cast: dict[Value, Value] = {}
         for node in graph.nodes():
             floats = [x for x in node.inputs if x is not None and x.dtype == _FULL]
-            if not self.suits(node, floats, halves):
+            if node in self.kept or not self.suits(node, floats, halves):
                 continue
             for position, value in enumerate(node.inputs):
                 if value is not None and value.dtype == _FULL:

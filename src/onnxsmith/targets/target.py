@@ -13,14 +13,15 @@ from onnxsmith.optimizer.pipeline import TargetFusions
 from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES
 from onnxsmith.targets.precisions import INTEGER_BITS
 
-_BLOCKED_DEQUANTIZE_SINCE = 21  # DequantizeLinear with a scale for each block
+# DequantizeLinear with a scale for each channel, and for each block.
+_DEQUANTIZE_BY_AXIS_SINCE, BLOCKED_DEQUANTIZE_SINCE = 13, 21
 
 
 class IntegerWeights(enum.Enum):
     """The operators that read weights which are stored as integers."""
 
     DEQUANTIZE_LINEAR = "DequantizeLinear before a standard operator"
-    MATMUL_NBITS = "ONNX Runtime's MatMulNBits and GatherBlockQuantized"
+    MATMUL_NBITS = "ONNX Runtime's MatMulNBits, MatMulIntegerToFloat and GatherBlockQuantized"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,8 @@ class Target:
     integer_weights: IntegerWeights = IntegerWeights.DEQUANTIZE_LINEAR
     # The types that a layer with integer weights can compute in.
     activation_types: tuple[DataType, ...] = KERNEL_TYPES
+    # Whether int8 rounds activations unless told otherwise. Only a CPU has the kernels for it.
+    rounds_activations: bool = True
     # Whether a decoder's folder gets the config that ONNX Runtime GenAI reads.
     serves_genai: bool = False
     # Whether a Hugging Face folder has the names that transformers.js looks for.
@@ -45,12 +48,17 @@ class Target:
 
     def least_opset(self, precision: str | None) -> int:
         """The oldest opset in which the target can have that precision."""
+        blocks = self.opset_for_blocks(precision)
+        return _DEQUANTIZE_BY_AXIS_SINCE if precision == "int8" else blocks
+
+    def opset_for_blocks(self, precision: str | None) -> int:
+        """The oldest opset in which its products can read weights with a scale for each block."""
         is_standard = self.integer_weights is IntegerWeights.DEQUANTIZE_LINEAR
-        return _BLOCKED_DEQUANTIZE_SINCE if is_standard and precision in INTEGER_BITS else 0
+        return BLOCKED_DEQUANTIZE_SINCE if is_standard and precision in INTEGER_BITS else 0
 
     def preferred_opset(self, precision: str | None) -> int:
-        """The opset that a model is raised to, unless the user names one."""
-        return max(self.fusions.opset, self.least_opset(precision))
+        """The opset that a model is exported in, unless the user names one."""
+        return max(self.fusions.opset, self.opset_for_blocks(precision))
 
     def legalize(self, model: Model) -> None:
         """Rewrite each node that the target has no kernel for."""

@@ -49,6 +49,7 @@ WEB = Target(
         rules=[fold_query_groups, attention.fuse_multi_head_attention, *layers.RULES],
     ),
     integer_weights=IntegerWeights.MATMUL_NBITS,
+    rounds_activations=False,
     serves_transformers_js=True,
     missing_types=(DataType.DOUBLE, DataType.BFLOAT16, DataType.INT16, DataType.UINT16),
 )
