@@ -3,6 +3,7 @@
 import collections
 import functools
 
+import numpy as np
 import pytest
 import torch
 from export_kit import check_export, module, op_types
@@ -82,6 +83,17 @@ def test_counting_distinct_sizes():
     sizes = [(5, 6), (5, 5), (3, 6), (3, 3), (2, 4)]
     calls = [(torch.randn(a), torch.randn(b, 4), torch.randn(3)) for a, b in sizes]
     check_export(module(forward), *calls, dynamic_shapes=[{0: "a"}, {0: "b"}, None])
+
+
+def test_a_cached_function_that_solves_a_bounded_size_with_numpy():
+    @functools.cache
+    def plan(shape):
+        name = "_".join(map(str, shape))
+        assert np.asarray(shape).dtype == np.int64
+        return len(name) + int(np.asarray(shape).prod())
+
+    shapes = [{0: torch.export.Dim("n", min=8, max=11)}]
+    check_export(lambda x: x * plan(tuple(x.shape)), *rows(9, 8, 11), dynamic_shapes=shapes)
 
 
 def in_its_own_shape(x):

@@ -258,6 +258,7 @@ def _patches(tracer: Tracer) -> Iterator[None]:
         stack.enter_context(patched(torch.nn.Module, "__call__", call))
         stack.enter_context(patched(functional, "scaled_dot_product_attention", wrapped))
         stack.enter_context(tracer.keys.installed())
+        stack.enter_context(patched(torch.SymInt, "__array__", property(tracer.sizes.as_array)))
         stack.enter_context(loopless_batched_nms())
         yield
 

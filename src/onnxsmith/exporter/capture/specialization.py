@@ -7,14 +7,19 @@ plain is specialized to the example's value, and the trace is then refused or ma
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+
+import numpy as np
 
 from onnxsmith.exporter.capture.control.branching import Branches
 from onnxsmith.exporter.capture.python.builtin_patches import BuiltinPatches
 from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.signals import Reason, Restart
-from onnxsmith.exporter.proxies.numbers import to_torch
+from onnxsmith.exporter.proxies.numbers import from_torch, to_torch
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.checks import Cause
 from onnxsmith.ir import Dim, SymbolicDim, dims
+from onnxsmith.ir.tensors import Array
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.scalars import Condition, Scalar
 
@@ -74,6 +79,12 @@ class SizeQuestions:
             return scalar
         path, value = self._split[scalar]
         return value if self._shape_env.path.sides[: len(path)] == path else scalar
+
+    def as_array(self, size: torch.SymInt) -> Callable[..., Array]:
+        """`__array__`, for a size that `split` has made plain. To NumPy, any other is an object."""
+        if not isinstance(number := self.on_path(from_torch(size)), int):
+            raise AttributeError("__array__")
+        return lambda dtype=None, copy=None: np.array(number, dtype)
 
     def operands(self, operands: list[Scalar]) -> list[Scalar]:
         """What arithmetic on symbolic numbers is to work with."""
