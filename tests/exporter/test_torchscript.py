@@ -286,3 +286,34 @@ def forces(x):
 def test_gradients():
     script, x = reloaded(scripted(forces)), randn(5, 4)
     torch.testing.assert_close(onnxsmith.export(script, (randn(3, 4),), **N)(x)[0], script(x))
+
+
+class Encoders(nn.Module):
+    def __init__(self):
+        super().__init__()
+        plain = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.nesting = nn.TransformerEncoder(plain, 2)
+        self.layer = nn.TransformerEncoderLayer(
+            4, 2, 8, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def forward(self, x, padding):
+        causal = torch.ones(x.size(1), x.size(1), dtype=torch.bool).triu(1)
+        nested = self.nesting(x, src_key_padding_mask=padding)
+        return nested, self.layer(x, causal, padding), self.attention(x, x, x, padding)
+
+
+def test_fused_transformer_kernels():
+    def call(*rows):
+        return randn(len(rows), len(rows[0]), 4), torch.tensor(rows).bool()
+
+    calls = call([0, 0, 1], [0, 0, 0]), call([0, 1, 0, 0]), call([0, 1], [0, 1], [0, 0])
+    axes = ({0: "batch", 1: "length"},) * 2
+    check_export(reloaded(scripted(Encoders)), *calls, dynamic_shapes=axes)
+
+
+def test_a_module_that_is_optimized_for_inference():
+    layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Hardswish(), nn.Conv2d(4, 2, 1), nn.ReLU6()
+    script = torch.jit.optimize_for_inference(torch.jit.script(nn.Sequential(*layers).eval()))
+    check_export(script, (randn(2, 2, 5, 5) * 30,), (randn(3, 2, 5, 5),), **N)

@@ -208,27 +208,26 @@ def native_module(module: torch.jit.ScriptModule) -> torch.ScriptModule:
 
 
 def script_type(module: torch.ScriptModule) -> torch.ClassType:
-    return module._type()  # type: ignore[attr-defined]
+    return module._type()
 
 
 def script_attributes(module: torch.ScriptModule) -> dict[str, torch.JitType | None]:
     """The type of each attribute of a module, or None for a submodule."""
     described = torch._C.ConcreteModuleType.from_jit_type(script_type(module))
     attributes = described.get_attributes()  # type: ignore[attr-defined]
-    return {name: kind for name, (kind, _) in attributes.items()} | {
-        name: None for name, _ in described.get_modules()
-    }
+    modules = dict(described.get_modules())  # type: ignore[attr-defined]
+    return {name: kind for name, (kind, _) in attributes.items()} | dict.fromkeys(modules)
 
 
 def script_parts(module: torch.jit.ScriptModule) -> list[str]:
     """The names of its public methods, and of its submodules."""
-    methods = module._c._method_names()  # type: ignore[attr-defined]
+    methods = module._c._method_names()
     return [*(name for name in methods if not name.startswith("_")), *module._modules.keys()]
 
 
 def script_method(owner: torch.ClassType, name: str) -> torch.ScriptMethod:
     """A method of a script class or module, to be read and not called."""
-    return torch._C._create_object_with_type(owner)._get_method(name)  # type: ignore[attr-defined]
+    return torch._C._create_object_with_type(owner)._get_method(name)
 
 
 def python_class(kind: torch.JitType) -> type | None:
@@ -256,7 +255,8 @@ def inlined(graph: torch.Graph) -> torch.Graph:
 
 def _calls_in(graph: torch.Graph) -> list[int]:
     kinds = ("prim::CallFunction", "prim::CallMethod")
-    return [node.output().unique() for kind in kinds for node in graph.findAllNodes(kind)]
+    nodes = (node for kind in kinds for node in graph.findAllNodes(kind))  # type: ignore[attr-defined]
+    return [node.output().unique() for node in nodes]
 
 
 _in_script: ContextVar[bool] = ContextVar("in_script", default=False)

@@ -6,7 +6,7 @@ import inspect
 import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -209,7 +209,8 @@ def parameters_of(model: TorchModel) -> inspect.Signature:
 def script_parameters(function: torch.ScriptMethod | torch.ScriptFunction) -> inspect.Signature:
     """Each parameter is annotated with its TorchScript type."""
     parameters: dict[str, inspect.Parameter] = {}
-    for formal in function.schema.arguments[isinstance(function, torch.ScriptMethod) :]:
+    schema = cast(torch.FunctionSchema, function.schema)
+    for formal in schema.arguments[isinstance(function, torch.ScriptMethod) :]:
         name = formal.name if formal.name.isidentifier() else f"input_{len(parameters)}"
         while keyword.iskeyword(name) or name in parameters:
             name += "_"

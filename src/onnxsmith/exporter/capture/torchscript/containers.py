@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -54,8 +53,9 @@ def _extreme(name: str) -> Operation:
     return choose
 
 
-def _sort_key(item: object) -> object:
-    return functools.cmp_to_key(lambda a, b: -1 if a < b else 0)(item)
+def _repeated(first: object, second: object) -> Items:
+    items, times = (first, second) if isinstance(first, list) else (second, first)
+    return cast(Items, items) * cast(int, numbers.plain(times))
 
 
 def _broadcast(first: list[Size], second: list[Size]) -> list[Size]:
@@ -79,21 +79,21 @@ LISTS: dict[str, Operation] = {
     "slice": lambda items, start, stop, step: items[start:stop:step],
     "add": operator.add,
     "add_": operator.iadd,
-    "mul": lambda a, b: a * numbers.plain(b) if isinstance(a, list) else b * numbers.plain(a),
+    "mul": _repeated,
     "mul_": lambda items, times: operator.imul(items, numbers.plain(times)),
     "eq": equal,
     "ne": lambda first, second: negated(equal(first, second)),
     "__contains__": lambda items, wanted: some(equal(item, wanted) for item in items),
-    "count": lambda items, wanted: sum(numbers.arithmetic(equal(x, wanted)) for x in items),
+    "count": lambda items, wanted: numbers.total(equal(item, wanted) for item in items),
     "index": _position,
     "remove": lambda items, wanted: operator.delitem(items, _position(items, wanted)),
-    "sum": lambda items: sum(map(numbers.arithmetic, items)),
+    "sum": numbers.total,
     "any": some,
     "all": every,
     "min": _extreme("min"),
     "max": _extreme("max"),
-    "sort": lambda items, reverse: items.sort(key=_sort_key, reverse=bool(reverse)),
-    "sorted": lambda items: sorted(items, key=_sort_key),
+    "sort": lambda items, reverse: items.sort(reverse=bool(reverse)),
+    "sorted": sorted,
     "dict": lambda pairs: {numbers.plain(key): value for key, value in pairs},
     "_infer_size": _broadcast,
     "list_with_default": _with_defaults,
@@ -135,4 +135,4 @@ DICTS: dict[str, Operation] = {
 def unpacked(items: Sequence[object], count: int) -> tuple[object, ...]:
     if len(items) != count:
         raise torch.jit.Error(f"expected {count} elements in a list, but found {len(items)}")
-    return tuple(cast(Items, items))
+    return tuple(items)

@@ -37,10 +37,15 @@ class Statement:
         return {x.unique() for x in self.node.outputs() if x.type().kind() != "TensorType"}
 
     @cached_property
+    def gives_flags(self) -> bool:
+        """Two sides that give different bools cannot be joined."""
+        return any(value.type().kind() == "BoolType" for value in self.node.outputs())
+
+    @cached_property
     def origin(self) -> Origin:
-        line = re.search(r'File "(.*)", line (\d+)|^(.+)\((\d+)\): ', self.node.sourceRange())
+        line = re.search(r'File "(.*)", line (\d+)|^(.+)\((\d+)\): ', str(self.node.sourceRange()))
         location = line and Location(line[1] or line[3], int(line[2] or line[4]))
-        calls = self.node.getModuleHierarchy().split(".")  # type: ignore[attr-defined]
+        calls = self.node.getModuleHierarchy().split(".")
         names = (call.partition("(")[0] for call in calls)
         path = ".".join(name for name in names if name != "SELF" and "UNKNOWN" not in name)
         return Origin(location, path or None)

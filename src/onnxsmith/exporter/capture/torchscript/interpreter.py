@@ -1,5 +1,8 @@
 """Running the statements of a TorchScript graph while the model is traced."""
 
+# Torch's stubs lack much of its graph API.
+# mypy: disable-error-code="attr-defined"
+
 from __future__ import annotations
 
 import functools
@@ -77,35 +80,23 @@ class Interpreter:
         self._run_range(block, 0, len(block.statements), values)
         return [values[name] for name in block.outputs]
 
-    def _run_range(self, block: Block, start: int, stop: int, values: Values) -> None:
+    def _run_range(
+        self, block: Block, start: int, stop: int, values: Values, is_span: bool = False
+    ) -> None:
+        """An `If` joins where it ends, or else where its span does and only tensors are left."""
         while start < stop:
             statement, end = block.statements[start], start + 1
-            if statement.kind == "prim::If":
-                end = min(block.span(start), stop)
-                self._run_branch(block, start, end, values)
-            else:
+            if statement.kind != "prim::If":
                 self._run(statement, values)
-            start = end
-
-    def _run_branch(self, block: Block, start: int, stop: int, values: Values) -> None:
-        """Join an `If` where it ends, or else at `stop`, when only tensors are left of it."""
-        statement = block.statements[start]
-
-        def run_if() -> None:
-            self._run(statement, values)
-
-        def run_span() -> None:
-            # Two different flags cannot be joined, as after `a and b` or an early return.
-            if any(x.type().kind() == "BoolType" for x in statement.node.outputs()):
-                run_if()
+            elif (span := min(block.span(start), stop)) > end and not (is_span and span == stop):
+                run = functools.partial(self._run_range, block, start, span, values, True)
+                self._scope(block, start, end := span, values, run)
+            elif statement.gives_flags:  # as after `a and b`, or an early return
+                self._run(statement, values)
             else:
-                self._scope(block, start, start + 1, values, run_if)
-            self._run_range(block, start + 1, stop, values)
-
-        if stop == start + 1:
-            run_span()
-        else:
-            self._scope(block, start, stop, values, run_span)
+                run = functools.partial(self._run, statement, values)
+                self._scope(block, start, end, values, run)
+            start = end
 
     def _scope(
         self, block: Block, start: int, stop: int, values: Values, run: Callable[[], None]
@@ -152,7 +143,7 @@ class Interpreter:
             case "prim::CallMethod":  # through an interface, as all others are inlined
                 return functools.partial(self._call_method, node.s("name"))
             case "prim::fork" | "prim::awaitable":
-                subgraph = node.g("Subgraph")  # type: ignore[attr-defined]
+                subgraph = node.g("Subgraph")
                 program = self._program(object(), node, lambda: subgraph)
                 return functools.partial(self._run_program, program)
             case "prim::Enter":

@@ -72,7 +72,7 @@ def _add(
     kind: torch.JitType,
     name: str | None = None,
 ) -> torch.Value:
-    node = graph.insertNode(graph.create(operator, inputs))
+    node = graph.insertNode(graph.create(operator, inputs, 1))
     if name is not None:
         node.s_("name", name)
     return node.output().setType(kind)
@@ -110,6 +110,7 @@ class Place:
 
     def write(self, value: object, kind: torch.JitType) -> None:
         """Set the attribute that this place is."""
+        assert self.name is not None
         graph, owner = self._graph(self.steps[:-1])
         given = graph.addInput().setType(kind)
         graph.insertNode(graph.create("prim::SetAttr", [owner, given], 0)).s_("name", self.name)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeAlias, cast
 
 from onnxsmith.exporter.proxies.numbers import SYMBOLIC, Number, Size, from_torch, to_torch
+from onnxsmith.exporter.proxies.tensors import scalar_tensor
 from onnxsmith.exporter.torch_internals import Tensor, torch
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.evaluation import FUNCTIONS
@@ -78,7 +79,9 @@ def _on_numbers(function: Operation) -> Operation:
 
 def _on_truths(logical: Callable[[list[object]], Truth], bitwise: Operation) -> Operation:
     def combine(a: object, b: object) -> object:
-        return logical([a, b]) if isinstance(a, bool | torch.SymBool) else bitwise(a, b)
+        return (
+            logical([a, b]) if isinstance(a, bool | torch.SymBool) else _on_tensors(bitwise)(a, b)
+        )
 
     return combine
 
@@ -89,7 +92,7 @@ def _formula(name: str) -> Operation:
 
 def _log(x: Number, base: Number | None = None) -> object:
     log = _formula("log")
-    return log(x) if base is None else operator.truediv(log(x), log(base))  # type: ignore[arg-type]
+    return log(x) if base is None else operator.truediv(log(x), log(base))
 
 
 def _floor_divide(a: float, b: float) -> float:
@@ -97,14 +100,33 @@ def _floor_divide(a: float, b: float) -> float:
     return a // b if is_whole else math.floor(a / b)
 
 
-def _extreme(choose: Operation) -> Operation:
+def _extreme(choose: Callable[..., Number]) -> Operation:
     return lambda *args: functools.reduce(choose, map(arithmetic, args))
 
 
+def total(items: Iterable[object]) -> Number:
+    return functools.reduce(operator.add, map(arithmetic, items), 0)
+
+
+def tensor_of(number: object) -> Tensor:
+    """With the precision that TorchScript's numbers have."""
+    if isinstance(number, bool | torch.SymBool):
+        return scalar_tensor(number, torch.bool)
+    is_whole = isinstance(number, int | torch.SymInt)
+    return scalar_tensor(number, torch.int64 if is_whole else torch.float64)
+
+
+def _on_tensors(function: Operation) -> Operation:
+    """For what the algebra of sizes has no form of."""
+    return lambda *args: function(*map(tensor_of, args))
+
+
+_BY_TENSORS = ("isnan", "isinf", "isfinite", "fmod", "log1p", "expm1", "erf", "erfc", "atan2")
 _OPERATORS = ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge", "abs")
 
 # The caller converts each result to the type that the schema gives it.
 OPERATIONS: dict[str, Operation] = {
+    **{name: _on_tensors(getattr(torch, name)) for name in _BY_TENSORS},
     **{name: _formula(name) for name in FUNCTIONS if hasattr(math, name)},
     **{name: _on_numbers(getattr(operator, name)) for name in _OPERATORS},
     **{name: _on_numbers(getattr(math, name)) for name in ("floor", "ceil")},

@@ -4,6 +4,9 @@ The interpreter writes only to the mirror. So the module stays as it was, an att
 symbolic number, and each side of a branch is undone like any other Python state.
 """
 
+# Torch's stubs lack much of its graph API.
+# mypy: disable-error-code="attr-defined"
+
 from __future__ import annotations
 
 import enum

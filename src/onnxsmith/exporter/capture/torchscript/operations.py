@@ -1,12 +1,15 @@
 """The Python function that does what one node of a graph does."""
 
+# Torch's stubs lack much of its graph API.
+# mypy: disable-error-code="attr-defined"
+
 from __future__ import annotations
 
 import functools
 import re
 from collections.abc import Sequence
 
-from onnxsmith.exporter.capture.torchscript import containers, numbers, tensors
+from onnxsmith.exporter.capture.torchscript import containers, numbers, tensors, transformers
 from onnxsmith.exporter.capture.torchscript.numbers import Operation
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.operators.tracing import OVERRIDES, current_tracer
@@ -20,6 +23,7 @@ from onnxsmith.exporter.torch_internals import (
     untraced,
 )
 
+_ON_TENSORS = tensors.OPERATIONS | transformers.OPERATIONS
 _NAMESPACES = (torch, Tensor, torch.nn.functional, torch.fft)
 
 
@@ -30,7 +34,7 @@ def refuse(what: str) -> BaseException:
 def operation_of(node: torch.Node) -> Operation:
     """A function of the node's inputs. It returns a tuple, unless there is just one output."""
     operator = _operator_of(node)
-    if operator is None:
+    if operator is None or (node.hasAttributes() and operator.namespace == "prim"):
         return functools.partial(_refused, node.kind())
     kinds = [value.type() for value in node.inputs()]
     operation = _built_in(operator, kinds) or _dispatching(operator)
@@ -60,7 +64,7 @@ def _built_in(operator: OpOverload, kinds: Sequence[torch.JitType]) -> Operation
     name, first = schema_of(operator).name, kinds[0].kind() if kinds else None
     found = tensors.CONSTRUCTORS.get(name)
     if first == "TensorType":
-        found = tensors.OPERATIONS.get(operator.__name__) or tensors.OPERATIONS.get(name)
+        found = _ON_TENSORS.get(operator.__name__) or _ON_TENSORS.get(name)
     if found or is_dispatched(operator):
         return found
     if name in ("tensor", "as_tensor"):

@@ -13,6 +13,7 @@ from onnxsmith.exporter.capture.torchscript import containers, numbers, tensors,
 from onnxsmith.exporter.capture.torchscript.native import Place, is_opaque
 from onnxsmith.exporter.capture.torchscript.numbers import Operation
 from onnxsmith.exporter.capture.torchscript.objects import Instance, Member, Mirror
+from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import Tensor, torch, untraced
 
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
@@ -39,9 +40,9 @@ def _has_type(value: object, kind: torch.JitType) -> bool:
                 value is None and kind.kind() == "OptionalType"
             )
         case _, Member():
-            return value.kind == kind.annotation_str  # type: ignore[union-attr]
+            return value.kind == kind.annotation_str
         case "ClassType", Instance():
-            return value.kind == kind  # type: ignore[union-attr]
+            return value.kind == kind
         case "ListType", list(items):
             return all(_has_type(item, parts[0]) for item in items)
         case "TupleType", tuple(items):
@@ -87,6 +88,14 @@ def _constant(node: torch.Node, mirror: Mirror) -> object:
         return node.output().toIValue()
 
 
+def _in_dense_layout(x: Tensor, *_: object) -> Tensor:
+    return x.clone() if x.layout == torch.strided else x.to_dense()
+
+
+def _convolution(x: Tensor, *args: object) -> Tensor:
+    return (aten.conv2d if x.ndim == 4 else aten.conv3d).default(x, *args)
+
+
 def _same(value: object) -> object:
     return value
 
@@ -116,6 +125,14 @@ _FIXED: dict[str, Operation] = {
     "aten::_unwrap_optional": _unwrap,
     "aten::__is__": _is,
     "aten::__isnot__": lambda first, second: numbers.negated(_is(first, second)),
+    # `optimize_for_inference` moves tensors to another layout, which has kernels of its own.
+    **dict.fromkeys(["aten::to_mkldnn", "aten::to_dense"], _in_dense_layout),
+    **dict.fromkeys(["prim::MKLDNNHardSwish", "prim::MKLDNNHardSwish_"], aten.hardswish),
+    **dict.fromkeys(["prim::MKLDNNHardSigmoid", "prim::MKLDNNHardSigmoid_"], aten.hardsigmoid),
+    **dict.fromkeys(["prim::MKLDNNScalarMul", "prim::MKLDNNScalarMul_"], operator.mul),
+    **dict.fromkeys(["prim::MKLDNNLayerNorm", "prim::MKLDNNLayerNorm_"], torch.layer_norm),
+    "prim::BroadcastMKLDNNTensors": lambda a, b: [x.clone() for x in torch.broadcast_tensors(a, b)],
+    "prim::mkldnn_convolution": _convolution,
 }
 
 
@@ -125,6 +142,17 @@ def primitive_of(node: torch.Node, mirror: Mirror) -> Operation | None:
         case "prim::Constant":
             value = _constant(node, mirror)
             return lambda: value
+        case "prim::ConstantMKLDNNTensor":
+            with untraced():
+                dense = node.t("value").to_dense()
+            return lambda: dense
+        case (
+            "prim::MKLDNNHardTanh"
+            | "prim::MKLDNNHardTanh_"
+            | "prim::MKLDNNClamp"
+            | "prim::MKLDNNClamp_"
+        ):
+            return lambda x: x.clamp(node.f("min_val"), node.f("max_val"))
         case "prim::GetAttr":
             name = node.s("name")
             return lambda owner: owner.attributes[name]

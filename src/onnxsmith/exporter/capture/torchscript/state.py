@@ -1,5 +1,8 @@
 """The attributes of TorchScript modules, as state that a snapshot can put back."""
 
+# Torch's stubs lack much of its graph API.
+# mypy: disable-error-code="attr-defined"
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping

@@ -6,11 +6,10 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from onnxsmith.exporter.capture.torchscript.numbers import Operation
+from onnxsmith.exporter.capture.torchscript.numbers import Operation, tensor_of
 from onnxsmith.exporter.operators.nn.resampling import OPERATORS
 from onnxsmith.exporter.operators.registry import aten
-from onnxsmith.exporter.proxies.numbers import Number, Size
-from onnxsmith.exporter.proxies.tensors import scalar_tensor
+from onnxsmith.exporter.proxies.numbers import Size
 from onnxsmith.exporter.torch_internals import Tensor, insist, torch
 
 # TorchScript knows a dtype, a layout or a memory format as its position in these.
@@ -64,13 +63,6 @@ def _cast(x: Tensor, code: int | None, _: bool, copy: bool) -> Tensor:
     return x.to(_dtype(code) or x.dtype, copy=copy)
 
 
-def _from_number(number: Number) -> Tensor:
-    if isinstance(number, bool | torch.SymBool):
-        return scalar_tensor(number, torch.bool)
-    is_whole = isinstance(number, int | torch.SymInt)
-    return scalar_tensor(number, torch.int64 if is_whole else torch.float64)
-
-
 def literal(
     element: str, data: object, code: int | None, device: object, requires_grad: bool = False
 ) -> Tensor:
@@ -115,11 +107,11 @@ def _method(name: str) -> Operation:
     return lambda x, *args: getattr(x, name)(*args)
 
 
-_FLAGS = ("cpu", "cuda", "xla", "xpu", "mps", "mtia", "ipu", "maia", "vulkan", "meta", "mkldnn")
-_FLAGS += ("nested", "quantized", "sparse", "sparse_csr")
+_FLAGS = ["cpu", "cuda", "xla", "xpu", "mps", "mtia", "ipu", "maia", "vulkan", "meta", "mkldnn"]
+_FLAGS += ["nested", "quantized", "sparse", "sparse_csr"]
 _PROPERTIES = ("device", "data", "itemsize", "nbytes", "requires_grad", "grad", "name")
-_METHODS = ("dim", "numel", "item", "element_size", "storage_offset", "cpu", "get_device")
-_METHODS += ("is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg")
+_METHODS = ["dim", "numel", "item", "element_size", "storage_offset", "cpu", "get_device"]
+_METHODS += ["is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg"]
 _CONVERSIONS = ("Bool", "Int", "Float", "IntImplicit", "FloatImplicit", "ScalarImplicit")
 
 # By name, or by name and overload. The caller converts a result to the type that its schema gives.
@@ -174,7 +166,7 @@ OPERATIONS: dict[str, Operation] = {
 
 # These take no tensor first.
 CONSTRUCTORS: dict[str, Operation] = {
-    "NumToTensor": _from_number,
+    "NumToTensor": tensor_of,
     "grad": _gradients,
     "_list_to_tensor": lambda items: torch.tensor(items, dtype=torch.int32),
     "VarConcat": lambda *args: torch.cat(args[:-1], args[-1]),
