@@ -44,11 +44,19 @@ def test_minilm(page, exported, device):
     from sentence_transformers import SentenceTransformer
 
     folder = exported(MINILM, target="web", precision=PRECISIONS)
-    shown = page("feature-extraction", folder, device=device, text=TEXTS[0])
-    assert_close([*map(float, shown.split())], SentenceTransformer(MINILM).encode(TEXTS[0]))
+    text = " ".join(TEXTS * 2)  # long enough for the kernels that WebGPU has for long texts
+    shown = page("feature-extraction", folder, device=device, text=text)
+    assert_close([*map(float, shown.split())], SentenceTransformer(MINILM).encode(text))
 
 
-@pytest.mark.parametrize("device", [pytest.param("wasm", marks=pytest.mark.quick), "webgpu"])
+@pytest.mark.quick
+def test_int4_in_webassembly(page, exported, tiny_decoder):
+    """The build for browsers lacks some operators for integers that the one for Node has."""
+    folder = exported(tiny_decoder, target="web", precision="int4")
+    assert page("text-generation", folder, text=CHAT[0]["content"], tokens="2")
+
+
+@pytest.mark.parametrize("device", ["wasm", "webgpu"])
 def test_a_decoder(page, exported, tiny_decoder, device):
     folder = exported(tiny_decoder, target="web", precision=PRECISIONS)
     shown = page("text-generation", folder, device=device, text=CHAT[0]["content"], tokens="6")

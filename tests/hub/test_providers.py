@@ -26,14 +26,17 @@ ERRORS = {None: 1e-4, "fp16": 0.01, "int8": 0.05, "int4": 0.4}
 def test_decoding_a_padded_batch_on_webgpu(tmp_path, target, precision):
     model, out = saved(tmp_path, "LlamaForCausalLM", **WIDE), tmp_path / "out"
     export_pretrained(tmp_path, out, target=target, precision=precision, verify=False)
-    ids, mask = np.random.default_rng(0).integers(4, 64, (2, 7)), np.ones((2, 7), np.int64)
+    # From 32 tokens on, the driver in software gets GroupQueryAttention wrong.
+    prompt = 5 if target == "onnxruntime" else 35
+    ids = np.random.default_rng(0).integers(4, 64, (2, prompt + 2))
+    mask = np.ones_like(ids)
     mask[0, :2] = 0
     wanted = model(*map(torch.tensor, (ids, mask, positions(mask)))).logits.detach().numpy()
     on_cpu = Decoding(out, {"input_ids": ids})
     on_gpu = Decoding(
         out, {"input_ids": ids}, lambda file: ops.Session(file, optimize=True, provider="webgpu")
     )
-    for start, end in [(0, 5), (5, 6), (6, 7)]:
+    for start, end in [(0, prompt), (prompt, prompt + 1), (prompt + 1, prompt + 2)]:
         got, same_file = (x.step(ids[:, start:end], mask[:, start:end]) for x in (on_gpu, on_cpu))
         size = np.linalg.norm(same_file)
         assert np.linalg.norm(got - wanted[:, end - 1]) < ERRORS[precision] * size

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import files
@@ -19,7 +18,7 @@ from onnxsmith.hub.calibration import (
     first_tokens,
     read_raw,
 )
-from onnxsmith.hub.examples import random_tokens, tokenizer_of
+from onnxsmith.hub.examples import most_tokens, random_tokens, tokenizer_of
 from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import Part
 from onnxsmith.hub.sentence_modules import PROMPT_LENGTH
@@ -85,7 +84,7 @@ def _sentences() -> list[str]:
 
 def _passages(checkpoint: Checkpoint) -> Array:
     if tokenizer_of(checkpoint) is None:
-        length = min(_most_tokens(checkpoint), PASSAGE_TOKENS)
+        length = min(most_tokens(checkpoint.model), PASSAGE_TOKENS)
         return to_numpy(random_tokens(checkpoint.model, _PASSAGES, length))
     calls = _preprocessor(checkpoint, ["input_ids"], continues_text=True).calls(_sentences())
     return np.concatenate([call["input_ids"] for call in calls])[:_PASSAGES]
@@ -104,15 +103,8 @@ def _calls(
 
 
 def _preprocessor(checkpoint: Checkpoint, inputs: list[str], continues_text: bool) -> Preprocessor:
-    limit, is_trusted = _most_tokens(checkpoint), checkpoint.trust_remote_code
+    limit, is_trusted = most_tokens(checkpoint.model), checkpoint.trust_remote_code
     return Preprocessor(checkpoint.folder, inputs, continues_text, limit, is_trusted)
-
-
-def _most_tokens(checkpoint: Checkpoint) -> int:
-    config = checkpoint.model.config.get_text_config(decoder=True)
-    names = "max_position_embeddings", "max_target_positions"
-    limits = [limit for name in names if (limit := getattr(config, name, None) or 0) > 0]
-    return min(limits, default=sys.maxsize)
 
 
 def _with_targets(checkpoint: Checkpoint, call: Mapping[str, Array]) -> Mapping[str, Array]:
@@ -124,7 +116,7 @@ def _with_targets(checkpoint: Checkpoint, call: Mapping[str, Array]) -> Mapping[
     else:
         answer = checkpoint.model.generate(
             **{name: torch.as_tensor(x) for name, x in call.items()},
-            max_new_tokens=min(_NEW_TOKENS, _most_tokens(checkpoint) // 2),
+            max_new_tokens=min(_NEW_TOKENS, most_tokens(checkpoint.model) // 2),
             do_sample=False,
             num_beams=1,
             return_dict_in_generate=True,

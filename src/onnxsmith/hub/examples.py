@@ -7,6 +7,7 @@ which its results differ are the dynamic ones.
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -91,6 +92,14 @@ def random_tokens(model: transformers.PreTrainedModel, *shape: int) -> torch.Ten
     """Ordinary tokens: the special ones are mostly the first or the last few."""
     size = model.config.get_text_config(decoder=True).vocab_size
     return torch.from_numpy(np.random.default_rng(0).integers(size // 8, size // 2, shape))
+
+
+def most_tokens(model: transformers.PreTrainedModel) -> int:
+    """How many tokens the model's decoder can take."""
+    config = model.config.get_text_config(decoder=True)
+    names = "max_position_embeddings", "max_target_positions"
+    limits = (getattr(config, name, None) or 0 for name in names)
+    return min((limit for limit in limits if limit > 0), default=sys.maxsize)
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> transformers.PreTrainedTokenizerBase | None:

@@ -15,22 +15,20 @@ from transformers import PreTrainedModel
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Verification, VerificationError
 from onnxsmith.exporter.frontend import DispatchMode, isolated, to_numpy, variants
-from onnxsmith.hub.examples import random_tokens
+from onnxsmith.hub.examples import most_tokens, random_tokens
 from onnxsmith.hub.generation import Decoding
 from onnxsmith.hub.layout import Graphs
 from onnxsmith.hub.parts import Part, uncached
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.decoding import positions
 from onnxsmith.verifier.mapping import mapped_session
-from onnxsmith.verifier.providers import require_agreement
+from onnxsmith.verifier.providers import LONG_AXIS, require_agreement
 from onnxsmith.verifier.running import DEFAULT_SESSION_BYTES, NO_DEFAULT_SESSION
 from onnxsmith.verifier.tolerance import Tolerance
 from onnxsmith.verifier.trials import Expected, warn_if_inconclusive
 
 # Where each step ends: a prompt, single tokens, then several at once.
 _ENDS = (4, 5, 6, 8)
-# Off the CPU, GroupQueryAttention refuses that last kind of step for a batch, with an error.
-_ENDS_ON_PROVIDERS = (4, 5, 6, 7)
 
 
 def verify_decoding(
@@ -41,7 +39,10 @@ def verify_decoding(
     provider: str | None = None,
 ) -> Verification:
     """`first` is the part that takes the model's own inputs: its encoder, if it has one."""
-    ends = _ENDS_ON_PROVIDERS if provider else _ENDS
+    ends = _ENDS
+    if provider:  # there GroupQueryAttention refuses that last kind of step for a batch
+        prompt = max(min(LONG_AXIS, most_tokens(model) - 3), _ENDS[0])
+        ends = (prompt, prompt + 1, prompt + 2, prompt + 3)
     ids = random_tokens(model, 2, ends[-1])
     mask = torch.ones_like(ids)
     if model.config.is_encoder_decoder:

@@ -12,7 +12,7 @@ from onnxsmith.ops import op
 from onnxsmith.optimizer.rules.graph_queries import derived_name
 from onnxsmith.optimizer.runtime_fusions.common import runtime, typed
 from onnxsmith.quantize.blocks import Quantized
-from onnxsmith.targets import IntegerWeights
+from onnxsmith.targets import IntegerWeights, Target
 
 _INTEGER_ARITHMETIC = 4  # MatMulNBits then rounds its input to 8 bits, which is what makes it fast
 
@@ -24,10 +24,11 @@ class Stored:
     """
 
     def __init__(
-        self, weight: Value, quantized: Quantized, form: IntegerWeights, is_matrix: bool
+        self, weight: Value, quantized: Quantized, target: Target, is_matrix: bool
     ) -> None:
         self.quantized, self.is_matrix = quantized, is_matrix
-        self.is_standard = form is IntegerWeights.DEQUANTIZE_LINEAR
+        self.is_standard = target.integer_weights is IntegerWeights.DEQUANTIZE_LINEAR
+        self._gathers_blocks = target.gathers_blocks and not self.is_standard
         tensors = quantized.by_columns() if is_matrix else quantized.by_rows()
         names = f"int{quantized.bits}", "scales"
         self.codes, self.scales = (
@@ -36,7 +37,7 @@ class Stored:
         )
 
     def rows_at(self, indices: Value) -> Value:
-        if self.is_standard or indices.shape is None:
+        if not self._gathers_blocks or indices.shape is None:
             return self._restored(op.Gather(self.codes, indices), op.Gather(self.scales, indices))
         # The runtime's operator gives zeros for an index that is out of range. Gather refuses it.
         checked = op.Gather(op.Range(0, self.quantized.shape[0], 1), indices)

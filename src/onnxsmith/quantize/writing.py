@@ -78,7 +78,9 @@ class Writer:
             use.kind == "product" and self._copy.nodes[use.node].graph is self._copy.model.graph
             for use in layer.uses
         )
-        return Stored(layer.weight, matrix, form, matrix.whole_rows or (has_blocks and is_plain))
+        return Stored(
+            layer.weight, matrix, self._target, matrix.whole_rows or (has_blocks and is_plain)
+        )
 
     def _write_use(self, use: Use, form: Form, stored: Stored) -> None:
         node = use.node

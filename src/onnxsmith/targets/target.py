@@ -31,6 +31,8 @@ class Target:
     name: str
     fusions: TargetFusions = field(default_factory=TargetFusions, repr=False)
     integer_weights: IntegerWeights = IntegerWeights.DEQUANTIZE_LINEAR
+    # Whether the form MATMUL_NBITS may use GatherBlockQuantized, which WebAssembly lacks.
+    gathers_blocks: bool = True
     # The types that a layer with integer weights can compute in.
     activation_types: tuple[DataType, ...] = KERNEL_TYPES
     # Whether int8 rounds activations unless told otherwise. Only a CPU has the kernels for it.

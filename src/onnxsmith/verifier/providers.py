@@ -19,6 +19,8 @@ from onnxsmith.verifier.drift import Drift, measure_drift
 from onnxsmith.verifier.equivalence import Inputs
 from onnxsmith.verifier.tolerance import Tolerance
 
+# Providers pick kernels by size. WebGPU has another for attention from 32 queries on.
+LONG_AXIS = 40
 _SMALLEST_WEIGHT = 1024
 
 
@@ -69,11 +71,18 @@ def check_on_provider(
                 compare, floats, file, rtol=tolerance.rtol, atol=tolerance.atol, provider=provider
             )
             outcome = run(inputs)
-            if inputs is not None:  # a provider picks its kernels by size, so other sizes run too
-                with diagnostics.muted():
-                    outcome.trials += run(None).compared
+            with diagnostics.muted():
+                outcome.trials += run(None, sizes=_long_axes(floats)).compared
             require_agreement(provider, outcome)
         return ProviderCheck(provider, outcome, report_fallbacks(provider, [file]))
+
+
+def _long_axes(model: Model) -> dict[str, int]:
+    """A size for each named axis but the batch."""
+    shapes = [x.shape for x in model.graph.inputs if x.shape and x.default is None]
+    later = {str(dim) for shape in shapes for dim in shape[1:] if dim is not None}
+    names = later - {str(shape[0]) for shape in shapes}
+    return dict.fromkeys(filter(str.isidentifier, names), LONG_AXIS)
 
 
 def require_agreement(provider: str, verification: Verification) -> None:
