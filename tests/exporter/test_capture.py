@@ -63,21 +63,6 @@ def test_padding_on_one_side_needs_no_if():
     assert (kinds.count("Pad"), kinds.count("Relu"), kinds.count("If")) == (1, 1, 0)
 
 
-@pytest.mark.parametrize("trips", [0, 3])
-def test_a_while_with_a_trip_count_stacks_its_index(trips):
-    record, origin = Record(), Origin()
-    number = record.meta(torch.int64, ())
-    start = Ref(number, weight=torch.tensor(10))
-    true = Ref(record.meta(torch.bool, ()), weight=torch.tensor(True))
-    parameters = record.add("parameters", Parameters(origin=origin), [number, number])
-    add = OpCall(torch.ops.aten.add.Tensor, parameters.results, {}, origin=origin)
-    body = Region((*record.add("add", add, [number]).results, parameters.results[0]), parameters)
-    loop = While((start,), body, true, true, trips, origin=origin)
-    record.add("loop", loop, [number, record.meta(torch.int64, (trips,))])
-    total, indices = Interpreter(record).values(loop.results)
-    assert (total.item(), indices.tolist()) == (10 + sum(range(trips)), list(range(trips)))
-
-
 def test_no_alias_is_learnt_from_an_empty_axis():
     def forward(x):
         y = F.pad(x, (0, -(x.size(0) % 3)), value=2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,9 @@ from onnxsmith.exporter.operators.registry import (
     Unsupported,
 )
 from onnxsmith.exporter.operators.support.dtypes import cast
+from onnxsmith.exporter.operators.support.shapes import reshape
 from onnxsmith.exporter.scalar_nodes import ScalarNodes
+from onnxsmith.exporter.sequence_nodes import sequence_nodes
 from onnxsmith.exporter.tensors import data_type
 from onnxsmith.exporter.torch_internals import schema_of, torch
 from onnxsmith.exporter.trace.entries import (
@@ -28,11 +31,13 @@ from onnxsmith.exporter.trace.entries import (
     Guard,
     If,
     Item,
+    Loop,
     Meta,
     OnnxNode,
     OpCall,
     Ref,
     Scan,
+    SequenceOp,
     While,
 )
 from onnxsmith.exporter.trace.refusals import refuse_unsupported
@@ -41,7 +46,7 @@ from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import DataType, Graph, SymbolicDim, Value
 from onnxsmith.ops import GraphBuilder, current_builder, op
 from onnxsmith.ops.guards import guard
-from onnxsmith.sizes.scalars import Condition, Datum, Formula
+from onnxsmith.sizes.scalars import Condition, Datum, Formula, Truth
 
 _FILLING = {"scalar_tensor", "full", "full_like", "new_full", "fill", "masked_fill"}
 # A last digit of their number changes only a last digit of their result.
@@ -53,6 +58,11 @@ def edge_type(meta: Meta) -> ir.TensorType:
     if meta.dtype.is_complex:
         return ir.TensorType(data_type(meta.dtype.to_real()), (*meta.dims, 2))
     return ir.TensorType(data_type(meta.dtype), meta.dims)
+
+
+def _sequence_type(meta: Meta) -> ir.SequenceType:
+    item = edge_type(replace(meta, items=None))
+    return ir.SequenceType(ir.TensorType(item.dtype, (*(meta.items or ()), *(item.shape or ()))))
 
 
 class Translation:
@@ -79,11 +89,14 @@ class Translation:
                 graph.add_output(value, name).type = edge_type(ref.meta)
 
     def _block(self, results: Sequence[Ref]) -> list[Value]:
+        self._compute(results)
+        return [self._edge(ref) for ref in results]
+
+    def _compute(self, operands: object) -> None:
         builder = current_builder()
-        for call in self._schedule.block(results, self._made):
+        for call in self._schedule.block(operands, self._made):
             builder.origin = call.origin
             self._define(call, self._run(call))
-        return [self._edge(ref) for ref in results]
 
     def _scoped(self, build: Callable[..., list[Value]]) -> Callable[..., list[Value]]:
         def inside(*args: Value) -> list[Value]:
@@ -107,6 +120,8 @@ class Translation:
                 return [self._guard(entry)]
             case OnnxNode():
                 return self._node(entry)
+            case SequenceOp():
+                return [self._sequence_op(entry)]
             case While():
                 return self._while(entry)
             case Scan():
@@ -114,10 +129,16 @@ class Translation:
         raise LookupError("the parameters of a loop have no value outside its body")
 
     def _guard(self, entry: Guard) -> Value:
-        condition = entry.condition
-        holds = condition if isinstance(condition, bool) else self._scalars.truth(condition)
-        checked = guard(cast(holds, DataType.BOOL), entry.text)
+        checked = guard(self._flag(entry.condition), entry.text)
         return self._edge(entry.token) * op.ReduceMin(checked, keepdims=0)
+
+    def _flag(self, truth: Truth) -> Value:
+        return cast(truth if isinstance(truth, bool) else self._scalars.truth(truth), DataType.BOOL)
+
+    def _sequence_op(self, entry: SequenceOp) -> Value:
+        args = [self._edge(x) if isinstance(x, Ref) else self._scalars.size(x) for x in entry.args]
+        dtype = edge_type(entry.results[0].meta).dtype
+        return sequence_nodes(entry.name, args, dtype)
 
     def _node(self, node: OnnxNode) -> list[Value]:
         inputs, attributes = walk(lambda x: self._edge(x) if type(x) is Ref else x, node.operands)
@@ -141,15 +162,36 @@ class Translation:
             raise
 
     def _while(self, loop: While) -> Sequence[Value]:
-        def body(index: Value, *carried: Value) -> list[Value]:
-            self._define(loop.parameters, [index, *carried])
-            going, *results = self._block([loop.next_condition, *loop.body.results])
-            return [_as_flag(going), *results]
+        is_counted = loop.first_condition is True and loop.next_condition is True
+
+        def body(*given: Value) -> list[Value]:
+            for ref, value in zip(loop.given, given):
+                value.type = edge_type(ref.meta)
+            self._define(loop.parameters, loop.by_parameter(given))
+            self._compute(loop.inner_operands)
+            results = [self._edge(ref) for ref in loop.body.results]
+            return results if is_counted else [self._flag(loop.next_condition), *results]
 
         initial = [self._edge(ref) for ref in loop.initial]
         trip_count = None if loop.trip_count is None else self._scalars.size(loop.trip_count)
-        condition = _as_flag(self._edge(loop.first_condition))
-        return ops.loop(trip_count, self._scoped(body), initial, condition=condition)
+        condition = None if is_counted else self._flag(loop.first_condition)
+        results = ops.loop(
+            trip_count, self._scoped(body), initial, condition=condition, same_shapes=False
+        )
+        return self._with_sized_stacks(loop, results)
+
+    def _with_sized_stacks(self, loop: Loop, results: Sequence[Value]) -> list[Value]:
+        """After no trip, the runtime cannot know the dynamic sizes of what was to be stacked."""
+        sized = list(results)
+        for ref in loop.results[len(loop.initial) :]:
+            row = [self._scalars.size(dim) for dim in ref.meta.dims[1:]]
+            if any(isinstance(dim, SymbolicDim) for dim in row):
+                stack, trips = results[ref.index], ir.dims.symbol()
+                row += [2] if ref.meta.dtype.is_complex else []
+                stack.shape = (trips, *(ir.dims.symbol() for _ in row))
+                current_builder().sizes.learn_axis(trips, stack, 0)
+                sized[ref.index] = reshape(stack, [trips, *row])
+        return sized
 
     def _scan(self, loop: Scan) -> Sequence[Value]:
         initial = [self._edge(ref) for ref in loop.initial]
@@ -161,13 +203,16 @@ class Translation:
             return self._block(loop.body.results)
 
         trip_count = self._scalars.size(loop.scanned[0].meta.dims[0])
-        return ops.loop(trip_count, self._scoped(body), initial)
+        return self._with_sized_stacks(loop, ops.loop(trip_count, self._scoped(body), initial))
 
     def _define(self, call: Entry, results: Sequence[Result]) -> None:
         """Keep a call's results, with the sizes that the trace gave them."""
         kept = self._made[call] = list(results)
         for ref, result in zip(call.outputs, results):
             if ref is None or isinstance(result, Unsupported | None):
+                continue
+            if ref.meta.is_sequence and isinstance(result, Value):
+                result.type = _sequence_type(ref.meta)
                 continue
             if ref.meta.dtype.is_complex and isinstance(result, Value):
                 result = kept[ref.index] = Complex.unpack(result)
@@ -221,7 +266,3 @@ class Translation:
         assert isinstance(datum, Item)
         value = self._edge(datum.ref)
         return value if value.rank == 0 else op.Reshape(value, [])
-
-
-def _as_flag(value: Value) -> Value:
-    return cast(value if value.rank == 0 else op.Reshape(value, []), DataType.BOOL)

@@ -11,12 +11,10 @@ from onnxsmith.diagnostics import ScriptError
 from onnxsmith.ir import DataType, Value
 from onnxsmith.ir.backend import Comparable
 from onnxsmith.language import trees
-from onnxsmith.language.statements import RESULT
+from onnxsmith.language.statements import RESULT, Scope, ScopeFields
 from onnxsmith.language.tracer import Tensor, Tracer, can_be_int, current_tracer
 from onnxsmith.language.variables import (
     Mismatch,
-    Scope,
-    ScopeFields,
     Variables,
     common_type,
     converted,

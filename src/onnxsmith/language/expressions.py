@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from onnxsmith.language import liveness
@@ -52,34 +53,34 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         base = node.func.value if isinstance(node.func, ast.Attribute) else None
         if not (isinstance(base, ast.Name) and base.id == RUNTIME):
-            node.func = _call("callee", node.func, node.func)
+            node.func = runtime_call("callee", node.func, node.func)
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load):
-            node.value = _call("indexable", node.value, node.value)
+            node.value = runtime_call("indexable", node.value, node.value)
         return node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)
-        return _call("negate", node, node.operand) if isinstance(node.op, ast.Not) else node
+        return runtime_call("negate", node, node.operand) if isinstance(node.op, ast.Not) else node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         self.generic_visit(node)
-        if _has_walrus(node.values[1:]):
+        if has_walrus(node.values[1:]):
             return node
         name = "both" if isinstance(node.op, ast.And) else "either"
         result = node.values[-1]
         for value in reversed(node.values[:-1]):
-            result = _call(name, node, value, _delayed(result))
+            result = runtime_call(name, node, value, _delayed(result))
         return result
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)
-        if _has_walrus([node.body, node.orelse]):
+        if has_walrus([node.body, node.orelse]):
             return node
-        return _call("choose", node, node.test, _delayed(node.body), _delayed(node.orelse))
+        return runtime_call("choose", node, node.test, _delayed(node.body), _delayed(node.orelse))
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
@@ -89,17 +90,17 @@ class _Rewriter(ast.NodeTransformer):
             and type(first) in (ast.Is, ast.IsNot)
             and type(other) is ast.Constant
         ):
-            same = _call("identical", node, node.left, other)
-            return same if type(first) is ast.Is else _call("negate", node, same)
-        if len(node.ops) == 1 or _has_walrus(node.comparators):
+            same = runtime_call("identical", node, node.left, other)
+            return same if type(first) is ast.Is else runtime_call("negate", node, same)
+        if len(node.ops) == 1 or has_walrus(node.comparators):
             return node
         links: list[ast.expr] = []
         for operator, operand in zip(node.ops, node.comparators):
             a = ast.Name("a", ast.Load())
             b = ast.Name("b", ast.Load())
             comparison = placed(ast.Compare(a, [operator], [b]), node)
-            links += [_lambda("a, b", comparison), _delayed(operand)]
-        return _call("chain", node, node.left, *links)
+            links += [lambda_of("a, b", comparison), _delayed(operand)]
+        return runtime_call("chain", node, node.left, *links)
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
         target = node.targets[0]
@@ -107,7 +108,7 @@ class _Rewriter(ast.NodeTransformer):
             return self._item_assignment(node, target, None)
         self.generic_visit(node)
         if self.naming and isinstance(target, ast.Name):
-            node.value = _call("named", node.value, node.value, ast.Constant(target.id))
+            node.value = runtime_call("named", node.value, node.value, ast.Constant(target.id))
         items = [x for each in node.targets for x in _unpacked(each) if self._is_item(x)]
         if not items:
             return node
@@ -130,7 +131,7 @@ class _Rewriter(ast.NodeTransformer):
         if not isinstance(node.target, ast.Name):
             return node
         old = ast.copy_location(ast.Name(node.target.id, ast.Load()), node.target)
-        new = _call("update", node, ast.Constant(name), old, node.value)
+        new = runtime_call("update", node, ast.Constant(name), old, node.value)
         return ast.copy_location(ast.Assign([node.target], new), node)
 
     def _is_item(self, target: ast.expr) -> bool:
@@ -158,35 +159,39 @@ class _Rewriter(ast.NodeTransformer):
             ast.Constant(operator),
         )
         variable = ast.copy_location(ast.Name(target.id, ast.Store()), target)
-        return ast.copy_location(ast.Assign([variable], _call("assign", node, *arguments)), node)
+        return ast.copy_location(
+            ast.Assign([variable], runtime_call("assign", node, *arguments)), node
+        )
 
 
 def _expression(text: str, at: ast.AST) -> ast.expr:
     return placed(ast.parse(text, mode="eval").body, at)
 
 
-def _call(name: str, at: ast.AST, *arguments: ast.expr) -> ast.expr:
+def runtime_call(
+    name: str, at: ast.AST, *arguments: ast.expr, keywords: Sequence[ast.keyword] = ()
+) -> ast.expr:
     # On one line: Python reports a method call at the line where its name ends.
     start = ast.copy_location(ast.Pass(), at)
     if start.end_lineno != start.lineno:
         start.end_lineno = start.lineno
         start.end_col_offset = start.col_offset
     function = placed(ast.Attribute(ast.Name(RUNTIME, ast.Load()), name, ast.Load()), start)
-    return ast.copy_location(ast.Call(function, list(arguments), []), at)
+    return ast.copy_location(ast.Call(function, list(arguments), list(keywords)), at)
 
 
 def _delayed(body: ast.expr) -> ast.expr:
-    return _lambda("", body)
+    return lambda_of("", body)
 
 
-def _lambda(parameters: str, body: ast.expr) -> ast.expr:
+def lambda_of(parameters: str, body: ast.expr) -> ast.expr:
     made = _expression(f"lambda {parameters}: 0", body)
     assert isinstance(made, ast.Lambda)
     made.body = body
     return made
 
 
-def _has_walrus(nodes: list[ast.expr]) -> bool:
+def has_walrus(nodes: list[ast.expr]) -> bool:
     """Whether there is a `:=`, which would bind nothing from inside a lambda."""
     return any(isinstance(each, ast.NamedExpr) for node in nodes for each in ast.walk(node))
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 Names = frozenset[str]
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _DEFERRED = (*DEFINITIONS, ast.Lambda, ast.GeneratorExp)
+_CONSUMERS = {"list", "tuple", "sum", "min", "max", "any", "all"}
 
 
 def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -54,7 +55,22 @@ def item_assigned(roots: Iterable[ast.AST]) -> Names:
 def variables(function: ast.FunctionDef) -> Names:
     """The names that the function can bind: its parameters, locals and nonlocals."""
     parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-    return bound(function.body) | parameters | nonlocals(own_nodes(function.body))
+    names = bound(function.body) | parameters | nonlocals(own_nodes(function.body))
+    return names - declared_global(function)
+
+
+def declared_global(function: ast.FunctionDef) -> Names:
+    declarations = (x for x in own_nodes(function.body) if isinstance(x, ast.Global))
+    return frozenset(name for x in declarations for name in x.names)
+
+
+def consumed_by(node: ast.AST) -> ast.expr | None:
+    """The iterable that a call such as `sum(items)` uses up before it returns."""
+    if not isinstance(node, ast.Call) or not node.args:
+        return None
+    is_consumer = isinstance(node.func, ast.Name) and node.func.id in _CONSUMERS
+    is_extension = isinstance(node.func, ast.Attribute) and node.func.attr == "extend"
+    return node.args[0] if is_consumer or is_extension else None
 
 
 def nonlocals(nodes: Iterable[ast.AST]) -> Names:
@@ -92,13 +108,20 @@ class Liveness:
     """Backward liveness analysis of one function: the live variables at each statement's exits."""
 
     def __init__(self, function: ast.FunctionDef) -> None:
-        deferred = [x for x in own_nodes(function.body) if isinstance(x, _DEFERRED)]
+        nodes = list(own_nodes(function.body))
+        consumed = set(map(consumed_by, nodes))
+        deferred = [x for x in nodes if isinstance(x, _DEFERRED) and x not in consumed]
         # A nested function can read these at any time, and the caller those that are nonlocal.
         self.always_live = nonlocals(ast.walk(function)).union(*map(read, deferred))
         self.exits: dict[ast.AST, Exits] = {}
         # What a loop's next iteration, or its end, reads.
         self.live_at_head: dict[ast.AST, Names] = {}
         self._block(function.body, Exits(frozenset()))
+        for node in nodes:  # a handler may run between any two assignments
+            if isinstance(node, ast.Try):
+                handling = [*node.handlers, *node.finalbody]
+                later = frozenset().union(*map(read, handling), *self.exits[node])
+                self.always_live |= bound(node.body) & later
 
     def _block(self, statements: list[ast.stmt], exits: Exits) -> Names:
         for statement in reversed(statements):

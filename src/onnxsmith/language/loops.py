@@ -12,12 +12,10 @@ from onnxsmith.diagnostics import ScriptError
 from onnxsmith.ir import DataType, Value
 from onnxsmith.language import trees
 from onnxsmith.language.branches import both, branch_on, condition
-from onnxsmith.language.statements import RESULT
+from onnxsmith.language.statements import RESULT, Scope, ScopeFields
 from onnxsmith.language.tracer import TENSOR_LIKE, Tensor, Tracer, can_be_int, current_tracer
 from onnxsmith.language.variables import (
     Mismatch,
-    Scope,
-    ScopeFields,
     Variables,
     common_type,
     converted,

@@ -4,17 +4,23 @@ from __future__ import annotations
 import __future__
 
 import ast
+import dis
 import functools
 import inspect
+import itertools
 import linecache
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import CellType, CodeType, FunctionType, ModuleType
 
 from onnxsmith._collector import collector_paused
 from onnxsmith.language.expressions import RUNTIME, rewrite_expressions
+from onnxsmith.language.scopes import can_scope, rewrite_as_scopes
 from onnxsmith.language.statements import rewrite_statements
 from onnxsmith.ops.frames import per_code
+
+_INCIDENTAL = {"EXTENDED_ARG", "NOP", "PUSH_NULL"}
 
 
 def with_rewritten_code(
@@ -47,6 +53,26 @@ def contents(cells: Mapping[str, CellType]) -> dict[str, object]:
         with suppress(ValueError):  # the variable is unset
             found[name] = cell.cell_contents
     return found
+
+
+class Cells:
+    """The variables `names`, reached through the functions that were made for a statement."""
+
+    def __init__(self, names: tuple[str, ...], *blocks: Callable[..., object]) -> None:
+        self._blocks = [block for block in blocks if isinstance(block, FunctionType)]
+        self._reachable = {name: cell for x in self._blocks for name, cell in cells_of(x).items()}
+        self._cells = {name: self._reachable[name] for name in names}
+
+    def read(self) -> dict[str, object]:
+        return contents(self._cells)
+
+    def write(self, values: Mapping[str, object]) -> None:
+        """Set these variables, and unset the others."""
+        for name, cell in self._cells.items():
+            if name in values:
+                cell.cell_contents = values[name]
+            else:
+                del cell.cell_contents
 
 
 @per_code
@@ -94,20 +120,103 @@ def _compiled(code: CodeType, eager: bool) -> CodeType | None:
     if not eager:
         rewrite_statements(tree)
     rewrite_expressions(tree, naming=not eager)
-    # The outer function makes the original's free variables free here too. It never runs.
-    module = ast.parse(f"def outer({', '.join({*code.co_freevars, RUNTIME})}): pass")
+    return _compile(tree, code, {*code.co_freevars, RUNTIME})
+
+
+def _compile(tree: ast.FunctionDef, code: CodeType, free: set[str]) -> CodeType:
+    """The code of `tree`, to stand in for `code`, with these free variables on offer."""
+    # The outer function never runs. The class gives private names their prefix.
+    module = ast.parse(f"def outer({', '.join(free)}): pass")
     (outer,) = module.body
     assert isinstance(outer, ast.FunctionDef)
-    outer.body = [tree]
+    outer.body, path = [tree], ["outer", "<script>"]
+    if owner := _class_around(code):
+        (wrapper,) = module.body = ast.parse(f"class {owner}: pass").body
+        assert isinstance(wrapper, ast.ClassDef)
+        wrapper.body, path = [outer], [owner, *path]
     tree.name = "<script>"
     tree.decorator_list = []
     flags = code.co_flags & __future__.annotations.compiler_flag
     made = compile(
         ast.fix_missing_locations(module), code.co_filename, "exec", flags, dont_inherit=True
     )
-    for name in ("outer", "<script>"):
+    for name in path:
         made = next(x for x in made.co_consts if isinstance(x, CodeType) and x.co_name == name)
     return made.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+
+
+def _class_around(code: CodeType) -> str | None:
+    pairs = itertools.pairwise(code.co_qualname.split("."))
+    classes = [name for name, inner in pairs if name.isidentifier() and inner != "<locals>"]
+    return classes[-1] if classes else None
+
+
+def scoped_code(code: CodeType, runtime: ModuleType) -> CodeType | None:
+    """Code that acts as this does, and has each statement run by `runtime`: see `scopes`.
+
+    It has the same free variables, so it can be assigned to a function's `__code__`. None if there
+    is no source, or the source is not that of the code, or its statements cannot be moved.
+    """
+    with collector_paused():
+        tree = _matching_definition(code)
+        if tree is None or not can_scope(tree, code):
+            return None
+        try:
+            rewrite_as_scopes(tree, code)
+            made = _compile(tree, code, set(code.co_freevars))
+        except (RecursionError, SyntaxError):  # jumps have nested it too deeply
+            return None
+    if made.co_freevars != code.co_freevars:
+        return None
+    return with_constant(made, lambda x: type(x) is str and x == RUNTIME, runtime)
+
+
+def with_constant(code: CodeType, is_old: Callable[[object], bool], new: object) -> CodeType:
+    """The code with a constant replaced, in its nested functions too. Itself if it has none."""
+    constants = [
+        new if is_old(x) else with_constant(x, is_old, new) if type(x) is CodeType else x
+        for x in code.co_consts
+    ]
+    is_same = all(map(operator.is_, constants, code.co_consts))
+    return code if is_same else code.replace(co_consts=tuple(constants))
+
+
+def _matching_definition(code: CodeType) -> ast.FunctionDef | None:
+    """The file may have been edited since it was imported, and a line may have several lambdas."""
+    trees = _lambdas_on_line(code) if code.co_name == "<lambda>" else [definition(code)]
+    for tree in filter(None, trees):
+        with suppress(SyntaxError):
+            if _outline(_compile(tree, code, set(code.co_freevars))) == _outline(code):
+                return tree
+    return None
+
+
+def _lambdas_on_line(code: CodeType) -> Iterator[ast.FunctionDef | None]:
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
+            if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno:
+                (made,) = ast.parse("def made(): pass").body
+                assert isinstance(made, ast.FunctionDef)
+                made.args = node.args
+                made.body = [ast.copy_location(ast.Return(node.body), node.body)]
+                yield ast.copy_location(made, node)
+
+
+def _outline(code: CodeType) -> list[object]:
+    """What code does, without the details that depend on the module around it."""
+    steps: list[object] = []
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType):
+            steps.append(_outline(step.argval))
+        elif step.opcode in dis.hasconst:
+            is_set = isinstance(step.argval, frozenset)
+            is_name = isinstance(step.argval, str) and "<locals>" in step.argval  # of a class
+            steps.append(step.argval if is_set else None if is_name else repr(step.argval))
+        elif step.opcode in dis.hasname:
+            steps.append(step.argval)
+        elif step.opname not in _INCIDENTAL:
+            steps.append((step.opname, None if step.opcode in dis.hasjrel else step.argval))
+    return steps
 
 
 _eager_code = per_code(functools.partial(_compiled, eager=True))

@@ -13,7 +13,7 @@ names of its two flags.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from onnxsmith.language import liveness
@@ -24,7 +24,37 @@ RESULT = "_result_"
 UNRETURNED = "_running_0"
 
 
-class _Level(NamedTuple):
+# A `Scope` as rewritten code spells it: a literal.
+ScopeFields = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], tuple[str, ...], str, str]
+
+
+class Scope(NamedTuple):
+    """What a statement assigns, which of that is read later, and the flags for its jumps."""
+
+    assigned: tuple[str, ...]
+    live_after: tuple[str, ...]
+    on_continue: tuple[str, ...]
+    on_break: tuple[str, ...]
+    running: str
+    looping: str
+
+    def needed(self, values: Mapping[str, object]) -> set[str]:
+        """The variables that matter after a block that leaves them with these values."""
+        running = values.get(self.running, True)
+        looping = values.get(self.looping)
+        needed = set() if running is False else set(self.live_after)
+        if running is not True:
+            returned = values.get(UNRETURNED) is False
+            needed.update(self.on_continue if looping is not False else ())
+            needed.update(self.on_break if looping is not True and not returned else ())
+            needed.update(set(self.live_after) & {x for x in self.assigned if x.startswith(_FLAGS)})
+        return needed
+
+
+_FLAGS = ("_running_", "_looping_", "_result_")
+
+
+class Level(NamedTuple):
     running: str
     looping: str
 
@@ -32,10 +62,10 @@ class _Level(NamedTuple):
 def rewrite_statements(function: ast.FunctionDef) -> None:
     compound = (ast.If, ast.For, ast.While)
     if any(isinstance(node, compound) for node in liveness.own_nodes(function.body)):
-        _Rewriter(function).rewrite()
+        Rewriter(function).rewrite()
 
 
-class _Rewriter:
+class Rewriter:
     def __init__(self, function: ast.FunctionDef) -> None:
         self.function = function
         self.live = Liveness(function)
@@ -45,7 +75,7 @@ class _Rewriter:
         nested = [x for x in liveness.own_nodes(function.body) if isinstance(x, ast.FunctionDef)]
         self.shared = liveness.nonlocals(y for x in nested for y in ast.walk(x)) & self.variables
         self.flags = {UNRETURNED}
-        self.levels = [_Level(UNRETURNED, UNRETURNED)]
+        self.levels = [Level(UNRETURNED, UNRETURNED)]
 
     def rewrite(self) -> None:
         function = self.function
@@ -55,8 +85,8 @@ class _Rewriter:
         start = f"if False: {' = '.join(names)} = None\n{UNRETURNED} = True"
         declared = f"nonlocal {', '.join(self.outer)}\n" if self.outer else ""
         end = f"return {RUNTIME}.result({UNRETURNED}, lambda: {RESULT})"
-        header = _header(function)
-        function.body = [*_parse(declared + start, header), *body, *_parse(end, header)]
+        header = header_of(function)
+        function.body = [*parse(declared + start, header), *body, *parse(end, header)]
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         made: list[ast.stmt] = []
@@ -101,12 +131,12 @@ class _Rewriter:
         guarded = node.orelse if isinstance(node, ast.Try) and _jumps(node.body) else None
         for block in liveness.blocks(node):
             made = self._guarded(block[:]) if block is guarded else self._block(block[:])
-            block[:] = made or _parse("pass", node)
+            block[:] = made or parse("pass", node)
         return [node]
 
     def _guarded(self, statements: list[ast.stmt], flag: str | None = None) -> list[ast.stmt]:
         """Statements that run only if no jump is under way."""
-        first = _header(statements[0])
+        first = header_of(statements[0])
         exits = self.live.exits[statements[-1]]
         body = self._block(statements)
         if flag is None:
@@ -123,20 +153,31 @@ class _Rewriter:
         flags = self._flags_in([*then, *otherwise])
         if level.running in flags:
             names |= set(level)
+        names |= self._assigned([test])
         scope = self._scope(names, Exits(*(each | flags for each in exits)), level)
+        return self._branch_call(test, then, otherwise, names, scope)
+
+    def _branch_call(
+        self,
+        test: ast.expr,
+        then: list[ast.stmt],
+        otherwise: list[ast.stmt],
+        names: frozenset[str],
+        scope: str,
+    ) -> list[ast.stmt]:
         call = _runtime_call("branch", test, f"_then_, _else_, {scope}")
         return [
-            _define("_then_", names, then, test),
-            _define("_else_", names, otherwise, test),
+            define("_then_", names, then, test),
+            define("_else_", names, otherwise, test),
             call,
         ]
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
         jumps = _jumps(node.body)
         depth = len(self.levels)
-        header = _header(node)
+        header = header_of(node)
         looping = f"_looping_{depth}"
-        level = _Level(f"_running_{depth}" if ast.Continue in jumps else looping, looping)
+        level = Level(f"_running_{depth}" if ast.Continue in jumps else looping, looping)
         self.flags.update(level)
         self.levels.append(level)
         body = self._block(node.body)
@@ -155,22 +196,23 @@ class _Rewriter:
         exits = self.live.exits[node]
         live_after = self.live.live_at_head[node] | exits.live_after | flags - set(level)
         scope = self._scope(names, Exits(live_after | ({looping} if node.orelse else set())), level)
-        made.append(_define("_body_", names, body, control, "_item_=None"))
+        made.append(define("_body_", names, body, control, "_item_=None"))
         if isinstance(node, ast.For):
             call = _runtime_call("for_each", control, f"_body_, {scope}")
         else:
-            made.append(
-                _define("_test_", names, [ast.copy_location(ast.Return(control), control)], control)
-            )
-            (call,) = _parse(f"{RUNTIME}.repeat(_test_, _body_, {scope})", control)
+            made.append(define("_test_", names, [self._loop_test(control)], control))
+            (call,) = parse(f"{RUNTIME}.repeat(_test_, _body_, {scope})", control)
         made.append(call)
         if liveness.never_ends(node) and ast.Break not in jumps:  # so it was left by `return`
             return made + _set([flag for x in self.levels for flag in x], False, header)
         return made + (self._guarded(node.orelse, looping) if node.orelse else [])
 
+    def _loop_test(self, test: ast.expr) -> ast.stmt:
+        return ast.copy_location(ast.Return(test), test)
+
     def _assigned(self, nodes: Sequence[ast.AST]) -> frozenset[str]:
         """What the rewritten statements set, in the functions that they define for blocks too."""
-        inner = [x for x in liveness.own_nodes(nodes) if isinstance(x, _Block)]
+        inner = [x for x in liveness.own_nodes(nodes) if isinstance(x, Block)]
         names = liveness.bound(nodes) | liveness.item_assigned(nodes) | self.shared
         return names.union(*(x.names for x in inner)) & (self.variables | self.flags | {RESULT})
 
@@ -178,27 +220,27 @@ class _Rewriter:
         """The flags of the open levels that the statements set."""
         return self._assigned(nodes) & {flag for level in self.levels for flag in level}
 
-    def _scope(self, names: frozenset[str], exits: Exits, level: _Level) -> str:
+    def _scope(self, names: frozenset[str], exits: Exits, level: Level) -> str:
         needed = (
             tuple(sorted(names & (each | self.live.always_live | {RESULT}))) for each in exits
         )
         return repr((tuple(sorted(names)), *needed, *level))
 
 
-class _Block(ast.FunctionDef):
+class Block(ast.FunctionDef):
     """A function made for a block. Its statements still belong to the function's scope."""
 
     names: frozenset[str]
     is_block = True
 
 
-def _define(
+def define(
     name: str, names: frozenset[str], body: list[ast.stmt], at: ast.AST, parameters: str = ""
 ) -> ast.stmt:
     first = f"nonlocal {', '.join(sorted(names))}" if names else "pass"
-    (plain,) = _parse(f"def {name}({parameters}): {first}", at)
+    (plain,) = parse(f"def {name}({parameters}): {first}", at)
     assert isinstance(plain, ast.FunctionDef)
-    made = _Block(**{field: getattr(plain, field) for field in plain._fields})
+    made = Block(**{field: getattr(plain, field) for field in plain._fields})
     made.body = [*plain.body, *body]
     made.names = names
     return ast.copy_location(made, plain)
@@ -206,21 +248,21 @@ def _define(
 
 def _runtime_call(name: str, first: ast.expr, rest: str) -> ast.stmt:
     """The statement `RUNTIME.name(first, rest)`, at the place of `first`."""
-    (statement,) = _parse(f"{RUNTIME}.{name}(None, {rest})", first)
+    (statement,) = parse(f"{RUNTIME}.{name}(None, {rest})", first)
     assert isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
     statement.value.args[0] = first
     return statement
 
 
 def _set(flags: Iterable[str], value: bool, at: ast.AST) -> list[ast.stmt]:
-    return _parse("\n".join(f"{flag} = {value}" for flag in sorted(set(flags))), at)
+    return parse("\n".join(f"{flag} = {value}" for flag in sorted(set(flags))), at)
 
 
-def _parse(text: str, at: ast.AST) -> list[ast.stmt]:
+def parse(text: str, at: ast.AST) -> list[ast.stmt]:
     return [placed(statement, at) for statement in ast.parse(text).body]
 
 
-def _header(node: ast.stmt) -> ast.AST:
+def header_of(node: ast.stmt) -> ast.AST:
     """The place of a statement's first word."""
     line, column = node.lineno, node.col_offset
     return ast.Pass(lineno=line, end_lineno=line, col_offset=column, end_col_offset=column + 3)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import FunctionType, ModuleType
-from typing import NamedTuple
+from types import ModuleType
 
 import numpy as np
 
@@ -13,8 +12,7 @@ from onnxsmith import ir
 from onnxsmith.diagnostics import ScriptError
 from onnxsmith.ir import DataType, Graph, Value
 from onnxsmith.language.errors import refusing_raise
-from onnxsmith.language.source import cells_of, contents
-from onnxsmith.language.statements import UNRETURNED
+from onnxsmith.language.source import Cells, contents
 from onnxsmith.language.tracer import NUMBERS, TENSOR_LIKE, Tensor, Tracer, cast, widest
 from onnxsmith.language.types import conflict
 from onnxsmith.ops import Opset, op, signature
@@ -23,58 +21,12 @@ from onnxsmith.ops.inference.control import map_sizes
 _MAX_PLACEHOLDER_SIZE = 64
 
 
-# A `Scope` as rewritten code spells it: a literal.
-ScopeFields = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], tuple[str, ...], str, str]
-
-
-class Scope(NamedTuple):
-    """What a statement assigns, which of that is read later, and the flags for its jumps."""
-
-    assigned: tuple[str, ...]
-    live_after: tuple[str, ...]
-    on_continue: tuple[str, ...]
-    on_break: tuple[str, ...]
-    running: str
-    looping: str
-
-    def needed(self, values: Mapping[str, object]) -> set[str]:
-        """The variables that matter after a block that leaves them with these values."""
-        running = values.get(self.running, True)
-        looping = values.get(self.looping)
-        needed = set() if running is False else set(self.live_after)
-        if running is not True:
-            returned = values.get(UNRETURNED) is False
-            needed.update(self.on_continue if looping is not False else ())
-            needed.update(self.on_break if looping is not True and not returned else ())
-            needed.update(set(self.live_after) & {x for x in self.assigned if x.startswith(_FLAGS)})
-        return needed
-
-
-_FLAGS = ("_running_", "_looping_", "_result_")
-
-
 class Mismatch(Exception):
     """Why two values cannot be one variable. The message goes after the variable's name."""
 
 
-class Variables:
-    """The variables `names`, reached through the functions that were made for a statement."""
-
-    def __init__(self, names: tuple[str, ...], *blocks: Callable[..., object]) -> None:
-        self._blocks = [block for block in blocks if isinstance(block, FunctionType)]
-        self._reachable = {name: cell for x in self._blocks for name, cell in cells_of(x).items()}
-        self._cells = {name: self._reachable[name] for name in names}
-
-    def read(self) -> dict[str, object]:
-        return contents(self._cells)
-
-    def write(self, values: Mapping[str, object]) -> None:
-        """Set these variables, and unset the others."""
-        for name, cell in self._cells.items():
-            if name in values:
-                cell.cell_contents = values[name]
-            else:
-                del cell.cell_contents
+class Variables(Cells):
+    """Those of a script, whose blocks must leave Python's objects alone."""
 
     @contextmanager
     def guarding_objects(self) -> Iterator[None]:

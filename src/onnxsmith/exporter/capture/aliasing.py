@@ -2,15 +2,14 @@
 
 It seldom matters, so at first the result is taken for a copy, and linked to its source. If one of
 them is written to and the other is then read, the trace starts again, and asks the question at
-that line as a branch on sizes.
+that line as a branch on sizes. The tensors that joins and loops make are linked in the same way.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from onnxsmith.diagnostics import Location
 from onnxsmith.exporter.capture.signals import Reason, Restart
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import Dim
@@ -20,43 +19,45 @@ from onnxsmith.sizes.scalars import Truth
 Ask = Callable[[Truth], bool]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Group:
-    """Tensors that may all be one piece of memory, and the lines that made them."""
+    """Tensors that may all be one piece of memory, and the markers of the places that made them."""
 
-    members: list[torch.Tensor] = field(default_factory=list)
-    lines: set[Location | None] = field(default_factory=set)
+    members: list[torch.Tensor]
+    markers: set[Hashable] = field(default_factory=set)
 
 
 class PossibleAliases:
     def __init__(self) -> None:
-        self.exact_lines: set[Location | None] = set()
+        self.exact: set[Hashable] = set()  # the markers of the places where it has mattered
+        self.stale: frozenset[int] = frozenset()  # tensors that another's write may have changed
         self._groups: dict[int, _Group] = {}
-        self._stale: set[int] = set()  # the tensors that another's write may have changed
 
     def start_over(self) -> None:
         self._groups.clear()
-        self._stale.clear()
+        self.stale = frozenset()
 
-    def link(self, source: torch.Tensor, copy: torch.Tensor, line: Location | None) -> None:
-        group = self._groups.setdefault(id(source), _Group([source]))
-        group.members.append(copy)
-        group.lines.add(line)
-        self._groups[id(copy)] = group
+    def link(self, source: torch.Tensor, copy: torch.Tensor, marker: Hashable) -> None:
+        both = (self._groups.setdefault(id(each), _Group([each])) for each in (source, copy))
+        small, large = sorted(both, key=lambda group: len(group.members))
+        if small is not large:
+            large.members += small.members
+            large.markers |= small.markers
+            self._groups.update(dict.fromkeys(map(id, small.members), large))
+        large.markers.add(marker)
+
+    def group_of(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        return group.members if (group := self._groups.get(id(tensor))) else [tensor]
 
     def on_write(self, tensor: torch.Tensor) -> None:
         if group := self._groups.get(id(tensor)):
             self.on_read(tensor)
-            self._stale.update(id(other) for other in group.members if other is not tensor)
+            self.stale |= {id(other) for other in group.members if other is not tensor}
 
     def on_read(self, tensor: torch.Tensor) -> None:
-        if id(tensor) in self._stale:
-            self.exact_lines |= self._groups[id(tensor)].lines
+        if id(tensor) in self.stale:
+            self.exact |= self._groups[id(tensor)].markers
             raise Restart(Reason.EXACT_ALIAS)
-
-    @property
-    def any_stale(self) -> bool:
-        return bool(self._stale)
 
 
 def is_proved(truth: Truth) -> bool:

@@ -132,7 +132,7 @@ class Memory:
 
     def read(self, tensor: torch.Tensor) -> Ref:
         traced = self.stand_in(tensor)
-        if self.possible_aliases.any_stale:
+        if self.possible_aliases.stale:
             self.possible_aliases.on_read(owner(traced))
         if traced.root is not None and traced.seen is not owner(traced).ref:
             traced.seen = owner(traced).ref
@@ -150,8 +150,6 @@ class Memory:
     def write(self, tensor: torch.Tensor, value: Ref) -> None:
         traced = self.stand_in(tensor)
         root = owner(traced)
-        if root.on_write:
-            root.on_write()
         self.possible_aliases.on_write(root)
         if root.weight is not None and id(root.weight) not in self._written_weights:
             known = [each.weight for each in self.weights.values() if each.weight is not None]

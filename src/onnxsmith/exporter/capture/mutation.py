@@ -73,6 +73,7 @@ def mutate(
         if result.dtype != target.dtype:
             result = dispatch(aten.to.dtype, (result, target.dtype), {})
         if outs and memory.read(result).meta.dims != memory.read(target).meta.dims:
+            branches.about_to_reshape(memory.stand_in(target))
             memory.become(memory.stand_in(target), result)  # out= resizes
         else:
             memory.write(target, memory.read(result))

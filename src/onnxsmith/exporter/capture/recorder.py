@@ -33,7 +33,7 @@ class Recorder:
         guard_data: Callable[[Truth, str], None],
     ) -> None:
         self.shape_env, self.record, self.origins = shape_env, shape_env.record, origins
-        self._handlers, self._predictor, self._guard_data = handlers, predictor, guard_data
+        self.handlers, self._predictor, self._guard_data = handlers, predictor, guard_data
         self._predictions: dict[Hashable, Prediction] = {}
         self.log: list[Entry] = []  # the entries of this run, in order, repeated ones too
         self.rejections: dict[BaseException, Rejection] = {}  # by the error that torch raised
@@ -101,7 +101,7 @@ class Recorder:
             )
             metas, symbols = self._renamed(prediction)
             self.record.add(key, call, metas, constant=constant, new_symbols=symbols)
-        self._handlers.check_call(call)
+        self.handlers.check_call(call)
         for left, right, or_one in prediction.equalities:
             shape_env.equate(left, right, call.origin, or_one=or_one)
         for gap, reason in prediction.requirements:
@@ -112,7 +112,7 @@ class Recorder:
     def require(self, truth: Truth, reason: str, origin: Origin, cause: Cause) -> None:
         """Make it an input check that `truth` holds here."""
         if cause is Cause.TORCH and truth is not True:
-            self._handlers.check_failure(RuntimeError, "one of torch's checks")
+            self.handlers.check_failure(RuntimeError, "one of torch's checks")
         if (on_data := self.shape_env.require(truth, reason, origin, cause)) is not True:
             self._guard_data(on_data, reason)
 

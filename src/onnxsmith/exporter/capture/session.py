@@ -7,11 +7,13 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import NoReturn
 
 from onnxsmith.diagnostics import ExportError, Location, OnnxsmithError, report
 from onnxsmith.exporter.capture import repetition
 from onnxsmith.exporter.capture.blame import forward_failed
 from onnxsmith.exporter.capture.checks import simplified
+from onnxsmith.exporter.capture.control import runtime
 from onnxsmith.exporter.capture.control.python_state import GeneratorState
 from onnxsmith.exporter.capture.origins import Origins
 from onnxsmith.exporter.capture.python.builtin_patches import BuiltinPatches
@@ -121,6 +123,18 @@ def _attempt(
 ) -> Trace:
     """One run of the model. Raises `Restart` if another would do better."""
     try:
+        return _checked_trace(tracer, model, signature, axes, inputs)
+    except ExportError as error:
+        # These say only that the original code has a loop, and not why that was refused.
+        if tracer.first_failure and error.code in ("frozen-size", "too-many-branches"):
+            _raise_explained(*tracer.first_failure)
+        raise
+
+
+def _checked_trace(
+    tracer: Tracer, model: TorchModel, signature: Signature, axes: Axes, inputs: list[Ref]
+) -> Trace:
+    try:
         with _patches(tracer):
             trace = _trace(tracer, model, signature, inputs)
     except (ExportError, _ForwardFailed):
@@ -178,10 +192,8 @@ def _trace(tracer: Tracer, model: TorchModel, signature: Signature, inputs: list
         with tracer.tracing():
             results = tracer.branches.explore(run, [model])
     except (Abort, Exception) as error:
-        if tracer.branches.keep_numbers_plain():
-            raise Restart(Reason.PLAIN_NUMBERS) from None
-        cause = None if isinstance(error, Abort) else error
-        raise _explained(error, tracer.recorder.log) from cause
+        tracer.fall_back(error)
+        _raise_explained(error, tracer.recorder.log)
     outputs = [memory.read(tensor) for _, tensor in results]
     finals = {ref: memory.read(tensor) for ref, tensor in zip(inputs, tensors)}
     finals |= {old: t.ref for t, old in memory.journal if old.weight is not None and old.name}
@@ -254,6 +266,7 @@ def _patches(tracer: Tracer) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(active_tracer.reset, active_tracer.set(tracer))
         stack.callback(active_listener.reset, active_listener.set(tracer))
+        stack.callback(runtime.active.reset, runtime.active.set(tracer.statements))
         stack.enter_context(exporting())
         stack.enter_context(patched(torch.nn.Module, "__call__", call))
         stack.enter_context(patched(functional, "scaled_dot_product_attention", wrapped))
@@ -271,11 +284,13 @@ def _weight_names(model: TorchModel) -> dict[int, str]:
     }
 
 
-def _explained(error: BaseException, calls: list[Entry]) -> BaseException:
-    if isinstance(error, Abort | OnnxsmithError):
-        return error.args[0] if isinstance(error, Abort) else error
+def _raise_explained(error: BaseException, calls: list[Entry]) -> NoReturn:
+    if isinstance(error, Abort):
+        raise error.error from None
+    if isinstance(error, OnnxsmithError):
+        raise error
     refuse_unsupported(dict.fromkeys(calls))  # the likelier cause
-    return _ForwardFailed()
+    raise _ForwardFailed from error
 
 
 def _frozen(scalar: Scalar, origin: Origin, shape_env: ShapeEnv) -> ExportError:
@@ -286,7 +301,7 @@ def _frozen(scalar: Scalar, origin: Origin, shape_env: ShapeEnv) -> ExportError:
         f"which would freeze it at {value}",
         location=origin.location,
         module_path=origin.module_path,
-        fix="use tensor operators or torch.while_loop, or make the axis static or Dim.AUTO, or "
+        fix="use tensor operators, or make the axis static or Dim.AUTO, or "
         "bound it with Dim(max=...) so that this number has at most 16 values",
     )
 

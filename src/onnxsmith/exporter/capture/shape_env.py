@@ -80,6 +80,7 @@ class ShapeEnv:
     def start_over(self) -> None:
         """Forget the last run's path, but not what it learnt."""
         self.path, self.specialized = Path(self.hints.with_(self.example)), []
+        self.branches = {}
 
     def hint(self, scalar: Scalar, hints: Hints | None = None) -> float:
         return evaluation.number(scalar, evaluation.at(self.hints if hints is None else hints))

@@ -7,11 +7,12 @@ plain is specialized to the example's value, and the trace is then refused or ma
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from onnxsmith.exporter.capture.control.branching import Branches
+from onnxsmith.exporter.capture.control.rewriting import subscripting
 from onnxsmith.exporter.capture.python.builtin_patches import BuiltinPatches
 from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.signals import Reason, Restart
@@ -49,11 +50,14 @@ class SizeQuestions:
             return fixed
         if self._builtins.patch_asker(sys._getframe(1), for_number=True):
             raise Restart(Reason.PATCHED_BUILTIN)
+        is_few = isinstance(scalar, SymbolicDim) and self._values(scalar) is not None
+        if not is_few:  # rewritten code can index a list by it
+            self._branches.rewrites.restart_with(subscripting(sys._getframe(1)))
         if shape_env.from_data(scalar):
             raise self._origins.error(
                 "frozen-size",
                 "a number that depends on tensor data is needed as a plain Python number",
-                fix="keep it a tensor or the result of .item(); for a loop, use torch.while_loop",
+                fix="keep it a tensor or the result of .item()",
             )
         if isinstance(scalar, SymbolicDim) and isinstance(number := self.split(scalar), int):
             return number
@@ -63,15 +67,16 @@ class SizeQuestions:
     def split(self, scalar: SymbolicDim) -> Dim:
         """A dim that has only a few values on this path is made plain, with a branch for each."""
         shape_env = self._shape_env
-        if shape_env.from_data(scalar) or shape_env.specialized:
-            return scalar
-        if (values := shape_env.numbering(about=scalar).values(scalar, _FEW)) is None:
-            return scalar
-        for value in sorted(values, reverse=True):
+        for value in sorted(self._values(scalar) or (), reverse=True):
             if to_torch(scalars.is_zero(scalar - value)):
                 self._split[scalar] = list(shape_env.path.sides), value
                 return value
         return scalar
+
+    def _values(self, scalar: SymbolicDim) -> Iterable[int] | None:
+        if self._shape_env.from_data(scalar) or self._shape_env.specialized:
+            return None
+        return self._shape_env.numbering(about=scalar).values(scalar, _FEW)
 
     def on_path(self, scalar: Scalar) -> Scalar:
         """The scalar, or its value if `split` has given it one on this path."""

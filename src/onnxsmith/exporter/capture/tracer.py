@@ -9,8 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from onnxsmith.exporter.capture.control import runtime
 from onnxsmith.exporter.capture.control.branching import Branches
 from onnxsmith.exporter.capture.control.higher_order import HigherOrder
+from onnxsmith.exporter.capture.control.iteration import Iteration
+from onnxsmith.exporter.capture.control.lists import Lists
+from onnxsmith.exporter.capture.control.loops import Loops
+from onnxsmith.exporter.capture.control.rewriting import Rewrites
+from onnxsmith.exporter.capture.control.statements import Statements
 from onnxsmith.exporter.capture.control.value_numbering import with_canonical_sizes
 from onnxsmith.exporter.capture.data_guards import DataGuards
 from onnxsmith.exporter.capture.keys import SizeKeys
@@ -52,7 +58,7 @@ from onnxsmith.exporter.torch_internals import (
     untraced,
 )
 from onnxsmith.exporter.trace.checks import Cause
-from onnxsmith.exporter.trace.entries import OnnxNode, OpCall
+from onnxsmith.exporter.trace.entries import Entry, OnnxNode, OpCall
 from onnxsmith.ops import Op
 from onnxsmith.sizes.scalars import Truth
 
@@ -104,7 +110,14 @@ class Tracer(DispatchMode):
         self.recorder = Recorder(shape_env, origins, self.handlers, predictor, self._guard_data)
         self.memory = Memory(self.recorder, names)
         self.guards = DataGuards(self.recorder, self.memory, guards)
-        self.branches = Branches(self.recorder, self.memory, self.guards, builtins)
+        self.rewrites = builtins.enter_context(Rewrites(runtime))
+        self.branches = Branches(self.recorder, self.memory, self.guards, builtins, self.rewrites)
+        self.loops = Loops(self.recorder, self.memory, self.guards, self.branches)
+        self.lists = Lists(self.recorder, self.branches, self.loops, self.overriding)
+        iteration = Iteration(origins, self.lists, self.loops)
+        self.statements = Statements(origins, self.branches, self.loops, iteration)
+        # What stopped the first way of tracing the model, if a lesser one is being tried.
+        self.first_failure: tuple[BaseException, list[Entry]] | None = None
         self.sizes = SizeQuestions(self.recorder, self.branches, builtins)
         self.watcher = Watcher(
             self.recorder, self.memory, self.branches, self.sizes, builtins, self.handlers
@@ -112,7 +125,9 @@ class Tracer(DispatchMode):
         self.keys = SizeKeys(shape_env, origins, self.sizes)
         self.uses_autograd = False
         self._views = Views(self.recorder, self.memory)
-        self._higher_order = HigherOrder(self.recorder, self.memory, self.guards, self.branches)
+        self._higher_order = HigherOrder(
+            self.recorder, self.memory, self.guards, self.branches, self.loops
+        )
         self._routes: dict[OpOverload, tuple[Decomposition | None, bool]] = {}
 
     def start_over(self) -> None:
@@ -123,7 +138,20 @@ class Tracer(DispatchMode):
         self.recorder.failure = None
         self.shape_env.start_over()
         self.guards.checks.clear()
+        self.branches.lists.start_over()
         self.memory.lost_gradient = False
+
+    def fall_back(self, error: BaseException) -> None:
+        """Trace again in a way that asks less of the model. Returns if there is none left."""
+        if self.loops.require_trips():
+            self.branches.forget_failed_joins()
+            raise Restart(Reason.REQUIRED_TRIP) from None
+        if self.rewrites.is_in_use:
+            self.first_failure = self.first_failure or (error, list(self.recorder.log))
+        if self.branches.keep_numbers_plain():
+            raise Restart(Reason.PLAIN_NUMBERS) from None
+        if self.rewrites.give_up():
+            raise Restart(Reason.ORIGINAL_CODE) from None
 
     def join_later(self) -> None:
         self.branches.join_later()

@@ -87,7 +87,7 @@ class Views:
             root = owner(source).ref.meta
             if root.strides == contiguous_strides(root.dims):
                 return True
-        if users_line() not in self._memory.possible_aliases.exact_lines:
+        if users_line() not in self._memory.possible_aliases.exact:
             return None
 
         def ask(truth: Truth) -> bool:

@@ -42,7 +42,6 @@ class Watcher:
         self._builtins, self._handlers, self._texts = builtins, handlers, Texts()
         self._met: dict[int, CodeType] = {}
         self._compared: dict[Condition, Origin] = {}
-        self._gave_symbolic_bool = False
 
     @property
     def comparisons(self) -> dict[Condition, Origin]:
@@ -72,8 +71,8 @@ class Watcher:
 
     def check_bools(self) -> None:
         """Start again if code with an `is` has turned up after a symbolic bool was given out."""
-        if self._gave_symbolic_bool and self._builtins.tests_identity:
-            self._gave_symbolic_bool = False
+        if self._branches.gave_symbolic_bool and self._builtins.tests_identity:
+            self._branches.gave_symbolic_bool = False
             raise Restart(Reason.PLAIN_BOOLS)
 
     def compared(self, truth: Truth, frame: FrameType) -> Truth:
@@ -102,7 +101,7 @@ class Watcher:
             return truth
         if self._builtins.tests_identity:
             return self._branches.decide(truth)
-        self._gave_symbolic_bool = True
+        self._branches.gave_symbolic_bool = True
         return truth
 
     def number_for_text(self, scalar: Scalar) -> float | None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import FrameType
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from onnxsmith.diagnostics import ExportError
 from onnxsmith.exporter.torch_internals import OpOverload, Tensor
 from onnxsmith.ir import Dim, SymbolicDim
 from onnxsmith.sizes.formulas import Formulas
 from onnxsmith.sizes.scalars import Condition, Scalar, Truth
+
+if TYPE_CHECKING:
+    from onnxsmith.exporter.proxies.lists import Generated, Stored, TracedList
+    from onnxsmith.exporter.proxies.numbers import Size
 
 
 class SizeListener(Protocol):
@@ -35,7 +40,32 @@ class PythonListener(Protocol):
     def check_failure(self, error: type[Exception], what: str) -> None: ...
 
 
+class ListListener(Protocol):
+    """Carries out what is done with a list whose length depends on the inputs."""
+
+    few: int
+
+    def generated(
+        self,
+        length: Size,
+        item: Callable[[Size], object],
+        unrolled: Callable[[], Sequence[object]],
+    ) -> Sequence[object]: ...
+    def length(self, items: TracedList) -> Size: ...
+    def unrolled(self, items: TracedList) -> list[object]: ...
+    def item(self, items: TracedList, index: object) -> object: ...
+    def pop(self, items: TracedList, index: object) -> object: ...
+    def absorb(self, items: TracedList) -> None: ...
+    def stored(self, part: Generated) -> Stored: ...
+    def as_tensor(self, items: TracedList) -> Tensor: ...
+    def call(
+        self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object: ...
+
+
 class Listener(Protocol):
+    @property
+    def lists(self) -> ListListener: ...
     @property
     def sizes(self) -> SizeListener: ...
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from onnxsmith.exporter.nesting import walk
@@ -58,8 +57,6 @@ class Traced(torch.Tensor):
     steps: tuple[Step, ...] = ()
     seen: Ref | None = None
     weight: torch.Tensor | None = None  # the real tensor that this one stands in for
-    # Set where the sides of a branch disagree on what shares this memory, and called on a write.
-    on_write: Callable[[], None] | None = None
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 

@@ -6,9 +6,9 @@ schedule works out which entries must run inside it, and which can run before it
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from onnxsmith.exporter.tensors import DATA_TYPES
 from onnxsmith.exporter.torch_internals import OpOverload, schema_of, torch
@@ -16,16 +16,28 @@ from onnxsmith.ir import Dim, Origin, TensorType
 from onnxsmith.ops import Op
 from onnxsmith.sizes.scalars import Condition, Datum, Truth
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True, eq=False)
 class Meta:
-    """All that is known of a tensor without its data. Equal ones are one object."""
+    """All that is known of a tensor without its data. Equal ones are one object.
+
+    A sequence of tensors has no `dims`. It has the sizes of its `items`, or None where they differ.
+    """
 
     dtype: torch.dtype
     dims: tuple[Dim, ...]
     strides: tuple[Dim, ...]
+    items: tuple[Dim | None, ...] | None = None
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.items is not None
 
     def __str__(self) -> str:
+        if self.items is not None:
+            return f"a list of {TensorType(DATA_TYPES.get(self.dtype), self.items)}"
         return str(TensorType(DATA_TYPES.get(self.dtype), self.dims))
 
 
@@ -126,6 +138,23 @@ class Guard(Entry):
         return self.token, self.condition
 
 
+SequenceOperator: TypeAlias = Literal[
+    "empty", "unbind", "append", "prepend", "extend", "erase", "length", "at", "stack", "cat"
+]
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class SequenceOp(Entry):
+    """What Python's or torch's function of this name does to a list of tensors, but pure."""
+
+    name: SequenceOperator
+    args: tuple[Ref | Dim, ...]
+
+    @property
+    def operands(self) -> tuple[object, ...]:
+        return self.name, self.args
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Parameters(Entry):
     """Its outputs are what a loop gives its body: the index, the carried values, then any rows."""
@@ -141,9 +170,12 @@ class Region:
 
 @dataclass(eq=False, slots=True, repr=False)
 class If(Entry):
+    """What the model computed before it came to the branch is `earlier`, and stays outside."""
+
     condition: Condition
     then: Region
     otherwise: Region
+    earlier: tuple[Ref, ...] = ()
 
     @property
     def operands(self) -> tuple[object, ...]:
@@ -158,15 +190,29 @@ class Loop(Entry):
     """The body gives the next carried values, one for each of `initial`, then values to stack.
 
     The outputs are the last carried values, then the stacks, which have a row for each trip.
+    The model made the `members` in the body. Those that are `pinned` draw or can fail, so they
+    stay there even if each trip gives them the same operands.
     """
 
     initial: tuple[Ref, ...]
     body: Region
+    members: frozenset[Entry] = field(kw_only=True)
+    pinned: frozenset[Entry] = field(kw_only=True)
+
+    def by_parameter(self, values: Iterable[Value]) -> list[Value | None]:
+        """The values of those that are `given`, each in its place among all the parameters."""
+        known = dict(zip(self.given, values))
+        return [known.get(ref) for ref in self.parameters.results]
 
     @property
     def parameters(self) -> Parameters:
         assert self.body.parameters is not None
         return self.body.parameters
+
+    @property
+    def given(self) -> tuple[Ref, ...]:
+        """The parameters that have a value on each trip, the index first."""
+        return self.parameters.results
 
     @property
     def outer_operands(self) -> tuple[object, ...]:
@@ -187,9 +233,14 @@ class Loop(Entry):
 class While(Loop):
     """Runs while its conditions hold, and at most `trip_count` times if that is given."""
 
-    first_condition: Ref
-    next_condition: Ref  # computed in the body
+    first_condition: Truth
+    next_condition: Truth  # computed in the body
     trip_count: Dim | None = None
+    carried: tuple[Ref, ...] = field(kw_only=True)  # the parameters that `initial` is given to
+
+    @property
+    def given(self) -> tuple[Ref, ...]:
+        return self.parameters.results[0], *self.carried
 
     @property
     def outer_operands(self) -> tuple[object, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onnxsmith.exporter.nesting import flatten, walk
@@ -18,6 +18,7 @@ from onnxsmith.exporter.trace.entries import (
     OpCall,
     Ref,
     Scan,
+    SequenceOp,
     While,
 )
 from onnxsmith.exporter.trace.record import Record
@@ -27,6 +28,20 @@ from onnxsmith.sizes import evaluation
 from onnxsmith.sizes.scalars import Computed, Leaf, Varying
 
 aten = torch.ops.aten
+
+# A sequence is a list here. Only these operators ever look at one.
+_SEQUENCE_OPERATORS: dict[str, Callable[..., Any]] = {
+    "empty": list,
+    "unbind": lambda rows: list(rows.unbind()),
+    "append": lambda items, item: [*items, item],
+    "prepend": lambda items, item: [item, *items],
+    "extend": lambda items, more: items + more,
+    "erase": lambda items, index: [*items[:index], *items[index:][1:]],
+    "length": lambda items: torch.tensor(len(items)),
+    "at": lambda items, index: items[index],
+    "stack": torch.stack,
+    "cat": torch.cat,
+}
 
 
 class Interpreter:
@@ -88,6 +103,8 @@ class Interpreter:
             case OnnxNode():
                 inputs, attributes = self._resolved(entry.operands)
                 return evaluate_node(entry.operator, inputs, attributes, len(entry.outputs))
+            case SequenceOp(name, args):
+                return [_SEQUENCE_OPERATORS[name](*self._resolved(args))]
             case While():
                 return self._while(entry)
             case Scan():
@@ -124,7 +141,7 @@ class Interpreter:
     def _trip(self, loop: Loop, index: int, given: list[Tensor]) -> Any:
         """The values of the loop's `inner_operands`."""
         outer = self.results
-        self.results = outer | {loop.parameters: [torch.tensor(index), *given]}
+        self.results = outer | {loop.parameters: loop.by_parameter([torch.tensor(index), *given])}  # type: ignore[dict-item]
         try:
             return self.values(loop.inner_operands)
         finally:

@@ -36,6 +36,9 @@ class Record:
             self._metas[key] = Meta(*key)
         return self._metas[key]
 
+    def sequence_meta(self, dtype: torch.dtype, items: tuple[Dim | None, ...]) -> Meta:
+        return self._metas.setdefault((dtype, items), Meta(dtype, (), (), items))
+
     def add(
         self,
         key: object,

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Container, Iterable
 
 from onnxsmith.exporter.trace.entries import Entry, If, Loop, OpCall
 from onnxsmith.exporter.trace.record import Record
 from onnxsmith.ir import Dim
+
+_THEN, _OTHERWISE, _BOTH = 1, 2, 3
 
 
 class Schedule:
@@ -39,21 +42,49 @@ class Schedule:
     def _needed_by(self, entry: Entry) -> list[Entry]:
         """What must run before the entry, and outside its regions."""
         if isinstance(entry, If):
-            then, otherwise = self.block(entry.then.results), self.block(entry.otherwise.results)
-            deciding = self._producers([entry.condition, _declared_sizes(entry)])
-            shared = set(then).intersection(otherwise)
-            return [*shared, *(other for other in deciding if other is not entry)]
-        if isinstance(entry, Loop):
-            return self._loop_invariants(entry) + self._producers(entry.outer_operands)
-        return self._inputs_of(entry)
+            inner, outer = self._shared_by_sides(entry), (entry.condition, entry.earlier)
+        elif isinstance(entry, Loop):
+            inner, outer = self._loop_invariants(entry), (entry.outer_operands, ())
+        else:
+            return self._inputs_of(entry)
+        before = self._producers([outer, _declared_sizes(entry)])
+        return [*inner, *(other for other in before if other is not entry)]
+
+    def _shared_by_sides(self, choice: If) -> list[Entry]:
+        """The last entries that both sides need. The search goes back only while both go on."""
+        sides: dict[Entry, int] = {}  # a bit for each side that needs it
+        latest: list[tuple[int, Entry]] = []
+        waiting = {_THEN: 0, _OTHERWISE: 0, _BOTH: 0}
+
+        def reach(entries: Iterable[Entry], side: int) -> None:
+            for entry in entries:
+                if entry in sides:
+                    waiting[sides[entry]] -= 1
+                else:
+                    heapq.heappush(latest, (-entry.serial, entry))
+                sides[entry] = sides.get(entry, 0) | side
+                waiting[sides[entry]] += 1
+
+        reach(self._producers(choice.earlier), _BOTH)
+        reach(self._producers(choice.then.results), _THEN)
+        reach(self._producers(choice.otherwise.results), _OTHERWISE)
+        while waiting[_THEN] and waiting[_OTHERWISE]:
+            _, entry = heapq.heappop(latest)
+            waiting[sides[entry]] -= 1
+            if sides[entry] != _BOTH:
+                reach(self._needs[entry], sides[entry])
+        return [entry for entry, side in sides.items() if side == _BOTH]
 
     def _loop_invariants(self, loop: Loop) -> list[Entry]:
-        varying: set[Entry] = {loop.parameters}
-        for inner in self.everything(loop.inner_operands):
-            is_redrawn = inner.serial > loop.parameters.serial and inner.is_random
-            if is_redrawn or not varying.isdisjoint(self._inputs_of(inner)):
+        """What the body reads from outside, and what it computes alike on every trip."""
+        ends = self._producers(loop.inner_operands)
+        used = _closure(ends, lambda e: self._inputs_of(e) if e in loop.members else [], ())
+        varying: set[Entry] = {loop.parameters, *loop.pinned}
+        for inner in used:
+            if inner in loop.members and not varying.isdisjoint(self._inputs_of(inner)):
                 varying.add(inner)
-        return [inner for inner in self.block(loop.inner_operands) if inner not in varying]
+        certain = set(_closure(ends, lambda e: self._needs[e] if e in varying else [], ()))
+        return [e for e in used if e not in varying and (e in certain or e not in loop.members)]
 
 
 def _declared_sizes(entry: Entry) -> list[tuple[Dim, ...]]:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
 from onnxsmith.exporter.capture.control.branching import Branches
+from onnxsmith.exporter.capture.control.loop_tracing import pinned_among
+from onnxsmith.exporter.capture.control.loops import Flag, Loops
 from onnxsmith.exporter.capture.data_guards import DataGuards
 from onnxsmith.exporter.capture.memory import Memory
 from onnxsmith.exporter.capture.recorder import Recorder
+from onnxsmith.exporter.proxies.numbers import Size
 from onnxsmith.exporter.proxies.tensors import as_tensor
 from onnxsmith.exporter.torch_internals import Tensor, pytree, torch
-from onnxsmith.exporter.trace.entries import Loop, Meta, Parameters, Ref, Region, Scan, While
+from onnxsmith.exporter.trace.entries import Loop, Meta, Parameters, Ref, Region, Scan
 
 Body: TypeAlias = Callable[..., object]
 Result = TypeVar("Result")
@@ -20,10 +22,16 @@ Result = TypeVar("Result")
 
 class HigherOrder:
     def __init__(
-        self, recorder: Recorder, memory: Memory, guards: DataGuards, branches: Branches
+        self,
+        recorder: Recorder,
+        memory: Memory,
+        guards: DataGuards,
+        branches: Branches,
+        loops: Loops,
     ) -> None:
         self._recorder, self._record, self._origins = recorder, recorder.record, recorder.origins
         self._memory, self._guards, self._branches = memory, guards, branches
+        self._loops = loops
 
     def trace(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         tracers: dict[str, Body] = {
@@ -52,13 +60,17 @@ class HigherOrder:
 
         wholes, initial = self._refs(scanned), self._refs(starts)
         rows = [self._record.meta(ref.meta.dtype, ref.meta.dims[1:]) for ref in wholes]
+        start = len(self._recorder.log)
         body = self._body(initial, rows, step)
+        members = frozenset(self._recorder.log[start:])
         length = wholes[0].meta.dims[0]
         stacks = [
             self._record.meta(ref.meta.dtype, (length, *ref.meta.dims))
             for ref in body.results[len(initial) :]
         ]
-        return self._add(Scan(initial, body, wholes, origin=self._origins.here()), stacks)
+        pinned, origin = pinned_among(members, is_entered=True), self._origins.here()
+        scan = Scan(initial, body, wholes, origin=origin, members=members, pinned=pinned)
+        return self._add(scan, stacks)
 
     def _cond(
         self, test: object, then: Body, otherwise: Body, operands: Sequence[object]
@@ -68,23 +80,21 @@ class HigherOrder:
     def _while_loop(
         self, test: Body, advance: Body, starts: Sequence[object], extra: Sequence[object]
     ) -> tuple[object, ...]:
-        def unpacked(values: Sequence[Tensor]) -> list[object]:
-            """What started as a Python number stays one."""
-            pairs = zip(values, starts)
-            return [x if isinstance(start, Tensor) else x.item() for x, start in pairs]
+        def holds(values: Sequence[object]) -> Flag:
+            going = test(*values, *extra)
+            return going.bool().item() if isinstance(going, Tensor) else going  # type: ignore[return-value]
 
-        def step(*carried: Tensor) -> list[object]:
-            following = pytree.tree_leaves(advance(*unpacked(carried), *extra))
-            return [*following, test(*following, *extra)]
+        def trip(index: Size, variables: dict[str, object]) -> tuple[Flag, dict[str, object]]:
+            following = pytree.tree_leaves(advance(*variables.values(), *extra))
+            if len(following) != len(starts):
+                raise ValueError(
+                    "the body of a while_loop must return as many values as it is given"
+                )
+            return holds(following), dict(zip(variables, following))
 
-        going = self._joined(lambda: test(*starts, *extra))
-        initial, (first_condition,) = self._refs(starts), self._refs([going])
-        traced = self._body(initial, (), step)
-        if len(traced.results) != len(initial) + 1:
-            raise ValueError("the body of a while_loop must return as many values as it is given")
-        body, next_condition = replace(traced, results=traced.results[:-1]), traced.results[-1]
-        loop = While(initial, body, first_condition, next_condition, origin=self._origins.here())
-        return tuple(unpacked(self._add(loop, [])))
+        variables = {f"carried_inputs[{number}]": start for number, start in enumerate(starts)}
+        ended = self._loops.run(trip, variables, condition=holds(starts), roots=[test, advance])
+        return tuple(x.clone() if isinstance(x, Tensor) else x for x in ended.values())
 
     def _body(
         self, initial: Sequence[Ref], rows: Sequence[Meta], step: Callable[..., list[object]]

@@ -3,136 +3,150 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
+from onnxsmith.exporter.capture.control.lifting import is_natural, lifted, number_of
 from onnxsmith.exporter.capture.control.selection import chosen, is_unwieldy, select
-from onnxsmith.exporter.capture.control.snapshot import Change
+from onnxsmith.exporter.capture.control.sequences import either_sequence
+from onnxsmith.exporter.capture.control.sides import Side
+from onnxsmith.exporter.capture.control.snapshot import Snapshot
 from onnxsmith.exporter.capture.control.value_numbering import ValueNumbers
+from onnxsmith.exporter.capture.memory import Memory
 from onnxsmith.exporter.capture.recorder import Recorder
-from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.proxies.tensors import Traced, owner
-from onnxsmith.exporter.trace.entries import Entry, Ref
+from onnxsmith.exporter.trace.entries import Ref
 from onnxsmith.ir import Origin, SymbolicDim
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.scalars import Condition, Scalar
 
 
 class Unjoinable(Exception):
-    """The sides differ in more than the values of tensors."""
+    """The sides differ in more than the values of tensors and numbers."""
 
 
-@dataclass
-class Side:
-    """How one way through a scope ended."""
+class Join:
+    """Tensors made after `born` are the sides' own. After the `last` join, no Python looks on."""
 
-    result: Any
-    changes: list[Change]  # to the containers that the scope can reach
-    structure: list[object]  # of the result and the changes, whose leaves follow
-    tensors: list[Traced]
-    refs: list[Ref]
-    numbers: list[Scalar]
-    written: dict[int, tuple[Traced, Ref]]  # older tensors, with their new values
-    calls: list[Entry]
-    ambiguous: list[Traced] = field(default_factory=list)  # whose aliases depend on the side
-    renumbered: bool = False  # `numbers` are no longer those that the result and changes hold
+    def __init__(
+        self, recorder: Recorder, memory: Memory, snapshot: Snapshot, born: int, last: bool
+    ) -> None:
+        self._recorder, self._shape_env, self._memory = recorder, recorder.shape_env, memory
+        self._snapshot, self._born, self._last = snapshot, born, last
+
+    def of(self, condition: Condition, origin: Origin, then: Side, other: Side) -> Side:
+        """One side that acts as `then` where the condition holds, and as `other` elsewhere."""
+        if then.structure != other.structure:
+            raise Unjoinable("results of different structure")
+        targets = [tensor for tensor, _ in (then.written | other.written).values()]
+        lefts, rights = (
+            side.refs + [side.written.get(id(t), (t, t.ref))[1] for t in targets]
+            for side in (then, other)
+        )
+        if general := self._serving_both(condition, then, other, lefts, rights):
+            return self._with_leaves(general, then, other, general.refs, general.numbers)
+        for left, right in zip(lefts, rights):
+            if not self._can_be_one(left, right):
+                raise Unjoinable(f"{left.meta} and {right.meta}")
+        recorder, start = self._recorder, len(self._recorder.log)
+        choices = list(zip(then.numbers, other.numbers))
+        formulas = {pair: self._as_formula(condition, *pair) for pair in map(_typed, choices)}
+        lifts = {
+            pair: (lifted(recorder, pair[0]), lifted(recorder, pair[1]))
+            for pair, formula in formulas.items()
+            if formula is None
+        }
+        calls = then.calls + other.calls
+        pairs = [*zip(lefts, rights), *lifts.values()]
+        joined = select(recorder, condition, origin, pairs, {*calls, *recorder.log[start:]})
+        refs = [joined.get(pair, pair[0]) for pair in zip(lefts, rights)]
+        # A number that is a size of a tensor on both sides must have the form of the joined one's.
+        sizes: dict[tuple[Scalar, Scalar, str], Scalar] = {
+            _typed((left, right)): size
+            for (a, b), ref in joined.items()
+            for left, right, size in zip(a.meta.dims, b.meta.dims, ref.meta.dims)
+            if left != right
+        }
+
+        def number(pair: tuple[Scalar, Scalar, str]) -> Scalar:
+            if (known := sizes.get(pair, formulas[pair])) is not None:
+                return known
+            ref = joined.get(lifts[pair], lifts[pair][0])
+            return number_of(recorder, ref, is_natural(pair[0]) and is_natural(pair[1]))
+
+        count = len(then.refs)
+        written = {id(t): (t, ref) for t, ref in zip(targets, refs[count:])}
+        kept = replace(then, written=written, calls=calls + recorder.log[start:])
+        numbers = [number(_typed(pair)) for pair in choices]
+        return self._with_leaves(kept, then, other, refs[:count], numbers)
+
+    def _serving_both(
+        self, condition: Condition, then: Side, other: Side, lefts: list[Ref], rights: list[Ref]
+    ) -> Side | None:
+        if lefts == rights and then.numbers == other.numbers:
+            return then
+        shape_env, calls = self._shape_env, then.calls + other.calls
+        opposite = scalars.opposite(condition)
+        for general, special, where in ((then, other, opposite), (other, then, condition)):
+            numbering = ValueNumbers(self._recorder.record, shape_env.numbering(where), calls)
+            pairs = zip(lefts + then.numbers, rights + other.numbers)
+            if all(numbering.of(a) == numbering.of(b) for a, b in pairs):
+                runs = functools.partial(numbering.runs_on_empty, shape_env)
+                if runs(general.calls) or not runs(special.calls):
+                    return general
+        return None
+
+    def _can_be_one(self, left: Ref, right: Ref) -> bool:
+        a, b = left.meta, right.meta
+        if a.is_sequence or b.is_sequence:
+            return either_sequence(self._recorder, a, b) is not None
+        return a.dtype == b.dtype and (len(a.dims) == len(b.dims) or self._last)
+
+    def _as_formula(
+        self, condition: Condition, left: Scalar, right: Scalar, _: str
+    ) -> Scalar | None:
+        """The choice between two numbers, if it takes no If."""
+        if left == right and repr(left) == repr(right):
+            return left
+        from_data = self._shape_env.from_data
+        if isinstance(left, bool) and isinstance(right, bool):
+            return condition if left else scalars.opposite(condition)
+        if not (isinstance(left, int | SymbolicDim) and isinstance(right, int | SymbolicDim)):
+            return None
+        if any(map(from_data, (condition, left, right))):
+            return None
+        size = chosen(self._shape_env, condition, left, right)
+        return None if is_unwieldy(size) and size not in (left, right) else size
+
+    def _with_leaves(
+        self, kept: Side, then: Side, other: Side, refs: list[Ref], numbers: list[Scalar]
+    ) -> Side:
+        """The side's own objects, holding the joined values."""
+        is_alike = _aliasing(then, self._born) == _aliasing(other, self._born)
+        made: dict[tuple[int, int, Ref], Traced] = {}
+        tensors, aliases = [], then.aliases + other.aliases
+        for at, (a, b, ref) in enumerate(zip(then.tensors, other.tensors, refs)):
+            is_unchanged = ref is kept.refs[at] and is_alike
+            if is_unchanged or (a is b and owner(a).born < self._born):
+                tensors.append(kept.tensors[at])
+                continue
+            if (key := (id(a), id(b), ref)) not in made:
+                made[key] = self._memory.wrap(ref)
+                aliases += [(owner(a), made[key]), (owner(b), made[key])]
+                self._memory.lost_gradient |= a.requires_grad or b.requires_grad
+            tensors.append(made[key])
+        replacements = [new if new is not old else None for new, old in zip(tensors, kept.tensors)]
+        result = self._snapshot.replace_leaves(kept.changes, kept.result, replacements, numbers)
+        return replace(
+            kept, result=result, tensors=tensors, refs=refs, numbers=numbers, aliases=aliases
+        )
 
 
-def join(
-    recorder: Recorder,
-    condition: Condition,
-    origin: Origin,
-    then: Side,
-    other: Side,
-    born: int,
-    last: bool,
-) -> Side:
-    """One side that acts as `then` where the condition holds, and as `other` elsewhere.
-
-    Tensors made after `born` are the sides' own. After the `last` join, no Python code looks on.
-    """
-    if then.structure != other.structure:
-        raise Unjoinable("results of different structure")
-    targets = [tensor for tensor, _ in (then.written | other.written).values()]
-    lefts, rights = (
-        side.refs + [side.written.get(id(t), (t, t.ref))[1] for t in targets]
-        for side in (then, other)
-    )
-    ambiguous = then.ambiguous + other.ambiguous
-    if _aliasing(then, born) != _aliasing(other, born):
-        ambiguous += then.tensors + other.tensors
-    if lefts == rights and then.numbers == other.numbers:
-        return replace(then, ambiguous=ambiguous)
-
-    calls = then.calls + other.calls
-    opposite = scalars.opposite(condition)
-    for general, special, where in ((then, other, opposite), (other, then, condition)):
-        numbering = ValueNumbers(recorder.record, recorder.shape_env.numbering(where), calls)
-        pairs = zip(lefts + then.numbers, rights + other.numbers)
-        if all(numbering.of(a) == numbering.of(b) for a, b in pairs):
-            runs = functools.partial(numbering.runs_on_empty, recorder.shape_env)
-            if runs(general.calls) or not runs(special.calls):
-                return replace(general, ambiguous=ambiguous)
-
-    choices = list(zip(then.numbers, other.numbers))
-    if not all(_can_choose(recorder.shape_env, condition, *pair) for pair in choices):
-        raise Unjoinable("different Python numbers")
-    for left, right in zip(lefts, rights):
-        if left.meta.dtype != right.meta.dtype or (
-            len(left.meta.dims) != len(right.meta.dims) and not last
-        ):
-            raise Unjoinable(f"{left.meta} and {right.meta}")
-    start = len(recorder.log)
-    joined = select(recorder, condition, origin, list(zip(lefts, rights)), set(calls))
-    refs = [joined.get(pair, pair[0]) for pair in zip(lefts, rights)]
-    # A number that is a size of a tensor on both sides must have the form of the joined tensor's.
-    sizes = {
-        (left, right): size
-        for (a, b), ref in joined.items()
-        for left, right, size in zip(a.meta.dims, b.meta.dims, ref.meta.dims)
-        if left != right
-    }
-    numbers: list[Scalar] = []
-    for mine, theirs in choices:
-        if isinstance(mine, int | SymbolicDim) and isinstance(theirs, int | SymbolicDim):
-            known = sizes.get((mine, theirs))
-            mine = chosen(recorder.shape_env, condition, mine, theirs) if known is None else known
-        numbers.append(mine)
-    if any(is_unwieldy(n) for n, pair in zip(numbers, choices) if n not in pair):
-        raise Unjoinable("different Python numbers")
-    kept = next((side for side in (then, other) if _can_take(side, then, other, refs, born)), None)
-    if kept is None:
-        raise Unjoinable("different tensors that existed before")
-    shared = [owner(t) for t in kept.tensors]
-    for tensor, root, old, new in zip(kept.tensors, shared, kept.refs, refs):
-        if old is not new and (root.born < born or sum(root is each for each in shared) > 1):
-            ambiguous += [tensor, root]
-    written = {id(t): (t, ref) for t, ref in zip(targets, refs[len(kept.refs) :])}
-    calls += recorder.log[start:]
-    if numbers != kept.numbers:
-        kept = replace(kept, numbers=numbers, renumbered=True)
-    return replace(
-        kept, refs=refs[: len(kept.refs)], written=written, calls=calls, ambiguous=ambiguous
-    )
-
-
-def _can_choose(shape_env: ShapeEnv, condition: Condition, left: Scalar, right: Scalar) -> bool:
-    whole = {type(left), type(right)} <= {int, SymbolicDim}
-    return left == right or (whole and not any(map(shape_env.from_data, (condition, left, right))))
+def _typed(pair: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar, str]:
+    """A key that tells 1 from 1.0 and True."""
+    return *pair, repr([x for x in pair if isinstance(x, bool | float)])
 
 
 def _aliasing(side: Side, born: int) -> list[object]:
     first: dict[int, int] = {}
     roots = map(owner, side.tensors)
     return [(id(r),) if r.born < born else first.setdefault(id(r), i) for i, r in enumerate(roots)]
-
-
-def _can_take(side: Side, then: Side, other: Side, refs: list[Ref], born: int) -> bool:
-    """Whether the side's tensor objects can be given the joined values."""
-    given: dict[int, Ref] = {}
-    return all(
-        given.setdefault(id(tensor), new) is new and (tensor.born > born or old is new or a is b)
-        for tensor, old, new, a, b in zip(
-            side.tensors, side.refs, refs, then.tensors, other.tensors
-        )
-    )

@@ -24,10 +24,12 @@ class PathState:
         self.born = born  # tensors that are made later belong to one way
         self._outer = self._shape_env.path
         self._joined = self._outer.fork()
+        self._stale = self._stale_on_any_way = memory.possible_aliases.stale
         self._entries = self._writes = self._specialized = 0
 
     def fork(self) -> None:
         self._shape_env.path = self._outer.fork()
+        self._memory.possible_aliases.stale = self._stale
         self._entries = len(self._recorder.log)
         self._writes = len(self._memory.journal)
         self._specialized = len(self._shape_env.specialized)
@@ -35,6 +37,9 @@ class PathState:
     def entries(self) -> list[Entry]:
         """Those that were recorded since the fork."""
         return self._recorder.log[self._entries :]
+
+    def older_tensors_written(self) -> list[Traced]:
+        return [t for t, _ in self._memory.journal[self._writes :] if t.born < self.born]
 
     def restore_python(self) -> list[Change]:
         """Returns the containers that had changed, with what they held."""
@@ -58,6 +63,8 @@ class PathState:
     def keep_facts(self) -> None:
         """Note what the present way has learnt that still holds after the scope."""
         self._joined.absorb(self._shape_env.path)
+        self._stale_on_any_way |= self._memory.possible_aliases.stale
 
     def close(self) -> None:
         self._shape_env.path = self._joined
+        self._memory.possible_aliases.stale = self._stale_on_any_way

@@ -7,12 +7,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
+from onnxsmith.exporter.capture.control.sequences import either_sequence
 from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.trace.entries import Entry, If, Meta, OpCall, Ref, Region
-from onnxsmith.exporter.trace.record import key_of
+from onnxsmith.exporter.trace.record import Record, key_of
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import Dim, Origin, SymbolicDim
 from onnxsmith.ir.dims import Symbol
@@ -133,27 +134,23 @@ def _by_if(
                 pairs, calls, lambda a, b: not isinstance(a, If) and match(a, b)
             )
     # One If serves only if neither of its sides needs a call that is to come after it.
-    before, pending = set(), flatten(differing)
-    while pending:
-        if (call := pending.pop().producer) in calls and call not in before:
-            before.add(call)
-            pending += record.reads(call)
+    before, earlier = _upstream(record, flatten(differing), calls)
     if not before.isdisjoint(flatten(matches)):
         matches, differing = (
             [],
             list(dict.fromkeys(pair for pair in pairs if pair[0] is not pair[1])),
         )
+        _, earlier = _upstream(record, flatten(differing), calls)
+    if not differing:
+        return {}
 
     symbols: dict[Hashable, Symbol] = {}
-    key: Hashable = If, condition, tuple(differing)
+    key: Hashable = If, condition, tuple(differing), earlier
     if (choice := record.entries.get(key)) is None:
-        metas = [
-            _joined_meta(recorder.shape_env, condition, a.meta, b.meta, symbols)
-            for a, b in differing
-        ]
+        metas = [_joined_meta(recorder, condition, a.meta, b.meta, symbols) for a, b in differing]
         then = Region(tuple(a for a, _ in differing))
         otherwise = Region(tuple(b for _, b in differing))
-        choice = If(condition, then, otherwise, origin=origin)
+        choice = If(condition, then, otherwise, earlier, origin=origin)
         record.add(key, choice, metas, new_symbols=symbols.values())
     recorder.log.append(choice)
     joined = dict(zip(differing, choice.results))
@@ -172,6 +169,21 @@ def _by_if(
         recorder.log.append(call)
         _note_results(joined, a, b, call)
     return joined
+
+
+def _upstream(
+    record: Record, results: list[Ref], calls: set[Entry]
+) -> tuple[set[Entry], tuple[Ref, ...]]:
+    """Those of the calls that lead to the results, and the earlier calls' results that they read."""
+    found, earlier = set[Entry](), dict[Ref, None]()
+    while results:
+        call = (ref := results.pop()).producer
+        if call is not None and call not in calls:
+            earlier[ref] = None
+        elif call is not None and call not in found:
+            found.add(call)
+            results += record.reads(call)
+    return found, tuple(earlier)
 
 
 def _shared_end(
@@ -278,8 +290,12 @@ def chosen(shape_env: ShapeEnv, condition: Condition, left: Dim, right: Dim) -> 
 
 
 def _joined_meta(
-    shape_env: ShapeEnv, condition: Condition, a: Meta, b: Meta, symbols: dict[Hashable, Symbol]
+    recorder: Recorder, condition: Condition, a: Meta, b: Meta, symbols: dict[Hashable, Symbol]
 ) -> Meta:
+    if sequence := either_sequence(recorder, a, b):
+        return sequence
+    shape_env = recorder.shape_env
+
     def size(left: Dim, right: Dim | None) -> Dim:
         if right is None or (
             left != right and any(map(shape_env.from_data, (condition, left, right)))

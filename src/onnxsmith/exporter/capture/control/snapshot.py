@@ -9,12 +9,15 @@ import operator
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from onnxsmith.exporter.capture.control.python_state import Attributes, GeneratorState, state_in
 from onnxsmith.exporter.capture.control.sharing import lists_of_other_threads
+from onnxsmith.exporter.capture.control.structures import outline, with_children
 from onnxsmith.exporter.capture.python.call_graph import CACHE, closed_over
+from onnxsmith.exporter.nesting import flatten
+from onnxsmith.exporter.proxies.lists import Generated, Stored, parts_of, set_parts
 from onnxsmith.exporter.proxies.numbers import SYMBOLIC, from_torch, to_torch
 from onnxsmith.exporter.proxies.tensors import Traced
 from onnxsmith.exporter.torch_internals import (
@@ -30,8 +33,17 @@ T = TypeVar("T")
 Mutable: TypeAlias = dict[object, object] | list[object] | set[object] | deque[object] | Attributes
 Change: TypeAlias = tuple[Mutable, list[object]]  # a container, and what it is to hold
 
-_PLAIN = {type(None), bool, float, str, bytes, complex, torch.dtype, torch.device, slice, range}
+_PLAIN = {type(None), bool, float, str, bytes, complex, torch.dtype, torch.device, range}
 _MUTABLE = (dict, list, set, deque)
+_IMMUTABLE = (tuple, slice, Stored)
+_ROUTINES = (
+    types.FunctionType,
+    types.MethodType,
+    types.BuiltinMethodType,
+    types.MethodWrapperType,
+    functools.partial,
+    Generated,
+)
 _NUMBERS = dict(zip((int, float, bool, *SYMBOLIC), (int, float, bool) * 2))
 
 
@@ -156,10 +168,29 @@ class Snapshot:
                     names.add(name)
         return names - {"flat", "cell_contents", "_buffers", "generator state"}
 
-    def describe(self, roots: list[object]) -> tuple[list[object], list[Tensor], list[Scalar]]:
-        """What is new among `roots` and their parts: its structure, tensors and numbers."""
-        structure: list[object] = []
-        tensors, numbers, pending = [], [], roots[::-1]
+    def saved(self, container: Mutable) -> list[object]:
+        return self._saved[id(container)][1]
+
+    def name_of(self, container: object) -> str:
+        """What the model calls a container, or the object whose attributes it holds."""
+        for item in self._seen.values():
+            if isinstance(item, types.FunctionType):
+                for name, cell in zip(item.__code__.co_freevars, item.__closure__ or ()):
+                    held = cell.cell_contents if cell != types.CellType() else None
+                    if container is held or container is getattr(held, "__dict__", None):
+                        return name
+        names = (
+            key for held in self._saved.values() for key, x in _by_name(*held) if x is container
+        )
+        return next(names, f"a {type(container).__name__}")
+
+    def describe(
+        self, changes: Sequence[Change], result: object
+    ) -> tuple[list[object], list[Tensor], list[Scalar]]:
+        """What is new in the changes and the result: its structure, tensors and numbers."""
+        structure: list[object] = [(id(held), _keys(held, new)) for held, new in changes]
+        tensors, numbers = [], []
+        pending = [result, *(new for _, new in reversed(changes))]
         visited: dict[int, int] = {}
         while pending:
             item = pending.pop()
@@ -171,41 +202,78 @@ class Snapshot:
                 numbers.append(from_torch(item))
             elif type(item) in _PLAIN:
                 structure.append((type(item), repr(item)))
-            elif id(item) in self._seen and not isinstance(item, tuple):
+            elif id(item) in self._seen and not isinstance(item, _IMMUTABLE):
                 structure.append(id(item))
-            elif id(item) in visited and not isinstance(item, tuple):
+            elif id(item) in visited and not isinstance(item, _IMMUTABLE):
                 structure.append(("again", visited[id(item)]))
             else:
                 visited[id(item)] = len(structure)
-                parts = _parts(item)
-                structure.append(
-                    (
-                        type(item),
-                        len(parts) if parts or isinstance(item, (tuple, *_MUTABLE)) else id(item),
-                    )
-                )
+                parts = _replaceable_parts(item)
+                structure.append((type(item), _identity(item, parts)))
                 pending += parts[::-1]
         return structure, tensors, numbers
 
-    def renumber(self, roots: list[object], numbers: Sequence[Scalar]) -> list[object]:
-        """Put other numbers in the places of those that `describe` lists."""
-        following: Iterator[object] = iter(numbers)
-        visited = set()
+    def replace_leaves(
+        self,
+        changes: Sequence[Change],
+        result: T,
+        tensors: Iterable[Tensor | None],
+        numbers: Iterable[Scalar],
+    ) -> T:
+        """Put others in the places of those that `describe` lists. None leaves a tensor there."""
+        next_tensors, next_numbers, visited = iter(tensors), iter(numbers), set()
 
-        def visit(item: object) -> object:
+        def visit(item: Any) -> Any:
+            if isinstance(item, torch.Tensor):
+                return item if (tensor := next(next_tensors)) is None else tensor
             if type(item) in _NUMBERS:
-                return to_torch(next(following))
-            if isinstance(item, tuple):
-                parts = [visit(part) for part in item]
-                return getattr(item, "_make", type(item))(parts)
-            if id(item) not in self._seen and id(item) not in visited:
-                visited.add(id(item))
-                parts = [visit(part) for part in _parts(item)]
-                if isinstance(item, _MUTABLE):
-                    refill(item, parts)
+                number = next(next_numbers)
+                return item if number is from_torch(item) else to_torch(number)
+            is_known = id(item) in self._seen or id(item) in visited
+            if type(item) in _PLAIN or (is_known and not isinstance(item, _IMMUTABLE)):
+                return item
+            visited.add(id(item))
+            old = _replaceable_parts(item)
+            if _same(parts := [visit(part) for part in old], old):
+                return item
+            if isinstance(item, Stored):
+                return Stored(item.template, tuple(parts))
+            if isinstance(item, tuple | slice):
+                return with_children(item, parts)
+            if isinstance(item, _MUTABLE):
+                refill(item, parts)
             return item
 
-        return [visit(root) for root in roots]
+        for _, contents in changes:
+            visit(contents)
+        return visit(result)
+
+
+def _replaceable_parts(item: object) -> list[object]:
+    if isinstance(item, Stored):
+        return [*item.columns]
+    return [] if isinstance(item, _ROUTINES) else _parts(item)
+
+
+def _identity(item: object, parts: list[object]) -> object:
+    """What two objects of one type must have in common, so that only their parts differ."""
+    if isinstance(item, Stored):
+        return outline(item.template)
+    if isinstance(item, types.FunctionType):
+        held = (*(item.__closure__ or ()), *(item.__defaults__ or ()), item.__kwdefaults__)
+        return id(item.__code__), *map(id, held)
+    if isinstance(item, types.MethodType | types.BuiltinMethodType):
+        return id(item.__self__), getattr(item, "__func__", item.__qualname__)
+    if isinstance(item, dict | set):
+        return _keys(item, parts)
+    return len(parts) if parts or isinstance(item, (tuple, *_MUTABLE)) else id(item)
+
+
+def _keys(container: Mutable, contents: list[object]) -> list[object]:
+    """The numbers that a container has hashed, which cannot become symbolic."""
+    count = len(contents) // 2 if isinstance(container, dict) else len(contents)
+    keys = flatten(contents[:count]) if isinstance(container, dict | set) else []
+    return [len(contents), *(from_torch(key) for key in keys if type(key) in _NUMBERS)]
 
 
 def _same(first: list[object], second: list[object]) -> bool:
@@ -257,6 +325,9 @@ def refill(container: Mutable, contents: list[object]) -> None:
     if isinstance(container, Attributes):
         container.refill(contents)
         return
+    if isinstance(container, list):
+        set_parts(container, contents)
+        return
     container.clear()
     if isinstance(container, dict):
         half = len(contents) // 2
@@ -271,12 +342,18 @@ def refill(container: Mutable, contents: list[object]) -> None:
 def _contents(container: Mutable | tuple[object, ...]) -> list[object]:
     if isinstance(container, Attributes):
         return container.contents()
+    if isinstance(container, list):
+        return parts_of(container)
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 def _parts(item: object) -> list[object]:
     if isinstance(item, (tuple, *_MUTABLE, Attributes)):
         return _contents(item)
+    if isinstance(item, slice):
+        return [item.start, item.stop, item.step]
+    if isinstance(item, Generated):
+        return []
     if isinstance(item, types.FunctionType):  # a closure's lists are state too
         return [vars(item), *closed_over(item)]
     if isinstance(item, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):

@@ -12,7 +12,7 @@ import itertools
 import math
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Sized
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -22,9 +22,11 @@ import numpy as np
 from onnxsmith.exporter.capture.python import frames
 from onnxsmith.exporter.capture.python.call_graph import codes_in, functions_reached
 from onnxsmith.exporter.capture.python.identity import plain_class, tests_in
-from onnxsmith.exporter.proxies.numbers import PLAIN_EXAMPLES, SYMBOLIC, from_torch, to_torch
+from onnxsmith.exporter.proxies.listener import current_listener
+from onnxsmith.exporter.proxies.lists import TracedList
+from onnxsmith.exporter.proxies.numbers import PLAIN_EXAMPLES, SYMBOLIC, Size, from_torch, to_torch
 from onnxsmith.exporter.proxies.tensors import Traced
-from onnxsmith.exporter.torch_internals import patched, torch
+from onnxsmith.exporter.torch_internals import insist, patched, torch
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.evaluation import FUNCTIONS
 from onnxsmith.sizes.formulas import formula
@@ -47,6 +49,8 @@ def _isinstance(value: object, kinds: Any) -> bool:
 
 
 def _len(value: Sized) -> object:
+    if type(value) is TracedList:
+        return value.length
     return value.shape[0] if type(value) is Traced and value.ndim else len(value)
 
 
@@ -65,13 +69,25 @@ def _extreme(
     return choose
 
 
-def _range(*args: object) -> object:
-    """Only the number of steps need be plain, as in `range(0, n, n)`."""
+def range_of(*args: object) -> Sequence[object]:
+    """`range`, of numbers that may be symbolic."""
     numbers = [_number(arg) for arg in args]
     if not any(isinstance(number, SYMBOLIC) for number in numbers):
         return range(*numbers)
     start, stop, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
-    return [start + index * step for index in range(-((start - stop) // step))]
+    insist(step != 0, "the step of range is not 0")
+    count = torch.sym_max(-((start - stop) // step), 0)
+
+    def item(index: Size) -> object:
+        return start + index * step
+
+    return current_listener().lists.generated(count, item, lambda: [*map(item, range(count))])
+
+
+def is_builtin(function: object, name: str) -> bool:
+    """Whether it is Python's own of that name, or ours in its place."""
+    plain = vars(builtins).get(name)
+    return plain is not None and (function is plain or function is _BY_IDENTITY.get(id(plain)))
 
 
 def _number(value: object) -> Any:
@@ -113,7 +129,7 @@ class _TypeType(_NumberType):
     def __call__(cls, *args: Any, **options: object) -> object:
         found = type(*args, **options)
         found = type(PLAIN_EXAMPLES[found]) if found in PLAIN_EXAMPLES else found
-        found = torch.Tensor if found is Traced else found
+        found = torch.Tensor if found is Traced else list if found is TracedList else found
         is_number = found is int or found is float
         return sys._getframe(1).f_globals.get(found.__name__, found) if is_number else found
 
@@ -158,7 +174,7 @@ _ON_DEMAND: dict[Hashable, object] = {
     float: _NumberType(
         "float", (float,), {"plain": float, "convert": staticmethod(torch.sym_float)}
     ),
-    range: _range,
+    range: range_of,
     math: types.SimpleNamespace(**vars(math) | _MATH),
     **{getattr(math, name): function for name, function in _MATH.items()},
     **{getattr(builtins, name): _HARMLESS[name] for name in ("len", "min", "max")},

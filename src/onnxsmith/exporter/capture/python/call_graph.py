@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Iterator
 from types import FunctionType
 
+from onnxsmith.language.scopes import BLOCK_NAMES
+
 CACHE = type(functools.cache(print))
 _TOOLS = ("torch", "onnxsmith", "numpy", "sympy", "mpmath")
 _NOT_MODELS = {*_TOOLS, *sys.stdlib_module_names} - {"__main__"}
@@ -71,7 +73,7 @@ def named_by_frame(frame: types.FrameType) -> list[object]:
     code = frame.f_code
     names = names_in(code) | {code.co_name}  # its own name may be that of a cache around it
     found = [frame.f_globals[name] for name in names & frame.f_globals.keys()]
-    layer = [*frame.f_locals.values(), *found]
+    layer = [*(x for name, x in frame.f_locals.items() if name not in BLOCK_NAMES), *found]
     for _ in range(3):
         found += filter(_is_routine, layer)
         owners = [value for value in layer if is_model_code(_home_of(value))]

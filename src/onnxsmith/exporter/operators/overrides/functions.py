@@ -8,6 +8,8 @@ from collections.abc import Callable
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.operators.tracing import OVERRIDES, Tracing, overrides
+from onnxsmith.exporter.proxies.listener import current_listener
+from onnxsmith.exporter.proxies.lists import TracedList, is_dynamic
 from onnxsmith.exporter.proxies.numbers import SYMBOLIC, Number, Size
 from onnxsmith.exporter.proxies.tensors import Traced, as_tensor, owner, scalar_tensor
 from onnxsmith.exporter.torch_internals import (
@@ -39,6 +41,10 @@ def _tensor(
         if function is torch.tensor:
             return data.detach().to(dtype or data.dtype, copy=True)
         return data.to(dtype or data.dtype)
+    if type(data) is TracedList and data.is_dynamic:
+        with tracer.overriding():
+            made = current_listener().lists.as_tensor(data)
+        return made.to(dtype or (torch.float32 if made.dtype == torch.float64 else made.dtype))
     if not _varies(data):
         return function(data, dtype=dtype, **options | {"device": "cpu"})
     dtype = dtype or functools.reduce(
@@ -65,16 +71,6 @@ def _new_tensor(
     **options: object,
 ) -> Tensor:
     return _tensor(tracer, torch.tensor, data, dtype or like.dtype, **options)
-
-
-@overrides(torch.Tensor.tolist)
-def _tolist(tracer: Tracing, function: Callable[..., Tensor], tensor: Tensor) -> object:
-    if (value := tracer.memory.value_of(tensor)) is not None:
-        with untraced():
-            return value.tolist()
-    if not tensor.ndim:
-        return tracer.hand_over(tensor.item())
-    return [_tolist(tracer, function, row) for row in tensor]
 
 
 @overrides(torch.Tensor.numpy, torch.Tensor.__array__)
@@ -135,7 +131,9 @@ def _index(
             return slice(number(item.start), number(item.stop), number(item.step))
         if type(item) is Traced and not item.ndim and item.dtype not in (torch.bool, torch.uint8):
             return item.item()
-        if type(item) is list and any(isinstance(x, SYMBOLIC) for x in flatten(item)):
+        if is_dynamic(item) or (
+            isinstance(item, list) and any(isinstance(x, SYMBOLIC) for x in flatten(item))
+        ):
             return _tensor(tracer, torch.tensor, item)
         return item
 
