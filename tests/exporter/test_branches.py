@@ -171,27 +171,6 @@ def test_numbers_stay_symbolic(forward):
     assert math.__name__ == "math" and type(math) is type(json)
 
 
-def test_a_loop_over_a_dynamic_axis_is_refused_at_its_line():
-    def forward(x):
-        return sum(x[i] for i in range(x.shape[0]))
-
-    with pytest.raises(ExportError, match="while_loop") as caught:
-        onnxsmith.export(forward, (randn(3),), **N)
-    assert "range(x.shape[0])" in caught.value.diagnostics[0].location.source()
-    program = onnxsmith.export(forward, (randn(3),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
-    assert program.model.graph.inputs[0].shape == (3,)
-
-
-def test_a_python_while_on_a_value_is_refused():
-    def forward(x):
-        while x.abs().max() > 1:
-            x = x / 2
-        return x
-
-    with pytest.raises(ExportError, match="while_loop"):
-        onnxsmith.export(forward, (randn(3),))
-
-
 def test_sides_that_return_different_structures_are_refused():
     with pytest.raises(ExportError, match="two sides"):
         onnxsmith.export(lambda x: (x, x) if x.sum() > 0 else x, (randn(3),))

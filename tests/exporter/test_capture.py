@@ -13,10 +13,6 @@ import onnxsmith
 from onnxsmith.diagnostics import ExportError
 from onnxsmith.exporter import capture
 from onnxsmith.exporter.capture import session
-from onnxsmith.exporter.trace.entries import OpCall, Parameters, Ref, Region, While
-from onnxsmith.exporter.trace.interpreter import Interpreter
-from onnxsmith.exporter.trace.record import Record
-from onnxsmith.ir import Origin
 
 N = {"dynamic_shapes": ({0: "n"},)}
 

@@ -56,7 +56,7 @@ def test_sides_that_differ_at_rare_sizes_are_both_kept(special, shape, example):
 def test_a_number_that_rarely_changes_is_not_taken_for_fixed():
     with pytest.raises(ExportError, match="frozen-size"):
         onnxsmith.export(
-            lambda x: x * len(range(x.shape[0] // 3_000_000)), *rows(3), **N, verify=False
+            lambda x: x * len("a" * (x.shape[0] // 3_000_000)), *rows(3), **N, verify=False
         )
 
 

@@ -125,6 +125,8 @@ def _attempt(
     try:
         return _checked_trace(tracer, model, signature, axes, inputs)
     except ExportError as error:
+        if tracer.shape_env.specialized and tracer.rewrites.is_in_use:
+            tracer.fall_back(error)
         # These say only that the original code has a loop, and not why that was refused.
         if tracer.first_failure and error.code in ("frozen-size", "too-many-branches"):
             _raise_explained(*tracer.first_failure)

@@ -202,13 +202,15 @@ class Widening:
             sizes = self._memory.stand_in(result).ref.meta.dims
         slot.sizes = list(map(self._size, slot.sizes, sizes))
 
+    def _are_equal(self, first: Dim, second: Dim) -> bool:
+        return self._shape_env.is_impossible(scalars.negation(scalars.is_zero(first - second)))
+
     def _size(self, assumed: Dim | Varying, found: Dim | Varying) -> Dim | Varying:
         if isinstance(assumed, Varying):
             if self._next_sizes.setdefault(assumed, found) == found:
                 return assumed
-        elif not isinstance(found, Varying):
-            if self._shape_env.is_impossible(scalars.negation(scalars.is_zero(found - assumed))):
-                return assumed
+        elif isinstance(found, Varying) or self._are_equal(found, assumed):
+            return assumed
         self.changed = True
         return self._classes.setdefault((assumed, found), Varying())
 

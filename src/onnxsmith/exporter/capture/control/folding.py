@@ -29,10 +29,11 @@ class Folding:
                 self._origins.require_traced(held, "that a branch changes")
                 self._changed[id(held)] = held, item_type
         for name, value in this.result.items() if isinstance(this.result, Live) else ():
-            pair = value, other.result.get(name)
-            if isinstance(value, list) and isinstance(pair[1], list) and value is not pair[1]:
-                if item_type := self._common_type(*map(parts_of, pair)):
-                    self._assigned[name] = item_type
+            theirs = other.result.get(name)
+            if not (isinstance(value, list) and isinstance(theirs, list)) or value is theirs:
+                continue
+            if item_type := self._common_type(parts_of(value), parts_of(theirs)):
+                self._assigned[name] = item_type
         return len(self._changed) + len(self._assigned) > known
 
     def applied(self, result: Result) -> Result:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxsmith.exporter.capture.control.branching import MOST_PATHS
 from onnxsmith.exporter.capture.control.lists import Lists, as_index
@@ -84,18 +84,19 @@ class Iteration:
             sources = ((value, parts_of(value)),) if isinstance(value, list) else ()
             pick = functools.partial(self.pick, value)
             return Items(len(value), pick, lambda: value, False, sources, (value,))
-        if isinstance(value, Generator) and not (value.is_filtered or value.is_nested):
-            if (inner := self.items_of(value.source)) is not None:
-                item, roots = inner.item, (*inner.roots, value.step)
-                return Items(
-                    inner.length,
-                    lambda i: next(value.step(item(i))),
-                    lambda: value,
-                    inner.is_uniform,
-                    inner.sources,
-                    roots,
-                )
-        return None
+        return self._mapped(value) if isinstance(value, Generator) else None
+
+    def _mapped(self, generator: Generator) -> Items | None:
+        """Only a generator that gives one element for each item has a length."""
+        inner = self.items_of(generator.source)
+        if inner is None or generator.is_filtered or generator.is_nested:
+            return None
+        return replace(
+            inner,
+            item=lambda index: next(generator.step(inner.item(index))),
+            plain=lambda: generator,
+            roots=(*inner.roots, generator.step),
+        )
 
     def is_dynamic(self, items: Items | None) -> bool:
         return items is not None and items.length is not None and self._lists.varies(items.length)

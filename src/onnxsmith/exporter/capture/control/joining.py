@@ -124,10 +124,18 @@ class Join:
         is_alike = _aliasing(then, self._born) == _aliasing(other, self._born)
         made: dict[tuple[int, int, Ref], Traced] = {}
         tensors, aliases = [], then.aliases + other.aliases
+        joined = {id(tensor) for pair in aliases for tensor in pair}
+
+        def is_linked(tensor: Traced) -> bool:
+            root = owner(tensor)
+            return id(root) in joined or len(self._memory.possible_aliases.group_of(root)) > 1
+
         for at, (a, b, ref) in enumerate(zip(then.tensors, other.tensors, refs)):
             is_unchanged = ref is kept.refs[at] and is_alike
             if is_unchanged or (a is b and owner(a).born < self._born):
                 tensors.append(kept.tensors[at])
+                if owner(a) is not owner(b) and (is_linked(a) or is_linked(b)):
+                    aliases.append((owner(a), owner(b)))
                 continue
             if (key := (id(a), id(b), ref)) not in made:
                 made[key] = self._memory.wrap(ref)

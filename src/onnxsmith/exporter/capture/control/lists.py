@@ -109,9 +109,9 @@ class Lists:
 
     def pop(self, items: TracedList, index: object) -> object:
         parts, position = parts_of(items), as_index(index)
-        if type(position) is int and position in (0, -1):
-            if not isinstance(parts[position], Segment):
-                return list.pop(items, position)
+        is_at_an_end = type(position) is int and position in (0, -1)
+        if is_at_an_end and not isinstance(parts[position], Segment):
+            return list.pop(items, position)
         whole = self._folded(parts)
         set_parts(items, [self._sequences.without(whole, position)])
         return self._sequences.item(whole, position)

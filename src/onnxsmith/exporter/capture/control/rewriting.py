@@ -35,7 +35,7 @@ class Rewrites(ExitStack):
 
     def restart_with(self, askers: Iterable[Asker]) -> None:
         """Rewrite this code and trace again. Returns if none of it can be, or all of it is."""
-        if self.is_enabled and any([self._rewrite(*asker) for asker in askers]):
+        if self.is_enabled and sum(self._rewrite(*asker) for asker in askers):
             raise Restart(Reason.REWRITTEN)
 
     def give_up(self) -> bool:

@@ -174,7 +174,7 @@ def _by_if(
 def _upstream(
     record: Record, results: list[Ref], calls: set[Entry]
 ) -> tuple[set[Entry], tuple[Ref, ...]]:
-    """Those of the calls that lead to the results, and the earlier calls' results that they read."""
+    """Those of the calls that lead to the results, and what they read of earlier calls."""
     found, earlier = set[Entry](), dict[Ref, None]()
     while results:
         call = (ref := results.pop()).producer

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from onnxsmith.exporter.capture.python import frames
 from onnxsmith.exporter.capture.python.call_graph import CACHE
+from onnxsmith.language import liveness
 
 _READING = {"get", "pop", "discard", "remove"}
 _STORING = {"setdefault", "add"}
@@ -106,7 +107,7 @@ class _Reader:
     def _new_set(self, made: ast.expr, elements: ast.expr) -> Lookup | None:
         """A set that is only counted or sorted meets no keys but its own."""
         match self._source.parents[made]:
-            case ast.Assign([ast.Name(name) as target]) if name in self._frame.f_code.co_varnames:
+            case ast.Assign([ast.Name(name) as target]) if self._is_local(name, target):
                 uses = self._uses_of(target)
             case _:
                 uses = [made]
@@ -139,19 +140,27 @@ class _Reader:
 
     def _uses_of(self, container: ast.expr) -> list[ast.expr]:
         """Where the file reads a variable or an attribute. Empty if it is known by other names."""
-        code, nodes = self._frame.f_code, self._source.nodes
+        nodes, function = self._source.nodes, self._source.function_around(container)
         match container:
             case ast.Name(name):
-                if name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+                parameters = [] if isinstance(function, ast.Module) else ast.walk(function)
+                if any(isinstance(x, ast.arg) and x.arg == name for x in parameters):
                     return []
-                if name in code.co_varnames:
-                    nodes = list(ast.walk(self._source.function_around(container)))
+                if self._is_local(name, container):
+                    nodes = list(ast.walk(function))
                 named = [x for x in nodes if isinstance(x, ast.Name) and x.id == name]
                 return [x for x in named if isinstance(x.ctx, ast.Load)]
             case ast.Attribute(_, name):
                 held = [x for x in nodes if isinstance(x, ast.Attribute) and x.attr == name]
                 return [x for x in held if isinstance(x.ctx, ast.Load)]
         return []
+
+    def _is_local(self, name: str, use: ast.AST) -> bool:
+        """Read from the source, since in rewritten code each variable is a cell."""
+        function = self._source.function_around(use)
+        if not isinstance(function, ast.FunctionDef):
+            return False
+        return name in liveness.variables(function) - liveness.nonlocals(ast.walk(function))
 
     def _elements(self, node: ast.expr) -> Collection[object]:
         """What a set is made of, without hashing it."""
