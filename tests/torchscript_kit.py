@@ -291,6 +291,74 @@ def static_loop_with_a_branch(x):
     return x
 
 
+@program
+def recurrence(x):
+    state: Optional[Tensor] = None  # noqa: UP045
+    outputs = []
+    for t, row in enumerate(x):
+        state = row if state is None else state.tanh() + row * t
+        outputs.append(state)
+    return torch.stack(outputs), outputs[-1], len(outputs)
+
+
+@program
+def nested_loops_that_write(x):
+    y = torch.zeros_like(x)
+    for i in range(x.size(0) - 1, -1, -1):
+        for j in range(i + 1):
+            if j == 2:
+                break
+            if x[j, 0] > 0:
+                continue
+            y[i] += x[j]
+    return y
+
+
+@program
+def return_from_a_loop(x):
+    for i in range(x.size(0)):
+        assert x[i].sum() < 100, "too large"
+        if x[i, 0] > 0.3:
+            return x[i]
+    return x.sum(0)
+
+
+@program
+def growing_while(x):
+    steps = 0
+    while x.abs().sum() < 100 and steps < x.size(0):
+        x, steps = torch.cat([x, x * 2]), steps + 1
+    return x, steps
+
+
+@program
+def long_static_loop_with_an_exit(x):
+    for _ in range(5000):
+        x = x * 1.1
+        if x.abs().max() > 10:
+            break
+    return x
+
+
+@program
+def lists_of_varying_length(x):
+    column: list[float] = x[:, 0].tolist()
+    kept: list[int] = []
+    for i, value in enumerate(column):
+        if value > 0:
+            kept.append(i)
+    parts = [part.softmax(0) for part in x.split(2)]
+    return torch.tensor(kept), max(column), torch.cat(parts[1:] + parts[:1])
+
+
+@program
+def indexing_lists_by_data(x):
+    tensors, factors, table = [x, -x, x + 1], [1.0, 2.0, 3.0], {"sum": x[0]}
+    for i in range(x.size(0)):
+        table["sum"] = table["sum"] * factors[i % 3] / 2
+    return tensors[int(x[0, :3].argmax())] + table["sum"]
+
+
 # Modules
 
 
@@ -378,3 +446,20 @@ class Hooked(nn.Module):
 
     def forward(self, x):
         return self.inner(x)
+
+
+@program
+class LoopOverAttributes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.state, self.rows = torch.zeros(0), [torch.zeros(1)]
+
+    def forward(self, x):
+        self.state = x[0]
+        self.rows.clear()
+        for row in x:
+            expert: Layer = self.experts[int(row[:3].argmax())]
+            self.state = expert.forward(row + self.state)
+            self.rows.append(self.state)
+        return torch.stack(self.rows)

@@ -4,7 +4,8 @@ TorchScript's own executor freezes sizes and reads tensors' memory, so it is giv
 
 From the bottom up: `native` reads what lies in C++, and `objects` mirrors it in Python. `numbers`,
 `containers` and `tensors` are the built-in operations, which `operations` picks from. `graphs`
-turns a graph into statements, `interpreter` runs those, and `patches` sends each call there.
+turns a graph into statements, which `control_flow` and `interpreter` run. `patches` sends each call
+there, and `state` shows the modules' attributes to snapshots.
 """
 
 from onnxsmith.exporter.capture.torchscript.patches import interpreting

@@ -6,13 +6,25 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import cast
 
+from onnxsmith.exporter.capture.control import runtime
 from onnxsmith.exporter.capture.torchscript import numbers
 from onnxsmith.exporter.capture.torchscript.numbers import Operation, Truth, every, negated, some
+from onnxsmith.exporter.proxies.lists import TracedList, is_dynamic
 from onnxsmith.exporter.proxies.numbers import Size
 from onnxsmith.exporter.torch_internals import Tensor, torch
+from onnxsmith.ir.dims import INT64_MAX
 
 Items = list[object]
 Table = dict[object, object]
+
+
+def length(items: Sequence[object]) -> Size:
+    return items.length if isinstance(items, TracedList) else len(items)
+
+
+def item(items: Sequence[object], index: object) -> object:
+    """The index may be symbolic."""
+    return cast(Table, runtime.indexable(items))[index]
 
 
 def equal(first: object, second: object) -> Truth:
@@ -24,8 +36,8 @@ def equal(first: object, second: object) -> Truth:
 
 
 def _position(items: Items, wanted: object) -> int:
-    for position, item in enumerate(items):
-        if equal(item, wanted):
+    for position, each in enumerate(items):
+        if equal(each, wanted):
             return position
     raise torch.jit.Error("the item is not in the list")
 
@@ -38,14 +50,33 @@ def _returning_self(change: Operation) -> Operation:
     return changed
 
 
+def _indexing(change: Operation) -> Operation:
+    return lambda items, *args: change(runtime.indexable(items), *args)
+
+
 def _method(name: str) -> Operation:
     return lambda container, *args: getattr(container, name)(*args)
+
+
+def _reduced(name: str, items: Items) -> object:
+    """By a loop over a list whose length depends on the inputs."""
+    statements = runtime.active.get()
+    assert statements is not None
+    return statements.iteration.reduced(name, items, None)
+
+
+def _reduction(name: str, of_fixed_list: Callable[[Items], object]) -> Operation:
+    return lambda items: _reduced(name, items) if is_dynamic(items) else of_fixed_list(items)
 
 
 def _extreme(name: str) -> Operation:
     def choose(items: Items, others: Items | None = None) -> object:
         if others is not None:
             return (min if name == "min" else max)(items, others)
+        if is_dynamic(items):
+            return _reduced(name, items)
+        if name == "min" and len(items) > 1:  # the length of `enumerate` is a minimum with this
+            items = [x for x in items if type(x) is not int or x != INT64_MAX] or items
         if not items:
             raise torch.jit.Error(f"{name}() is given an empty list")
         return numbers.OPERATIONS[name](*items)
@@ -70,12 +101,12 @@ def _with_defaults(sizes: Items, defaults: Items) -> Items:
 
 LISTS: dict[str, Operation] = {
     **{name: _method(name) for name in ("clear", "extend", "insert", "pop", "reverse")},
-    **dict.fromkeys(["list", "copy", "Size"], lambda items: items[:]),
-    **dict.fromkeys(["__getitem__", "select"], operator.getitem),
-    "len": len,
+    **dict.fromkeys(["list", "copy", "Size"], TracedList.of),
+    **dict.fromkeys(["__getitem__", "select"], item),
+    "len": length,
     "append": _returning_self(_method("append")),
-    "_set_item": _returning_self(operator.setitem),
-    "Delete": operator.delitem,
+    "_set_item": _returning_self(_indexing(operator.setitem)),
+    "Delete": _indexing(operator.delitem),
     "slice": lambda items, start, stop, step: items[start:stop:step],
     "add": operator.add,
     "add_": operator.iadd,
@@ -83,13 +114,13 @@ LISTS: dict[str, Operation] = {
     "mul_": lambda items, times: operator.imul(items, numbers.plain(times)),
     "eq": equal,
     "ne": lambda first, second: negated(equal(first, second)),
-    "__contains__": lambda items, wanted: some(equal(item, wanted) for item in items),
-    "count": lambda items, wanted: numbers.total(equal(item, wanted) for item in items),
+    "__contains__": lambda items, wanted: some(equal(x, wanted) for x in items),
+    "count": lambda items, wanted: numbers.total(equal(x, wanted) for x in items),
     "index": _position,
     "remove": lambda items, wanted: operator.delitem(items, _position(items, wanted)),
-    "sum": numbers.total,
-    "any": some,
-    "all": every,
+    "sum": _reduction("sum", numbers.total),
+    "any": _reduction("any", some),
+    "all": _reduction("all", every),
     "min": _extreme("min"),
     "max": _extreme("max"),
     "sort": lambda items, reverse: items.sort(reverse=bool(reverse)),
@@ -133,6 +164,6 @@ DICTS: dict[str, Operation] = {
 
 
 def unpacked(items: Sequence[object], count: int) -> tuple[object, ...]:
-    if len(items) != count:
-        raise torch.jit.Error(f"expected {count} elements in a list, but found {len(items)}")
-    return tuple(items)
+    if length(items) != count:
+        raise torch.jit.Error(f"expected {count} elements in a list")
+    return tuple(items[position] for position in range(count))

@@ -13,7 +13,7 @@ from onnxsmith.exporter.capture.torchscript.numbers import Operation
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.ir import Origin
 
-Name: TypeAlias = int  # of a value, which is set once in its graph
+Name: TypeAlias = str  # of a value, which is set once in its graph
 
 
 @dataclass(eq=False)
@@ -34,11 +34,11 @@ class Statement:
     @cached_property
     def python_outputs(self) -> set[Name]:
         """Those that are no tensors."""
-        return {x.unique() for x in self.node.outputs() if x.type().kind() != "TensorType"}
+        return set(_names(x for x in self.node.outputs() if x.type().kind() != "TensorType"))
 
     @cached_property
     def gives_flags(self) -> bool:
-        """Two sides that give different bools cannot be joined."""
+        """Joined, two different bools would hide what each side has found out about sizes."""
         return any(value.type().kind() == "BoolType" for value in self.node.outputs())
 
     @cached_property
@@ -78,7 +78,7 @@ class Block:
     def span(self, start: int) -> int:
         """Where the Python values that a statement gives have all gone into tensors.
 
-        The sides of a branch may differ in a flag, a float or a None. By then they can be joined.
+        The sides of a branch may differ in a flag, an axis or a None. By then they can be joined.
         """
         if start not in self._spans:
             following: set[Name] = set()
@@ -116,4 +116,6 @@ def block_of(source: torch.Graph | torch.Block) -> Block:
 
 
 def _names(values: Iterable[torch.Value]) -> list[Name]:
-    return [value.unique() for value in values]
+    """Each is unique, and says in an error which variable is meant."""
+    stems = ((value.debugName().partition(".")[0], value.unique()) for value in values)
+    return [f"{stem if stem.isidentifier() else 'value'}_{number}" for stem, number in stems]

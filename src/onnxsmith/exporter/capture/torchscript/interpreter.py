@@ -1,4 +1,4 @@
-"""Running the statements of a TorchScript graph while the model is traced."""
+"""Calling a TorchScript function or method while the model is traced."""
 
 # Torch's stubs lack much of its graph API.
 # mypy: disable-error-code="attr-defined"
@@ -10,24 +10,26 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias, cast
 
-from onnxsmith.exporter.capture.torchscript import numbers
-from onnxsmith.exporter.capture.torchscript.graphs import Block, Name, Statement, block_of, reads_of
+from onnxsmith.exporter.capture.control.sides import Live
+from onnxsmith.exporter.capture.torchscript.control_flow import ControlFlow
+from onnxsmith.exporter.capture.torchscript.graphs import Block, Statement, block_of
 from onnxsmith.exporter.capture.torchscript.numbers import Operation
 from onnxsmith.exporter.capture.torchscript.objects import Instance, Mirror
 from onnxsmith.exporter.capture.torchscript.operations import operation_of, refuse
 from onnxsmith.exporter.capture.torchscript.primitives import primitive_of
 from onnxsmith.exporter.capture.tracer import Tracer
 from onnxsmith.exporter.inputs.signature import script_parameters
+from onnxsmith.exporter.proxies.lists import TracedList
 from onnxsmith.exporter.torch_internals import inlined, script_method, torch
 
-Values: TypeAlias = dict[Name, object]
 Script: TypeAlias = torch.ScriptMethod | torch.ScriptFunction
 
 
 class Interpreter:
     def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._branches, self._origins = tracer, tracer.branches, tracer.origins
-        self.mirror = Mirror()
+        self._branches, self._origins = tracer.branches, tracer.origins
+        self.mirror = Mirror(self._hand_over)
+        self._flow = ControlFlow(tracer, self._execute)
         # A graph owns its nodes, and a script its graph, so each is kept with its statements.
         self._programs: dict[Hashable, tuple[object, torch.Graph, Block]] = {}
 
@@ -64,7 +66,7 @@ class Interpreter:
 
     def _run_program(self, program: Block, *args: object) -> object:
         with self._keeping_origin():
-            results = self._run_block(program, {}, args)
+            results = self._flow.run_block(program, {}, args)
         return results[0] if len(results) == 1 else tuple(results)
 
     @contextmanager
@@ -75,68 +77,15 @@ class Interpreter:
         finally:
             self._origins.in_script = outer
 
-    def _run_block(self, block: Block, values: Values, args: Sequence[object] = ()) -> list[object]:
-        values.update(zip(block.inputs, args, strict=True))
-        self._run_range(block, 0, len(block.statements), values)
-        return [values[name] for name in block.outputs]
+    def _execute(self, statement: Statement, args: list[object]) -> Sequence[object]:
+        """The results of a statement that is no `If` or `Loop`."""
+        statement.operation = statement.operation or self._operation_of(statement.node)
+        result = statement.operation(*args)
+        results = [result] if len(statement.outputs) == 1 else cast(list[object], result or [])
+        return [TracedList(each) if type(each) is list else each for each in results]
 
-    def _run_range(
-        self, block: Block, start: int, stop: int, values: Values, is_span: bool = False
-    ) -> None:
-        """An `If` joins where it ends, or else where its span does and only tensors are left."""
-        while start < stop:
-            statement, end = block.statements[start], start + 1
-            if statement.kind != "prim::If":
-                self._run(statement, values)
-            elif (span := min(block.span(start), stop)) > end and not (is_span and span == stop):
-                run = functools.partial(self._run_range, block, start, span, values, True)
-                self._scope(block, start, end := span, values, run)
-            elif statement.gives_flags:  # as after `a and b`, or an early return
-                self._run(statement, values)
-            else:
-                run = functools.partial(self._run, statement, values)
-                self._scope(block, start, end, values, run)
-            start = end
-
-    def _scope(
-        self, block: Block, start: int, stop: int, values: Values, run: Callable[[], None]
-    ) -> None:
-        live = block.live_after(start, stop)
-
-        had_grad = torch.is_grad_enabled()
-
-        def results() -> tuple[object, ...]:
-            if torch.is_grad_enabled() != had_grad:  # another side has left a `with` by raising
-                torch.set_grad_enabled(had_grad)
-            run()
-            return tuple(values[name] for name in live)
-
-        def state() -> Iterator[object]:
-            yield from (values[name] for name in reads_of(block.statements[start:stop]))
-
-        key = block.statements[start], stop
-        values.update(zip(live, self._branches.run_scope(key, results, state())))
-
-    def _run(self, statement: Statement, values: Values) -> None:
-        args = [values[name] for name in statement.inputs]
-        self._origins.in_script = statement.origin
-        if statement.kind == "prim::If":
-            results = self._run_block(statement.blocks[0 if args[0] else 1], values)
-        elif statement.kind == "prim::Loop":
-            results = self._run_loop(statement, args, values)
-        else:
-            statement.operation = statement.operation or self._operation_of(statement.node)
-            result = statement.operation(*args)
-            results = [result] if len(statement.outputs) == 1 else cast(list[object], result or [])
-        values.update(zip(statement.outputs, results, strict=True))
-
-    def _run_loop(self, statement: Statement, args: list[object], values: Values) -> list[object]:
-        (body,), (most, going, *carried) = statement.blocks, args
-        trip = 0
-        while going and trip < numbers.plain(most):
-            going, *carried = self._run_block(body, values, [trip, *carried])
-            trip += 1
-        return carried
+    def _hand_over(self, truth: torch.SymBool) -> object:
+        return self._branches.with_plain_bools(Live({"result": truth}))["result"]
 
     def _operation_of(self, node: torch.Node) -> Operation:
         match node.kind():

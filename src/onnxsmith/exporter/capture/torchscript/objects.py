@@ -22,6 +22,7 @@ from onnxsmith.exporter.capture.torchscript.native import (
     named_tuple_class,
 )
 from onnxsmith.exporter.capture.torchscript.tensors import code_of
+from onnxsmith.exporter.proxies.lists import TracedList
 from onnxsmith.exporter.torch_internals import (
     Tensor,
     get_script_attribute,
@@ -56,7 +57,13 @@ class Member(NamedTuple):
 
 
 class Mirror:
-    def __init__(self) -> None:
+    """Each of its lists is a `TracedList`, so that a loop or a branch may change its length.
+
+    `hand_over` gives a symbolic bool as the model's Python is to get it.
+    """
+
+    def __init__(self, hand_over: Callable[[torch.SymBool], object]) -> None:
+        self._hand_over = hand_over
         self._modules: dict[int, Instance] = {}  # by the address of the C++ object
         self._enums: dict[str, torch.JitType] = {}
         self._tuples: dict[str, type] = {}
@@ -102,7 +109,7 @@ class Mirror:
                 return self.tuple_maker(kind)(items)
             case "ListType":
                 length = cast(int, place.then("aten::len", torch.IntType.get()).read())
-                return [item("aten::__getitem__", index, parts[0]) for index in range(length)]
+                return TracedList(item("aten::__getitem__", at, parts[0]) for at in range(length))
             case "DictType":
                 keys = cast(list[object], place.then("aten::keys", torch.ListType(parts[0])).read())
                 return {key: item("aten::__getitem__", key, parts[1]) for key in keys}
@@ -132,15 +139,17 @@ class Mirror:
             for name, part in attributes_of(made.kind).items():
                 made.attributes[name] = self.inward(getattr(value, name), part)
             return made
+        if isinstance(value, TracedList) and value.is_dynamic:
+            return value.copy()
         if isinstance(value, dict):
             return {key: self.inward(x, parts[1] if parts else None) for key, x in value.items()}
         if kind and wanted == "TupleType" and isinstance(value, tuple | list):
             pairs = zip(value, parts, strict=True)
             return self.tuple_maker(kind)(self.inward(*pair) for pair in pairs)
         if wanted == "ListType" and isinstance(value, Iterable):
-            return [self.inward(item, parts[0]) for item in value]
+            return TracedList(self.inward(item, parts[0]) for item in value)
         if isinstance(value, list | tuple):
-            return _like(value, [self.inward(item, None) for item in value])
+            return _like(value, TracedList(self.inward(item, None) for item in value))
         return _converted(value, wanted)
 
     def outward(self, value: object) -> object:
@@ -155,9 +164,11 @@ class Mirror:
             return made
         if type(value) is dict:
             return {key: self.outward(item) for key, item in value.items()}
-        if type(value) is list or isinstance(value, tuple):
+        if isinstance(value, TracedList) and value.is_dynamic:
+            return value.copy()
+        if isinstance(value, list | tuple):
             return _like(value, [self.outward(item) for item in value])
-        return value
+        return self._hand_over(value) if isinstance(value, torch.SymBool) else value
 
     @staticmethod
     def _class_of(kind: torch.JitType) -> type:

@@ -13,6 +13,7 @@ from onnxsmith.exporter.capture.torchscript import containers, numbers, tensors,
 from onnxsmith.exporter.capture.torchscript.numbers import Operation
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.operators.tracing import OVERRIDES, current_tracer
+from onnxsmith.exporter.proxies.lists import is_dynamic
 from onnxsmith.exporter.proxies.numbers import SYMBOLIC
 from onnxsmith.exporter.torch_internals import (
     OpOverload,
@@ -65,6 +66,8 @@ def _built_in(operator: OpOverload, kinds: Sequence[torch.JitType]) -> Operation
     found = tensors.CONSTRUCTORS.get(name)
     if first == "TensorType":
         found = _ON_TENSORS.get(operator.__name__) or _ON_TENSORS.get(name)
+    if any(formal.written and formal.keyword_only for formal in schema_of(operator).arguments):
+        return None  # the tables know nothing of `out=`
     if found or is_dispatched(operator):
         return found
     if name in ("tensor", "as_tensor"):
@@ -116,6 +119,10 @@ def _dispatching(operator: OpOverload) -> Operation:
     )
 
     def call(*args: object) -> object:
+        if args and is_dynamic(args[0]) and hasattr(torch, name):  # as in `cat` and `stack`
+            positional, keywords = _split(operator, args)
+            return getattr(torch, name)(*positional, **keywords)
+        args = tuple([*arg] if isinstance(arg, list) else arg for arg in args)
         positional, keywords = _split(operator, args)
         if keeps_sizes and any(isinstance(item, SYMBOLIC) for item in flatten(args)):
             keywords = {key: tensors.decoded(value, key) for key, value in keywords.items()}

@@ -9,11 +9,13 @@ import functools
 import operator
 from typing import cast
 
+from onnxsmith.exporter.capture.control.carrying import UNSET
 from onnxsmith.exporter.capture.torchscript import containers, numbers, tensors, texts
 from onnxsmith.exporter.capture.torchscript.native import Place, is_opaque
 from onnxsmith.exporter.capture.torchscript.numbers import Operation
 from onnxsmith.exporter.capture.torchscript.objects import Instance, Member, Mirror
 from onnxsmith.exporter.operators.registry import aten
+from onnxsmith.exporter.proxies.lists import is_dynamic
 from onnxsmith.exporter.torch_internals import Tensor, torch, untraced
 
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
@@ -44,6 +46,7 @@ def _has_type(value: object, kind: torch.JitType) -> bool:
         case "ClassType", Instance():
             return value.kind == kind
         case "ListType", list(items):
+            items = [items[0]] if is_dynamic(items) else items  # which are all of one type
             return all(_has_type(item, parts[0]) for item in items)
         case "TupleType", tuple(items):
             return len(items) == len(parts) and all(map(_has_type, items, parts))
@@ -73,7 +76,9 @@ def _unwrap(value: object) -> object:
 def _submodule(container: Instance, key: int | str) -> object:
     if isinstance(key, str):
         return containers.DICTS["__getitem__"](container.attributes, key)
-    return [x for x in container.attributes.values() if isinstance(x, Instance)][key]
+    return containers.item(
+        [x for x in container.attributes.values() if isinstance(x, Instance)], key
+    )
 
 
 def _constant(node: torch.Node, mirror: Mirror) -> object:
@@ -105,13 +110,14 @@ def _nothing(*args: object) -> None:
 
 
 _FIXED: dict[str, Operation] = {
-    **dict.fromkeys(["prim::Print", "aten::warn", "prim::Uninitialized"], _nothing),
+    **dict.fromkeys(["prim::Print", "aten::warn"], _nothing),
     **dict.fromkeys(["prim::unchecked_cast", "prim::unchecked_unwrap_optional"], _same),
     # A fork has run to its end by the time that it returns.
     **dict.fromkeys(["aten::wait", "prim::awaitable_wait", "prim::awaitable_nowait"], _same),
+    "prim::Uninitialized": lambda: UNSET,
     "prim::ListConstruct": lambda *items: list(items),
     "prim::DictConstruct": lambda *items: dict(zip(map(numbers.plain, items[::2]), items[1::2])),
-    "prim::TupleIndex": operator.getitem,
+    "prim::TupleIndex": containers.item,
     "prim::RaiseException": _raise,
     "prim::ModuleContainerIndex": _submodule,
     "prim::EnumName": operator.attrgetter("name"),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from onnxsmith.exporter.capture.torchscript.numbers import Operation, tensor_of
 from onnxsmith.exporter.operators.nn.resampling import OPERATORS
 from onnxsmith.exporter.operators.registry import aten
+from onnxsmith.exporter.proxies.lists import TracedList
 from onnxsmith.exporter.proxies.numbers import Size
 from onnxsmith.exporter.torch_internals import Tensor, insist, torch
 
@@ -103,6 +104,10 @@ def _gradients(
     return list(torch.autograd.grad(outputs, inputs, *options, allow_unused=allow_unused))
 
 
+def _parts(name: str) -> Operation:
+    return lambda x, *args: TracedList.of(getattr(x, name)(*args))
+
+
 def _method(name: str) -> Operation:
     return lambda x, *args: getattr(x, name)(*args)
 
@@ -146,7 +151,9 @@ OPERATIONS: dict[str, Operation] = {
     "to.prim_other": lambda x, *rest: _cast(x, None, *rest),
     "as_tensor": lambda x, code, device: _cast(x, code, False, False),
     "copy_.Tensor": _method("copy_"),
-    "split.default": _method("split_with_sizes"),
+    # Their overrides give lists whose length may depend on the inputs.
+    **{name: _parts(name) for name in ("unbind", "split", "chunk")},
+    "split_with_sizes": _parts("split"),
     "einsum.sublist": _einsum,
     "index.Tensor_hacked_twin": aten.index.Tensor,
     "index_put.hacked_twin": aten.index_put.default,

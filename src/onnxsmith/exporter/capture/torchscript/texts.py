@@ -6,6 +6,7 @@ from onnxsmith.exporter.capture.torchscript import numbers
 from onnxsmith.exporter.capture.torchscript.native import run_node
 from onnxsmith.exporter.capture.torchscript.operations import refuse
 from onnxsmith.exporter.nesting import flatten
+from onnxsmith.exporter.proxies.lists import is_dynamic
 from onnxsmith.exporter.proxies.numbers import SYMBOLIC
 from onnxsmith.exporter.torch_internals import Tensor, torch
 
@@ -33,7 +34,7 @@ def loosely(kind: str, *args: object) -> str:
 
 
 def _described(value: object) -> str:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and not is_dynamic(value):
         return f"[{', '.join(map(_described, value))}]"
     if isinstance(value, SYMBOLIC):
         return value.node.str()
