@@ -163,11 +163,13 @@ def test_branches_join_where_they_end():
     assert op_types(check_rows(scripted(many_branches))).count("Sin") == 12
 
 
-@pytest.mark.parametrize("name", ["recurrence", "long_static_loop_with_an_exit"])
-def test_a_loop_is_in_the_file_once(name):
+@pytest.mark.parametrize(
+    ("name", "step"), [("recurrence", "Tanh"), ("long_static_loop_with_an_exit", "Abs")]
+)
+def test_the_body_of_a_loop_is_in_the_file_once(name, step):
     kinds = op_types(onnxsmith.export(scripted(PROGRAMS[name]), (randn(3, 4),), **N))
-    assert kinds.count("Loop") == 1
-    assert len(kinds) < 80
+    assert "Loop" in kinds
+    assert kinds.count(step) == 1
 
 
 class Stream(nn.Module):

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from onnxsmith.exporter.capture.torchscript import containers, numbers, tensors, transformers
 from onnxsmith.exporter.capture.torchscript.numbers import Operation
+from onnxsmith.exporter.capture.torchscript.objects import Instance
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.operators.tracing import OVERRIDES, current_tracer
 from onnxsmith.exporter.proxies.lists import is_dynamic
@@ -92,8 +93,8 @@ def _on_numbers(operator: OpOverload, symbolic: Operation | None, *args: object)
 
 def _natively(operator: OpOverload, *args: object) -> object:
     """One of TorchScript's own operations, such as those on strings, on plain values."""
-    if any(isinstance(item, Tensor) for item in flatten(args)):
-        raise refuse(f"the TorchScript operation {operator.name()} on a tensor")
+    if any(isinstance(item, Tensor | Instance) for item in flatten(args)):
+        raise refuse(f"the TorchScript operation {operator.name()} on a tensor or an object")
     positional, keywords = _split(operator, [*map(numbers.plain, args)])
     try:
         with untraced():
