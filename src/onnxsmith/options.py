@@ -13,7 +13,7 @@ from onnxsmith.ops.runtime.providers import check_provider
 from onnxsmith.optimizer.dead_work import SKIP_PADDING_SINCE
 from onnxsmith.optimizer.pipeline import Pipeline
 from onnxsmith.optimizer.rules import GROWTH_LIMIT
-from onnxsmith.targets import ONNX, TARGETS, Target
+from onnxsmith.targets import ONNX, TARGET_NAMES, Target, target_named
 from onnxsmith.targets.precisions import (
     ACTIVATIONS,
     bad_option,
@@ -129,7 +129,7 @@ class Options:
 
 def rule_names() -> list[str]:
     """Every name that `skip` takes."""
-    pipelines = [Pipeline(target_fusions=target.fusions) for target in TARGETS.values()]
+    pipelines = [Pipeline(target_fusions=target_named(name).fusions) for name in TARGET_NAMES]
     return list(dict.fromkeys(name for pipeline in pipelines for name in pipeline.rule_names()))
 
 

@@ -241,3 +241,18 @@ def test_other_threads_are_left_alone():
     draw = functools.partial(torch.rand, (), generator=torch.Generator().manual_seed(0))
     calls = range(next(turns))
     assert log == [(False, True, python.random(), numpy.rand(), draw().item()) for _ in calls]
+
+
+def test_a_library_keeps_its_registries():
+    class Lazy(dict):
+        def values(self):
+            raise AssertionError("this would import everything")
+
+    known, table = set(), Lazy()
+
+    def forward(x):
+        known.add(type(table))
+        return x + len(table)
+
+    onnxsmith.export(forward, (torch.ones(2),))
+    assert known == {Lazy}

@@ -157,6 +157,6 @@ def test_optimizing_imports_only_what_it_needs():
         import sys
         from onnxsmith import ir, optimize
         optimize(ir.parse('<opset_import: ["" : 20]> g (float x) => (float y) { y = Neg(x) }'))
-        unwanted = "precision", "runtime_fusions", "verifier", "torch", "onnxruntime"
+        unwanted = "quantize", "runtime_fusions", "trials", "torch", "onnxruntime"
         print([name for name in sys.modules if name.rpartition(".")[2] in unwanted])"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

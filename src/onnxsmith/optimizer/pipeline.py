@@ -21,9 +21,9 @@ from onnxsmith.optimizer.interface import fix_input_shapes, forget_clashing_size
 from onnxsmith.optimizer.rules import FINISHING, GROWTH_LIMIT, simplifying_rules
 from onnxsmith.optimizer.rules.common_subexpressions import merge_duplicate_nodes
 from onnxsmith.optimizer.rules.linear import fuse_gemm
-from onnxsmith.optimizer.runtime_fusions.residuals import keep_residuals_apart
 from onnxsmith.optimizer.shape_arithmetic import recompute_sizes
 from onnxsmith.optimizer.workarounds import avoid_miscompiles
+from onnxsmith.optimizer.workarounds.residuals import keep_residuals_apart
 from onnxsmith.rewriter import Rewriter, Rule
 
 # These work on a whole graph at once. They are skipped, counted and limited as rules are.

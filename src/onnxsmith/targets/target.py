@@ -10,7 +10,6 @@ from onnxsmith import ops
 from onnxsmith.diagnostics import RewriteError
 from onnxsmith.ir import DataType, Model
 from onnxsmith.optimizer.pipeline import TargetFusions
-from onnxsmith.optimizer.runtime_fusions.common import KERNEL_TYPES
 from onnxsmith.targets.precisions import INTEGER_BITS
 
 # DequantizeLinear with a scale for each channel, and for each block.
@@ -34,7 +33,7 @@ class Target:
     # Whether the form MATMUL_NBITS may use GatherBlockQuantized, which WebAssembly lacks.
     gathers_blocks: bool = True
     # The types that a layer with integer weights can compute in.
-    activation_types: tuple[DataType, ...] = KERNEL_TYPES
+    activation_types: tuple[DataType, ...] = (DataType.FLOAT, DataType.FLOAT16)
     # Whether int8 rounds activations unless told otherwise. Only a CPU has the kernels for it.
     rounds_activations: bool = True
     # Whether a decoder's folder gets the config that ONNX Runtime GenAI reads.

@@ -319,6 +319,8 @@ def _report_assumptions(shape_env: ShapeEnv, trace: Trace) -> None:
                 fix="give them one name",
             )
     for check in trace.checks:
+        if check.condition in shape_env.bounds:  # the user has said so
+            continue
         message = f"inputs must have {format_scalar(check.condition)} ({check.reason})"
         report("input-check", message, location=check.location)
     for condition, reason in trace.data_checks.items():

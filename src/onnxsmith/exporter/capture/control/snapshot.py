@@ -126,7 +126,10 @@ class Snapshot:
             is_watched = id(container) in self.watched
             if type(container) is OrderedDict and not (container or old or is_watched):
                 continue  # most are a module's empty tables of hooks
-            if not _same(new := _contents(container), old) or is_watched:
+            is_changed = not _same(new := _contents(container), old)
+            if is_changed and _is_registration(container, old, new):
+                old[:] = new
+            elif is_changed or is_watched:
                 changes.append((container, new))
         return changes
 
@@ -344,7 +347,26 @@ def _contents(container: Mutable | tuple[object, ...]) -> list[object]:
         return container.contents()
     if isinstance(container, list):
         return parts_of(container)
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    if not isinstance(container, dict):
+        return list(container)
+    # A subclass may compute its values, as a lazy registry does by importing them.
+    if isinstance(container, OrderedDict):
+        return [*OrderedDict.keys(container), *OrderedDict.values(container)]
+    return [*dict.keys(container), *dict.values(container)]
+
+
+def _is_registration(container: Mutable, old: list[object], new: list[object]) -> bool:
+    """Whether a container has only gained entries, and is keyed by class, as a registry is.
+
+    Such an entry goes with changes that are out of reach, so it must not be undone.
+    """
+    if not isinstance(container, dict | set):
+        return False
+    before, after = set(map(id, old)), set(map(id, new))
+    keys = new[: len(new) // 2] if isinstance(container, dict) else new
+    if not before <= after or not all(issubclass(type(key), type) for key in keys):
+        return False
+    return not _holds((item for item in new if id(item) not in before), (Tensor, *SYMBOLIC))
 
 
 def _parts(item: object) -> list[object]:

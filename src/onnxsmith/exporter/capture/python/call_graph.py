@@ -11,7 +11,8 @@ from types import FunctionType
 from onnxsmith.language.scopes import BLOCK_NAMES
 
 CACHE = type(functools.cache(print))
-_TOOLS = ("torch", "onnxsmith", "numpy", "sympy", "mpmath")
+# pytest rewrites each `assert` to call it, and its state leads to the whole process.
+_TOOLS = ("torch", "onnxsmith", "numpy", "sympy", "mpmath", "_pytest")
 _NOT_MODELS = {*_TOOLS, *sys.stdlib_module_names} - {"__main__"}
 
 
