@@ -149,6 +149,12 @@ def dicts(x):
 
 
 @program
+def sizes_as_keys(x):
+    factors = {1: 0.5, 3: 2.0}
+    return x * factors.get(x.size(0), 7.0), x.size(0) in factors
+
+
+@program
 def strings(x):
     mode = "{}_{}".format("scale", x.size(1))
     print("rows:", x.size(0))
@@ -463,3 +469,47 @@ class LoopOverAttributes(nn.Module):
             self.state = expert.forward(row + self.state)
             self.rows.append(self.state)
         return torch.stack(self.rows)
+
+
+@torch.jit.interface
+class Shape:
+    def area(self) -> Tensor:
+        pass
+
+
+class Square:
+    def __init__(self, size: Tensor):
+        self.size = size
+
+    def area(self) -> Tensor:
+        return self.size**2
+
+
+class Circle:
+    def __init__(self, size: Tensor):
+        self.size = size
+
+    def area(self) -> Tensor:
+        return self.size**2 * math.pi
+
+
+def objects_in_branches_and_loops(x):
+    square = Square(x[0])
+    for row in x:
+        square = Square(square.size / 2 + row)
+    shape: Shape = square
+    if x.sum() > 0:
+        shape = Circle(x[0])
+    return shape.area()
+
+
+@program
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTM(1, 2, 2, bidirectional=True), nn.GRU(1, 2, batch_first=True)
+
+    def forward(self, x):
+        lengths = (x > 0).sum(1).clamp(min=1)
+        packed = nn.utils.rnn.pack_padded_sequence(x[..., None], lengths, True, False)
+        return self.lstm(x[..., None]), self.gru(packed)[1]

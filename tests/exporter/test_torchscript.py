@@ -8,7 +8,7 @@ import pytest
 import torch
 from export_kit import check_export, module, op_types
 from torch import Tensor, nn, randn
-from torchscript_kit import PROGRAMS, Accumulator, Mode, Pair
+from torchscript_kit import PROGRAMS, Accumulator, Mode, Pair, objects_in_branches_and_loops
 from typer.testing import CliRunner
 
 import onnxsmith
@@ -51,7 +51,8 @@ def test_loaded_programs(name):
 
 @pytest.mark.parametrize("name", ["ObjectsAsAttributes", "Scratchpad"])
 def test_frozen_modules(name):
-    check_rows(torch.jit.freeze(scripted(PROGRAMS[name])))
+    check_rows(frozen := torch.jit.freeze(scripted(PROGRAMS[name])))
+    assert not hasattr(frozen, "training")
 
 
 @pytest.mark.parametrize("name", ["indexing", "writes", "resizing", "splitting", "Hooked"])
@@ -66,6 +67,10 @@ def test_objects_whose_classes_this_process_never_compiled():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.jit._state, "_name_to_pyclass", {})
         check_rows(reloaded(script))
+
+
+def test_objects_keep_their_class_through_a_join():
+    check_rows(scripted(objects_in_branches_and_loops))  # torch cannot save this one
 
 
 class Subclass(torch.jit.ScriptModule):

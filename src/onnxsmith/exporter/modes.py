@@ -20,6 +20,9 @@ def in_mode(model: object, training: bool | None) -> Iterator[None]:
     with LOCK:
         roots = [] if training is None else _outermost_modules(model)
         parts = [part for root in roots for part in root.modules() if hasattr(part, "training")]
+        frozen = [
+            part for root in roots for part in root.modules() if not hasattr(part, "training")
+        ]
         before = [(part, part.training) for part in parts]
         try:
             for root in roots:
@@ -32,6 +35,8 @@ def in_mode(model: object, training: bool | None) -> Iterator[None]:
             for part, mode in before:
                 if part.training != mode:
                     part.training = mode
+            for part in frozen:  # TorchScript takes the mode out of a module that it freezes
+                vars(part).pop("training", None)
 
 
 def keep_merged_weights(model: object, trace: Trace) -> None:

@@ -10,7 +10,7 @@ from onnxsmith.exporter.capture.control import runtime
 from onnxsmith.exporter.capture.torchscript import numbers
 from onnxsmith.exporter.capture.torchscript.numbers import Operation, Truth, every, negated, some
 from onnxsmith.exporter.proxies.lists import TracedList, is_dynamic
-from onnxsmith.exporter.proxies.numbers import Size
+from onnxsmith.exporter.proxies.numbers import SYMBOLIC, Size
 from onnxsmith.exporter.torch_internals import Tensor, torch
 from onnxsmith.ir.dims import INT64_MAX
 
@@ -131,14 +131,22 @@ LISTS: dict[str, Operation] = {
 }
 
 
-def _keyed(operation: Callable[..., object]) -> Operation:
-    def with_plain_key(table: Table, key: object, *args: object) -> object:
+def _looking_up(operation: Operation) -> Operation:
+    """A symbolic key is compared with each of the dict's, which are plain."""
+
+    def look_up(table: Table, key: object, *args: object) -> object:
+        if isinstance(key, SYMBOLIC):
+            key = next((known for known in table if equal(key, known)), "a missing key")
         try:
-            return operation(table, numbers.plain(key), *args)
+            return operation(table, key, *args)
         except KeyError as error:
             raise torch.jit.Error(f"KeyError: {error}") from None
 
-    return with_plain_key
+    return look_up
+
+
+def _storing(operation: Operation) -> Operation:
+    return lambda table, key, value: operation(table, numbers.plain(key), value)
 
 
 def _popitem(table: Table) -> tuple[object, object]:
@@ -149,7 +157,7 @@ def _popitem(table: Table) -> tuple[object, object]:
 
 
 DICTS: dict[str, Operation] = {
-    **{name: _keyed(_method(name)) for name in ("get", "pop", "setdefault", "__contains__")},
+    **{name: _looking_up(_method(name)) for name in ("get", "pop", "__contains__")},
     **{name: _method(name) for name in ("clear", "update", "copy")},
     "dict": dict,
     "len": len,
@@ -157,9 +165,10 @@ DICTS: dict[str, Operation] = {
     "values": lambda table: list(table.values()),
     "items": lambda table: list(table.items()),
     "popitem": _popitem,
-    "__getitem__": _keyed(operator.getitem),
-    "_set_item": _keyed(operator.setitem),
-    "Delete": _keyed(operator.delitem),
+    "__getitem__": _looking_up(operator.getitem),
+    "_set_item": _storing(operator.setitem),
+    "setdefault": _storing(_method("setdefault")),
+    "Delete": _looking_up(operator.delitem),
 }
 
 

@@ -127,7 +127,7 @@ class ControlFlow:
         """Run at most so many trips. What is left is recorded, if it is long and may end early."""
 
         def way(index: int, going: Flag, before: Mapping[str, object]) -> Live:
-            going, after = trip(index, before) if going else (False, before)
+            going, after = trip(index, dict(before)) if going else (False, before)
             return _live({**after, _GOING: going})
 
         for index in range(most):

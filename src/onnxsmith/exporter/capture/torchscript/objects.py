@@ -66,6 +66,7 @@ class Mirror:
         self._hand_over = hand_over
         self._modules: dict[int, Instance] = {}  # by the address of the C++ object
         self._enums: dict[str, torch.JitType] = {}
+        self._classes: dict[str, type[Instance]] = {}
         self._tuples: dict[str, type] = {}
 
     def module(self, native: torch.ScriptModule) -> Instance:
@@ -77,6 +78,13 @@ class Mirror:
                 else:
                     made.attributes[name] = self.read(Place(native).attribute(name, kind), kind)
         return self._modules[hash(native)]
+
+    def new_object(self, kind: torch.JitType) -> Instance:
+        """It has a Python class of the same name, so that it is joined and carried as in Python."""
+        if (name := kind.annotation_str) not in self._classes:
+            home, _, stem = name.rpartition(".")
+            self._classes[name] = type(stem, (Instance,), {"__module__": home})
+        return self._classes[name](cast(torch.ClassType, kind))
 
     def tuple_maker(self, kind: torch.JitType) -> Callable[[Iterable[object]], object]:
         if (name := kind.annotation_str).startswith("Tuple["):
@@ -114,7 +122,7 @@ class Mirror:
                 keys = cast(list[object], place.then("aten::keys", torch.ListType(parts[0])).read())
                 return {key: item("aten::__getitem__", key, parts[1]) for key in keys}
             case "ClassType":
-                made = Instance(cast(torch.ClassType, kind))
+                made = self.new_object(kind)
                 for name, part in attributes_of(made.kind).items():
                     made.attributes[name] = self.read(place.attribute(name, part), part)
                 return made
@@ -135,7 +143,7 @@ class Mirror:
             self._enums[kind.annotation_str] = kind
             return Member(kind.annotation_str, value.name, value.value)
         if kind and is_script_class(kind):
-            made = Instance(cast(torch.ClassType, kind))
+            made = self.new_object(kind)
             for name, part in attributes_of(made.kind).items():
                 made.attributes[name] = self.inward(getattr(value, name), part)
             return made

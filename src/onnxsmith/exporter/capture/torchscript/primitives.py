@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import cast
 
 from onnxsmith.exporter.capture.control.carrying import UNSET
 from onnxsmith.exporter.capture.torchscript import containers, numbers, tensors, texts
@@ -166,7 +165,7 @@ def primitive_of(node: torch.Node, mirror: Mirror) -> Operation | None:
             name = node.s("name")
             return lambda owner, value: operator.setitem(owner.attributes, name, value)
         case "prim::CreateObject":
-            return functools.partial(Instance, cast(torch.ClassType, node.output().type()))
+            return functools.partial(mirror.new_object, node.output().type())
         case "prim::TupleConstruct":
             make = mirror.tuple_maker(node.output().type())
             return lambda *items: make(items)
@@ -180,6 +179,8 @@ def primitive_of(node: torch.Node, mirror: Mirror) -> Operation | None:
             return lambda x: x.chunk(node.i("chunks"), node.i("dim"))
         case "prim::isinstance":
             return lambda value: any(_has_type(value, each) for each in node.tys("types"))
+        case "aten::hash":
+            return functools.partial(texts.exactly, node)
         case "aten::dict" if not node.inputsSize():
             return dict
     if kind in texts.FORMATTING:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxsmith.exporter.capture.torchscript import numbers
 from onnxsmith.exporter.capture.torchscript.native import run_node
+from onnxsmith.exporter.capture.torchscript.objects import Instance
 from onnxsmith.exporter.capture.torchscript.operations import refuse
 from onnxsmith.exporter.nesting import flatten
 from onnxsmith.exporter.proxies.lists import is_dynamic
@@ -41,7 +42,7 @@ def _described(value: object) -> str:
     return "a tensor" if isinstance(value, Tensor) else str(value)
 
 
-def exactly(node: torch.Node, *args: object) -> str:
-    if any(isinstance(item, Tensor) for item in flatten(args)):
-        raise refuse("code that uses the text of a tensor")
-    return str(run_node(node, *map(numbers.plain, args)))
+def exactly(node: torch.Node, *args: object) -> object:
+    if any(isinstance(item, Tensor | Instance) for item in flatten(args)):
+        raise refuse("code that uses the text of a tensor or an object")
+    return run_node(node, *map(numbers.plain, args))
