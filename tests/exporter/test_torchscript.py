@@ -153,7 +153,7 @@ def test_exceptions_become_input_checks():
     for rejected in (randn(3, 4), randn(2, 4) - 100):
         with pytest.raises(OnnxsmithError):
             program(rejected)
-    with pytest.raises(ExportError, match="ValueError: n rows are odd"):
+    with pytest.raises(ExportError, match="n rows are odd"):
         onnxsmith.export(script, (randn(3, 4),), **N)
 
 
@@ -200,6 +200,23 @@ def test_state_in_attributes_is_refused_and_left_as_it_was():
     with pytest.raises(ExportError, match=r"(?s)keeps state in calls, level.*summary"):
         onnxsmith.export(script, (randn(3, 4),), **N)
     assert script.summary() == ([0], 0, [0], 0.0)
+
+
+class Toggle(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mode = Mode.ADD
+
+    def forward(self, x):
+        y, self.mode = x * self.mode.value, Mode.MULTIPLY
+        return y
+
+
+def test_state_that_could_not_be_put_back_is_refused_before_a_real_run():
+    script = reloaded(scripted(Toggle))
+    with pytest.raises(ExportError, match="a change to mode"):
+        onnxsmith.export(script, (randn(3, 4),))
+    assert script(torch.ones(())) == 1
 
 
 def test_a_wrapper_passes_the_state():

@@ -44,9 +44,12 @@ class Interpreter:
         ]
         if isinstance(script, torch.ScriptMethod):
             self._branches.watch([owner := self.mirror.module(script.owner)])
-            return self.mirror.outward(self._call_method(script.name, owner, *given))
-        program = self._program(script, script, lambda: script.graph)
-        return self.mirror.outward(self._run_program(program, *given))
+            result = self._call_method(script.name, owner, *given)
+        else:
+            result = self._run_program(self._program(script, script, lambda: script.graph), *given)
+        if name := self.mirror.changed_read_only():
+            raise refuse(f"a change to {name}, an enum or a container of script objects,")
+        return self.mirror.outward(result)
 
     def _call_method(self, name: str, owner: object, *args: object) -> object:
         if not isinstance(owner, Instance):

@@ -13,6 +13,7 @@ import enum
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
+from onnxsmith.exporter.capture.control.snapshot import Snapshot
 from onnxsmith.exporter.capture.torchscript import numbers
 from onnxsmith.exporter.capture.torchscript.native import (
     Place,
@@ -67,6 +68,7 @@ class Mirror:
         self._modules: dict[int, Instance] = {}  # by the address of the C++ object
         self._enums: dict[str, torch.JitType] = {}
         self._classes: dict[str, type[Instance]] = {}
+        self._read_only: list[tuple[Instance, str, object, Snapshot]] = []
         self._tuples: dict[str, type] = {}
 
     def module(self, native: torch.ScriptModule) -> Instance:
@@ -76,8 +78,22 @@ class Mirror:
                 if kind is None or not is_opaque(kind):
                     made.attributes[name] = self.inward(get_script_attribute(native, name), None)
                 else:
-                    made.attributes[name] = self.read(Place(native).attribute(name, kind), kind)
+                    self._read_attribute(made, Place(native), name, kind)
         return self._modules[hash(native)]
+
+    def _read_attribute(
+        self, owner: Instance, place: Place, name: str, kind: torch.JitType
+    ) -> None:
+        value = owner.attributes[name] = self.read(place.attribute(name, kind), kind)
+        if is_opaque(kind) and not is_script_class(kind):
+            self._read_only.append((owner, name, value, Snapshot([value])))
+
+    def changed_read_only(self) -> str | None:
+        """An attribute that has changed, and that could not be put back after a real run."""
+        for owner, name, value, snapshot in self._read_only:
+            if owner.attributes[name] is not value or snapshot.changes():
+                return name
+        return None
 
     def new_object(self, kind: torch.JitType) -> Instance:
         """It has a Python class of the same name, so that it is joined and carried as in Python."""
@@ -124,7 +140,7 @@ class Mirror:
             case "ClassType":
                 made = self.new_object(kind)
                 for name, part in attributes_of(made.kind).items():
-                    made.attributes[name] = self.read(place.attribute(name, part), part)
+                    self._read_attribute(made, place, name, part)
                 return made
         return self.inward(place.read(), kind)
 

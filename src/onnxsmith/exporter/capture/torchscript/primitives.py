@@ -62,8 +62,8 @@ def _is(first: object, second: object) -> object:
     return first is second
 
 
-def _raise(message: str, qualified_name: str | None = None) -> None:
-    raise torch.jit.Error(f"{(qualified_name or 'Exception').rpartition('.')[2]}: {message}")
+def _raise(message: str, class_name: str | None = None) -> None:
+    raise torch.jit.Error(message or class_name)
 
 
 def _unwrap(value: object) -> object:
