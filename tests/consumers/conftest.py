@@ -8,7 +8,9 @@ import pytest
 import torch
 import transformers
 from consumer_kit import SMOLLM2, answering
+from export_kit import op_types
 from mock_hub import mock_hub
+from portable_types import unportable_types
 
 from onnxsmith.hub import export_pretrained
 
@@ -25,7 +27,9 @@ def exported(tmp_path_factory):
     @functools.cache
     def export(source, **options):
         folder = tmp_path_factory.mktemp("export")
-        export_pretrained(source, folder, **options)
+        programs = export_pretrained(source, folder, **options).programs.values()
+        for program in () if "target" in options else programs:  # what TensorRT's parser refuses
+            assert "If" not in op_types(program) and not unportable_types(program)
         return folder
 
     return export
