@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self, SupportsIndex
@@ -132,6 +133,10 @@ class TracedList(list[object]):
         return self.copy().__iadd__(items)
 
     def __radd__(self, items: Sequence[object]) -> TracedList:
+        if not self.is_dynamic and isinstance(items, list):
+            return NotImplemented
+        if isinstance(items, list):  # Python comes here for `items += self` too
+            current_listener().lists.before_adding_to(items, sys._getframe(1))
         return TracedList.of(items).__iadd__(self)
 
 

@@ -18,7 +18,7 @@ from typing import NoReturn, TypeAlias, TypeVar
 
 from onnxsmith.diagnostics import shorten
 from onnxsmith.exporter.capture.control.failures import Failure, cause_of
-from onnxsmith.exporter.capture.control.folding import Folding
+from onnxsmith.exporter.capture.control.folding import Folding, has_uneven_lists
 from onnxsmith.exporter.capture.control.joining import Join, Unjoinable
 from onnxsmith.exporter.capture.control.list_origins import ListOrigins
 from onnxsmith.exporter.capture.control.path_state import PathState
@@ -99,7 +99,8 @@ class Branches:
         self._sites: Counter[Hashable] = Counter()  # that branch, by their function and kind
         self._unjoinable: set[ScopeKey] = set()
         self._renumbered: set[ScopeKey] = set()  # whose sides' Python numbers became symbolic ones
-        self._folds_lists = False  # whose lengths differ by side, outside loops too
+        self._has_uneven_lists = False  # whose lengths differ by side
+        self._folds_lists = False  # those, outside loops too
         self._by_class: dict[type, Snapshot] = {}
         self.snapshot = Snapshot([])  # of the whole model
 
@@ -166,7 +167,7 @@ class Branches:
         running = askers(sys._getframe(1), until=Branches._run_once.__code__)
         scope.askers |= {id(code): (code, namespace) for code, namespace in running}
         if len(scope.decisions) >= _FEW_DECISIONS:
-            self.rewrites.restart_with(scope.askers.values())
+            self._lessen_paths(scope)
         if len(scope.decisions) == MOST_DECISIONS:
             self._too_many(f"more than {MOST_DECISIONS} branches in a row", self._origins.here())
         taken = bool(shape_env.hint(condition))
@@ -285,7 +286,7 @@ class Branches:
             (side, origin), earlier = decisions[position], decisions[:position]
             scope.paths += 1
             if scope.paths >= _FEW_PATHS:
-                self.rewrites.restart_with(scope.askers.values())
+                self._lessen_paths(scope)
             if scope.paths == MOST_PATHS:
                 self._too_many(f"more than {MOST_PATHS} ways through branches", origin)
             other = self._follow(run, scope, [*earlier, (opposite(side), origin)])
@@ -355,7 +356,9 @@ class Branches:
             snapshot.watched |= mine | theirs
             raise _RunAgain
         start, may_fold = len(recorder.log), self._folds_lists or any(s.loop for s in self._scopes)
+        may_fold &= self.rewrites.is_enabled
         try:
+            self._has_uneven_lists |= has_uneven_lists(this, other)
             if may_fold and not scope.is_last and scope.folding.learn(this, other):
                 raise _RunAgain
             this, other = with_placeholders(recorder, memory, snapshot, this, other)
@@ -401,11 +404,15 @@ class Branches:
             self._widen(scope.key)
         raise self._origins.error(code, f"in the body of a loop, {message}")
 
-    def _too_many(self, what: str, origin: Origin) -> NoReturn:
-        if self.rewrites.is_in_use and not self._folds_lists:
+    def _lessen_paths(self, scope: _Scope) -> None:
+        """Trace again in a way that joins more branches where they end, if there is one."""
+        self.rewrites.restart_with(scope.askers.values())
+        if self.rewrites.is_in_use and self._has_uneven_lists and not self._folds_lists:
             self._folds_lists = True
             self.forget_failed_joins()
             raise Restart(Reason.GROWING_LIST)
+
+    def _too_many(self, what: str, origin: Origin) -> NoReturn:
         message = f"there are {what} that cannot be joined where they end"
         fix = (
             "leave each variable with one type after an `if`, in a function that has a source file"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Iterator
+from typing import TypeAlias, TypeVar
 
 from onnxsmith.exporter.capture.control.list_origins import ListOrigins
 from onnxsmith.exporter.capture.control.sequences import ItemType, Sequences
@@ -11,6 +12,7 @@ from onnxsmith.exporter.capture.shape_env import ShapeEnv
 from onnxsmith.exporter.proxies.lists import Segment, Stored, TracedList, parts_of, set_parts
 
 Result = TypeVar("Result")
+_Uneven: TypeAlias = tuple[list[object] | str, list[object], list[object]]
 
 
 class Folding:
@@ -24,16 +26,13 @@ class Folding:
     def learn(self, this: Side, other: Side) -> bool:
         """Returns whether more lists are to be folded. Raises `Mismatch` if one cannot be."""
         known = len(self._changed) + len(self._assigned)
-        for (held, mine), (_, theirs) in zip(this.changes, other.changes):
-            if isinstance(held, list) and (item_type := self._common_type(mine, theirs)):
-                self._origins.require_traced(held, "that a branch changes")
-                self._changed[id(held)] = held, item_type
-        for name, value in this.result.items() if isinstance(this.result, Live) else ():
-            theirs = other.result.get(name)
-            if not (isinstance(value, list) and isinstance(theirs, list)) or value is theirs:
-                continue
-            if item_type := self._common_type(parts_of(value), parts_of(theirs)):
-                self._assigned[name] = item_type
+        for place, mine, theirs in _uneven_lists(this, other):
+            item_type = self._common_type([*mine, *theirs])
+            if isinstance(place, str):
+                self._assigned[place] = item_type
+            else:
+                self._origins.require_traced(place, "that a branch changes")
+                self._changed[id(place)] = place, item_type
         return len(self._changed) + len(self._assigned) > known
 
     def applied(self, result: Result) -> Result:
@@ -45,13 +44,28 @@ class Folding:
                 result[name] = TracedList([self._sequences.folded(parts_of(held), item_type)])
         return result
 
-    def _common_type(self, mine: list[object], theirs: list[object]) -> ItemType | None:
-        """None if the lists can be joined as they are."""
-        if [*map(_form, mine)] == [*map(_form, theirs)]:
-            return None
-        item_type = self._sequences.type_of([*mine, *theirs])
-        from_data = self._shape_env.from_data
-        return item_type and self._sequences.keeping(item_type, lambda size: not from_data(size))
+    def _common_type(self, parts: list[object]) -> ItemType:
+        item_type = self._sequences.type_of(parts)
+        assert item_type is not None
+        return self._sequences.keeping(item_type, lambda size: not self._shape_env.from_data(size))
+
+
+def has_uneven_lists(this: Side, other: Side) -> bool:
+    return any(_uneven_lists(this, other))
+
+
+def _uneven_lists(this: Side, other: Side) -> Iterator[_Uneven]:
+    """Those that cannot be joined as they are: a list or a variable, and each side's parts."""
+    found: list[_Uneven] = [
+        (held, mine, theirs)
+        for (held, mine), (_, theirs) in zip(this.changes, other.changes)
+        if isinstance(held, list)
+    ]
+    for name, value in this.result.items() if isinstance(this.result, Live) else ():
+        partner = other.result.get(name)
+        if isinstance(value, list) and isinstance(partner, list) and value is not partner:
+            found.append((name, parts_of(value), parts_of(partner)))
+    return (each for each in found if [*map(_form, each[1])] != [*map(_form, each[2])])
 
 
 def _form(part: object) -> object:

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from onnxsmith.exporter.capture.control.branching import MOST_PATHS
+from onnxsmith.exporter.capture.control.branching import MOST_PATHS, Branches
 from onnxsmith.exporter.capture.control.lists import Lists, as_index
 from onnxsmith.exporter.capture.control.loops import Flag, Loops
 from onnxsmith.exporter.capture.control.structures import Kind, kind_of
@@ -60,8 +60,8 @@ class Generator:
 
 
 class Iteration:
-    def __init__(self, origins: Origins, lists: Lists, loops: Loops) -> None:
-        self._origins, self._lists, self._loops = origins, lists, loops
+    def __init__(self, origins: Origins, branches: Branches, lists: Lists, loops: Loops) -> None:
+        self._origins, self._branches, self._lists, self._loops = origins, branches, lists, loops
 
     def items_of(self, value: object) -> Items | None:
         """None if its items can only be had one after the other."""
@@ -171,8 +171,13 @@ class Iteration:
                 items.length, lambda i: results_of(item(i)), roots, value.site
             )
         whole = TracedList()
-        for each in source:
-            whole.extend(results_of(each))
+
+        def add(item: object) -> None:
+            whole.extend(results_of(item))
+
+        for each in source:  # a filter on each item joins there, if lists may be folded
+            state = (whole, each, value.step)
+            self._branches.run_scope((value.site, 0), functools.partial(add, each), state)
         return whole if whole.is_dynamic else parts_of(whole)
 
     def _listed_if_dynamic(self, generator: Generator) -> Iterable[object]:

@@ -7,11 +7,13 @@ import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
+from types import FrameType
 
 from onnxsmith.exporter.capture.control.branching import Branches
 from onnxsmith.exporter.capture.control.loops import Flag, Loops
 from onnxsmith.exporter.capture.control.rewriting import askers
 from onnxsmith.exporter.capture.control.structures import Kind, Mismatch, kind_of
+from onnxsmith.exporter.capture.python import frames
 from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.proxies.lists import (
     Generated,
@@ -26,6 +28,7 @@ from onnxsmith.exporter.proxies.numbers import Size, from_torch
 from onnxsmith.exporter.torch_internals import Tensor, insist, torch
 from onnxsmith.exporter.trace.entries import SequenceOperator
 
+_FEW = 2  # values of a length, for each of which the model is traced in place of a loop
 _JOINING: dict[object, SequenceOperator] = {
     torch.stack: "stack",
     **dict.fromkeys([torch.cat, torch.concat, torch.concatenate], "cat"),
@@ -42,8 +45,6 @@ _LIKE_CAT: dict[object, tuple[Callable[[Tensor], Tensor], Callable[[int], int]]]
 class Lists:
     """`overriding` applies the tracer's overrides, which torch turns off while it calls us."""
 
-    few = 4  # values of a length, for each of which the model is traced in place of a loop
-
     def __init__(
         self,
         recorder: Recorder,
@@ -52,7 +53,7 @@ class Lists:
         overriding: Callable[[], AbstractContextManager[object]],
     ) -> None:
         self._shape_env, self._origins = recorder.shape_env, recorder.origins
-        self._loops, self._overriding = loops, overriding
+        self._branches, self._loops, self._overriding = branches, loops, overriding
         self._sequences, self._rewrites = branches.sequences, branches.rewrites
 
     def generated(
@@ -74,7 +75,7 @@ class Lists:
             return False
         if self._shape_env.from_data(size):
             return True
-        return self._shape_env.numbering(about=size).values(size, self.few) is None
+        return self._shape_env.numbering(about=size).values(size, _FEW) is None
 
     def length(self, items: TracedList) -> Size:
         return sum(map(self._length_of, parts_of(items)))
@@ -115,6 +116,11 @@ class Lists:
         whole = self._folded(parts)
         set_parts(items, [self._sequences.without(whole, position)])
         return self._sequences.item(whole, position)
+
+    def before_adding_to(self, items: list[object], frame: FrameType) -> None:
+        """A plain list cannot take a segment in place."""
+        if frames.running_instruction(frame).argrepr == "+=":
+            self._branches.require_traced(items)
 
     def absorb(self, items: TracedList) -> None:
         """Put what lies beside a sequence into it, so that the sides of a branch look alike."""

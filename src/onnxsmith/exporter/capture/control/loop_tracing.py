@@ -105,6 +105,8 @@ class LoopTracer:
         self._written: dict[int, Traced] = {}
         # What a slot may share memory with when a trip starts: another slot, or an outer tensor.
         self._aliases: dict[tuple[Slot, int], Slot | Tensor] = {}
+        self._stale_before = memory.possible_aliases.stale
+        self._stale: set[int] = set()  # outer tensors that an earlier trip may have changed so
         self._born = memory.now()
         self._is_kept = False  # the trace of the body that is under way
         self._snapshot = branches.snapshot_of([*roots, *variables.values()])
@@ -209,6 +211,9 @@ class LoopTracer:
             raise Mismatch(f"{name} is both changed in place and bound to another object")
         known = len(self._written)
         self._written |= {id(tensor): tensor for tensor in state.older_tensors_written()}
+        if widening.changed:  # a write to where a slot starts now goes to the slot
+            for tensor in _tensors_in([slot.start for slot, _ in self._pairs()]):
+                self._written.pop(id(owner(self._memory.stand_in(tensor))), None)
         return widening.changed or len(self._written) > known
 
     def _name_of(self, container: object) -> str:
@@ -238,6 +243,7 @@ class LoopTracer:
             for tensor, ref in zip(self._written.values(), rest):
                 memory.write(tensor, ref)
             self._link(values, with_starts=True)
+            memory.possible_aliases.stale |= self._stale
             writes = len(memory.journal)
             results = self._run(to_torch(position + first), values)
             if self._widen(state, results):
@@ -245,7 +251,8 @@ class LoopTracer:
             ends = {slot: values[slot] if x is UNSET else x for slot, x in self._pairs(results)}
             tensors = {slot: self._slots.tensors(slot, value) for slot, value in ends.items()}
             is_writing = any(t is not self._guards.token for t, _ in memory.journal[writes:])
-            if self._learn_aliases(tensors) and is_writing:
+            has_aliases, has_stale = self._learn_aliases(tensors), self._learn_stale(values)
+            if is_writing and (has_aliases or has_stale):
                 return None
             made = {slot: [*map(memory.read, each)] for slot, each in tensors.items()}
             written = [(ref, memory.read(t)) for t, ref in zip(self._written.values(), rest)]
@@ -285,6 +292,15 @@ class LoopTracer:
                 self._memory.lost_gradient |= first.requires_grad
                 root = owner(self._memory.stand_in(first))
                 self._memory.possible_aliases.link(root, second, self._marker)
+
+    def _learn_stale(self, given: dict[Slot, object]) -> bool:
+        """Returns whether a write to a slot may have changed more outer tensors than was known."""
+        aliases, known = self._memory.possible_aliases, len(self._stale)
+        for tensor in _tensors_in(list(given.values())):
+            for member in map(self._memory.stand_in, aliases.group_of(tensor)):
+                if member.born < self._born and id(member) in aliases.stale - self._stale_before:
+                    self._stale.add(id(member))
+        return len(self._stale) > known
 
     def _learn_aliases(self, results: dict[Slot, list[Tensor]]) -> bool:
         """Returns whether the results may share memory in a way that was not assumed."""
@@ -344,6 +360,7 @@ class LoopTracer:
             assert isinstance(slot, ListSlot)
             values[slot] = self._stacked(slot, refs, stacks[slot].is_reversed)
         self._link(values, with_starts=not entered)
+        memory.possible_aliases.stale |= self._stale
         memory.lost_gradient = True
         for container, assumption in self._containers.values():
             refill(container, _as_contents(container, carrying.built(assumption, values)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import gc
 import itertools
 import sys
@@ -79,9 +78,6 @@ def askers(frame: FrameType | None, until: CodeType | None = None) -> Iterator[A
 def subscripting(frame: FrameType) -> list[Asker]:
     """The model's innermost function, if it is indexing something."""
     inner = next(filter(frames.is_models, frames.outwards(frame)), None)
-    code = inner.f_code.co_code if inner else b""
-    # A call leaves the frame at the last of the instruction's cache entries.
-    opcodes = (dis.opname[code[at]] for at in range(inner.f_lasti if inner else -1, -1, -2))
-    running = next((name for name in opcodes if name != "CACHE"), "")
-    is_indexing = running.endswith("_SUBSCR") or running == "BINARY_OP"
+    step = inner and frames.running_instruction(inner)
+    is_indexing = step and (step.opname.endswith("_SUBSCR") or step.argrepr == "[]")
     return list(itertools.islice(askers(inner), 1)) if is_indexing else []

@@ -41,7 +41,7 @@ class _Statement:
         return flag
 
     def needed(self, values: dict[str, object]) -> Iterable[str]:
-        return {*self.scope.needed(values), *self._lasting}
+        return {*self.scope.needed(values), *self._lasting, self.scope.running, self.scope.looping}
 
     def carried(self, values: dict[str, object]) -> Iterable[str]:
         return {*self.scope.live_after, *self._lasting}

@@ -44,6 +44,12 @@ def offsets_of(code: CodeType, opname: str) -> Iterator[int]:
         yield 2 * index
 
 
+def running_instruction(frame: FrameType) -> dis.Instruction:
+    """A call may leave the frame at one of the cache entries that follow its instruction."""
+    steps = dis.get_instructions(frame.f_code)
+    return [step for step in steps if step.offset <= frame.f_lasti][-1]
+
+
 def variable(frame: FrameType, name: str) -> object:
     scopes = (frame.f_locals, frame.f_globals, frame.f_builtins)
     return next((scope[name] for scope in scopes if name in scope), None)

@@ -12,6 +12,8 @@ from onnxsmith.exporter.torch_internals import Tensor, insist, torch, untraced
 
 Parts = Callable[..., Sequence[Tensor]]
 
+_FEW_CHUNKS = 4  # which the model is likelier to unpack than to loop over
+
 
 def _lazily(
     tracer: Tracing,
@@ -75,7 +77,7 @@ def _chunk(
     def unrolled() -> Sequence[Tensor]:
         return function(input, chunks, dim)
 
-    is_few = isinstance(chunks, int) and chunks <= current_listener().lists.few
+    is_few = isinstance(chunks, int) and chunks <= _FEW_CHUNKS
     if is_few or not _is_axis(input, dim) or not isinstance(chunks, int | torch.SymInt):
         return unrolled()
     insist(chunks > 0, "chunk expects `chunks` to be greater than 0")
