@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import pickle
 import random
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxsmith.exporter.capture.python.call_graph import codes_in, functions_reached, is_model_code
-from onnxsmith.exporter.capture.python.frames import offsets_of
+from onnxsmith.exporter.capture.python.frames import names_at
 
 _ABSENT = object()
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -49,7 +48,18 @@ class Attributes:
             setattr(self._target, name, value)
 
 
+class _Cell(Attributes):
+    def contents(self) -> list[object]:
+        try:
+            return [self._target.cell_contents]
+        except ValueError:
+            return [_ABSENT]
+
+
 class _Globals(Attributes):
+    def contents(self) -> list[object]:
+        return [self._target.get(name, _ABSENT) for name in self.names]
+
     def _get(self, name: str) -> object:
         return self._target.get(name, _ABSENT)
 
@@ -108,7 +118,7 @@ def state_in(item: object, followed: set[object]) -> list[object]:
     if kind in NATIVE_STATE:
         return NATIVE_STATE[kind](item, followed)
     if type(item) is types.FunctionType:
-        cells = [Attributes(cell, ["cell_contents"]) for cell in item.__closure__ or ()]
+        cells = [_Cell(cell, ["cell_contents"]) for cell in item.__closure__ or ()]
         if not is_model_code(item.__globals__.get("__name__")):
             return []
         return [*cells, item.__defaults__, item.__kwdefaults__, *_named_by(item, followed)]
@@ -148,6 +158,4 @@ def _named_by(source: object, followed: set[object]) -> list[object]:
 
 @functools.lru_cache(4096)
 def _assigned_globals(code: types.CodeType) -> set[str]:
-    storing = [each for each in codes_in(code) if any(offsets_of(each, "STORE_GLOBAL"))]
-    steps = (step for each in storing for step in dis.get_instructions(each))
-    return {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+    return {name for each in codes_in(code) for name in names_at(each, "STORE_GLOBAL")}

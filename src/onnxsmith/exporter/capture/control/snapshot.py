@@ -35,6 +35,7 @@ Change: TypeAlias = tuple[Mutable, list[object]]  # a container, and what it is 
 
 _PLAIN = {type(None), bool, float, str, bytes, complex, torch.dtype, torch.device, range}
 _MUTABLE = (dict, list, set, deque)
+_EXACTLY = {dict, OrderedDict, set}  # no subclass, whose methods might do more
 _IMMUTABLE = (tuple, slice, Stored)
 _ROUTINES = (
     types.FunctionType,
@@ -64,7 +65,7 @@ class Snapshot:
         self.changed: list[
             tuple[Mutable, list[str]]
         ] = []  # what `undo` has put back, and which keys
-        self._caches: list[functools._lru_cache_wrapper[object]] = []
+        self._caches: dict[functools._lru_cache_wrapper[object], int] = {}  # with their misses
         self._followed: set[object] = set()
         self._shared = lists_of_other_threads()
         self.add(roots)
@@ -85,7 +86,7 @@ class Snapshot:
                     self._by_class[item] = Snapshot([item])
                 pending += self._adopt(self._by_class[item])
             elif type(item) is CACHE:
-                self._caches.append(item)
+                self._caches[item] = -1  # it may have been filled before it was found
                 pending.append(item.__wrapped__)
                 continue
             elif not isinstance(item, torch.Tensor):
@@ -112,7 +113,7 @@ class Snapshot:
                 self._saved[key] = container, (now := _contents(container))
                 unvisited += () if _same(now, old) else now
         self._seen |= earlier._seen
-        self._caches += earlier._caches
+        self._caches = earlier._caches | self._caches
         self.is_whole &= earlier.is_whole
         return unvisited
 
@@ -124,8 +125,8 @@ class Snapshot:
         changes = []
         for container, old in self._saved.values():
             is_watched = id(container) in self.watched
-            if type(container) is OrderedDict and not (container or old or is_watched):
-                continue  # most are a module's empty tables of hooks
+            if not (old or is_watched) and type(container) in _EXACTLY and not container:
+                continue  # most are empty: a module's tables of hooks, a function's attributes
             is_changed = not _same(new := _contents(container), old)
             if is_changed and _is_registration(container, old, new):
                 old[:] = new
@@ -147,9 +148,11 @@ class Snapshot:
             if not (is_kept or id(container) in self._shared or _same(new, old)):
                 refill(container, old)
                 self.changed.append((container, _changed_keys(container, old, new)))
-        for cache in self._caches:
-            if cache.cache_info().currsize and _holds(_entries(cache), (Traced, *SYMBOLIC)):
+        for cache, misses in self._caches.items():
+            has_grown = (info := cache.cache_info()).currsize and info.misses != misses
+            if has_grown and _holds(_entries(cache), (Traced, *SYMBOLIC)):
                 cache.cache_clear()
+            self._caches[cache] = cache.cache_info().misses
         return changes
 
     def names_of_changed(self, tensors: Iterable[object] = ()) -> set[str]:
@@ -343,6 +346,8 @@ def refill(container: Mutable, contents: list[object]) -> None:
 
 
 def _contents(container: Mutable | tuple[object, ...]) -> list[object]:
+    if type(container) is dict:
+        return [*container, *container.values()]
     if isinstance(container, Attributes):
         return container.contents()
     if isinstance(container, list):

@@ -10,6 +10,7 @@ from types import FunctionType
 
 from onnxsmith.language.scopes import BLOCK_NAMES
 
+_EMPTY_CELL = types.CellType()
 CACHE = type(functools.cache(print))
 # pytest rewrites each `assert` to call it, and its state leads to the whole process.
 _TOOLS = ("torch", "onnxsmith", "numpy", "sympy", "mpmath", "_pytest")
@@ -96,13 +97,14 @@ def _home_of(value: object) -> str:
 
 def closed_over(function: types.FunctionType) -> list[object]:
     cells = function.__closure__ or ()
-    return [cell.cell_contents for cell in cells if cell != types.CellType()]
+    return [cell.cell_contents for cell in cells if cell != _EMPTY_CELL]
 
 
-def codes_in(code: types.CodeType) -> list[types.CodeType]:
+@functools.lru_cache(4096)
+def codes_in(code: types.CodeType) -> tuple[types.CodeType, ...]:
     """The code, and that of the functions and comprehensions in it."""
     inner = (item for item in code.co_consts if type(item) is types.CodeType)
-    return [code, *(each for item in inner for each in codes_in(item))]
+    return code, *(each for item in inner for each in codes_in(item))
 
 
 @functools.lru_cache(4096)

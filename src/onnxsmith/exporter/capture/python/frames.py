@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import linecache
+import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
@@ -21,6 +22,8 @@ TRACING_PACKAGES = (
     "onnxsmith.exporter.proxies.",
     "onnxsmith.exporter.operators.",
 )
+# The lowest bit of their argument is a flag.
+_WITH_A_FLAG = ("LOAD_GLOBAL", "LOAD_ATTR") if sys.version_info >= (3, 12) else ("LOAD_GLOBAL",)
 
 
 def module_of(frame: FrameType) -> str:
@@ -48,6 +51,16 @@ def running_instruction(frame: FrameType) -> dis.Instruction:
     """A call may leave the frame at one of the cache entries that follow its instruction."""
     steps = dis.get_instructions(frame.f_code)
     return [step for step in steps if step.offset <= frame.f_lasti][-1]
+
+
+def names_at(code: CodeType, opname: str) -> list[str]:
+    """The name that each occurrence of an instruction loads or stores."""
+    raw, names = code.co_code, []
+    for offset in offsets_of(code, opname):
+        is_extended = offset > 0 and raw[offset - 2] == dis.EXTENDED_ARG
+        argument = raw[offset + 1] | (raw[offset - 1] << 8 if is_extended else 0)
+        names.append(code.co_names[argument >> 1 if opname in _WITH_A_FLAG else argument])
+    return names
 
 
 def variable(frame: FrameType, name: str) -> object:

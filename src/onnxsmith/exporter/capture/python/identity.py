@@ -35,15 +35,24 @@ def tests_in(code: CodeType) -> Tests:
 
     classes = any(frames.offsets_of(code, "MATCH_CLASS"))
     classes &= not _NUMBER_CLASSES.isdisjoint(code.co_names)
-    calls_type = False
-    if "__class__" in code.co_names or "type" in code.co_names:
-        steps = list(dis.get_instructions(code))
-        for index, step in enumerate(steps):
-            if step.argval == "__class__" and steps[index - 1].argval != "self":
-                classes |= any(each.opname in _COMPARING for each in steps[index : index + 5])
-            calls_type |= step.argval == "type" and step.opname == "LOAD_GLOBAL"
+    if "__class__" in code.co_names and not classes:
+        classes = _compares_classes(code)
+    calls_type = "type" in code.co_names and "type" in frames.names_at(code, "LOAD_GLOBAL")
     identity = not all(map(follows_none, frames.offsets_of(code, "IS_OP")))
     return Tests(identity, classes, calls_type)
+
+
+def _compares_classes(code: CodeType) -> bool:
+    attributes = frames.names_at(code, "LOAD_ATTR")
+    if all(b == "__name__" for a, b in itertools.pairwise([*attributes, ""]) if a == "__class__"):
+        return False  # as in most error messages
+    steps = list(dis.get_instructions(code))
+    return any(
+        each.opname in _COMPARING
+        for index, step in enumerate(steps)
+        if step.argval == "__class__" and steps[index - 1].argval != "self"
+        for each in steps[index : index + 5]
+    )
 
 
 def plain_class(number: object, name: str) -> object:
