@@ -10,6 +10,7 @@ def __getattr__(name: str) -> object:
     if name == "__all__":  # `import *` has to work without torch
         types = filter(str.isupper, _find("onnx_types").__all__)
         names = {*_listed, *_find("onnx_opset").__all__, *types}
-        return sorted(names - {"Program", "__version__", "export", "exporter", "hub"})
+        with_torch = {"Program", "export", "exporter", "hub", "replace_torch_onnx"}
+        return sorted(names - with_torch - {"__version__"})
     home = "onnx_opset" if name.startswith("opset") else "onnx_types" if name.isupper() else None
     return getattr(_find(home), name) if home else _find(name)

@@ -17,3 +17,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def collecting_only_new_objects() -> Iterator[None]:
+    """The collector stays on, but does not scan all that torch and the model's library hold."""
+    if gc.get_freeze_count():  # the program has frozen objects itself, which must stay so
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
