@@ -24,7 +24,7 @@ from onnxsmith.exporter.operators.support.dtypes import cast
 from onnxsmith.exporter.operators.support.shapes import reshape
 from onnxsmith.exporter.scalar_nodes import ScalarNodes
 from onnxsmith.exporter.sequence_nodes import sequence_nodes
-from onnxsmith.exporter.tensors import data_type
+from onnxsmith.exporter.tensors import data_type, to_numpy
 from onnxsmith.exporter.torch_internals import schema_of, torch
 from onnxsmith.exporter.trace.entries import (
     Entry,
@@ -41,7 +41,7 @@ from onnxsmith.exporter.trace.entries import (
     While,
 )
 from onnxsmith.exporter.trace.refusals import refuse_unsupported
-from onnxsmith.exporter.trace.result import Trace
+from onnxsmith.exporter.trace.result import Given, Trace
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import DataType, Graph, SymbolicDim, Value
 from onnxsmith.ops import GraphBuilder, current_builder, op
@@ -85,8 +85,21 @@ class Translation:
     def build(self, graph: Graph, opset_imports: dict[str, int], names: Sequence[str]) -> None:
         results = self._trace.results
         with GraphBuilder(graph, opset_imports, strict=False):
+            for loop, given in self._trace.trips.items():
+                values = map(self._given, loop.given, given)
+                self._define(loop.parameters, loop.by_parameter(values))
             for ref, value, name in zip(results, self._block(results), names, strict=True):
                 graph.add_output(value, name).type = edge_type(ref.meta)
+
+    def _given(self, parameter: Ref, value: Given) -> Value:
+        def constant(tensor: torch.Tensor) -> Value:
+            return op.Identity(ir.constant(to_numpy(tensor), edge_type(parameter.meta).dtype))
+
+        if not isinstance(value, list):
+            return constant(value)
+        if value:
+            return op.SequenceConstruct(*map(constant, value))
+        return op.SequenceEmpty(dtype=edge_type(parameter.meta).dtype)
 
     def _block(self, results: Sequence[Ref]) -> list[Value]:
         self._compute(results)

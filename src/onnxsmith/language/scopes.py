@@ -6,7 +6,8 @@ A scope has three more fields than a script's: what is needed even after a `retu
 that are only ever tested, and a site, which names the statement.
 
 Of expressions, only those that iterate or index change. The runtime has `iterate`, `consume`,
-`comprehension`, `generator`, `new_list` and `indexable` for them.
+`comprehension`, `generator`, `fresh`, `new_list` and `indexable` for them. A generator function
+becomes one that gathers its items in what `start_yielding` gives.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ from onnxsmith.language.statements import RESULT, Block, Level, Rewriter, define
 
 BLOCK_NAMES = frozenset({"_block_", "_body_", "_test_"})
 
-_SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_YIELDED = "_yielded_"
+_SUSPENDING = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _READING_THE_FRAME = {"locals", "eval", "exec", "_getframe", "currentframe"}
 _ITERATORS = {"range", "enumerate", "zip", "reversed", "count"}
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Return)
@@ -34,6 +36,8 @@ _ASKING_BY_ITERATING = (ast.comprehension, ast.Starred)
 
 def can_scope(function: ast.FunctionDef, code: CodeType) -> bool:
     if code.co_flags & _SUSPENDING or not _READING_THE_FRAME.isdisjoint(code.co_names):
+        return False
+    if code.co_flags & inspect.CO_GENERATOR and not _can_run_ahead(function):
         return False
     names = liveness.variables(function)
     if any(name.startswith("__") and not name.endswith("__") for name in names):
@@ -50,6 +54,37 @@ def can_scope(function: ast.FunctionDef, code: CodeType) -> bool:
     return True
 
 
+def _can_run_ahead(generator: ast.FunctionDef) -> bool:
+    """Whether it is sure to end, takes nothing from its consumer, and holds nothing open."""
+    nodes = list(liveness.own_nodes(generator.body))
+    statements = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    yields = {node for node in nodes if isinstance(node, ast.Yield | ast.YieldFrom)}
+    names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    return (
+        yields <= statements
+        and names.isdisjoint({"count", "cycle"})
+        and not any(isinstance(node, ast.While | ast.With | ast.Try) for node in nodes)
+    )
+
+
+def _collect_yields(generator: ast.FunctionDef) -> None:
+    """Make it a function that gathers what it yields, with a watch on all that it can read."""
+    own, header = liveness.variables(generator), header_of(generator)
+    outer = "".join(f"{name}, " for name in sorted(liveness.read(generator) - own))
+    given = "".join(f"{x.arg}, " for x in ast.walk(generator.args) if isinstance(x, ast.arg))
+    (end,) = parse(f"return {_YIELDED}", header)
+    for node in list(liveness.own_nodes(generator.body)):
+        if isinstance(node, ast.Return):
+            node.value = placed(ast.Name(_YIELDED, ast.Load()), node)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Yield | ast.YieldFrom):
+            name = "append" if isinstance(node.value, ast.Yield) else "extend"
+            method = placed(ast.parse(f"{_YIELDED}.items.{name}", mode="eval").body, node)
+            value = node.value.value or placed(ast.Constant(None), node)
+            node.value = ast.copy_location(ast.Call(method, [value], []), node)
+    start = parse(f"{_YIELDED} = {RUNTIME}.start_yielding({given}lambda: ({outer}))", header)
+    generator.body = [*start, *generator.body, end]
+
+
 def is_generated(code: CodeType, runtime: ModuleType) -> bool:
     """Whether this rewrite has made the code: a function, or one of its blocks and lambdas."""
     is_part = code.co_name in BLOCK_NAMES or code.co_varnames[:1] == ("_item_",)
@@ -61,6 +96,8 @@ def rewrite_as_scopes(function: ast.FunctionDef, code: CodeType) -> None:
     first = next(iter([*function.args.posonlyargs, *function.args.args]), None)
     if first and "__class__" in code.co_freevars:
         _spell_out_super(function, first.arg)
+    if code.co_flags & inspect.CO_GENERATOR:
+        _collect_yields(function)
     shared = liveness.declared_global(function)
     _Statements(function, sites).rewrite()
     expressions = _Expressions(sites)
@@ -220,6 +257,8 @@ class _Expressions(ast.NodeTransformer):
                 return runtime_call("iterate", node, *given, keywords=node.keywords)
             case ast.GeneratorExp(element, clauses) if _can_move(node):
                 return self._generator(element, clauses, node)
+            case ast.Call():
+                return runtime_call("fresh", node, self._expression(node))
         return self._expression(node)
 
     def _generator(

@@ -115,7 +115,7 @@ class Tracer(DispatchMode):
         self.loops = Loops(self.recorder, self.memory, self.guards, self.branches)
         self.lists = Lists(self.recorder, self.branches, self.loops, self.overriding)
         iteration = Iteration(origins, self.branches, self.lists, self.loops)
-        self.statements = Statements(origins, self.branches, self.loops, iteration)
+        self.statements = Statements(origins, self.memory, self.branches, self.loops, iteration)
         # What stopped the first way of tracing the model, if a lesser one is being tried.
         self.first_failure: tuple[BaseException, list[Entry]] | None = None
         self.sizes = SizeQuestions(self.recorder, self.branches, builtins)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self, SupportsIndex
+from typing import SupportsIndex
 
 from onnxsmith.exporter.proxies.listener import current_listener
 from onnxsmith.exporter.proxies.numbers import Size
@@ -49,6 +49,8 @@ class Stored(Segment):
 
 class TracedList(list[object]):
     """A list whose parts are items and segments. Without a segment it acts as any list."""
+
+    is_tuple = False  # it stands for one, so `+=` makes another
 
     @classmethod
     def of(cls, parts: Iterable[object]) -> TracedList:
@@ -121,13 +123,16 @@ class TracedList(list[object]):
         set_parts(self, parts_of(self[::-1]))  # type: ignore[arg-type]
 
     def copy(self) -> TracedList:
-        return TracedList.of(self)
+        made = TracedList.of(self)
+        made.is_tuple = self.is_tuple
+        return made
 
     __copy__ = copy
 
-    def __iadd__(self, items: Iterable[object]) -> Self:  # type: ignore[override]
-        self.extend(items)
-        return self
+    def __iadd__(self, items: Iterable[object]) -> TracedList:  # type: ignore[override]
+        grown = self.copy() if self.is_tuple else self
+        grown.extend(items)
+        return grown
 
     def __add__(self, items: Sequence[object]) -> TracedList:  # type: ignore[override]
         return self.copy().__iadd__(items)

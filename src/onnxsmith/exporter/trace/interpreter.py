@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from onnxsmith.exporter.trace.entries import (
     While,
 )
 from onnxsmith.exporter.trace.record import Record
+from onnxsmith.exporter.trace.result import Given
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes import evaluation
@@ -44,6 +46,10 @@ _SEQUENCE_OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
+class EndlessLoop(Exception):
+    """A loop has made more trips than were allowed."""
+
+
 class Interpreter:
     """Computes refs on demand, from the values of the `inputs` and the `sizes` of their axes."""
 
@@ -57,6 +63,11 @@ class Interpreter:
         self._inputs = dict(inputs or {})
         self.results: dict[Entry, Sequence[Tensor]] = {}
         self.weights_read: set[Ref] = set()
+        self.most_trips: float = math.inf  # of a loop that has no trip count
+
+    def enter(self, loop: Loop, given: Sequence[Given]) -> None:
+        """Go on inside a loop's body, on the trip that has these parameters."""
+        self.results = self.results | {loop.parameters: loop.by_parameter(given)}  # type: ignore[dict-item]
 
     def value(self, ref: Ref) -> Tensor:
         return self.values([ref])[0]
@@ -118,6 +129,8 @@ class Interpreter:
         carried, going, trip_count = self._resolved(loop.outer_operands)
         rows: list[list[Tensor]] = []
         while going and (trip_count is None or len(rows) < trip_count):
+            if trip_count is None and len(rows) >= self.most_trips:
+                raise EndlessLoop
             results, going = self._trip(loop, len(rows), carried)
             carried = results[: len(carried)]
             rows.append(results[len(carried) :])
@@ -141,7 +154,7 @@ class Interpreter:
     def _trip(self, loop: Loop, index: int, given: list[Tensor]) -> Any:
         """The values of the loop's `inner_operands`."""
         outer = self.results
-        self.results = outer | {loop.parameters: loop.by_parameter([torch.tensor(index), *given])}  # type: ignore[dict-item]
+        self.enter(loop, [torch.tensor(index), *given])
         try:
             return self.values(loop.inner_operands)
         finally:

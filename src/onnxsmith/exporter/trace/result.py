@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.checks import Check
-from onnxsmith.exporter.trace.entries import Ref
+from onnxsmith.exporter.trace.entries import Loop, Ref
 from onnxsmith.exporter.trace.record import Record
 from onnxsmith.ir import Origin
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes.scalars import Condition
+
+Given: TypeAlias = torch.Tensor | list[torch.Tensor]  # the value of a loop's parameter
 
 
 @dataclass
@@ -31,6 +35,8 @@ class Trace:
     comparisons: dict[Condition, Origin]  # of sizes, that the model made and never branched on
     examined: set[Symbol]  # the axes that Python tested, or set against themselves
     uses_autograd: bool = False
+    # To look into loops as if their bodies stood alone: the parameters' values on one trip.
+    trips: dict[Loop, Sequence[Given]] = field(default_factory=dict)
 
     @property
     def results(self) -> list[Ref]:

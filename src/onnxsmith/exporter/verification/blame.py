@@ -6,7 +6,7 @@ import bisect
 import functools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,8 +18,10 @@ from onnxsmith.exporter.operators import registry
 from onnxsmith.exporter.operators.linalg.svd_eigh import FREE_SIGNS
 from onnxsmith.exporter.tensors import to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, Tensor
-from onnxsmith.exporter.trace.entries import Entry, If, OpCall, Ref
-from onnxsmith.exporter.verification.cases import Case, replay_of
+from onnxsmith.exporter.trace.entries import Entry, If, Loop, OpCall, Ref
+from onnxsmith.exporter.trace.interpreter import Interpreter
+from onnxsmith.exporter.trace.result import Given, Trace
+from onnxsmith.exporter.verification.cases import Case, inputs_of, replay_of
 from onnxsmith.exporter.verification.divergence import Witness
 from onnxsmith.exporter.verification.eager import Eager
 from onnxsmith.exporter.verification.sensitivity import variants
@@ -38,6 +40,7 @@ from onnxsmith.verifier.reproducer import write_reproducer
 from onnxsmith.verifier.trials import Expected, Runner
 
 _REPORT_IT = "please report this with the reproducer; until then"
+_FIRST_TRIPS = 8
 
 
 @dataclass
@@ -162,6 +165,9 @@ class Blame:
             failure = f"its result {layers[ref].problem}"
         if failure is None or ref.producer is None:
             return Finding("export-mismatch", "no single operator is beyond the tolerance")
+        for source in upstream([ref], self._sequences_read):
+            if isinstance(loop := source.producer, Loop) and (inside := self._blame_body(loop)):
+                return inside
         self._verification.reproducer = self._reproduce(ref)
         if not isinstance(ref.producer, OpCall):
             cause, fix = f"the first to go wrong is this {name_of_operator(ref)}", None
@@ -185,6 +191,36 @@ class Blame:
             "wrong-lowering", f"{cause}: {failure}", fix, ref.producer.origin, ref.producer
         )
 
+    def _blame_body(self, loop: Loop) -> Finding | None:
+        """Search the first trips and the last, each with the parameters that PyTorch gives it."""
+        outer, outer_replay = self._trace, self._replay
+        recording = _Trips(outer, self._case, loop)
+        with self._eager.running():
+            recording.values(loop.results)
+        ends = self._tensors_behind(self._trace.record.refs_in(loop.inner_operands))
+        for given in recording.kept:
+            self._trace = replace(outer, trips=outer.trips | {loop: given})
+            self._replay = replay_of(self._trace, self._case)
+            with self._eager.running():
+                self._replay.values(ends)
+            if self._wrong(ends) != {}:
+                found = self._blame_lowering(ends)
+                return replace(found, cause=f"on trip {int(given[0])} of a loop, {found.cause}")
+        self._trace, self._replay = outer, outer_replay
+        return None
+
+    def _sequences_read(self, ref: Ref) -> list[Ref]:
+        if ref.producer is None or isinstance(ref.producer, Loop):
+            return []
+        return [x for x in self._trace.record.reads(ref.producer) if x.meta.is_sequence]
+
+    def _tensors_behind(self, refs: Iterable[Ref]) -> list[Ref]:
+        """The refs, with what a sequence is made of in its place."""
+        found: list[Ref] = []
+        for ref in refs:
+            found += self._sources(ref) if ref.meta.is_sequence else [ref]
+        return list(dict.fromkeys(found))
+
     def _keep(
         self, layers: list[Difference], first: Difference | None, folder: Path | None
     ) -> None:
@@ -200,7 +236,7 @@ class Blame:
             with suppress(Exception):  # inside a loop, or after a failure, there is no one side
                 side = call.side(self._replay.values(call.condition))
                 read = call.condition, side.results[ref.index]
-        return list(self._trace.record.refs_in(read))
+        return self._tensors_behind(self._trace.record.refs_in(read))
 
     def _refs(self, ends: Sequence[Ref]) -> list[Ref]:
         found = [ref for ref in upstream(ends, self._sources) if ref.producer]
@@ -218,7 +254,7 @@ class Blame:
 
     def _probe(self, refs: Sequence[Ref]) -> Model:
         """The unoptimized model, with these values as its outputs."""
-        assembly = showing(self._assembly, refs)
+        assembly = showing(self._assembly, refs, self._trace)
         assembly.finish(model := assembly.translate())
         return model
 
@@ -274,6 +310,22 @@ class Blame:
         return write_reproducer(
             self._folder, {"model": ir.extract(model, inputs, [result])}, arrays
         )
+
+
+class _Trips(Interpreter):
+    """Keeps the parameters of one loop's first trips, and of its last."""
+
+    def __init__(self, trace: Trace, case: Case, loop: Loop) -> None:
+        super().__init__(trace.record, inputs_of(trace, case), case.sizes)
+        for outer, given in trace.trips.items():
+            super().enter(outer, given)
+        self._loop = loop
+        self.kept: list[Sequence[Given]] = []
+
+    def enter(self, loop: Loop, given: Sequence[Given]) -> None:
+        if loop is self._loop:
+            self.kept[_FIRST_TRIPS:] = [given]
+        super().enter(loop, given)
 
 
 def _runner(model: Model) -> Runner:

@@ -22,7 +22,10 @@ def inputs_of(trace: Trace, case: Case) -> dict[Ref, torch.Tensor]:
 
 
 def replay_of(trace: Trace, case: Case) -> Interpreter:
-    return Interpreter(trace.record, inputs_of(trace, case), case.sizes)
+    replay = Interpreter(trace.record, inputs_of(trace, case), case.sizes)
+    for loop, given in trace.trips.items():
+        replay.enter(loop, given)
+    return replay
 
 
 def label_of(sizes: Sizes, remark: str = "") -> str:

@@ -165,9 +165,9 @@ class _Verifier:
                 gaps.append(f"output {self._names[position]!r} had no finite value to compare")
         return gaps
 
-    def _check_side(self, case: Case, side: Sequence[Ref]) -> bool:
+    def _check_side(self, case: Case, sides: Sequence[Sequence[Ref]]) -> bool:
         feeds = self._program.feeds(case.tensors)
-        if not self._runtime.optimize or not (trial := self._steps.check_side(case, feeds, side)):
+        if not self._runtime.optimize or not (trial := self._steps.check_side(case, feeds, sides)):
             return False
         if wrong := next((found for found in trial.outputs if not found.ok), None):
             failure = f"on a side of a branch that it does not take, {wrong.name} {wrong.problem}"

@@ -12,21 +12,22 @@ import numpy as np
 from onnxsmith import diagnostics
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.torch_internals import Tensor, torch
-from onnxsmith.exporter.trace.entries import Entry, If, Ref
+from onnxsmith.exporter.trace.entries import Entry, If, Ref, While
 from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.exporter.verification.cases import Case, label_of, replay_of
-from onnxsmith.exporter.verification.coverage import Coverage, thresholds
+from onnxsmith.exporter.verification.coverage import MANY, Coverage, thresholds
 from onnxsmith.exporter.verification.eager import isolated
 from onnxsmith.exporter.verification.sizes import Sizer, Sizes
 from onnxsmith.exporter.verification.values import Source
 from onnxsmith.ir import Origin
-from onnxsmith.sizes.scalars import Condition, opposite
+from onnxsmith.sizes.scalars import Condition, is_nonnegative, is_zero, opposite
 
 # The multiply-adds that optional inputs may take in all: about a fifth of a second.
 BUDGET = 5 * 10**9
 # A branch is not worth a run that costs this many times the example's, or the budget.
 DEAREST = 16
 MOST_BRANCH_RUNS = 24
+_UNTAKEN = "no input was found that takes one side of the branch"
 
 # The conditions that lead to one side of a branch.
 Path: TypeAlias = tuple[Condition, ...]
@@ -49,7 +50,7 @@ _ANY_CHANGES = {"all ones": torch.ones_like, "all zeros": torch.zeros_like}
 class Derivation:
     """`attempt` checks one case, and says whether the model accepted it.
 
-    `check_side` checks the results of a side that no case takes, and says whether it could.
+    `check_side` checks the results of sides that no case takes, and says whether it could.
     What was left untried ends up in `gaps`.
     """
 
@@ -59,7 +60,7 @@ class Derivation:
         calls: Sequence[Entry],
         accepted: Sequence[Case],
         attempt: Callable[[Case], bool],
-        check_side: Callable[[Case, Sequence[Ref]], bool],
+        check_side: Callable[[Case, Sequence[Sequence[Ref]]], bool],
     ) -> None:
         assembly = program.assembly
         self._trace, self._attempt, self._accepted = assembly.trace, attempt, list(accepted)
@@ -69,6 +70,7 @@ class Derivation:
         self._has_ifs = any(isinstance(call, If) for call in calls)
         self._calls, self._check_side = calls, check_side
         self._sides: dict[Path, list[Ref]] = {}  # the results of each side of an If
+        self._coverage = Coverage(self._trace, calls, accepted[0])
         self.gaps: list[str] = []
         self._random = np.random.default_rng(0)
         self._tried: list[Sizes | None] = [None, self._sizer.example]
@@ -85,6 +87,7 @@ class Derivation:
         for sizes in map(sizer.nearest, optional[:6] if example else ()):
             if sizes and self._spent() + sizer.work(sizes) <= BUDGET:
                 self._try_sizes(sizes)
+        self._vary_trip_counts()
         self._cover_loops_and_filters()
         for symbol, size in example.items():
             if symbol.low < symbol.high and all(c.sizes[symbol] == size for c in self._accepted):
@@ -134,6 +137,8 @@ class Derivation:
         return Case(label_of(sizes, remark), tensors, sizes)
 
     def _try(self, case: Case) -> bool:
+        if not self._coverage.ends(case):
+            return False
         if accepted := self._attempt(case):
             self._accepted.append(case)
         return accepted
@@ -144,6 +149,7 @@ class Derivation:
         on_data = [path for path in paths if any(map(self._sizer.shape_env.from_data, path))]
         taken: dict[int, set[Path]] = {}  # by case, each of which is kept in a list
         changed: dict[Hashable, list[Case]] = {}
+        untaken: list[tuple[list[Ref], Origin]] = []
 
         def takes(path: Path, case: Case) -> bool:
             if not any(map(self._sizer.shape_env.from_data, path)):
@@ -167,35 +173,49 @@ class Derivation:
                     reached = any(takes(path, case) and self._try(case) for case in changed[key])
                 if reached:
                     continue
-            self._check_untaken(self._sides.get(path, []), origin)
+            untaken.append((self._sides.get(path, []), origin))
+        for _, origin in (each for each in untaken if not each[0]):  # one graph serves both sides
+            _report_untaken(origin, "")
+        self._check_untaken([each for each in untaken if each[0]])
 
-    def _check_untaken(self, side: list[Ref], origin: Origin) -> None:
-        """A side without results is one that the graph does not tell from the other."""
-        message = "no input was found that takes one side of the branch"
-        if side and not any(self._check_side(case, side) for case in self._accepted[:3]):
-            self.gaps.append(message + (f" at {origin.location}" if origin.location else ""))
-            return
-        diagnostics.report(
-            "partly-verified",
-            message + (", so its operators were compared on other inputs" if side else ""),
-            location=origin.location,
-            module_path=origin.module_path,
-            fix="pass such an input in verify_inputs",
-        )
+    def _check_untaken(self, untaken: list[tuple[list[Ref], Origin]]) -> None:
+        """Each check builds a model, so all go into one, which is halved if it cannot be run."""
+        sides, half = [side for side, _ in untaken], len(untaken) // 2
+        if not sides or any(self._check_side(case, sides) for case in self._accepted[:3]):
+            for _, origin in untaken:
+                _report_untaken(origin, ", so its operators were compared on other inputs")
+        elif half:
+            self._check_untaken(untaken[:half])
+            self._check_untaken(untaken[half:])
+        else:
+            location = untaken[0][1].location
+            self.gaps.append(_UNTAKEN + (f" at {location}" if location else ""))
+
+    def _vary_trip_counts(self) -> None:
+        """Sizes at which each loop over a size makes no trip, one, and many."""
+        sizer, loops = self._sizer, (call for call in self._calls if isinstance(call, While))
+        for count in dict.fromkeys(loop.trip_count for loop in loops):
+            if count is None or sizer.shape_env.from_data(count):
+                continue
+            for wish in (is_nonnegative(-count), is_zero(count - 1), is_nonnegative(count - MANY)):
+                if isinstance(wish, bool):
+                    continue
+                if not any(sizer.holds([wish], case.sizes) for case in self._accepted):
+                    self._try_sizes(sizer.nearest({}, [wish]))
 
     def _cover_loops_and_filters(self) -> None:
-        coverage = Coverage(self._trace, self._calls)
+        coverage = self._coverage
         for case in self._accepted:
             coverage.add(coverage.goals_of(case))
-            if not coverage.missing:
+            if not coverage.wanted:
                 return
         for case in self._changed_values(self._sizer.example):
             goals = coverage.goals_of(case)
-            if any(map(goals.get, coverage.missing)) and self._try(case):
+            if any(map(goals.get, coverage.wanted)) and self._try(case):
                 coverage.add(goals)
-                if not coverage.missing:
+                if not coverage.wanted:
                     return
-        self.gaps += map(str, coverage.missing)
+        self.gaps += (str(goal) for goal in coverage.wanted if not goal.is_optional)
 
     def _paths(self) -> dict[Path, Origin]:
         """The way to each side of each If, and then the sides that one graph serves alike."""
@@ -209,7 +229,7 @@ class Derivation:
                 regions = call.then.results, call.otherwise.results
                 for side, refs in zip(_sides(call.condition), regions):
                     paths[(*above, side)] = call.origin
-                    self._sides[(*above, side)] = list(refs)
+                    self._sides[(*above, side)] = [ref for ref in refs if not ref.meta.is_sequence]
                     pending.append(((*above, side), refs, done))
         ifs = (call for call in self._calls if isinstance(call, If))
         ends = {side for call in ifs for side in _sides(call.condition)}
@@ -223,6 +243,7 @@ class Derivation:
         taken = set()
         with isolated():
             replay = replay_of(self._trace, case)
+            replay.most_trips = self._coverage.most_trips
             for path in paths:
                 # The inputs may be invalid, or the branch in the body of a loop.
                 with suppress(Exception):
@@ -260,6 +281,16 @@ class Derivation:
         for remark, change, positions in [each for each in changes if each[2]][:affordable]:
             tensors = [change(x).to(x.dtype) if i in positions else x for i, x in enumerate(plain)]
             yield Case(label_of(sizes, remark), tensors, sizes)
+
+
+def _report_untaken(origin: Origin, remark: str) -> None:
+    diagnostics.report(
+        "partly-verified",
+        _UNTAKEN + remark,
+        location=origin.location,
+        module_path=origin.module_path,
+        fix="pass such an input in verify_inputs",
+    )
 
 
 def _filled(value: float, tensor: torch.Tensor) -> torch.Tensor:

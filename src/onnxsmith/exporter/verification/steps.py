@@ -14,7 +14,7 @@ from onnxsmith.diagnostics import OnnxsmithError, Trial
 from onnxsmith.exporter.assembly import Assembly
 from onnxsmith.exporter.tensors import DATA_TYPES, from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, Tensor, schema_of, torch
-from onnxsmith.exporter.trace.entries import Entry, Guard, If, OnnxNode, OpCall, Ref
+from onnxsmith.exporter.trace.entries import Entry, Guard, If, OnnxNode, OpCall, Ref, SequenceOp
 from onnxsmith.exporter.trace.interpreter import Interpreter
 from onnxsmith.exporter.trace.record import Record
 from onnxsmith.exporter.trace.result import Trace
@@ -92,7 +92,7 @@ class Steps:
             ref
             for call in self._calls
             for ref in self._trace.record.refs_in(_deciding(call))
-            if ref.producer and ref.meta.dtype.is_floating_point
+            if ref.producer and ref.meta.dtype.is_floating_point and not ref.meta.is_sequence
         )
         tied = (
             ref for c in self._calls if _name(c) in ANY_POSITION for ref in c.outputs[1:] if ref
@@ -137,9 +137,10 @@ class Steps:
         return replace(steered, tolerances=tolerances), shown
 
     def check_side(
-        self, case: Case, feeds: Mapping[str, Array], side: Sequence[Ref]
+        self, case: Case, feeds: Mapping[str, Array], sides: Sequence[Sequence[Ref]]
     ) -> Trial | None:
-        """Compute a side of a branch on inputs that do not take it, if PyTorch can."""
+        """Compute sides of branches on inputs that do not take them, if PyTorch can."""
+        side = list(dict.fromkeys(ref for each in sides for ref in each))
         try:
             expected = self._expect(case, feeds, side, {})
             trial = expected.compare(self._run(side, feeds))
@@ -147,7 +148,8 @@ class Steps:
             return None
         # For the same reason, only finite values mean anything.
         is_defined = all(np.isfinite(x).all() for x in expected.outputs)
-        is_vacuous = all(found.is_vacuous for found in trial.outputs)
+        vacuous = {ref for ref, found in zip(side, trial.outputs) if found.is_vacuous}
+        is_vacuous = not trial.outputs or any(map(vacuous.issuperset, sides))
         return trial if is_defined and not is_vacuous and not trial.doubt else None
 
     def _expect(
@@ -229,7 +231,7 @@ class _Steered(Interpreter):
 def _floats(record: Record, replay: Interpreter) -> list[Ref]:
     """The floats that the inputs reach in this run, or as many as fit, evenly spread."""
     made = (ref for call in replay.results for ref in call.outputs if ref and not ref.constant)
-    floats = [ref for ref in made if ref.meta.dtype.is_floating_point]
+    floats = [ref for ref in made if ref.meta.dtype.is_floating_point and not ref.meta.is_sequence]
     read = {ref for call in replay.results for ref in record.reads(call)}
     floats = [ref for ref in floats if ref in read]  # an unused result may have no ONNX form
     size = sum(replay.value(ref).nbytes for ref in floats)
@@ -256,10 +258,10 @@ def _deciding(call: Entry) -> object:
     return call.args if jumps else ()
 
 
-def showing(assembly: Assembly, refs: Sequence[Ref]) -> Assembly:
+def showing(assembly: Assembly, refs: Sequence[Ref], trace: Trace | None = None) -> Assembly:
     """The export with these values as its outputs."""
     names = [f"value_{position}" for position in range(len(refs))]
-    trace = replace(assembly.trace, outputs=list(refs), output_names=names, updates={})
+    trace = replace(trace or assembly.trace, outputs=list(refs), output_names=names, updates={})
     options = replace(assembly.options, outputs=None, skip_padding=False)
     return replace(
         assembly, trace=trace, options=options, output_names=(), output_labels={}, functions={}
@@ -273,7 +275,8 @@ def feeds_for(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
 
 def name_of_operator(ref: Ref) -> str:
     if not isinstance(call := ref.producer, OpCall):
-        return {If: "branch", OnnxNode: "ONNX node", Guard: "guard"}.get(type(call), "loop")
+        names = {If: "branch", OnnxNode: "ONNX node", Guard: "guard", SequenceOp: "use of a list"}
+        return names.get(type(call), "loop")
     operator, written = call.operator, call.origin.op
     return f"{operator} (a step of {written})" if written not in (None, operator) else str(operator)
 

@@ -239,7 +239,9 @@ class Slots:
             return to_torch(lifting.number_of(self._recorder, refs[0], slot.is_natural))
         tensors = tuple(map(self._memory.wrap, refs))
         if isinstance(slot, ListSlot):
-            return TracedList([Stored(slot.item_type.template, tensors)])
+            items = TracedList([Stored(slot.item_type.template, tensors)])
+            items.is_tuple = isinstance(slot.start, tuple)
+            return items
         return tensors[0]
 
     def tensors(self, slot: Slot, value: object) -> list[Tensor]:

@@ -25,15 +25,15 @@ MODULE_LISTS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList
 class Items:
     """`plain` iterates as Python would. A `length` of None has no end.
 
-    Items are `uniform` if a traced index takes no branch to find one. `sources` are the lists that
-    they come from, with their parts, and `roots` lead to all that making one can change.
+    Items are `uniform` if a traced index takes no branch to find one. `checks` raise if what they
+    come from has changed, and `roots` lead to all that making one can change.
     """
 
     length: Size | None
     item: Callable[[Size], object]
     plain: Callable[[], Iterable[object]]
     is_uniform: bool = True
-    sources: tuple[tuple[list[object], list[object]], ...] = ()
+    checks: tuple[Callable[[], None], ...] = ()
     roots: tuple[object, ...] = ()
 
     def __iter__(self) -> Iterator[object]:
@@ -74,17 +74,39 @@ class Iteration:
         if type(value) is range:
             return Items(len(value), lambda i: value.start + i * value.step, lambda: value)
         if type(value) is TracedList and value.is_dynamic:
-            copy, sources = value.copy(), ((value, parts_of(value)),)
+            copy, checks = value.copy(), (self._watch(value),)
             match parts_of(copy):
                 case [Generated(length, item)]:
-                    return Items(length, item, lambda: value, sources=sources)
-            return Items(copy.length, copy.__getitem__, lambda: value, sources=sources)
+                    return Items(length, item, lambda: value, checks=checks)
+            return Items(copy.length, copy.__getitem__, lambda: value, checks=checks)
         if type(value) in (list, tuple, TracedList, torch.Size, *MODULE_LISTS):
             assert isinstance(value, (list, tuple, *MODULE_LISTS))
-            sources = ((value, parts_of(value)),) if isinstance(value, list) else ()
+            checks = (self._watch(value),) if isinstance(value, list) else ()
             pick = functools.partial(self.pick, value)
-            return Items(len(value), pick, lambda: value, False, sources, (value,))
+            return Items(len(value), pick, lambda: value, False, checks, (value,))
         return self._mapped(value) if isinstance(value, Generator) else None
+
+    def _watch(self, items: list[object]) -> Callable[[], None]:
+        parts = parts_of(items)
+
+        def check() -> None:
+            if [*map(id, parts_of(items))] != [*map(id, parts)]:
+                message = "the loop cannot be exported: it changes the list that it runs over"
+                raise self._origins.error("loop-state", message, "use `while` and an index")
+
+        return check
+
+    def of_yielded(self, items: TracedList, check: Callable[[], None]) -> Items:
+        def plain() -> Iterator[object]:
+            for item in items:
+                check()
+                yield item
+            check()
+
+        check()
+        found = self.items_of(items)
+        assert found is not None
+        return replace(found, plain=plain, checks=(check,))
 
     def _mapped(self, generator: Generator) -> Items | None:
         """Only a generator that gives one element for each item has a length."""
@@ -138,7 +160,7 @@ class Iteration:
             item,
             plain,
             all(part.is_uniform for part in parts),
-            tuple(source for part in parts for source in part.sources),
+            tuple(check for part in parts for check in part.checks),
             tuple(root for part in parts for root in part.roots),
         )
 
@@ -150,7 +172,7 @@ class Iteration:
             if not (self.is_dynamic(items := self.items_of(value)) and items):
                 return list(value)
             assert items.length is not None
-            if not items.roots:
+            if not (items.roots or items.checks):
                 return TracedList([Generated(items.length, items.item, items.plain)])
             return self._lists.collected(items.length, lambda i: [items.item(i)], items.roots, site)
 

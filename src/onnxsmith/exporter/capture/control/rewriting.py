@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import itertools
+import operator
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -28,6 +30,7 @@ class Rewrites(ExitStack):
         super().__init__()
         self._runtime = runtime
         self._tried: dict[int, CodeType] = {}
+        self._originals: list[tuple[CodeType, CodeType]] = []  # each after its rewritten form
         self._has_raised_the_limit = False
         self.is_enabled = True
         self.is_in_use = False  # some code is rewritten, or a list was given that needs it
@@ -47,8 +50,12 @@ class Rewrites(ExitStack):
         if id(code) in self._tried or is_generated(code, self._runtime):
             return False
         self._tried[id(code)] = code
-        if (scoped := scoped_code(code, self._runtime)) is None:
+        original = code
+        for inner, plain in self._originals:  # of functions that are nested in this one
+            original = with_constant(original, functools.partial(operator.is_, inner), plain)
+        if (scoped := scoped_code(original, self._runtime)) is None:
             return False
+        self._originals.append((scoped, code))
         if not self._has_raised_the_limit:
             self._has_raised_the_limit = True
             self.callback(sys.setrecursionlimit, sys.getrecursionlimit())

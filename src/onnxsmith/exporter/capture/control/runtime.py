@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 
-from onnxsmith.exporter.capture.control.iteration import MODULE_LISTS, Generator
+from onnxsmith.exporter.capture.control.iteration import MODULE_LISTS, Generator, Items
 from onnxsmith.exporter.capture.control.statements import Fields, Statements
+from onnxsmith.exporter.capture.control.yielding import Yielded
 from onnxsmith.exporter.capture.python.builtin_patches import is_builtin
 from onnxsmith.exporter.proxies.lists import TracedList, is_dynamic
 from onnxsmith.exporter.proxies.tensors import Traced
@@ -71,6 +72,18 @@ def generator(
     return Generator(source, step, is_filtered, is_nested, site)
 
 
+def start_yielding(*roots: object) -> Yielded:
+    statements = active.get()
+    return Yielded(statements.watch(roots) if statements else None)
+
+
+def fresh(result: object) -> object:
+    """What a call has just returned, to be iterated over right away."""
+    if isinstance(result, Yielded) and result.watch and (statements := active.get()):
+        return statements.iteration.of_yielded(result.items, result.watch.check)
+    return result
+
+
 def comprehension(items: Generator) -> list[object]:
     statements = active.get()
     return statements.iteration.listed(items, items.site) if statements else list(items)
@@ -92,7 +105,7 @@ def consume(
     is_own = isinstance(target, list) if name == "extend" else is_builtin(function, name)
     is_nested = isinstance(items, Generator) and items.is_nested and name not in ("any", "all")
     if not (iteration and is_own and (is_nested or iteration.needs_loop(items))):
-        return function(iter(items) if isinstance(items, Generator) else items, *args, **options)
+        return function(_as_python(items), *args, **options)
     if name in ("any", "all") or not isinstance(items, Generator) or not is_nested:
         listed: Iterable[object] = items
     else:
@@ -107,6 +120,12 @@ def consume(
     if options or (args and name != "sum"):
         return function(listed, *args, **options)
     return iteration.reduced(name, listed, site, *args)
+
+
+def _as_python(items: Iterable[object]) -> Iterable[object]:
+    if isinstance(items, Generator):
+        return iter(items)
+    return items.plain() if isinstance(items, Items) else items
 
 
 def new_list(made: object, site: Hashable) -> object:

@@ -10,9 +10,10 @@ from onnxsmith.exporter.capture.control.branching import Branches, Site
 from onnxsmith.exporter.capture.control.iteration import Items, Iteration
 from onnxsmith.exporter.capture.control.loops import Flag, Loops
 from onnxsmith.exporter.capture.control.sides import Live
+from onnxsmith.exporter.capture.control.yielding import Watch
+from onnxsmith.exporter.capture.memory import Memory
 from onnxsmith.exporter.capture.origins import Origins
 from onnxsmith.exporter.capture.signals import Abort, Reason, Restart
-from onnxsmith.exporter.proxies.lists import parts_of
 from onnxsmith.exporter.proxies.numbers import Size, from_torch
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.language.source import Cells
@@ -60,10 +61,15 @@ class _Statement:
 
 class Statements:
     def __init__(
-        self, origins: Origins, branches: Branches, loops: Loops, iteration: Iteration
+        self,
+        origins: Origins,
+        memory: Memory,
+        branches: Branches,
+        loops: Loops,
+        iteration: Iteration,
     ) -> None:
         self._origins, self.branches, self._loops = origins, branches, loops
-        self.iteration = iteration
+        self._memory, self.iteration = memory, iteration
         self._rolled: set[Site] = set()  # loops that are recorded from their first trip on
         self._unrolled: set[Site] = set()  # where that has failed
         self._static_indices: list[set[object]] = []  # of the rolled loops that are running
@@ -133,6 +139,9 @@ class Statements:
             self.branches.run_again()
         return self._loop(statement, trip, None, going)
 
+    def watch(self, roots: Iterable[object]) -> Watch:
+        return Watch(self._origins, self._memory, self.branches, roots)
+
     def check_index(self, index: object) -> None:
         """A static loop whose index picks Python objects is better left unrolled."""
         symbols = set(leaves(from_torch(index)))
@@ -189,10 +198,8 @@ class Statements:
                 body(items.item(index))
             finally:
                 self._static_indices.pop()
-            for source, parts in items.sources:
-                if [*map(id, parts_of(source))] != [*map(id, parts)]:
-                    message = "the loop cannot be exported: it changes the list that it runs over"
-                    raise self._origins.error("loop-state", message, "use `while` and an index")
+            for check in items.checks:
+                check()
             return statement.looping
 
         self._loop(statement, trip, items.length, True, items.roots)
