@@ -95,7 +95,7 @@ def test_a_language_model_writes_its_own_text(last_logits, tmp_path):
     options = {"precision": "int4", "target": "onnxruntime", "last_logits": last_logits}
     own = export_pretrained(source, tmp_path / "own", **options).drift
     plain = export_pretrained(source, tmp_path / "plain", calibration="none", **options).drift
-    assert own.basis == "1024 tokens not calibrated on"
+    assert own.basis == "896 tokens not calibrated on"
     assert own.kl < 0.6 * plain.kl and own.weight_bytes == plain.weight_bytes
 
 

@@ -29,9 +29,9 @@ def record(
     if widened and drift.ok:
         names = ", ".join(drift.widened)
         diagnostics.report("layers-widened", f"to keep the drift within its limit: {names}")
-    if not quantization.data.held_back and reference.is_scant():
+    if reference.is_scant():
         message = f"the drift was measured on only {drift.basis}, which says little"
-        diagnostics.report("not-calibrated", message, fix="give calibration data (--calibration)")
+        diagnostics.report("not-calibrated", message, fix="give more inputs as calibration")
     if diagnostics.wants_page():
         with diagnostics.stage("measure drift by layer"):
             layers = list(_drift_by_layer(quantization, widened, reference.calls[0], target))

@@ -22,12 +22,12 @@ class Feedback:
 
     def __init__(self, samples: Array, factors: Array) -> None:
         count, width = samples.shape
-        energies = np.einsum("ij,ij->j", samples, samples) * factors**2
+        energies = np.einsum("ij,ij->j", samples, samples, dtype=float) * factors**2
         self._order = np.argsort(energies)  # the largest inputs go first, with most left to help
         energies = energies[self._order]
-        unit = np.sqrt(energies.mean()) or np.float32(1)
+        unit = np.sqrt(energies.mean()) or 1.0
         ordered = samples.take(self._order, 1)
-        ordered *= np.broadcast_to(factors, width)[self._order] / unit
+        ordered *= (np.broadcast_to(factors, width)[self._order] / unit).astype(np.float32)
         hessian = ordered.T @ ordered
         diagonal = energies / unit**2
         damping = max(_LEAST_DAMPING, _DAMPING_PER_COLUMN * width / count)

@@ -162,7 +162,7 @@ class IntegerPlan:
         step = max(1, sum(layer.rows.shape[0] for layer in layers) // _ROWS_TO_JUDGE)
         matrices = [self._forms[layer].matrix for layer in layers]
         rows = np.concatenate([part[::step] for matrix in matrices for part in matrix.float_rows()])
-        energies = np.einsum("ij,ij->j", samples, samples) / len(samples)
+        energies = np.einsum("ij,ij->j", samples, samples, dtype=float) / len(samples)
         smoothing = smooth(seen.low, seen.high, energies, rows)
         place = absorber(x, self._products) if len(layers) == len(self._readers[x]) else None
         if smoothing.gain > (1 if place else _WORTH_A_NODE):

@@ -14,7 +14,7 @@ from onnxsmith.targets import Target
 from onnxsmith.verifier.decoding import Stepper, vocabulary_size
 from onnxsmith.verifier.trials import Feeds
 
-_TEXTS, _TOKENS, _TEXTS_IN_A_CALL = 72, 64, 8
+_TEXTS, _TOKENS, _TEXTS_IN_A_CALL = 60, 96, 4
 _FEWEST_TOKENS = 8
 
 
