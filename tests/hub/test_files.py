@@ -58,8 +58,8 @@ def test_the_process_ends_with_its_output_and_its_status(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines()[-1].startswith("exported for feature-extraction")
     assert sorted(contents(tmp_path / "out")) == ["config.json", "model.onnx", "onnxsmith.json"]
-    done = python("-m", "onnxsmith", "export", tmp_path / "out/config.json", tmp_path / "other")
-    assert done.returncode == 1 and "is not a folder" in done.stderr
+    done = python("-m", "onnxsmith", "export", tmp_path, tmp_path / "other")
+    assert done.returncode == 1 and "has no config.json" in done.stderr
 
 
 def test_a_missing_model_is_refused_before_torch_is_imported(tmp_path):
