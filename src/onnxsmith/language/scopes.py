@@ -6,8 +6,8 @@ A scope has three more fields than a script's: what is needed even after a `retu
 that are only ever tested, and a site, which names the statement.
 
 Of expressions, only those that iterate or index change. The runtime has `iterate`, `consume`,
-`comprehension`, `generator`, `fresh`, `new_list` and `indexable` for them. A generator function
-becomes one that gathers its items in what `start_yielding` gives.
+`comprehension`, `generator`, `argument`, `array_function`, `fresh`, `new_list` and `indexable` for
+them. A generator function becomes one that gathers its items in what `start_yielding` gives.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ _YIELDED = "_yielded_"
 _SUSPENDING = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _READING_THE_FRAME = {"locals", "eval", "exec", "_getframe", "currentframe"}
 _ITERATORS = {"range", "enumerate", "zip", "reversed", "count"}
+_MAKING_ARRAYS = {"array", "asarray", "meshgrid", "stack"}
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Return)
 _ASKING = (ast.Call, ast.IfExp, ast.BoolOp, ast.Compare, ast.Subscript, ast.Assert, ast.Not)
 _ASKING_BY_ITERATING = (ast.comprehension, ast.Starred)
@@ -39,9 +40,9 @@ def can_scope(function: ast.FunctionDef, code: CodeType) -> bool:
         return False
     if code.co_flags & inspect.CO_GENERATOR and not _can_run_ahead(function):
         return False
-    names = liveness.variables(function)
+    names = liveness.variables(function) - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     if any(name.startswith("__") and not name.endswith("__") for name in names):
-        return False
+        return False  # a class has given it a prefix
     for node in liveness.own_nodes(function.body):
         match node:
             case ast.Call(func=ast.Name("vars" | "dir"), args=[]):
@@ -205,7 +206,7 @@ class _Expressions(ast.NodeTransformer):
                 node.args[0] = self._iterable(node.args[0])
                 return node
         if isinstance(liveness.consumed_by(node), ast.Starred | None):
-            made = self._parts_visited(node)
+            made = self._other_call(node)
         else:
             items = self._iterable(node.args.pop(0))
             self.generic_visit(node)
@@ -214,6 +215,20 @@ class _Expressions(ast.NodeTransformer):
             made = runtime_call("consume", node, *given, keywords=node.keywords)
         is_list = isinstance(node.func, ast.Name) and node.func.id == "list"
         return self._new_list(made) if is_list else made
+
+    def _other_call(self, node: ast.Call) -> ast.expr:
+        match node.func, node.args:
+            case ast.Name(name), [ast.GeneratorExp() as items, *_] if _can_move(items):
+                function = placed(ast.Name(name, ast.Load()), node.func)
+                given = runtime_call("argument", items, function, self._iterable(node.args.pop(0)))
+                self.generic_visit(node)
+                node.args.insert(0, given)
+            case ast.Attribute(ast.Name(), name) | ast.Name(name), _ if name in _MAKING_ARRAYS:
+                self.generic_visit(node)
+                node.func = runtime_call("array_function", node.func, node.func)
+            case _:
+                self.generic_visit(node)
+        return node
 
     def visit_List(self, node: ast.List) -> ast.expr:
         self.generic_visit(node)

@@ -113,6 +113,17 @@ def definition(code: CodeType) -> ast.FunctionDef | None:
     return ast.increment_lineno(found, lines_before)
 
 
+@per_code
+def only_loops_over_first(code: CodeType) -> bool:
+    """Whether all that a function does with its first argument is one `for`, outside any other."""
+    tree = definition(code)
+    if tree is None or not code.co_argcount or not can_scope(tree, code):
+        return False
+    name = code.co_varnames[0]
+    uses = [x for x in ast.walk(tree) if isinstance(x, ast.Name) and x.id == name]
+    return len(uses) == 1 and any(isinstance(x, ast.For) and x.iter in uses for x in tree.body)
+
+
 def _compiled(code: CodeType, eager: bool) -> CodeType | None:
     tree = definition(code)
     if tree is None or not _can_rewrite(tree, code):

@@ -16,6 +16,7 @@ class Reason(enum.Enum):
     REWRITTEN = "a function was rewritten, so that each of its statements is a scope"
     GROWING_LIST = "a loop or a branch was found to change the length of a list"
     UNROLLED_LOOP = "a loop of fixed length could not be recorded as a loop"
+    PEELED_TRIP = "a loop writes to the tensors of a list that its first trip fills"
     REQUIRED_TRIP = "the model failed on the types that a loop leaves if it makes no trip"
     ORIGINAL_CODE = "the model failed while its code was rewritten"
     PLAIN_NUMBERS = "the model failed on a number that a join had made symbolic"

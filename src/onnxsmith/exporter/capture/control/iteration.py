@@ -8,12 +8,15 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from onnxsmith.exporter.capture.control.branching import MOST_PATHS, Branches
 from onnxsmith.exporter.capture.control.lists import Lists, as_index
 from onnxsmith.exporter.capture.control.loops import Flag, Loops
-from onnxsmith.exporter.capture.control.structures import Kind, kind_of
+from onnxsmith.exporter.capture.control.structures import Kind, children_of, kind_of, with_children
 from onnxsmith.exporter.capture.origins import Origins
 from onnxsmith.exporter.capture.python.builtin_patches import range_of
+from onnxsmith.exporter.proxies.arrays import TracedArray
 from onnxsmith.exporter.proxies.lists import Generated, TracedList, is_dynamic, parts_of
 from onnxsmith.exporter.proxies.numbers import Size
 from onnxsmith.exporter.torch_internals import Tensor, insist, torch
@@ -71,6 +74,8 @@ class Iteration:
             if type(value).__iter__ is not Tensor.__iter__ or not value.ndim:
                 return None
             return Items(value.shape[0], functools.partial(value.select, 0), lambda: value)
+        if isinstance(value, TracedArray):
+            return Items(value.shape[0], value.row, lambda: value)
         if type(value) is range:
             return Items(len(value), lambda i: value.start + i * value.step, lambda: value)
         if type(value) is TracedList and value.is_dynamic:
@@ -242,9 +247,8 @@ class Iteration:
         items = list(whole)  # type: ignore[arg-type]
         if type(position := as_index(index)) is int:
             return items[position]
-        if items and {type(item) for item in items} in ({int}, {float}):
-            dtype = torch.int64 if type(items[0]) is int else torch.float64
-            return torch.tensor(items, dtype=dtype)[position].item()
+        if items and _is_table(items):
+            return _row_of(items, position)
         return items[self.position_in(len(items), position)]
 
     def position_in(self, length: int, index: object) -> int:
@@ -265,3 +269,28 @@ class Iteration:
             middle = (low + high) // 2
             low, high = (low, middle) if position < middle else (middle, high)
         return low
+
+
+def _columns(items: Sequence[object]) -> Iterator[tuple[object, ...]]:
+    return zip(*((children_of(item) or {}).values() for item in items))
+
+
+def _is_table(items: Sequence[object]) -> bool:
+    """Whether they are tuples and slices that differ only in their numbers, or numbers."""
+    types = {type(item) for item in items}
+    if types in ({tuple}, {slice}):
+        lengths = {len(children_of(item) or ()) for item in items}
+        return len(lengths) == 1 and all(map(_is_table, _columns(items)))
+    return types in ({int}, {np.int64}, {float}, {type(None)})
+
+
+def _row_of(table: Sequence[object], position: Size) -> object:
+    """`table[position]`, without a branch."""
+    first = table[0]
+    if isinstance(first, int | np.int64 | float):
+        dtype = torch.float64 if type(first) is float else torch.int64
+        return torch.tensor(np.array(table).tolist(), dtype=dtype)[position].item()
+    insist((position >= -len(table)) & (position < len(table)), "a list index is in range")
+    if first is None:
+        return None
+    return with_children(first, [_row_of(column, position) for column in _columns(table)])

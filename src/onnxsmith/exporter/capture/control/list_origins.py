@@ -19,6 +19,7 @@ class ListOrigins:
         self._rewrites, self._handlers = rewrites, handlers
         self._made: dict[int, tuple[object, Hashable]] = {}
         self._traced: set[Hashable] = set()
+        self.filled_once: set[Hashable] = set()  # loops whose first trip is to be traced apart
 
     def start_over(self) -> None:
         self._made.clear()

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from types import FrameType
+from typing import NoReturn
 
 from onnxsmith.exporter.capture.control.branching import Branches
 from onnxsmith.exporter.capture.control.loops import Flag, Loops
@@ -121,6 +122,9 @@ class Lists:
         """A plain list cannot take a segment in place."""
         if frames.running_instruction(frame).argrepr == "+=":
             self._branches.require_traced(items)
+
+    def refuse(self, message: str, fix: str) -> NoReturn:
+        raise self._origins.error("frozen-size", message, fix)
 
     def absorb(self, items: TracedList) -> None:
         """Put what lies beside a sequence into it, so that the sides of a branch look alike."""

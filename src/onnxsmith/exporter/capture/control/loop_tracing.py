@@ -31,6 +31,7 @@ from onnxsmith.exporter.capture.data_guards import DataGuards
 from onnxsmith.exporter.capture.memory import Memory
 from onnxsmith.exporter.capture.python.handlers import possible_errors
 from onnxsmith.exporter.capture.recorder import Recorder
+from onnxsmith.exporter.capture.signals import Abort, Reason, Restart
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.proxies.lists import Stored, TracedList, parts_of
 from onnxsmith.exporter.proxies.numbers import Size, from_torch, to_torch
@@ -121,14 +122,25 @@ class LoopTracer:
         enters = scalars.conjunction(condition, has_trips)
         with self._apart(enters) as state:
             self._widen(state, self._run(first, {}))
+        if self._fills_a_list() and self._marker in self._branches.lists.filled_once:
+            raise Mismatch("a tensor is written to while a list of varying length holds it")
         try:
             while (trip := self._general_trip(first, trip_count, enters)) is None:
                 pass  # ends, as the assumptions only widen
         except Mismatch as mismatch:
             mismatch.is_after_the_first_trip |= first > 0
             raise
+        except Abort as abort:
+            # The list may grow on the first trip only, as one of buffers that are made lazily.
+            if abort.error.code != "unsupported-write" or not self._fills_a_list() or first:
+                raise
+            self._branches.lists.filled_once.add(self._marker)
+            raise Restart(Reason.PEELED_TRIP) from None
         is_entered = self._shape_env.is_impossible(scalars.negation(enters))
         return self._finish(trip, trip_count, condition, is_entered)
+
+    def _fills_a_list(self) -> bool:
+        return any(isinstance(each, ListSlot) for _, each in self._containers.values())
 
     @contextmanager
     def _apart(self, enters: Truth) -> Iterator[PathState]:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
+from types import FunctionType
 
 from onnxsmith.exporter.capture.control.iteration import MODULE_LISTS, Generator, Items
 from onnxsmith.exporter.capture.control.statements import Fields, Statements
 from onnxsmith.exporter.capture.control.yielding import Yielded
 from onnxsmith.exporter.capture.python.builtin_patches import is_builtin
+from onnxsmith.exporter.proxies import arrays
 from onnxsmith.exporter.proxies.lists import TracedList, is_dynamic
 from onnxsmith.exporter.proxies.tensors import Traced
 from onnxsmith.exporter.torch_internals import torch
-from onnxsmith.language.source import Cells
+from onnxsmith.language.source import Cells, only_loops_over_first
 from onnxsmith.language.statements import Scope
 
 active: ContextVar[Statements | None] = ContextVar("active_statements", default=None)
@@ -82,6 +84,18 @@ def fresh(result: object) -> object:
     if isinstance(result, Yielded) and result.watch and (statements := active.get()):
         return statements.iteration.of_yielded(result.items, result.watch.check)
     return result
+
+
+def argument(function: object, items: Generator) -> Iterable[object]:
+    """A generator for a function's first argument: ours, if the function cannot tell."""
+    statements = active.get()
+    if statements and statements.iteration.needs_loop(items) and type(function) is FunctionType:
+        return items if only_loops_over_first(function.__code__) else iter(items)
+    return iter(items)
+
+
+def array_function(function: Callable[..., object]) -> Callable[..., object]:
+    return arrays.array_function(function) if active.get() else function
 
 
 def comprehension(items: Generator) -> list[object]:

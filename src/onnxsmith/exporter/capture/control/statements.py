@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeAlias
 
 from onnxsmith.exporter.capture.control.branching import Branches, Site
-from onnxsmith.exporter.capture.control.iteration import Items, Iteration
+from onnxsmith.exporter.capture.control.iteration import Generator, Items, Iteration
 from onnxsmith.exporter.capture.control.loops import Flag, Loops
 from onnxsmith.exporter.capture.control.sides import Live
 from onnxsmith.exporter.capture.control.yielding import Watch
@@ -85,6 +86,10 @@ class Statements:
         self, iterable: Iterable[object], body: Callable[[object], None], fields: Fields
     ) -> None:
         statement, items = _Statement(fields, body), self.iteration.items_of(iterable)
+        if items is None and isinstance(iterable, Generator) and not iterable.is_nested:
+            source = self.iteration.items_of(iterable.source)
+            if source and self.iteration.is_dynamic(source):
+                return self._filtered_loop(statement, source, iterable.step, body)
         can_roll = items is not None and items.is_uniform and statement.site not in self._unrolled
         if items and self.iteration.is_dynamic(items):
             return self._for_loop(statement, items, body)
@@ -203,6 +208,19 @@ class Statements:
             return statement.looping
 
         self._loop(statement, trip, items.length, True, items.roots)
+
+    def _filtered_loop(
+        self,
+        statement: _Statement,
+        source: Items,
+        step: Callable[[object], Iterator[object]],
+        body: Callable[[object], None],
+    ) -> None:
+        def if_it_passes(item: object) -> None:
+            for element in step(item):
+                body(element)
+
+        self._for_loop(statement, replace(source, roots=(*source.roots, step)), if_it_passes)
 
     def _loop(
         self,

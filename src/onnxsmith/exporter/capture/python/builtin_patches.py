@@ -22,6 +22,7 @@ import numpy as np
 from onnxsmith.exporter.capture.python import frames
 from onnxsmith.exporter.capture.python.call_graph import codes_in, functions_reached
 from onnxsmith.exporter.capture.python.identity import plain_class, tests_in
+from onnxsmith.exporter.proxies.arrays import TracedArray
 from onnxsmith.exporter.proxies.listener import current_listener
 from onnxsmith.exporter.proxies.lists import TracedList
 from onnxsmith.exporter.proxies.numbers import PLAIN_EXAMPLES, SYMBOLIC, Size, from_torch, to_torch
@@ -44,7 +45,7 @@ def _is_asker(module: str) -> bool:
 
 
 def _isinstance(value: object, kinds: Any) -> bool:
-    example = PLAIN_EXAMPLES.get(type(value))
+    example = np.empty(0) if type(value) is TracedArray else PLAIN_EXAMPLES.get(type(value))
     return isinstance(value, kinds) or (example is not None and isinstance(example, kinds))
 
 
