@@ -30,3 +30,14 @@ def collecting_only_new_objects() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+def referrers(target: object) -> list[object]:
+    """All that refers to the target. `gc.get_referrers` alone does not see frozen objects."""
+    if not gc.get_freeze_count():
+        return gc.get_referrers(target)
+    gc.unfreeze()
+    try:
+        return gc.get_referrers(target)
+    finally:
+        gc.freeze()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import itertools
 import operator
 import sys
@@ -12,6 +11,7 @@ from contextlib import ExitStack
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import TypeAlias
 
+from onnxsmith._collector import referrers
 from onnxsmith.exporter.capture.python import frames
 from onnxsmith.exporter.capture.signals import Reason, Restart
 from onnxsmith.language.scopes import is_generated
@@ -62,7 +62,7 @@ class Rewrites(ExitStack):
             sys.setrecursionlimit(sys.getrecursionlimit() * _FRAMES_PER_FRAME)
         self.is_in_use = True
         # A nested function is made anew on each call, from a constant of the code around it.
-        for function in gc.get_referrers(namespace):
+        for function in referrers(namespace):
             if type(function) is not FunctionType:
                 continue
             old = function.__code__
