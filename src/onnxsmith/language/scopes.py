@@ -102,7 +102,8 @@ def rewrite_as_scopes(function: ast.FunctionDef, code: CodeType) -> None:
     shared = liveness.declared_global(function)
     _Statements(function, sites).rewrite()
     expressions = _Expressions(sites)
-    function.body = [expressions.visit(statement) for statement in function.body]
+    for statement in function.body:  # each is changed in place
+        expressions.visit(statement)
     header = header_of(function)
     if shared:
         for block in [function, *(x for x in ast.walk(function) if isinstance(x, Block))]:
@@ -267,8 +268,7 @@ class _Expressions(ast.NodeTransformer):
             case ast.Call(ast.Name(name) | ast.Attribute(attr=name) as function, args) if (
                 name in _ITERATORS
             ):
-                function = self._expression(function)
-                given = [ast.Constant(name), function, *map(self._iterable, args)]
+                given = [ast.Constant(name), self._expression(function), *map(self._iterable, args)]
                 return runtime_call("iterate", node, *given, keywords=node.keywords)
             case ast.GeneratorExp(element, clauses) if _can_move(node):
                 return self._generator(element, clauses, node)

@@ -90,7 +90,7 @@ class TracedList(list[object]):
 
     def __setitem__(self, index: SupportsIndex | slice, value: object) -> None:
         if self.is_dynamic and index in (0, -1):
-            self.pop(index)  # type: ignore[arg-type]
+            self.pop(index)
             self.insert(0, value) if index == 0 else self.append(value)
         else:
             self._unroll()
@@ -129,12 +129,12 @@ class TracedList(list[object]):
 
     __copy__ = copy
 
-    def __iadd__(self, items: Iterable[object]) -> TracedList:  # type: ignore[override]
+    def __iadd__(self, items: Iterable[object]) -> TracedList:
         grown = self.copy() if self.is_tuple else self
         grown.extend(items)
         return grown
 
-    def __add__(self, items: Sequence[object]) -> TracedList:  # type: ignore[override]
+    def __add__(self, items: Sequence[object]) -> TracedList:
         return self.copy().__iadd__(items)
 
     def __radd__(self, items: Sequence[object]) -> TracedList:

@@ -67,7 +67,7 @@ class Interpreter:
 
     def enter(self, loop: Loop, given: Sequence[Given]) -> None:
         """Go on inside a loop's body, on the trip that has these parameters."""
-        self.results = self.results | {loop.parameters: loop.by_parameter(given)}  # type: ignore[dict-item]
+        self.results = self.results | {loop.parameters: loop.by_parameter(given)}  # type: ignore[assignment]
 
     def value(self, ref: Ref) -> Tensor:
         return self.values([ref])[0]

@@ -41,10 +41,11 @@ class Schedule:
 
     def _needed_by(self, entry: Entry) -> list[Entry]:
         """What must run before the entry, and outside its regions."""
+        outer: object
         if isinstance(entry, If):
             inner, outer = self._shared_by_sides(entry), (entry.condition, entry.earlier)
         elif isinstance(entry, Loop):
-            inner, outer = self._loop_invariants(entry), (entry.outer_operands, ())
+            inner, outer = self._loop_invariants(entry), entry.outer_operands
         else:
             return self._inputs_of(entry)
         before = self._producers([outer, _declared_sizes(entry)])

@@ -198,14 +198,14 @@ class Blame:
         with self._eager.running():
             recording.values(loop.results)
         ends = self._tensors_behind(self._trace.record.refs_in(loop.inner_operands))
-        for given in recording.kept:
+        for trip, given in recording.kept:
             self._trace = replace(outer, trips=outer.trips | {loop: given})
             self._replay = replay_of(self._trace, self._case)
             with self._eager.running():
                 self._replay.values(ends)
             if self._wrong(ends) != {}:
                 found = self._blame_lowering(ends)
-                return replace(found, cause=f"on trip {int(given[0])} of a loop, {found.cause}")
+                return replace(found, cause=f"on trip {trip} of a loop, {found.cause}")
         self._trace, self._replay = outer, outer_replay
         return None
 
@@ -320,11 +320,11 @@ class _Trips(Interpreter):
         for outer, given in trace.trips.items():
             super().enter(outer, given)
         self._loop = loop
-        self.kept: list[Sequence[Given]] = []
+        self.kept: list[tuple[int, Sequence[Given]]] = []
 
     def enter(self, loop: Loop, given: Sequence[Given]) -> None:
         if loop is self._loop:
-            self.kept[_FIRST_TRIPS:] = [given]
+            self.kept[_FIRST_TRIPS:] = [(self.kept[-1][0] + 1 if self.kept else 0, given)]
         super().enter(loop, given)
 
 

@@ -40,8 +40,8 @@ class Folding:
         for held, item_type in self._changed.values():
             set_parts(held, [self._sequences.folded(parts_of(held), item_type)])
         for name, item_type in self._assigned.items():
-            if isinstance(result, Live) and isinstance(held := result.get(name), list):
-                result[name] = TracedList([self._sequences.folded(parts_of(held), item_type)])
+            if isinstance(result, Live) and isinstance(items := result.get(name), list):
+                result[name] = TracedList([self._sequences.folded(parts_of(items), item_type)])
         return result
 
     def _common_type(self, parts: list[object]) -> ItemType:

@@ -43,7 +43,7 @@ class Items:
         return iter(self.plain())
 
     def __reversed__(self) -> Iterator[object]:
-        return reversed(self.plain())  # type: ignore[call-overload, no-any-return]
+        return reversed(self.plain())  # type: ignore[call-overload]
 
 
 @dataclass
@@ -68,6 +68,7 @@ class Iteration:
 
     def items_of(self, value: object) -> Items | None:
         """None if its items can only be had one after the other."""
+        checks: tuple[Callable[[], None], ...]
         if isinstance(value, Items):
             return value
         if isinstance(value, Tensor):
@@ -136,7 +137,7 @@ class Iteration:
         if name == "range":
             return range_of(*args)
         if name == "count":
-            start, step = (*args, *(0, 1)[len(args) :])
+            start, step = [*args, *[0, 1][len(args) :]]
             if options or not all(kind_of(x) is Kind.INT for x in (start, step)):
                 return plain()
             return Items(None, lambda i: as_index(start) + i * as_index(step), plain)
@@ -174,18 +175,18 @@ class Iteration:
         if is_dynamic(value):
             return TracedList.of(value)
         if not isinstance(value, Generator):
-            if not (self.is_dynamic(items := self.items_of(value)) and items):
+            if (found := self.items_of(value)) is None or not self.is_dynamic(found):
                 return list(value)
-            assert items.length is not None
-            if not (items.roots or items.checks):
-                return TracedList([Generated(items.length, items.item, items.plain)])
-            return self._lists.collected(items.length, lambda i: [items.item(i)], items.roots, site)
+            assert found.length is not None
+            if not (found.roots or found.checks):
+                return TracedList([Generated(found.length, found.item, found.plain)])
+            return self._lists.collected(found.length, lambda i: [found.item(i)], found.roots, site)
 
         def results_of(item: object) -> TracedList:
-            found = TracedList()
+            results = TracedList()
             for result in value.step(item):
-                found.extend(self.listed(result, site) if value.is_nested else [result])  # type: ignore[arg-type]
-            return found
+                results.extend(self.listed(result, site) if value.is_nested else [result])  # type: ignore[arg-type]
+            return results
 
         source = value.source
         if isinstance(source, Generator) and self.items_of(source) is None:

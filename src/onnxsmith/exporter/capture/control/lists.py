@@ -26,6 +26,7 @@ from onnxsmith.exporter.proxies.lists import (
     set_parts,
 )
 from onnxsmith.exporter.proxies.numbers import Size, from_torch
+from onnxsmith.exporter.proxies.tensors import Traced
 from onnxsmith.exporter.torch_internals import Tensor, insist, torch
 from onnxsmith.exporter.trace.entries import SequenceOperator
 
@@ -263,7 +264,7 @@ class Lists:
             message = f"a list whose length depends on the inputs {mismatch}"
             raise self._origins.error("loop-state", message) from None
 
-    def _column(self, held: Stored) -> Tensor:
+    def _column(self, held: Stored) -> Traced:
         if held.template is not Kind.TENSOR:
             raise TypeError("expected a list of tensors")
         return held.columns[0]

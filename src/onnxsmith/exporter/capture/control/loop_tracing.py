@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -61,7 +61,7 @@ class _Trip:
 
     parameters: Parameters
     given: dict[Slot, Sequence[Ref]]
-    results: dict[Slot, Sequence[Ref]]
+    results: Mapping[Slot, Sequence[Ref]]
     written: list[tuple[Ref, Ref]]  # the parameter and the result for each outer tensor
     going: Truth
     members: frozenset[Entry]
@@ -234,7 +234,7 @@ class LoopTracer:
 
     def _pairs(self, results: Live | None = None) -> list[tuple[Slot, object]]:
         """Each slot, with what it holds after a trip."""
-        pairs = [(x, (results or {}).get(name, UNSET)) for name, x in self._variables.items()]
+        pairs = [(x, (results or Live({})).get(name, UNSET)) for name, x in self._variables.items()]
         pairs += [(x, _as_value(container)) for container, x in self._containers.values()]
         return [each for pair in pairs for each in carrying.slots_in(*pair)]
 
@@ -276,7 +276,7 @@ class LoopTracer:
         metas = [record.meta(torch.int64, ())]
         metas += [meta for slot in slots for meta in self._slots.metas(slot, symbols)]
         metas += [record.meta(t.dtype, t.ref.meta.dims) for t in self._written.values()]
-        numbers = {symbol.dim: (number,) for number, symbol in enumerate(symbols.values())}
+        numbers: dict[Dim, tuple[int]] = {x.dim: (at,) for at, x in enumerate(symbols.values())}
         types = [(m.dtype, m.items, *(numbers.get(d, d) for d in m.dims)) for m in metas]
         naturals = [slot.is_natural for slot in slots if isinstance(slot, NumberSlot)]
         self._shape_env.path.draws += 1  # so that no two loops on a path share their parameters

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from types import FunctionType
+from typing import cast
 
 from onnxsmith.exporter.capture.control.iteration import MODULE_LISTS, Generator, Items
 from onnxsmith.exporter.capture.control.statements import Fields, Statements
@@ -113,12 +114,13 @@ def consume(
     **options: object,
 ) -> object:
     """`function(items, ...)`, where the function is spelt `name` and would use the items up."""
-    statements = active.get()
-    iteration = statements and statements.iteration
+    if (statements := active.get()) is None:
+        return function(_as_python(items), *args, **options)
+    iteration = statements.iteration
     target = getattr(function, "__self__", None)
     is_own = isinstance(target, list) if name == "extend" else is_builtin(function, name)
     is_nested = isinstance(items, Generator) and items.is_nested and name not in ("any", "all")
-    if not (iteration and is_own and (is_nested or iteration.needs_loop(items))):
+    if not (is_own and (is_nested or iteration.needs_loop(items))):
         return function(_as_python(items), *args, **options)
     if name in ("any", "all") or not isinstance(items, Generator) or not is_nested:
         listed: Iterable[object] = items
@@ -150,7 +152,7 @@ def new_list(made: object, site: Hashable) -> object:
 def indexable(whole: object) -> object:
     is_list = type(whole) in (list, tuple, TracedList, *MODULE_LISTS) and not is_dynamic(whole)
     statements = active.get()
-    return _Indexable(statements, whole) if is_list and statements else whole
+    return _Indexable(statements, cast(list[object], whole)) if is_list and statements else whole
 
 
 class _Indexable:

@@ -28,7 +28,7 @@ class Mismatch(Exception):
     is_after_the_first_trip = False  # or on some ways through it only, so peeling is no help
 
 
-_KINDS = {
+_KINDS: dict[type, Kind] = {
     **dict.fromkeys([int, torch.SymInt], Kind.INT),
     **dict.fromkeys([float, torch.SymFloat], Kind.FLOAT),
     **dict.fromkeys([bool, torch.SymBool], Kind.BOOL),
@@ -49,7 +49,7 @@ def children_of(value: object) -> dict[Hashable, object] | None:
         return {"start": value.start, "stop": value.stop, "step": value.step}
     is_record = type(value) is types.SimpleNamespace or is_model_code(type(value).__module__)
     if is_record and not (callable(value) or isinstance(value, Tensor | enum.Enum)):
-        return dict(vars(value)) if hasattr(value, "__dict__") else None
+        return dict(vars(value).items()) if hasattr(value, "__dict__") else None
     return None
 
 

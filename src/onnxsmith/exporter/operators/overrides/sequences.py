@@ -62,7 +62,9 @@ def _split(
         return _lazily(
             tracer,
             lengths.shape[0],
-            lambda i: tensor.narrow(dim, starts[i].item(), lengths[i].item()),
+            lambda i: torch.ops.aten.narrow.default(
+                tensor, dim, starts[i].item(), lengths[i].item()
+            ),
             unrolled,
         )
     if not (_is_axis(tensor, dim) and isinstance(sizes, int | torch.SymInt)):
