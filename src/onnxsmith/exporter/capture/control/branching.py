@@ -136,6 +136,10 @@ class Branches:
         finally:
             self._candidates.pop()
 
+    @property
+    def open_branches(self) -> int:
+        return len(self._shape_env.path.sides)
+
     def is_scope(self, key: ScopeKey) -> bool:
         if key in self._unjoinable:
             return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 from onnxsmith.exporter.capture.control.branching import Branches, Site
 from onnxsmith.exporter.capture.control.iteration import Generator, Items, Iteration
@@ -103,14 +103,16 @@ class Statements:
             else:
                 statement.cells.write(statement.cells.read() | {statement.scope.looping: False})
 
+        crowded = self.branches.open_branches + MOST_UNROLLED
         for number, item in enumerate(iterable, 1):
             site, roots = statement.part("trip"), [item]
             self._scoped(statement, site, lambda: trip(item), statement.between_trips, roots)  # noqa: B023
+            if can_roll and self.branches.open_branches > crowded:  # its trips do not join
+                self._roll(statement.site)
             if isinstance(looping := statement.looping, torch.SymBool) and items:
                 left = None if items.length is None else items.length - number
                 if can_roll and (left is None or left > MOST_UNROLLED):
-                    self._rolled.add(statement.site)
-                    self.branches.run_again()
+                    self._roll(statement.site)
                 if left is not None:
                     continue  # each further trip is a branch
             if not looping:
@@ -135,13 +137,15 @@ class Statements:
         if going is True and site in self._rolled - self._unrolled:
             with self._or_unrolled(site):
                 return self._loop(statement, trip, None, going)
+        crowded = self.branches.open_branches + MOST_UNROLLED
         while going is True:
             going, trips = trip(trips), trips + 1
+            if site not in self._unrolled and self.branches.open_branches > crowded:
+                self._roll(site)
         if going is False:
             return None
         if trips == 1 and site not in self._unrolled:  # as in `while True`
-            self._rolled.add(site)
-            self.branches.run_again()
+            self._roll(site)
         return self._loop(statement, trip, None, going)
 
     def watch(self, roots: Iterable[object]) -> Watch:
@@ -152,6 +156,10 @@ class Statements:
         symbols = set(leaves(from_torch(index)))
         if any(symbols & each for each in self._static_indices):
             raise self._origins.error("frozen-size", "the index of a loop picks from a list")
+
+    def _roll(self, site: Site) -> NoReturn:
+        self._rolled.add(site)
+        self.branches.run_again()
 
     def _scoped(
         self,
