@@ -90,6 +90,12 @@ def test_a_branch_out_of_reach_is_reported():
     assert codes(reached) == []
 
 
+def test_a_side_out_of_reach_that_gives_no_element_has_nothing_to_compare():
+    rare = lambda x: x.new_empty(0) if x.sum() == 12.345 else x.cos()
+    program = onnxsmith.export(rare, (torch.rand(3),))
+    assert program.verification and codes(program) == ["partly-verified"]
+
+
 def deep(dtype, depth):
     layers = [
         layer for _ in range(depth) for layer in (nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU())

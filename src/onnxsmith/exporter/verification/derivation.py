@@ -173,8 +173,10 @@ class Derivation:
                     reached = any(takes(path, case) and self._try(case) for case in changed[key])
                 if reached:
                     continue
-            untaken.append((self._sides.get(path, []), origin))
-        for _, origin in (each for each in untaken if not each[0]):  # one graph serves both sides
+            side = [ref for ref in self._sides.get(path, []) if 0 not in ref.meta.dims]
+            untaken.append((side, origin))
+        # One graph serves both sides, or this one gives only tensors that never have an element.
+        for _, origin in (each for each in untaken if not each[0]):
             _report_untaken(origin, "")
         self._check_untaken([each for each in untaken if each[0]])
 
