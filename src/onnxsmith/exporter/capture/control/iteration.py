@@ -137,7 +137,7 @@ class Iteration:
         if name == "range":
             return range_of(*args)
         if name == "count":
-            start, step = [*args, *[0, 1][len(args) :]]
+            start, step = args[0] if args else 0, args[1] if len(args) > 1 else 1
             if options or not all(kind_of(x) is Kind.INT for x in (start, step)):
                 return plain()
             return Items(None, lambda i: as_index(start) + i * as_index(step), plain)
