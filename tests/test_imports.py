@@ -22,6 +22,16 @@ def f(x: FLOAT["n"], n: INT64):
 
 f.to_model_proto()
 """
+EXPORT = """
+import io, onnxsmith, torch
+
+onnxsmith.export(torch.nn.Linear(2, 2), (torch.ones(3, 2),), io.BytesIO())
+"""
+NOT_FOR_A_PLAIN_EXPORT = """
+z3 onnxsmith.exporter.operators.linalg onnxsmith.exporter.operators.aten.complex_math
+onnxsmith.exporter.capture.torchscript.interpreter onnxsmith.exporter.verification.blame
+onnxsmith.optimizer.dead_work.flow onnxsmith.optimizer.runtime_fusions onnxsmith.quantize.layers
+"""
 
 
 @pytest.mark.parametrize("stub", sorted(ROOT.rglob("__init__.pyi")), ids=lambda x: x.parent.name)
@@ -41,11 +51,17 @@ def test_each_name_that_editors_see_is_there(stub):
         ("import onnxsmith.cli", "numpy rich jinja2"),
         ("from onnxsmith import *; script, FLOAT, opset18, optimize", "torch"),
         (SCRIPT, "onnxruntime onnxsmith.ir.io.saving onnxsmith.ops.adapters"),
+        (EXPORT, NOT_FOR_A_PLAIN_EXPORT),
     ],
-    ids=["package", "command", "star", "script"],
+    ids=["package", "command", "star", "script", "export"],
 )
 def test_only_what_is_used_is_loaded(code, absent, tmp_path):
     path = tmp_path / "program.py"
     path.write_text(f"{code}\nimport sys\nprint(*sys.modules)")
     loaded = subprocess.check_output([sys.executable, path], text=True).split()
     assert not set(loaded) & set(absent.split())
+
+
+def test_the_index_names_the_families_of_every_operator():
+    script = Path(__file__).parents[1] / "scripts" / "make_operator_index.py"
+    subprocess.run([sys.executable, script, "--check"], check=True)

@@ -22,7 +22,6 @@ from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.variants import with_outputs, with_weights_as_inputs
 from onnxsmith.ir import dims
 from onnxsmith.ir.tensors import Array
-from onnxsmith.ops.runtime.session import session_source
 from onnxsmith.optimizer.dead_work import DeadWork
 from onnxsmith.quantize import quantize
 from onnxsmith.sizes import evaluation
@@ -46,6 +45,8 @@ class _UsersSession:
     """A session that the user's own function opens, with the providers and options they like."""
 
     def __init__(self, model: ir.Model, initializer: SessionInitializer) -> None:
+        from onnxsmith.ops.runtime.session import session_source
+
         self._session = initializer(session_source(model, self))
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:

@@ -9,6 +9,7 @@ from onnxsmith.ir import DataType
 from onnxsmith.ops.schemas import TENSOR_TYPES, OpSignature, Parameter, signature
 
 NEWEST_RUNNABLE = 28  # the newest opset that the oldest supported runtime loads
+RUNTIME_DOMAIN = "com.microsoft"  # of ONNX Runtime's own operators
 Kernel: TypeAlias = dict[str, frozenset[DataType]]  # the types for each type variable
 
 

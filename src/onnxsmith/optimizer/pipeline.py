@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from onnxsmith import diagnostics, ir, ops
+from onnxsmith import diagnostics, ir, ops, optimizer
 from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import OnnxsmithError, RewriteError
 from onnxsmith.ir import Graph, Model, PassResult
@@ -16,7 +16,6 @@ from onnxsmith.optimizer.constants import declare_constants, lift_constants, mer
 from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functions
 from onnxsmith.optimizer.dead_work import SKIP_PADDING_SINCE, DeadWork, keep_outputs
 from onnxsmith.optimizer.duplicates import Duplicates
-from onnxsmith.optimizer.inlining import inline
 from onnxsmith.optimizer.interface import fix_input_shapes, forget_clashing_sizes, keeping_interface
 from onnxsmith.optimizer.rules import FINISHING, GROWTH_LIMIT, simplifying_rules
 from onnxsmith.optimizer.rules.common_subexpressions import merge_duplicate_nodes
@@ -102,7 +101,7 @@ class Pipeline(ir.Pass):
         with collector_paused(), assuming_windows_fit(not self.infer_shapes):
             if self.inline and model.functions:
                 with diagnostics.stage("inline"):
-                    inline(model)
+                    optimizer.inline(model)
             lift_constants(model)
             with keeping_interface(model.graph, refine=bool(self.input_shapes)):
                 try:

@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, TensorProto, helper
 from onnxsmith import ops
 from onnxsmith.ir.io import wire
 from onnxsmith.ir.io.mapped import MappedFile
-from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
+from onnxsmith.ops.kernels import RUNTIME_DOMAIN
 
 _MAPPED_FROM = 1 << 20
 
@@ -83,12 +83,12 @@ def _read_in_place(model: ModelProto, matrices: set[str]) -> None:
     for node in list(graph.node):
         name = node.input[1] if node.op_type == "MatMul" and not node.domain else ""
         if name in transposes and readings[name] == 1:
-            node.op_type, node.domain = "FusedMatMul", DOMAIN
+            node.op_type, node.domain = "FusedMatMul", RUNTIME_DOMAIN
             node.input[1] = transposes[name].input[0]
             node.attribute.append(helper.make_attribute("transB", 1))
             graph.node.remove(transposes[name])
-    if all(opset.domain != DOMAIN for opset in model.opset_import):
-        model.opset_import.add(domain=DOMAIN, version=1)
+    if all(opset.domain != RUNTIME_DOMAIN for opset in model.opset_import):
+        model.opset_import.add(domain=RUNTIME_DOMAIN, version=1)
 
 
 def _names_read(graph: GraphProto) -> Iterator[str]:

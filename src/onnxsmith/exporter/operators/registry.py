@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.resources import files
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
+from onnxsmith._collector import collector_paused
 from onnxsmith.exporter.operators.complex_value import Complex
 from onnxsmith.exporter.torch_internals import OpOverload, OpOverloadPacket, torch
 from onnxsmith.ir import DataType, Dim, SymbolicDim, Value
@@ -40,9 +45,32 @@ class Lowering(NamedTuple):
     keep: Collection[str] = ()
 
 
-LOWERINGS: dict[OperatorKey, Lowering] = {}
-COMPLEX_LOWERINGS: dict[OperatorKey, Lowering] = {}
-DECOMPOSITIONS: dict[OperatorKey, Decomposition] = {}
+class Table(dict[OperatorKey, Entry]):
+    """The entries of the families that are imported so far. `find` imports those that it needs."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+
+    def load(self, name: str) -> None:
+        for family in _index()[self.title].get(name, ()):
+            _import_family(family)
+
+
+@functools.cache
+def _index() -> dict[str, dict[str, list[str]]]:
+    """For each table, the families that register an operator, by the operator's name."""
+    return json.loads(files(__package__).joinpath("index.json").read_bytes())
+
+
+@functools.cache
+def _import_family(family: str) -> None:
+    with collector_paused():
+        import_module(f".{family}", __package__)
+
+
+LOWERINGS: Table[Lowering] = Table("lowerings")
+COMPLEX_LOWERINGS: Table[Lowering] = Table("complex lowerings")
+DECOMPOSITIONS: Table[Decomposition] = Table("decompositions")
 
 
 def lowers(
@@ -92,7 +120,10 @@ def decomposes(*operators: OperatorKey) -> Callable[[SomeDecomposition], SomeDec
 
 def find(table: Mapping[OperatorKey, Entry], operator: OpOverload) -> Entry | None:
     """The entry for an overload, else for its operator, else for its name."""
-    for key in (operator, operator.overloadpacket, operator.name().partition(".")[0]):
+    name = operator.name().partition(".")[0]
+    if isinstance(table, Table):
+        table.load(name)
+    for key in (operator, operator.overloadpacket, name):
         if key in table:
             return table[key]
     return None

@@ -18,7 +18,6 @@ from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.checks import Cause, Check
 from onnxsmith.exporter.trace.entries import OpCall, Ref
 from onnxsmith.exporter.trace.schedule import Schedule
-from onnxsmith.exporter.verification.blame import Blame, Finding
 from onnxsmith.exporter.verification.cases import Case, label_of
 from onnxsmith.exporter.verification.derivation import BUDGET, Derivation
 from onnxsmith.exporter.verification.eager import Eager
@@ -266,6 +265,8 @@ class _Verifier:
             raise
 
     def _mismatch(self, case: Case, expected: Expected, trial: Trial) -> VerificationError:
+        from onnxsmith.exporter.verification.blame import Blame, Finding
+
         self._runtime.release()
         verification = self._verification
         is_inner = trial.failure and trial.outputs

@@ -8,7 +8,6 @@ from onnxsmith.diagnostics import RewriteError
 from onnxsmith.ir import DataType, Model, Value
 from onnxsmith.ops import op
 from onnxsmith.ops.inference.node import GUARD_PREFIX
-from onnxsmith.optimizer.dead_work.editing import editing, take_place_of
 from onnxsmith.optimizer.rules.graph_queries import made_by
 from onnxsmith.rewriter import single_element
 
@@ -25,6 +24,8 @@ def positions_of(names: Sequence[str], outputs: Sequence[str | None]) -> list[in
 
 def keep_outputs(model: Model, names: Sequence[str]) -> None:
     """Leave the model these outputs, in this order, and the guards that the others kept alive."""
+    from onnxsmith.optimizer.dead_work.editing import editing, take_place_of
+
     outputs = model.graph.outputs
     kept = [outputs[place] for place in positions_of(names, [value.name for value in outputs])]
     dropped = [value for value in outputs if value.name not in names]

@@ -9,8 +9,9 @@ from typing import Any
 
 from onnxsmith.ir import DataType, Graph, Model, Value
 from onnxsmith.ops import Opset
+from onnxsmith.ops.kernels import RUNTIME_DOMAIN
 
-DOMAIN = "com.microsoft"
+DOMAIN = RUNTIME_DOMAIN
 runtime = Opset(DOMAIN, 1)
 KERNEL_TYPES = (DataType.FLOAT, DataType.FLOAT16)
 _STANDARD_FUSED = {"Attention", "Gelu", "LayerNormalization", "RMSNormalization", "RotaryEmbedding"}

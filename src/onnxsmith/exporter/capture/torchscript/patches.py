@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
-from onnxsmith.exporter.capture.torchscript.interpreter import Interpreter, Script
 from onnxsmith.exporter.capture.torchscript.state import active_mirror
 from onnxsmith.exporter.capture.tracer import Tracer
 from onnxsmith.exporter.torch_internals import patched, script_attributes, torch
 
+if TYPE_CHECKING:
+    from onnxsmith.exporter.capture.torchscript.interpreter import Interpreter, Script
+    from onnxsmith.exporter.capture.torchscript.objects import Mirror
+
 
 @contextmanager
 def interpreting(tracer: Tracer) -> Iterator[None]:
-    interpreter = Interpreter(tracer)
-    mirror = interpreter.mirror
+    @functools.cache
+    def interpreter() -> Interpreter:
+        """Most models hold no TorchScript, and never need it."""
+        from onnxsmith.exporter.capture.torchscript.interpreter import Interpreter
+
+        return Interpreter(tracer)
+
+    def mirror() -> Mirror:
+        return interpreter().mirror
 
     def replacing(
         owner: type, name: str, ours: Callable[..., object], applies: Callable[..., bool]
@@ -34,17 +46,17 @@ def interpreting(tracer: Tracer) -> Iterator[None]:
         )
 
     def call(script: Script, /, *args: object, **kwargs: object) -> object:
-        return interpreter.call(script, args, kwargs)
+        return interpreter().call(script, args, kwargs)
 
     def is_attribute(owner: object, name: str, *value: object) -> bool:
-        return isinstance(owner, torch.ScriptModule) and name in mirror.module(owner).attributes
+        return isinstance(owner, torch.ScriptModule) and name in mirror().module(owner).attributes
 
     def read(owner: torch.ScriptModule, name: str) -> object:
-        return mirror.outward(mirror.module(owner).attributes[name])
+        return mirror().outward(mirror().module(owner).attributes[name])
 
     def write(owner: torch.ScriptModule, name: str, value: object) -> None:
-        tracer.branches.watch([module := mirror.module(owner)])
-        module.attributes[name] = mirror.inward(value, script_attributes(owner)[name])
+        tracer.branches.watch([module := mirror().module(owner)])
+        module.attributes[name] = mirror().inward(value, script_attributes(owner)[name])
 
     with ExitStack() as stack:
         stack.callback(active_mirror.reset, active_mirror.set(mirror))

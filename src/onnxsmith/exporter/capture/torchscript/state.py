@@ -5,9 +5,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from onnxsmith.exporter.capture.control.python_state import NATIVE_STATE, Attributes
 from onnxsmith.exporter.capture.torchscript.native import (
@@ -16,7 +16,6 @@ from onnxsmith.exporter.capture.torchscript.native import (
     is_opaque,
     is_script_class,
 )
-from onnxsmith.exporter.capture.torchscript.objects import Mirror
 from onnxsmith.exporter.torch_internals import (
     Tensor,
     get_script_attribute,
@@ -24,7 +23,11 @@ from onnxsmith.exporter.torch_internals import (
     torch,
 )
 
-active_mirror: ContextVar[Mirror | None] = ContextVar("active_mirror", default=None)
+if TYPE_CHECKING:
+    from onnxsmith.exporter.capture.torchscript.objects import Mirror
+
+# What gives the mirror of the running capture, which is made on first use.
+active_mirror: ContextVar[Callable[[], Mirror] | None] = ContextVar("active_mirror", default=None)
 
 
 class _NativeAttributes(Attributes):
@@ -75,7 +78,7 @@ def _places(
 
 def _state_of_module(module: torch.ScriptModule, followed: set[object]) -> list[object]:
     if mirror := active_mirror.get():
-        return [mirror.module(module)]
+        return [mirror().module(module)]
     if (key := (torch.ScriptModule, hash(module))) in followed:  # Python has many names for it
         return []
     followed.add(key)
