@@ -47,7 +47,7 @@ _SEQUENCE_OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 class EndlessLoop(Exception):
-    """A loop has made more trips than were allowed."""
+    """A loop has made more trips, or carries more, than was allowed."""
 
 
 class Interpreter:
@@ -64,6 +64,8 @@ class Interpreter:
         self.results: dict[Entry, Sequence[Tensor]] = {}
         self.weights_read: set[Ref] = set()
         self.most_trips: float = math.inf  # of a loop that has no trip count
+        self.most_elements: float = math.inf  # that such a loop may carry
+        self.largest_load = 0  # the most elements that one has carried so far
 
     def enter(self, loop: Loop, given: Sequence[Given]) -> None:
         """Go on inside a loop's body, on the trip that has these parameters."""
@@ -129,12 +131,19 @@ class Interpreter:
         carried, going, trip_count = self._resolved(loop.outer_operands)
         rows: list[list[Tensor]] = []
         while going and (trip_count is None or len(rows) < trip_count):
-            if trip_count is None and len(rows) >= self.most_trips:
-                raise EndlessLoop
+            if trip_count is None:
+                self._check_progress(len(rows), carried)
             results, going = self._trip(loop, len(rows), carried)
             carried = results[: len(carried)]
             rows.append(results[len(carried) :])
         return [*carried, *self._stacked(loop, rows)]
+
+    def _check_progress(self, trips: int, carried: Sequence[Given]) -> None:
+        """A tensor that doubles on each trip fills the memory long before the trips run out."""
+        load = sum(tensor.numel() for tensor in flatten(carried))
+        self.largest_load = max(self.largest_load, load)
+        if trips >= self.most_trips or load > self.most_elements:
+            raise EndlessLoop
 
     def _scan(self, loop: Scan) -> list[Tensor]:
         carried, scanned = self._resolved(loop.outer_operands)

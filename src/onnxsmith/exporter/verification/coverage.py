@@ -22,6 +22,7 @@ from onnxsmith.sizes.scalars import Condition, Formula, comparisons
 _COMPARING = {"eq", "ne", "gt", "ge", "lt", "le", "isin", "isclose", "equal"}
 _MOST_THRESHOLDS = 8
 _MOST_TRIPS = 200  # of a `while` on inputs that were made up, unless the example makes more
+_MOST_ELEMENTS = 2**24  # that it may carry from trip to trip, unless the example carries more
 MANY = 3  # trips
 
 
@@ -48,9 +49,15 @@ class Coverage:
         self._has_goals = bool(self._filters) or any(isinstance(call, Loop) for call in calls)
         self._goals: dict[Goal, bool] = {}
         self._may_hang = any(isinstance(c, While) and c.trip_count is None for c in calls)
-        self.most_trips = math.inf
+        self._most_trips = self._most_elements = math.inf
         if self._may_hang:
-            self.most_trips = max(_MOST_TRIPS, 8 * self._watch(example).longest_loop)
+            usual = self._watch(example)
+            self._most_trips = max(_MOST_TRIPS, 8 * usual.longest_loop)
+            self._most_elements = max(_MOST_ELEMENTS, 16 * usual.largest_load)
+
+    def limit(self, replay: Interpreter) -> None:
+        """Have a replay give up on a `while` that does far more than it did on the example."""
+        replay.most_trips, replay.most_elements = self._most_trips, self._most_elements
 
     @property
     def wanted(self) -> list[Goal]:
@@ -66,7 +73,7 @@ class Coverage:
 
     def _watch(self, case: Case) -> _Watched:
         replay = _Watched(self._trace, case, self._filters)
-        replay.most_trips = self.most_trips
+        self.limit(replay)
         with isolated(), suppress(Exception):  # the inputs may be invalid
             try:
                 replay.values(self._trace.results)

@@ -245,7 +245,7 @@ class Derivation:
         taken = set()
         with isolated():
             replay = replay_of(self._trace, case)
-            replay.most_trips = self._coverage.most_trips
+            self._coverage.limit(replay)
             for path in paths:
                 # The inputs may be invalid, or the branch in the body of a loop.
                 with suppress(Exception):
