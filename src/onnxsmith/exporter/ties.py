@@ -9,7 +9,6 @@ from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.entries import Entry, OpCall, Ref
 from onnxsmith.exporter.trace.result import Trace
-from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import Graph
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes.scalars import free_symbols
@@ -32,7 +31,7 @@ def axes_relied_on(trace: Trace, graph: Graph) -> set[Symbol]:
     for node in graph.all_nodes():
         if node.op_type in ("Shape", "Size") and (measured := node.input(0)) is not None:
             found.update(free_symbols(*measured.shape) if measured.shape else axes)
-    for call in Schedule(trace.record).everything(trace.results):
+    for call in trace.calls:
         if found >= axes.keys():
             break
         found.update(_compared_by(call))

@@ -42,7 +42,6 @@ from onnxsmith.exporter.trace.entries import (
 )
 from onnxsmith.exporter.trace.refusals import refuse_unsupported
 from onnxsmith.exporter.trace.result import Given, Trace
-from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import DataType, Graph, SymbolicDim, Value
 from onnxsmith.ops import GraphBuilder, current_builder, op
 from onnxsmith.ops.guards import guard
@@ -77,7 +76,7 @@ class Translation:
     ) -> None:
         self._trace, self._record, self._custom = trace, trace.record, custom
         self._sources, self._weight = dict(sources), weight
-        self._schedule = Schedule(trace.record)
+        self._schedule = trace.schedule
         # What the graph being built can see: by call its results, and by ref or scalar its value.
         self._made: ChainMap[object, Any] = ChainMap()
         self._scalars = ScalarNodes(self._element, lambda: self._made)

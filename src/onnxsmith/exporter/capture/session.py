@@ -42,7 +42,6 @@ from onnxsmith.exporter.trace.entries import Entry, Ref
 from onnxsmith.exporter.trace.record import Record
 from onnxsmith.exporter.trace.refusals import refuse_unsupported
 from onnxsmith.exporter.trace.result import Trace
-from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import Dim, Origin
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes.printing import format_scalar
@@ -99,7 +98,7 @@ def capture(
                 error = failure.__cause__ or failure
                 raise forward_failed(error, model, signature, tracer.uses_autograd) from error
             patches.close()
-            refuse_unsupported(Schedule(trace.record).everything(trace.results))
+            refuse_unsupported(trace.calls)
             _refuse_unrepeatable(model, signature, axes, trace, tracer, draws.location)
             trace.checks = simplified(shape_env.checks.values(), axes.example)
             _report_assumptions(shape_env, trace)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeAlias
 
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.checks import Check
-from onnxsmith.exporter.trace.entries import Loop, Ref
+from onnxsmith.exporter.trace.entries import Entry, Loop, Ref
 from onnxsmith.exporter.trace.record import Record
+from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.ir import Origin
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes.scalars import Condition
@@ -42,3 +44,13 @@ class Trace:
     def results(self) -> list[Ref]:
         """What the graph returns: the outputs, then the updates."""
         return [*self.outputs, *self.updates.values()]
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """One for all that follows the capture, since it remembers what each entry reads."""
+        return Schedule(self.record)
+
+    @cached_property
+    def calls(self) -> Sequence[Entry]:
+        """Each entry that the results can need, in order."""
+        return self.schedule.everything(self.results)

@@ -17,7 +17,6 @@ from onnxsmith.exporter.program import CheckAdded, Program
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.checks import Cause, Check
 from onnxsmith.exporter.trace.entries import OpCall, Ref
-from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.exporter.verification.cases import Case, label_of
 from onnxsmith.exporter.verification.derivation import BUDGET, Derivation
 from onnxsmith.exporter.verification.eager import Eager
@@ -122,7 +121,7 @@ class _Verifier:
         self._program, self._assembly, self._file = program, program.assembly, file
         self._verification, self._artifacts_dir = verification, artifacts_dir
         trace = self._assembly.trace
-        self._calls = Schedule(trace.record).everything(trace.results)
+        self._calls = trace.calls
         drawing = [call for call in self._calls if isinstance(call, OpCall) and call.is_random]
         self._eager, self._tolerance = Eager(model, self._assembly, bool(drawing)), tolerance
         self._steps = Steps(self._assembly, self._calls, self._eager, tolerance)

@@ -13,7 +13,6 @@ from onnxsmith import diagnostics
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.torch_internals import Tensor, torch
 from onnxsmith.exporter.trace.entries import Entry, If, Ref, While
-from onnxsmith.exporter.trace.schedule import Schedule
 from onnxsmith.exporter.verification.cases import Case, label_of, replay_of
 from onnxsmith.exporter.verification.coverage import MANY, Coverage, thresholds
 from onnxsmith.exporter.verification.eager import isolated
@@ -221,7 +220,7 @@ class Derivation:
 
     def _paths(self) -> dict[Path, Origin]:
         """The way to each side of each If, and then the sides that one graph serves alike."""
-        schedule, paths = Schedule(self._trace.record), dict[Path, Origin]()
+        schedule, paths = self._trace.schedule, dict[Path, Origin]()
         pending: list[tuple[Path, Sequence[Ref], set[Entry]]] = [((), self._trace.results, set())]
         while pending and self._has_ifs:
             above, results, done = pending.pop()
