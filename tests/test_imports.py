@@ -31,6 +31,7 @@ NOT_FOR_A_PLAIN_EXPORT = """
 z3 onnxsmith.exporter.operators.linalg onnxsmith.exporter.operators.aten.complex_math
 onnxsmith.exporter.capture.torchscript.interpreter onnxsmith.exporter.verification.blame
 onnxsmith.optimizer.dead_work.flow onnxsmith.optimizer.runtime_fusions onnxsmith.quantize.layers
+onnxsmith.exporter.capture.control.loop_tracing
 """
 
 

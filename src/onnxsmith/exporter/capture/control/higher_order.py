@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
 from onnxsmith.exporter.capture.control.branching import Branches
-from onnxsmith.exporter.capture.control.loop_tracing import pinned_among
 from onnxsmith.exporter.capture.control.loops import Flag, Loops
 from onnxsmith.exporter.capture.data_guards import DataGuards
 from onnxsmith.exporter.capture.memory import Memory
@@ -55,6 +54,8 @@ class HigherOrder:
         scanned: Sequence[Tensor],
         additional_inputs: Sequence[object] = (),
     ) -> tuple[Tensor, ...]:
+        from onnxsmith.exporter.capture.control.loop_tracing import pinned_among
+
         def step(*parameters: Tensor) -> list[object]:
             return pytree.tree_leaves(combine(*parameters, *additional_inputs))
 

@@ -24,7 +24,7 @@ from onnxsmith.exporter.capture.control.carrying import (
 )
 from onnxsmith.exporter.capture.control.path_state import PathState
 from onnxsmith.exporter.capture.control.python_state import Attributes
-from onnxsmith.exporter.capture.control.sides import Live
+from onnxsmith.exporter.capture.control.sides import GOING, Live
 from onnxsmith.exporter.capture.control.snapshot import Mutable, refill
 from onnxsmith.exporter.capture.control.structures import Mismatch, children_of, leaves_of
 from onnxsmith.exporter.capture.data_guards import DataGuards
@@ -51,8 +51,6 @@ from onnxsmith.ir import Dim, SymbolicDim, dims
 from onnxsmith.ir.dims import Symbol
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.scalars import Truth
-
-GOING = "the loop's condition"  # among the results of a trip
 
 
 @dataclass

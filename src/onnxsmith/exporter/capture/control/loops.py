@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from onnxsmith.exporter.capture.control.branching import Branches
-from onnxsmith.exporter.capture.control.loop_tracing import GOING, LoopTracer
-from onnxsmith.exporter.capture.control.sides import Live
+from onnxsmith.exporter.capture.control.sides import GOING, Live
 from onnxsmith.exporter.capture.control.structures import Mismatch, outline
 from onnxsmith.exporter.capture.data_guards import DataGuards
 from onnxsmith.exporter.capture.memory import Memory
@@ -17,6 +16,9 @@ from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.checks import Cause
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.scalars import Truth
+
+if TYPE_CHECKING:
+    from onnxsmith.exporter.capture.control.loop_tracing import LoopTracer
 
 Flag: TypeAlias = bool | torch.SymBool
 Body: TypeAlias = Callable[[Size, dict[str, object]], tuple[Flag, Mapping[str, object]]]
@@ -103,6 +105,9 @@ class Loops:
         roots: Sequence[object],
         marker: Hashable,
     ) -> LoopTracer:
+        # Most models have no such loop.
+        from onnxsmith.exporter.capture.control.loop_tracing import LoopTracer
+
         def trip(index: Size, given: Live) -> Live:
             plain = self._branches.with_plain_bools(variants.decoded(given, bool))
             going, following = body(index, plain)

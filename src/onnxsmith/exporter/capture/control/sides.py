@@ -15,6 +15,8 @@ from onnxsmith.exporter.trace.entries import Entry, Ref
 from onnxsmith.ir import Dim
 from onnxsmith.sizes.scalars import Condition, Formula, Scalar
 
+GOING = "the loop's condition"  # among the results of a trip
+
 
 class Live(dict[str, object]):
     """The variables that are read later. A way that lacks one never reads it.
