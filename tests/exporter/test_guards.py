@@ -158,6 +158,28 @@ def test_a_shared_name_that_it_does_not_rely_on():
     assert op_types(program) == ["Add"]
 
 
+@pytest.mark.parametrize("on_data", [False, True])
+def test_a_python_int_that_outgrows_64_bits(on_data):
+    def forward(x):
+        k = 1
+        for row in x:
+            k = k + 1 if on_data and row > 5 else k * 3
+        return x * (k % 7)
+
+    program = check_export(forward, (randn(4),), (randn(25),), **N)
+    assert_fails(program, randn(60), match="outgrow")
+
+
+def test_a_python_int_that_a_remainder_keeps_small():
+    def forward(x):
+        k = 1
+        for _ in x:
+            k = (k * 1103515245 + 12345) % 2**31
+        return x * sum(divmod(k, 2**20)) * (len(x) & 3)
+
+    check_export(forward, (randn(5),), (randn(99),), **N)
+
+
 def test_a_derived_axis():
     forward = lambda x: x * 2 if len(x) % 2 else x + 1
     program = check_export(forward, (randn(4),), dynamic_shapes=({0: "2*n"},))

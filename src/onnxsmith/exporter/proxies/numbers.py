@@ -210,6 +210,14 @@ def _specializing(function: Callable[..., int]) -> Callable[..., int]:
     return lambda *args: function(*(ScalarNode(arg).guard_int() for arg in args))
 
 
+def _masked(a: Dim, b: Dim) -> Dim:
+    """`n & 7` is `n % 8`. Any other mask needs plain numbers."""
+    for number, mask in ((a, b), (b, a)):
+        if isinstance(mask, int) and (mask + 1).bit_count() == 1 and mask >= 0:
+            return number % (mask + 1)
+    return _specializing(operator.and_)(a, b)
+
+
 _equal, _at_least, _greater = _comparison("eq"), _comparison("ge"), _comparison("gt")
 _METHODS: dict[str, Callable[..., object]] = {
     **{name: _arithmetic(name, getattr(operator, name)) for name in ("add", "sub", "mul", "neg")},
@@ -222,8 +230,9 @@ _METHODS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(["pow", "float_pow"], functools.partial(formula, "pow")),
     **{
         f"bitwise_{name.strip('_')}": _specializing(getattr(operator, name))
-        for name in ("and_", "or_", "xor")
+        for name in ("or_", "xor")
     },
+    "bitwise_and": _masked,
     "pow_by_natural": _power,
     "mod": _mod,
     "pos": lambda a: a,

@@ -22,6 +22,7 @@ from onnxsmith.exporter.capture.control.carrying import (
     Varying,
     Widening,
 )
+from onnxsmith.exporter.capture.control.overflow import stays_in_range
 from onnxsmith.exporter.capture.control.path_state import PathState
 from onnxsmith.exporter.capture.control.python_state import Attributes
 from onnxsmith.exporter.capture.control.sides import GOING, Live
@@ -259,6 +260,10 @@ class LoopTracer:
             if self._widen(state, results):
                 return None
             ends = {slot: values[slot] if x is UNSET else x for slot, x in self._pairs(results)}
+            token = self._guards.token
+            if self._guard_overflow(values, ends) and id(token) not in self._written:
+                self._written[id(token)] = token
+                return None
             tensors = {slot: self._slots.tensors(slot, value) for slot, value in ends.items()}
             is_writing = any(t is not self._guards.token for t, _ in memory.journal[writes:])
             has_aliases, has_stale = self._learn_aliases(tensors), self._learn_stale(values)
@@ -268,6 +273,20 @@ class LoopTracer:
             written = [(ref, memory.read(t)) for t, ref in zip(self._written.values(), rest)]
             going, self._is_kept = from_torch(results[GOING]), True
             return _Trip(parameters, given, made, written, going, frozenset(state.entries()))
+
+    def _guard_overflow(self, starts: dict[Slot, object], ends: dict[Slot, object]) -> bool:
+        """Returns whether a guard was needed, to keep the carried ints within 64 bits."""
+        following = {
+            old: new
+            for slot, start in starts.items()
+            if isinstance(start, torch.SymInt)
+            and isinstance(old := from_torch(start), SymbolicDim)
+            and isinstance(end := ends[slot], torch.SymInt)
+            and isinstance(new := from_torch(end), SymbolicDim)
+        }
+        if (fits := stays_in_range(following)) is not True:
+            self._guards.add(fits, "a Python int would outgrow the graph's 64 bits")
+        return fits is not True
 
     def _parameters(self, slots: Sequence[Slot]) -> Parameters:
         record, symbols = self._record, dict[Varying, Symbol]()

@@ -198,6 +198,8 @@ class BuiltinPatches(ExitStack):
             self.enter_context(patched(kind, name, _MATH[name]))
         for kind in SYMBOLIC:
             self.enter_context(patched(kind, "__format__", lambda n, spec: n.node.formatted(spec)))
+        self.enter_context(patched(torch.SymInt, "__divmod__", lambda a, b: (a // b, a % b)))
+        self.enter_context(patched(torch.SymInt, "__rdivmod__", lambda b, a: (a // b, a % b)))
         self._shadow(np.isscalar.__globals__, "isinstance", _isinstance)
 
     def prepare(self, source: object) -> None:
