@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -84,7 +85,22 @@ def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
         states = states_after(checkpoint, step, prompt({}, NEW).inputs)
     is_recurrent = any("state" in name for name in states)
     single = Part(MODEL, model, single_step, prompt(states, 1)) if is_recurrent else None
+    if single and _ignores_a_state(step, prompt(states, NEW).inputs):
+        warn_of_limit("it takes one token a call, as the model ignores its state when given more")
+        return [single]
     return [Part(MODEL, model, step, prompt(states, NEW), single)]
+
+
+def _ignores_a_state(step: Callable[[Tensors], Tensors], inputs: Tensors) -> bool:
+    """Mamba starts from zeros whenever it is given several tokens."""
+
+    def outputs(changed: str | None) -> Tensors:
+        with torch.no_grad():
+            return step({n: x + 1 if n == changed else x.clone() for n, x in inputs.items()})
+
+    plain = outputs(None).values()
+    names = (name for name in inputs if "state" in name)
+    return any(all(map(torch.equal, plain, outputs(name).values())) for name in names)
 
 
 def cache_keyword(model: PreTrainedModel) -> str | None:

@@ -31,6 +31,8 @@ PAST_WIDTH = "past_head_size"
 _RESIZES = "interpolate_pos_encoding"  # without it, a ViT takes pictures of one size
 Function = Callable[[Tensors], Tensors]
 
+_FROM_LOOPS = ("frozen-size", "loop-state", "unsupported-write")
+
 
 class Part(NamedTuple):
     file: str
@@ -45,9 +47,9 @@ class Part(NamedTuple):
         try:
             return self._export(folder, options, arguments)
         except ExportError as error:
-            if error.code != "frozen-size" or self.single is None:
+            if error.code not in _FROM_LOOPS or self.single is None:
                 raise
-        warn_of_limit("it takes one token a call, as the model loops over its tokens in Python")
+        warn_of_limit("it takes one token a call, as the model's loop over them cannot be exported")
         return self.single.export(folder, options, arguments)
 
     def _export(
