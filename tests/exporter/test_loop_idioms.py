@@ -99,6 +99,16 @@ def test_a_long_table_of_slices_takes_no_branch():
     assert "If" not in op_types(check(forward))
 
 
+def test_a_short_table_of_settings_stays_plain():
+    settings = [(1, 1), (3, 2)]
+
+    def forward(x):
+        size, stride = settings[(x.sum() > 0).long()]
+        return torch.nn.functional.avg_pool1d(x, size, stride, size // 2)
+
+    check(forward)
+
+
 def test_a_buffer_that_the_first_trip_puts_in_a_list():
     def forward(self, x):
         totals = []

@@ -248,7 +248,9 @@ class Iteration:
         items = list(whole)  # type: ignore[arg-type]
         if type(position := as_index(index)) is int:
             return items[position]
-        if items and _is_table(items):
+        # Tuples of plain ints may be settings that must stay plain, so those take branches.
+        is_settings = all(type(x) is tuple and {*map(type, x)} <= {int, float} for x in items)
+        if items and _is_table(items) and (not is_settings or len(items) >= MOST_PATHS):
             return _row_of(items, position)
         return items[self.position_in(len(items), position)]
 
