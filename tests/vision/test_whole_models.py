@@ -135,7 +135,7 @@ def test_yolo_with_suppression(ultralytics, monkeypatch):
     options = {"nms": True, "conf": 0.003, "batch": 2, "max_det": 5}
     path, model = exported_by_ultralytics(ultralytics.YOLO("yolo11n.yaml"), monkeypatch, **options)
     for sizes in [(1, 3, 64, 160), (3, 3, 128, 96)]:
-        scores = compared(path, model, torch.rand(sizes), 1e-2)[..., 4]
+        scores = compared(path, model, torch.rand(sizes), 1e-3)[..., 4]
         assert (scores > 0).all()
 
 
