@@ -19,19 +19,6 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@contextmanager
-def collecting_only_new_objects() -> Iterator[None]:
-    """The collector stays on, but does not scan all that torch and the model's library hold."""
-    if gc.get_freeze_count():  # the program has frozen objects itself, which must stay so
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
 def referrers(target: object) -> list[object]:
     """All that refers to the target. `gc.get_referrers` alone does not see frozen objects."""
     if not gc.get_freeze_count():

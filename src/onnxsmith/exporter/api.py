@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from onnxsmith import diagnostics
-from onnxsmith._collector import collecting_only_new_objects
 from onnxsmith.deliver import Destination
 from onnxsmith.exporter import arguments
 from onnxsmith.exporter.assembly import Assembly
@@ -100,7 +99,6 @@ def export(
         diagnostics.reporting(
             report, artifacts_dir=artifacts_dir, title=title, verbose=verbose
         ) as context,
-        collecting_only_new_objects(),
         ExitStack() as stack,
     ):
         arguments.check_torch_options(torch_options)
