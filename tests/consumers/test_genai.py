@@ -5,6 +5,7 @@ import shutil
 
 import onnxruntime_genai as genai
 import pytest
+import torch
 from consumer_kit import chat_tokens, pretrained
 
 genai.disable_telemetry_events()
@@ -27,6 +28,15 @@ def test_greedy_tokens(exported, decoder, precision):
     wanted = pretrained(decoder).generate(**inputs, max_new_tokens=6, do_sample=False)
     folder = exported(decoder, target="onnxruntime", precision=precision)
     assert generated(folder, inputs["input_ids"][0].tolist(), 6) == wanted[0].tolist()
+
+
+def test_a_prompt_long_enough_for_the_kernel_check(exported, tiny_decoder):
+    prompt = [*range(5, 25)] * 2
+    wanted = pretrained(tiny_decoder).generate(
+        torch.tensor([prompt]), max_new_tokens=3, do_sample=False
+    )
+    folder = exported(tiny_decoder, target="onnxruntime", verify=False)
+    assert generated(folder, prompt, 3) == wanted[0].tolist()
 
 
 @pytest.mark.quick

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hub_kit import BART, LLAMA, saved
 from typer.testing import CliRunner
-from webgpu_kit import needs_webgpu
+from webgpu_kit import needs_webgpu, right_or_refused
 
 import onnxsmith
 from onnxsmith import ops
@@ -26,7 +26,7 @@ ERRORS = {None: 1e-4, "fp16": 0.01, "int8": 0.05, "int4": 0.4}
 def test_decoding_a_padded_batch_on_webgpu(tmp_path, target, precision):
     model, out = saved(tmp_path, "LlamaForCausalLM", **WIDE), tmp_path / "out"
     export_pretrained(tmp_path, out, target=target, precision=precision, verify=False)
-    # From 32 tokens on, the driver in software gets GroupQueryAttention wrong.
+    # From 32 tokens on, that target's file refuses the driver in software.
     prompt = 5 if target == "onnxruntime" else 35
     ids = np.random.default_rng(0).integers(4, 64, (2, prompt + 2))
     mask = np.ones_like(ids)
@@ -41,6 +41,28 @@ def test_decoding_a_padded_batch_on_webgpu(tmp_path, target, precision):
         size = np.linalg.norm(same_file)
         assert np.linalg.norm(got - wanted[:, end - 1]) < ERRORS[precision] * size
         assert np.linalg.norm(got - same_file) < min(ERRORS[precision], 0.05) * size
+
+
+@needs_webgpu
+@pytest.mark.parametrize("precision", ERRORS)
+def test_long_prompts_on_webgpu_are_right_or_refused(tmp_path, precision):
+    saved(tmp_path, "LlamaForCausalLM", **WIDE)
+    out = tmp_path / "out"
+    export_pretrained(tmp_path, out, target="onnxruntime", precision=precision, verify=False)
+    for rows, past in [(2, 0), (1, 5)]:
+        ids = np.random.default_rng(0).integers(4, 64, (rows, past + 40))
+        mask = np.ones_like(ids)
+        mask[0, :2] = 0
+        on_cpu = Decoding(out, {"input_ids": ids})
+        on_gpu = Decoding(
+            out, {"input_ids": ids}, lambda x: ops.Session(x, optimize=True, provider="webgpu")
+        )
+        for decoding in (on_cpu, on_gpu) if past else ():
+            decoding.step(ids[:, :past], mask[:, :past])
+        wanted = on_cpu.step(ids[:, past:], mask[:, past:])
+        with right_or_refused():
+            error = np.linalg.norm(on_gpu.step(ids[:, past:], mask[:, past:]) - wanted)
+            assert error < min(ERRORS[precision], 0.05) * np.linalg.norm(wanted)
 
 
 @needs_webgpu

@@ -1,16 +1,18 @@
 """The target onnxruntime, against the standard graph that it started from."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import onnxruntime
 import pytest
 from rule_kit import assert_same_values, op_types, parse
-from webgpu_kit import webgpu_session
+from webgpu_kit import right_or_refused, webgpu_session
 
 import onnxsmith
 from onnxsmith import ir, ops
 from onnxsmith.ir import DataType
 from onnxsmith.ops import op
-from onnxsmith.optimizer.runtime_fusions import can_share_cache
+from onnxsmith.optimizer.runtime_fusions import can_share_cache, fused_operators
 
 BATCH, NEW, PAST = map(ir.dims.symbol, ("batch", "new", "past"))
 HEADS, GROUPS, WIDTH = 4, 2, 16
@@ -87,6 +89,7 @@ def step(batch, new, past):
 
 
 STEPS = [step(*sizes) for sizes in [(3, 5, 0), (3, 1, 5), (2, 3, 4), (1, 1, 0), (1, 2, 40)]]
+LONG_STEPS = [step(*sizes) for sizes in [(2, 32, 0), (2, 40, 0), (1, 45, 7)]]
 
 
 def fused(model, **options):
@@ -122,10 +125,41 @@ def test_one_product_makes_the_queries_keys_and_values(options):
 def test_decoding_on_webgpu(options):
     model = decoder(CAUSAL["window"], **options)
     session = webgpu_session(ir.to_proto(fused(model)).SerializeToString())
-    for sizes in [(3, 5, 0), (3, 1, 5), (1, 2, 40), (2, 40, 0)]:
+    for sizes in [(3, 5, 0), (3, 1, 5), (1, 2, 40), (2, 31, 0)]:
         feeds = step(*sizes)
         for got, wanted in zip(session.run(None, feeds), ops.Session(model).run(feeds)):
             np.testing.assert_allclose(got, wanted, atol=1e-4, err_msg=str(sizes))
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_long_steps_on_webgpu_are_right_or_refused(times):
+    result = model = decoder(CAUSAL["padded"], rotary=0)
+    for _ in range(times):
+        result = fused(result)
+    assert op_types(result).count("If") == 1
+    assert "MultiHeadAttention" not in fused_operators(result)
+    assert_same_values(model, result, LONG_STEPS)
+    session = webgpu_session(ir.to_proto(result).SerializeToString())
+    for feeds in LONG_STEPS:
+        with right_or_refused():
+            got = session.run(None, feeds)[0]
+            np.testing.assert_allclose(got, ops.Session(model).run(feeds)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.parametrize("length", ["s", 40])
+def test_long_attention_without_a_mask_on_webgpu_is_right_or_refused(length, times):
+    kind = f"float[3, 2, {length}, 8]"
+    result = model = parse(f"""
+        ({kind} q, {kind} k, {kind} v) => ({kind} y) {{ y = Attention(q, k, v) }}""")
+    for _ in range(times):
+        result = fused(result)
+    feeds = dict(zip("qkv", np.random.default_rng(0).standard_normal((3, 3, 2, 40, 8), np.float32)))
+    assert_same_values(model, result, [feeds])
+    session = webgpu_session(ir.to_proto(result).SerializeToString())
+    with right_or_refused():
+        got = session.run(None, feeds)
+        np.testing.assert_allclose(got, ops.Session(model).run(feeds), atol=1e-4)
 
 
 @pytest.mark.parametrize(("start", "step", "stays"), [(0, 1, False), (-1, 1, True), (0, -1, True)])
@@ -141,16 +175,17 @@ def test_a_lookup_of_the_whole_mask_goes(start, step, stays):
     assert_same_values(model, result)
 
 
-def test_one_buffer_serves_as_past_and_present():
+@pytest.mark.parametrize("new", [3, 40])
+def test_one_buffer_serves_as_past_and_present(new):
     model = decoder(CAUSAL["padded"], rotary=0)
-    result, feeds = fused(model), step(2, 3, 4)
+    result, feeds = fused(model), step(2, new, 4)
     assert can_share_cache(result, result.graph.inputs[3:])
     assert not can_share_cache(model, model.graph.inputs[3:])
     session = onnxruntime.InferenceSession(ir.to_proto(result).SerializeToString())
     binding, buffers = session.io_binding(), {}
     for name, array in feeds.items():
         if name.startswith("past"):
-            array = np.pad(array, [(0, 0), (0, 0), (0, 20), (0, 0)], constant_values=9)
+            array = np.pad(array, [(0, 0), (0, 0), (0, 50), (0, 0)], constant_values=9)
         buffers[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array)
         binding.bind_ortvalue_input(name, buffers[name])
     binding.bind_output("y")
@@ -159,7 +194,7 @@ def test_one_buffer_serves_as_past_and_present():
     session.run_with_iobinding(binding)
     y, k, _ = ops.Session(model).run(feeds)
     np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], y, atol=1e-5)
-    np.testing.assert_allclose(buffers["past_k"].numpy()[:, :, :7], k, atol=1e-5)
+    np.testing.assert_allclose(buffers["past_k"].numpy()[:, :, : 4 + new], k, atol=1e-5)
 
 
 @pytest.mark.parametrize("opset", [17, 23])
@@ -167,7 +202,7 @@ def test_a_named_opset_is_kept(opset):
     model = decoder(CAUSAL["padded"], rotary=0)
     result = fused(model, opset_version=opset)
     assert (result.opset_imports[""], "GroupQueryAttention" in op_types(result)) == (opset, True)
-    assert_same_values(model, result, STEPS)
+    assert_same_values(model, result, STEPS + LONG_STEPS)
 
 
 @pytest.mark.parametrize("mask", ["", "bool[b, 1, s, t]", "float[1, 2, s, t]", "bool[s, t]"])
@@ -180,15 +215,18 @@ def test_attention_without_a_cache(mask):
     assert_same_values(model, result)
 
 
-def test_attention_without_a_cache_on_webgpu():
+@pytest.mark.parametrize("length", [5, 31, 40])
+def test_attention_without_a_cache_on_webgpu(length):
     model = parse("""
         (float[b, 2, s, 8] q, float[b, 2, t, 8] k, float[b, 2, t, 8] v, bool[b, 1, s, t] m)
         => (float[b, 2, s, 8] y) { y = Attention(q, k, v, m) }""")
-    q, k, v = np.random.default_rng(0).standard_normal((3, 3, 2, 5, 8), np.float32)
-    mask = np.arange(5) < np.reshape([5, 2, 0], (3, 1, 1, 1))
-    feeds = {"q": q, "k": k, "v": v, "m": mask.repeat(5, axis=2)}
+    q, k, v = np.random.default_rng(0).standard_normal((3, 3, 2, length, 8), np.float32)
+    mask = np.arange(length) < np.reshape([length, 2, 0], (3, 1, 1, 1))
+    feeds = {"q": q, "k": k, "v": v, "m": mask.repeat(length, axis=2)}
     session = webgpu_session(ir.to_proto(fused(model)).SerializeToString())
-    np.testing.assert_allclose(session.run(None, feeds), ops.Session(model).run(feeds), atol=1e-4)
+    with right_or_refused() if length >= 32 else nullcontext():
+        got = session.run(None, feeds)
+        np.testing.assert_allclose(got, ops.Session(model).run(feeds), atol=1e-4)
 
 
 @pytest.mark.parametrize(

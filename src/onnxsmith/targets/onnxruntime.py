@@ -14,7 +14,10 @@ ONNXRUNTIME = Target(
         preparing=runtime_fusions.PREPARING,
         skips_dead_work=True,
         rules=runtime_fusions.RULES,
-        passes={"share_cache": runtime_fusions.share_cache},
+        passes={
+            "share_cache": runtime_fusions.share_cache,
+            "check_attention_kernel": runtime_fusions.check_attention_kernel,
+        },
     ),
     integer_weights=IntegerWeights.MATMUL_NBITS,
     serves_genai=True,

@@ -5,6 +5,7 @@ They start from the standard operators of `OPSET`, which the standard fusions ha
 
 from onnxsmith.optimizer.runtime_fusions import attention, empty_rows, layers, projections, ramps
 from onnxsmith.optimizer.runtime_fusions.common import fused_operators
+from onnxsmith.optimizer.runtime_fusions.kernel_check import check_attention_kernel
 from onnxsmith.optimizer.runtime_fusions.shared_cache import can_share_cache, read_sums, share_cache
 from onnxsmith.rewriter import Rule
 
@@ -13,6 +14,7 @@ __all__ = [
     "PREPARING",
     "RULES",
     "can_share_cache",
+    "check_attention_kernel",
     "fused_operators",
     "read_sums",
     "share_cache",

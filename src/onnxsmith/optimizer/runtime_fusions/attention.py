@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxsmith.ir import DataType, Value
+from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions import masks
 from onnxsmith.optimizer.fusions.operands import once
@@ -24,16 +24,17 @@ _HEADS_LAST = [0, 2, 1, 3]
 
 
 def _cached_attention(
-    q: Any, k: Any, v: Any, past_k: Any, past_v: Any, mask: Any, axis: Any, **attributes: Any
-) -> Any:
+    q: Value, k: Value, v: Value, past_k: Value, past_v: Value, mask: Value, axis: int,
+    **attributes: Any,
+) -> tuple[Value, Value, Value]:  # fmt: skip
     keys, values = op.Concat(past_k, k, axis=axis), op.Concat(past_v, v, axis=axis)
     return op.Attention(q, keys, values, mask, **attributes), keys, values
 
 
 @rule(_cached_attention, since=23)
 def fuse_group_query_attention(
-    q: Any, k: Any, v: Any, past_k: Any, past_v: Any, mask: Any, axis: int,
-    attributes: dict[str, Any], match: Match,
+    q: Any, k: Any, v: Any, past_k: Value, past_v: Value, mask: Value | None, axis: int,
+    attributes: dict[str, float], match: Match,
 ) -> tuple[Value, ...] | None:  # fmt: skip
     if axis not in (2, -2) or not _is_plain(q, k, v, attributes) or mask is None:
         return None
@@ -61,7 +62,7 @@ def fuse_group_query_attention(
 
 @rule(lambda q, k, v, mask, **attributes: op.Attention(q, k, v, mask, **attributes), since=23)
 def fuse_multi_head_attention(
-    q: Any, k: Any, v: Any, mask: Any, attributes: dict[str, Any], match: Match
+    q: Any, k: Any, v: Any, mask: Value | None, attributes: dict[str, float], match: Match
 ) -> Value | None:
     if not (_is_plain(q, k, v, attributes) and q.dtype == DataType.FLOAT):
         return None
@@ -78,7 +79,7 @@ def fuse_multi_head_attention(
     return _apart(result, q, live)
 
 
-def _is_plain(q: Any, k: Any, v: Any, attributes: dict[str, Any]) -> bool:
+def _is_plain(q: Any, k: Any, v: Any, attributes: dict[str, float]) -> bool:
     """Whether the heads are apart and of known sizes, and no attribute asks for anything more.
 
     GroupQueryAttention has a `softcap` too, but the WebGPU provider ignores it.
@@ -104,7 +105,7 @@ def _apart(result: Value, q: Any, live: Value | None) -> Value:
     return result if live is None else result * live
 
 
-def _bias(match: Match, mask: Any, q: Any, keys: Any) -> tuple[Value, Value | None]:
+def _bias(match: Match, mask: Value, q: Any, keys: Dim) -> tuple[Value, Value | None]:
     """The mask as numbers, and a factor that is 0 for the queries that it leaves no key.
 
     These operators may give NaN there, and Attention gives zeros.
@@ -116,7 +117,7 @@ def _bias(match: Match, mask: Any, q: Any, keys: Any) -> tuple[Value, Value | No
 
     def numbers() -> Value:
         made = op.Where(mask, zero, -math.inf) if mask.dtype == DataType.BOOL else mask
-        is_whole = made.rank == 4 and same_shape(made.shape[2:], sizes)
+        is_whole = made.rank == 4 and same_shape((made.shape or ())[2:], sizes)
         return made if is_whole else op.Expand(made, [1, 1, *sizes])
 
     def factor() -> Value:
@@ -131,11 +132,11 @@ def _bias(match: Match, mask: Any, q: Any, keys: Any) -> tuple[Value, Value | No
     return shared("bias", lambda: op.Where(empty, 0, bias)), shared("live", factor)
 
 
-def _int32(match: Match, size: Any) -> Value:
+def _int32(match: Match, size: Dim | tuple[Dim]) -> Value:
     return once(match, size, lambda: match.builder.literal(size, DataType.INT32))
 
 
-def _per_row(match: Match, size: Any, batch: Any) -> Value:
+def _per_row(match: Match, size: Dim, batch: Dim) -> Value:
     return once(match, (size, batch), lambda: op.Expand(_int32(match, (size,)), [batch]))
 
 

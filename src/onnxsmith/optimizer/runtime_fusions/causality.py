@@ -7,7 +7,6 @@ to hide each column beyond i + horizon. Whatever else it hides, such as padding,
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from onnxsmith.ir import DataType, Dim, Node, Value, dims
 from onnxsmith.optimizer.rules.graph_queries import made_by, uniform
@@ -29,14 +28,14 @@ class _Proof:
     def __init__(self, queries: Dim, keys: Dim) -> None:
         self.queries, self.keys, self.steps = queries, keys, 0
 
-    def source(self, value: Value | None) -> Any:
+    def source(self, value: Value | None) -> Node | None:
         self.steps += 1
         node = None if value is None or self.steps > _MOST_STEPS else value.producer()
         return None if node is None or node.domain else node
 
-    def horizons(self, mask: Any, shown: bool) -> list[Dim]:
+    def horizons(self, mask: Value | None, shown: bool) -> list[Dim]:
         """A Boolean mask hides with `not shown`, and any other with -inf."""
-        if (node := self.source(mask)) is None:
+        if mask is None or (node := self.source(mask)) is None:
             return []
         name, first, is_additive = node.op_type, node.input(0), mask.dtype != DataType.BOOL
         if name in _ORDERS:
@@ -66,7 +65,7 @@ class _Proof:
         wanted = {-2: (1, self.queries), -1: (-1, self.keys)}
         return [room.offset - gap] if room and room.slopes == wanted else []
 
-    def triangle(self, node: Node, hidden: Any) -> list[Dim]:
+    def triangle(self, node: Node, hidden: float) -> list[Dim]:
         diagonal = Ramp(0, {}) if node.input(1) is None else ramp_of(node.inputs[1])
         if diagonal is None or diagonal.slopes:
             return []
@@ -82,7 +81,7 @@ def _keeps_matrices(node: Node) -> bool:
     return moves is not None and all(a == b or max(a, b) < -2 for a, b in moves.items())
 
 
-def _filling(value: Value | None) -> Any:
+def _filling(value: Value | None) -> object:
     if node := made_by(value, "ConstantOfShape"):
         return node.attributes["value"].numpy().item() if "value" in node.attributes else 0
     return uniform(node.inputs[0] if (node := made_by(value, "Expand")) else value)

@@ -17,20 +17,22 @@ from onnxsmith.rewriter import either, int_list, rule, single_element
 from onnxsmith.rewriter.attention_masks import may_hold
 
 
-def _with_nan_rows(result: Any, mask: Any) -> Any:
+def _with_nan_rows(result: Value, mask: Value) -> Any:
     return either(result, result + op.ReduceMax(mask, [-1]) * 0)
 
 
 def _zeroed_by_factor(
-    q: Any, k: Any, v: Any, mask: Any, axes: Any, floor: Any, **attributes: Any
-) -> Any:
+    q: Value, k: Value, v: Value, mask: Value, axes: Value, floor: Value, **attributes: Any
+) -> Value:
     peak = op.ReduceMax(mask, axes)
     empty = either(op.Equal(peak, -math.inf), op.LessOrEqual(peak, floor))
     safe = op.Where(empty, 0, mask)
     return _with_nan_rows(op.Attention(q, k, v, safe, **attributes), safe) * op.Where(empty, 0, 1)
 
 
-def _zeroed_by_choice(q: Any, k: Any, v: Any, mask: Any, axes: Any, **attributes: Any) -> Any:
+def _zeroed_by_choice(
+    q: Value, k: Value, v: Value, mask: Value, axes: Value, **attributes: Any
+) -> Value:
     bias = op.Cast(op.Not(mask), to=DataType.FLOAT) * LOWEST
     safe = op.Where(op.Equal(bias, LOWEST), ABOVE_LOWEST, bias)
     empty = op.Less(op.ReduceSum(op.Cast(mask, to=DataType.FLOAT), axes), 1)

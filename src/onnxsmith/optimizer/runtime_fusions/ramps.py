@@ -9,7 +9,7 @@ from onnxsmith.ir import DataType, Dim, Value
 from onnxsmith.ops import op
 from onnxsmith.optimizer.fusions.operands import is_last_axis
 from onnxsmith.optimizer.rules.graph_queries import made_by
-from onnxsmith.rewriter import Match, rule, same_dim, single_element
+from onnxsmith.rewriter import Match, get_dim, rule, same_dim, single_element
 
 _DEEPEST = 10
 _COUNTING = (DataType.INT32, DataType.INT64)
@@ -25,8 +25,8 @@ class Ramp(NamedTuple):
     slopes: dict[int, tuple[int, Dim | None]]
 
 
-def ramp_of(value: Any, depth: int = _DEEPEST) -> Ramp | None:
-    if value.dtype not in _COUNTING:
+def ramp_of(value: Value | None, depth: int = _DEEPEST) -> Ramp | None:
+    if value is None or value.dtype not in _COUNTING:
         return None
     if value.symbolic is not None and len(value.symbolic) == 1:
         return Ramp(value.symbolic[0], {})
@@ -36,7 +36,7 @@ def ramp_of(value: Any, depth: int = _DEEPEST) -> Ramp | None:
     if node is None or not depth or (first := ramp_of(node.inputs[0], depth - 1)) is None:
         return None
     if node.op_type == "Range" and single_element(node.inputs[2]) == 1:
-        return Ramp(first.offset, {-1: (1, value.shape and value.shape[0])})
+        return Ramp(first.offset, {-1: (1, get_dim(value, 0))})
     if node.op_type in ("Add", "Sub"):
         return ramp_sum(
             first, ramp_of(node.inputs[1], depth - 1), 1 if node.op_type == "Add" else -1
@@ -69,7 +69,9 @@ def _long_axes(shape: Sequence[Dim | None] | None) -> dict[int, Dim | None]:
 
 
 @rule(lambda x, rows, columns, axis: op.GatherND(x, op.Concat(rows, columns, axis=axis)))
-def unwrap_mask_lookup(x: Any, rows: Any, columns: Any, axis: int, match: Match) -> Value | None:
+def unwrap_mask_lookup(
+    x: Any, rows: Value, columns: Value, axis: int, match: Match
+) -> Value | None:
     """x[rows, columns], for every row and column in order, is x with more axes."""
     shape = match.outputs[0].shape
     if x.rank != 2 or shape is None or not is_last_axis(axis, rows):

@@ -5,9 +5,7 @@ The buffer's shape then says nothing about the length of the past, so no node ma
 
 from __future__ import annotations
 
-from typing import Any
-
-from onnxsmith.ir import Graph, Model, Origin, SymbolicDim, Value
+from onnxsmith.ir import Dim, Graph, Model, Origin, SymbolicDim, Value
 from onnxsmith.ops import GraphBuilder
 from onnxsmith.ops.size_tensors import SizeTensors
 from onnxsmith.optimizer.runtime_fusions.common import DOMAIN
@@ -17,7 +15,7 @@ def read_sums(graph: Graph) -> None:
     """In a file, an axis "past + new" has only a name. Make it the sum of those two axes."""
     axes = {str(n): n for x in graph.inputs for n in x.shape or () if isinstance(n, SymbolicDim)}
 
-    def read(size: Any) -> Any:
+    def read(size: Dim | None) -> Dim | None:
         terms = [term.strip() for term in str(size).split("+")]
         return sum(axes[term] for term in terms) if axes.keys() >= {*terms} else size
 
@@ -37,7 +35,7 @@ def share_cache(model: Model) -> bool:
         if value not in caches:
             sizes.learn(value)
     for node in [node for cache in caches for node in cache.consumers()]:
-        read: Any = node.outputs[0]
+        read = node.outputs[0]
         if node.op_type == "Shape" and read.symbolic and all(map(sizes.can_compute, read.symbolic)):
             with builder:
                 read.replace_all_uses_with(sizes.vector(read.symbolic))
