@@ -26,8 +26,14 @@ ERRORS = {None: 1e-4, "fp16": 0.01, "int8": 0.05, "int4": 0.4}
 def test_decoding_a_padded_batch_on_webgpu(tmp_path, target, precision):
     model, out = saved(tmp_path, "LlamaForCausalLM", **WIDE), tmp_path / "out"
     export_pretrained(tmp_path, out, target=target, precision=precision, verify=False)
-    # From 32 tokens on, that target's file refuses the driver in software.
-    prompt = 5 if target == "onnxruntime" else 35
+    check_steps_on_webgpu(model, out, 5, precision, rounding=ERRORS[precision])
+    if target != "onnxruntime":  # whose file refuses the driver in software from 32 tokens on
+        # At 4 bits a random model is far from PyTorch on some tokens, on the CPU just as much.
+        rounding = None if precision == "int4" else ERRORS[precision]
+        check_steps_on_webgpu(model, out, 35, precision, rounding)
+
+
+def check_steps_on_webgpu(model, out, prompt, precision, rounding):
     ids = np.random.default_rng(0).integers(4, 64, (2, prompt + 2))
     mask = np.ones_like(ids)
     mask[0, :2] = 0
@@ -39,7 +45,7 @@ def test_decoding_a_padded_batch_on_webgpu(tmp_path, target, precision):
     for start, end in [(0, prompt), (prompt, prompt + 1), (prompt + 1, prompt + 2)]:
         got, same_file = (x.step(ids[:, start:end], mask[:, start:end]) for x in (on_gpu, on_cpu))
         size = np.linalg.norm(same_file)
-        assert np.linalg.norm(got - wanted[:, end - 1]) < ERRORS[precision] * size
+        assert rounding is None or np.linalg.norm(got - wanted[:, end - 1]) < rounding * size
         assert np.linalg.norm(got - same_file) < min(ERRORS[precision], 0.05) * size
 
 

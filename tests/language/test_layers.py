@@ -25,4 +25,4 @@ def test_no_cycle():
     order = list(TopologicalSorter(imports).static_order())
     assert order.index("source") < order.index("runtime") < order.index("function")
     # The rewriter knows nothing of the back end that runs its code.
-    assert imports["source"] == {"expressions", "statements"}
+    assert imports["source"] == {"expressions", "scopes", "statements"}

@@ -125,5 +125,6 @@ def test_splitting_heads_computes_no_size():
 
 
 def test_a_size_that_python_took_as_a_number_does_not_freeze_its_axis():
+    check_export(lambda x: x + torch.stack(list(x)), numbered(3, 5), numbered(7, 2), **AXES)
     with pytest.raises(OnnxsmithError, match="frozen-size"):
-        check_export(lambda x: x + torch.stack(list(x)), numbered(3, 5), **AXES)
+        check_export(lambda x: x + torch.ones(len(bytes(len(x))), 1), numbered(3, 5), **AXES)
