@@ -111,6 +111,11 @@ class Options:
             self, precision=None, activations=None, calibration=None, keep=(), max_drift=None
         )
 
+    @property
+    def favors_integer_activations(self) -> bool:
+        """Whether int8 rounds activations unless told otherwise. Only a CPU has the kernels."""
+        return self.precision == "int8" and self.target.rounds_activations and not self.provider
+
     def pipeline(self) -> Pipeline:
         """A new optimizer with these options."""
         return Pipeline(

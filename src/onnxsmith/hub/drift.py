@@ -50,7 +50,8 @@ def for_whole_model(
     sentences = _sentences()
     fitted, others = (_calls(checkpoint, part, sentences[start::2]) for start in (0, 1))
     if options.calibration is None and options.precision in INTEGER_BITS:
-        activations = options.activations or ("dynamic" if options.precision == "int8" else None)
+        default = "dynamic" if options.favors_integer_activations else None
+        activations = options.activations or default
         options = replace(options, calibration=fitted, activations=activations)
     return options, [{name: from_numpy(x) for name, x in call.items()} for call in others]
 

@@ -27,7 +27,7 @@ class Choices:
         # A decoder's outliers need a scale for each block of each token, which MatMulNBits has.
         # An encoder before it is seldom run, and its errors reach every token.
         suits = not has_cache(model) and (has_data or not generates)
-        suits = suits and options.target.rounds_activations and not options.provider
+        suits = suits and options.favors_integer_activations
         self.rounds_inputs = options.precision == "int8" and (asked != "float" if asked else suits)
         self._may_be_static = self.rounds_inputs and asked != "dynamic"
         # In ONNX Runtime, finding the range takes no time to speak of, and nothing is clipped.
