@@ -22,8 +22,8 @@ import torch
 import transformers
 
 from onnxsmith import hub
-from onnxsmith.hub.drift import TEXT
 from onnxsmith.hub.fetching import fetch
+from onnxsmith.hub.transformers.drift import TEXT
 from onnxsmith.verifier.drift import Drift, Meter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,7 +13,7 @@ import onnxsmith
 from onnxsmith import hub
 from onnxsmith.cli import app
 from onnxsmith.diagnostics import VerificationError
-from onnxsmith.hub.generation import Decoding
+from onnxsmith.hub.generation.decoding import Decoding
 from onnxsmith.optimizer.runtime_fusions import fused_operators
 
 SIZES = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 300}

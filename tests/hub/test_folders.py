@@ -16,7 +16,7 @@ from onnxsmith import ops
 from onnxsmith.cli import app
 from onnxsmith.diagnostics import HubError, RewriteError
 from onnxsmith.hub import export_pretrained, generate, layout
-from onnxsmith.hub.generation import Decoding
+from onnxsmith.hub.generation.decoding import Decoding
 
 # What the release that wrote the folders generated, and PyTorch too.
 OF_VERSION_1 = {

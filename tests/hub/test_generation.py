@@ -9,9 +9,10 @@ from export_kit import op_types
 from hub_kit import BART, LLAMA, TEXT, TOKENS, assert_same, padded_batch, run, save_tokenizer, saved
 
 from onnxsmith.diagnostics import HubError, VerificationError
-from onnxsmith.hub import caches, export_pretrained, generate
-from onnxsmith.hub.generation import Decoding
+from onnxsmith.hub import export_pretrained, generate
+from onnxsmith.hub.generation.decoding import Decoding
 from onnxsmith.hub.parts import Part
+from onnxsmith.hub.transformers import caches
 
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 DECODERS = {
@@ -140,7 +141,7 @@ def test_a_cache_that_is_mishandled_is_caught(tmp_path, monkeypatch):
     saved(tmp_path / "in", "LlamaForCausalLM", **TEXT)
     plain = caches.cache_of
     monkeypatch.setattr(
-        "onnxsmith.hub.decoders.cache_of",
+        "onnxsmith.hub.transformers.decoders.cache_of",
         lambda config, past: plain(config, {name: 2 * x for name, x in past.items()}),
     )
     with pytest.raises(VerificationError, match="logits of step 2"):

@@ -12,7 +12,7 @@ from onnxsmith import ops
 from onnxsmith.cli import app
 from onnxsmith.diagnostics import OnnxsmithError, OnnxsmithWarning
 from onnxsmith.hub import export_pretrained
-from onnxsmith.hub.generation import Decoding
+from onnxsmith.hub.generation.decoding import Decoding
 from onnxsmith.ops.runtime.openvino_session import OpenVinoSession
 from onnxsmith.verifier.decoding import positions
 

@@ -6,9 +6,10 @@ from hub_kit import LLAMA, TEXT, assert_same, padded_batch, run, saved
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub import export_pretrained, generate, loading, shards
-from onnxsmith.hub.fetching import Source
+from onnxsmith.hub import export_pretrained, generate, shards
+from onnxsmith.hub.front_end import Request
 from onnxsmith.hub.streaming import Streamed
+from onnxsmith.hub.transformers import loading
 
 MODELS = {
     "LlamaForCausalLM": LLAMA | {"tie_word_embeddings": True},
@@ -21,7 +22,7 @@ MODELS = {
 def test_streamed_weights_give_the_same_model(tmp_path, name):
     model = saved(tmp_path, name, torch.bfloat16, "4KB", **MODELS[name])
     with shards.opened(tmp_path, stream=True) as weights:
-        streamed = loading.load(Source(tmp_path, tmp_path), [], False, weights, widen=False).model
+        streamed = loading.load(tmp_path, Request(), weights).model
     assert all(isinstance(weight, Streamed) for weight in streamed.parameters())
     inputs = padded_batch(True)
     with torch.no_grad():
@@ -36,7 +37,7 @@ def test_streamed_weights_give_the_same_model(tmp_path, name):
 def test_weights_widened_beforehand_are_those_that_transformers_loads(tmp_path, name, dtype):
     saved(tmp_path, name, dtype, "4KB", **MODELS[name])
     with shards.opened(tmp_path, stream=None) as weights:
-        ours = loading.load(Source(tmp_path, tmp_path), [], False, weights, widen=False).model
+        ours = loading.load(tmp_path, Request(), weights).model
     theirs = getattr(transformers, name).from_pretrained(tmp_path, dtype=torch.float32)
     got, wanted = (dict([*x.named_parameters(), *x.named_buffers()]) for x in (ours, theirs))
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)

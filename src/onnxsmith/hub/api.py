@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxsmith import diagnostics
-from onnxsmith._collector import collector_paused
 from onnxsmith.diagnostics import Diagnostic, Verification
-from onnxsmith.hub import folders, shards
+from onnxsmith.hub import folders, sentence_transformers, transformers
 from onnxsmith.hub.calibration import Calibration, read_raw, reusable
 from onnxsmith.hub.fetching import fetch
-from onnxsmith.hub.layout import FLOAT, find_graphs
+from onnxsmith.hub.front_end import FrontEnd, Request
+from onnxsmith.hub.layout import FLOAT, find_graphs, graph_name
 from onnxsmith.hub.tasks import tasks_named
 from onnxsmith.options import Options
 from onnxsmith.targets import target_named
@@ -31,12 +31,15 @@ if TYPE_CHECKING:
     from onnxsmith.ir.tensors import Array
     from onnxsmith.verifier import Drift
 
+_FRONT_ENDS: list[FrontEnd] = [sentence_transformers, transformers]
+
 
 @dataclass
 class Exported:
     """An exported folder. `programs` has each graph by its path in the folder, and `decoding`
-    says how a few steps of generation compared with PyTorch. With a precision, `drift` says what
-    that changed. `deliveries` has the `drift` and the `provider_check` of each precision."""
+    says how the graphs together compared with PyTorch, as over a few steps of generation. With
+    a precision, `drift` says what that changed. `deliveries` has the `drift` and the
+    `provider_check` of each precision."""
 
     folder: Path
     task: str
@@ -106,22 +109,24 @@ def export_pretrained(
         folders.check_destination(destination)
         with diagnostics.stage("fetch"):
             source = fetch(model, revision, subfolder, trust_remote_code)
-        with shards.opened(source.model, stream) as weights:
-            with diagnostics.stage("import"), collector_paused():
-                from onnxsmith.hub import companions, exporting, loading
-            with loading.quietly(), folders.delivering(source, destination) as folder:
-                with diagnostics.stage("load"):
-                    checkpoint = loading.load(source, tasks, trust_remote_code, weights, widen)
-                    checkpoint.dynamic_axes = dynamic_axes or {}
-                    parts = exporting.parts_of(checkpoint, last_logits)
-                    companions.write_companions(source, checkpoint, parts[0].example.inputs, folder)
-                programs, deliveries = exporting.export_parts(
-                    checkpoint, parts, folder, variants, arguments
-                )
+        request = Request(tasks, trust_remote_code, stream, widen, last_logits, dynamic_axes or {})
+        front_end = next(x for x in _FRONT_ENDS if x.detect(source, request))
+        programs: dict[str, Program] = {}
+        deliveries: dict[str, Delivery] = {}
+        with (
+            folders.delivering(source, destination) as folder,
+            front_end.load(source, request) as pretrained,
+        ):
+            with diagnostics.stage("save configs"):
+                pretrained.write_companions(folder)
+            for used, graphs, delivery in pretrained.export(folder, variants, arguments):
+                programs |= {graph_name(file, used): program for file, program in graphs.items()}
+                deliveries[used.precision or FLOAT] = delivery
+            pretrained.finish(folder, programs, variants[0])
     checks = list(deliveries.values())
     return Exported(
         folder=destination,
-        task=checkpoint.task,
+        task=pretrained.task,
         programs=programs,
         decoding=checks[0].verification,
         diagnostics=context.diagnostics,
@@ -164,7 +169,7 @@ def generate(
     """
     folder = Path(folder)
     graphs = find_graphs(folder, precision)
-    from onnxsmith.hub.greedy import GreedySearch  # which imports torch
+    from onnxsmith.hub.generation.greedy import GreedySearch  # which imports torch
 
     search = GreedySearch(folder, graphs, settings, trust_remote_code)
     if isinstance(inputs, Mapping):

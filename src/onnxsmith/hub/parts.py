@@ -3,35 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
-from transformers import PreTrainedModel
 
 from onnxsmith import diagnostics
-from onnxsmith.diagnostics import ExportError, HubError, Level
+from onnxsmith.diagnostics import ExportError, Level
 from onnxsmith.exporter import Program, export
-from onnxsmith.exporter.frontend import TracedOutput, trace_outputs
-from onnxsmith.hub.examples import (
-    BATCH,
-    Example,
-    Tensors,
-    example_for,
-    parameters_of,
-    random_tokens,
-)
-from onnxsmith.hub.layout import MODEL, data_file, graph_name
-from onnxsmith.hub.loading import Checkpoint
+from onnxsmith.hub.layout import data_file, graph_name
 from onnxsmith.options import Options
 from onnxsmith.verifier.trials import Feeds
 
+BATCH, SEQUENCE = "batch_size", "sequence_length"
 PAST, PAST_ENCODED = "past_sequence_length", "past_encoder_length"
 PAST_WIDTH = "past_head_size"
-_RESIZES = "interpolate_pos_encoding"  # without it, a ViT takes pictures of one size
+PROMPT_LENGTH = "prompt_length"
+_FROM_LOOPS = ("frozen-size", "loop-state", "unsupported-write")
+
+
+Tensors = dict[str, torch.Tensor]
 Function = Callable[[Tensors], Tensors]
 
-_FROM_LOOPS = ("frozen-size", "loop-state", "unsupported-write")
+
+@dataclass
+class Example:
+    inputs: Tensors = field(default_factory=dict)
+    axes: dict[str, dict[int, str]] = field(default_factory=dict)
+
+    def add(self, name: str, tensor: torch.Tensor, axes: dict[int, str]) -> None:
+        self.inputs[name], self.axes[name] = tensor, axes
 
 
 class Part(NamedTuple):
@@ -59,8 +61,10 @@ class Part(NamedTuple):
             name: {axis: _dim(label) for axis, label in axes.items()}
             for name, axes in self.example.axes.items()
         }
-        module, inputs = _Flat(self.model, self.function), self.example.inputs
+        module, inputs = FlatModule(self.model, self.function), self.example.inputs
         name = graph_name(self.file, options)
+        if folder:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
         return export(
             module,
             (),
@@ -86,61 +90,13 @@ class Part(NamedTuple):
         )
 
 
-def outputs_of(
-    checkpoint: Checkpoint, function: Function, inputs: Tensors
-) -> dict[str, TracedOutput]:
-    """What a function of the model returns, each with the untrained weights behind it."""
-    return trace_outputs(_Flat(checkpoint.model, function), inputs, checkpoint.missing)
-
-
-def require_trained(checkpoint: Checkpoint, output: TracedOutput) -> None:
-    if output.weights:
-        raise HubError(
-            "untrained-weights",
-            f"the checkpoint lacks weights that {type(checkpoint.model).__name__} needs for "
-            f"{checkpoint.task}: {diagnostics.format_value(sorted(output.weights))}",
-            fix="choose the task that it was trained for",
-        )
-
-
-def whole_model(checkpoint: Checkpoint) -> Part:
-    """A model that is run once for each input, and returns what its task is about."""
-    model, example = checkpoint.model, example_for(checkpoint)
-    if "decoder_input_ids" in parameters_of(model) and model.base_model is model:
-        example.add("decoder_input_ids", random_tokens(model, 2, 5), {0: BATCH, 1: "target_length"})
-
-    settings = uncached(model)
-    if "pixel_values" in checkpoint.dynamic_axes and _RESIZES in parameters_of(model):
-        settings[_RESIZES] = True
-
-    def everything(inputs: Tensors) -> Tensors:
-        result = model(**inputs, **settings)
-        return {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
-
-    outputs = outputs_of(checkpoint, everything, example.inputs)
-    names = [name for name in outputs if "logits" not in outputs or "hidden_state" not in name]
-    require_trained(checkpoint, outputs[names[0]])
-    for name in [name for name in names if outputs[name].weights]:
-        names.remove(name)
-        message = f"the output {name} is left out, as the checkpoint lacks its weights"
-        diagnostics.report("untrained-weights", message, level=Level.WARNING)
-
-    def chosen(inputs: Tensors) -> Tensors:
-        result = everything(inputs)
-        return {name: result[name] for name in names}
-
-    return Part(MODEL, model, chosen, example)
-
-
 def warn_of_limit(what: str) -> None:
     diagnostics.report("model-unsupported", f"the graph is limited: {what}", level=Level.WARNING)
 
 
-def uncached(model: PreTrainedModel) -> dict[str, bool]:
-    return {"use_cache": False} if "use_cache" in parameters_of(model) else {}
+class FlatModule(torch.nn.Module):
+    """A function of named tensors, as the module that `export` takes."""
 
-
-class _Flat(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, function: Function) -> None:
         super().__init__()
         self.model, self.function, self.__name__ = model, function, type(model).__name__

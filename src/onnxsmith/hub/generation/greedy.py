@@ -9,12 +9,12 @@ import numpy as np
 import transformers
 
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub import whisper
 from onnxsmith.hub.fetching import read_json, reading
-from onnxsmith.hub.generation import Decoding
-from onnxsmith.hub.generation_settings import TokenChooser, end_tokens, read_settings
+from onnxsmith.hub.generation import whisper
+from onnxsmith.hub.generation.decoding import Decoding
+from onnxsmith.hub.generation.settings import TokenChooser, end_tokens, read_settings
 from onnxsmith.hub.layout import Graphs
-from onnxsmith.hub.loading import quietly
+from onnxsmith.hub.quiet import quietly
 from onnxsmith.ir.tensors import Array
 
 

@@ -15,10 +15,11 @@ from transformers import PreTrainedModel
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Verification, VerificationError
 from onnxsmith.exporter.frontend import DispatchMode, isolated, to_numpy, variants
-from onnxsmith.hub.examples import most_tokens, random_tokens
-from onnxsmith.hub.generation import Decoding
+from onnxsmith.hub.generation.decoding import Decoding
 from onnxsmith.hub.layout import Graphs
-from onnxsmith.hub.parts import Part, uncached
+from onnxsmith.hub.parts import Part
+from onnxsmith.hub.transformers.examples import most_tokens, random_tokens
+from onnxsmith.hub.transformers.outputs import uncached
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.decoding import positions
 from onnxsmith.verifier.mapping import mapped_session

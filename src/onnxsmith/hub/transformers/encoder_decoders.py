@@ -16,8 +16,10 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
-from onnxsmith.hub.caches import added_to, cache_of, tensors_of
-from onnxsmith.hub.decoders import (
+from onnxsmith.hub.layout import DECODER, ENCODER
+from onnxsmith.hub.parts import BATCH, PAST_WIDTH, SEQUENCE, Example, Part, Tensors
+from onnxsmith.hub.transformers.caches import added_to, cache_of, tensors_of
+from onnxsmith.hub.transformers.decoders import (
     NEW,
     ROWS,
     add_past,
@@ -27,10 +29,8 @@ from onnxsmith.hub.decoders import (
     split_inputs,
     states_after,
 )
-from onnxsmith.hub.examples import BATCH, SEQUENCE, Example, Tensors, example_for, random_tokens
-from onnxsmith.hub.layout import DECODER, ENCODER
-from onnxsmith.hub.loading import Checkpoint
-from onnxsmith.hub.parts import PAST_WIDTH, Part
+from onnxsmith.hub.transformers.examples import example_for, random_tokens
+from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.verifier.decoding import ENCODER_MASK, PAST_PREFIX
 
 _ENCODED = "encoder_sequence_length"

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from onnxsmith.hub.examples import Tensors
-from onnxsmith.hub.sentence_pipeline import Json, Step, check_keys, unsupported
+from onnxsmith.hub.parts import PROMPT_LENGTH, Tensors
+from onnxsmith.hub.sentence_transformers.pipeline import Json, Step, check_keys, unsupported
 
 TOKENS, SENTENCE, SCORES = "token_embeddings", "sentence_embedding", "scores"
-MASK, PROMPT_LENGTH, LAYERS = "attention_mask", "prompt_length", "all_layer_embeddings"
+MASK, LAYERS = "attention_mask", "all_layer_embeddings"
 _WIDTH_KEYS = ("embedding_dimension", "word_embedding_dimension")
 _FEATURE_KEYS = ("module_input_name", "module_output_name")
 # Each mode by its key in old files, in the order in which their results are joined.

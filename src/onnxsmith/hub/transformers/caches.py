@@ -11,7 +11,7 @@ from transformers.cache_utils import (
 )
 
 from onnxsmith.exporter.frontend import slots_of
-from onnxsmith.hub.examples import Tensors
+from onnxsmith.hub.parts import Tensors
 
 
 class _Layer(DynamicLayer):

@@ -11,12 +11,12 @@ from onnxsmith import diagnostics
 from onnxsmith.deliver import save_file, was_compared
 from onnxsmith.diagnostics import Verification
 from onnxsmith.exporter import Program
-from onnxsmith.hub.drift import text_for_generator
-from onnxsmith.hub.half_caches import keep_caches_in_half
 from onnxsmith.hub.layout import Graphs, data_file, graph_name
-from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import Part
-from onnxsmith.hub.verification import verify_decoding
+from onnxsmith.hub.transformers.drift import text_for_generator
+from onnxsmith.hub.transformers.half_caches import keep_caches_in_half
+from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.verification import verify_decoding
 from onnxsmith.ir import Model
 from onnxsmith.options import Options
 from onnxsmith.targets.precisions import is_word
@@ -46,7 +46,6 @@ class FloatJob:
         return _graphs(self.parts, self.folder, self.options)
 
     def optimize(self) -> Sequence[Model]:
-        self.graphs.decoder.parent.mkdir(exist_ok=True)
         folder = self.folder if self.is_kept or self.options.verify else None
         options = replace(self.options, provider=None)
         for part in self.parts:
@@ -119,6 +118,7 @@ class QuantizedJob:
 
     @contextmanager
     def stage(self) -> Iterator[Path]:
+        self.graphs.decoder.parent.mkdir(exist_ok=True)
         for file, program in self.programs.items():
             keep_caches_in_half(program.model.graph)
             program.check_weights()

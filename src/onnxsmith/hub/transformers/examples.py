@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,9 @@ import transformers
 
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.fetching import read_json, reading
-from onnxsmith.hub.loading import Checkpoint
+from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Tensors
+from onnxsmith.hub.transformers.loading import Checkpoint
 
-BATCH, SEQUENCE = "batch_size", "sequence_length"
 _TEXTS = (
     ["A small boat drifted past the old mill.", "It rained all day."],
     ["Yes.", "No.", "Nobody knew why the lights of the harbour had gone out so early that night."],
@@ -28,17 +27,6 @@ _TEXTS = (
 _PICTURES = ([(96, 128)] * 2, [(160, 96)] * 3)
 _SECONDS = ([0.8, 0.6], [1.3] * 3)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.*", "*.model", "*.spm")
-
-Tensors = dict[str, torch.Tensor]
-
-
-@dataclass
-class Example:
-    inputs: Tensors = field(default_factory=dict)
-    axes: dict[str, dict[int, str]] = field(default_factory=dict)
-
-    def add(self, name: str, tensor: torch.Tensor, axes: dict[int, str]) -> None:
-        self.inputs[name], self.axes[name] = tensor, axes
 
 
 def parameters_of(model: transformers.PreTrainedModel) -> list[str]:

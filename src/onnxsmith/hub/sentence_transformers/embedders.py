@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Level
-from onnxsmith.hub.decoders import logits_of
-from onnxsmith.hub.examples import BATCH, Tensors, example_for, tokenizer_of
 from onnxsmith.hub.fetching import reading
 from onnxsmith.hub.layout import MODEL
-from onnxsmith.hub.loading import Checkpoint
-from onnxsmith.hub.parts import Part, outputs_of, require_trained, uncached
-from onnxsmith.hub.sentence_modules import (
+from onnxsmith.hub.parts import BATCH, PROMPT_LENGTH, Part, Tensors
+from onnxsmith.hub.sentence_transformers.modules import (
     LAYERS,
     MASK,
-    PROMPT_LENGTH,
     SCORES,
     SENTENCE,
     TOKENS,
@@ -27,8 +24,18 @@ from onnxsmith.hub.sentence_modules import (
     activation,
     load_module,
 )
-from onnxsmith.hub.sentence_pipeline import Pipeline, unsupported
+from onnxsmith.hub.sentence_transformers.pipeline import Pipeline, unsupported
 from onnxsmith.hub.tasks import FEATURES, RANKING
+from onnxsmith.hub.transformers.decoders import logits_of
+from onnxsmith.hub.transformers.examples import example_for, tokenizer_of
+from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.models import Model
+from onnxsmith.hub.transformers.outputs import outputs_of, require_trained, uncached
+
+
+class Embedder(Model):
+    def suits_sentence_transformers(self, folder: Path) -> bool:
+        return True
 
 
 def sentence_model(checkpoint: Checkpoint, pipeline: Pipeline) -> Part:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,8 +14,8 @@ from transformers.models.auto import configuration_auto, modeling_auto
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub.fetching import Source, read_json, reading
-from onnxsmith.hub.sentence_pipeline import Pipeline, read_pipeline
+from onnxsmith.hub.fetching import read_json, reading
+from onnxsmith.hub.front_end import Request
 from onnxsmith.hub.shards import Weights
 from onnxsmith.hub.streaming import Streamed
 from onnxsmith.hub.tasks import FEATURES, TASKS
@@ -34,21 +32,18 @@ class Checkpoint:
     missing: set[str]  # weights that the files lack, so that they hold random numbers
     trust_remote_code: bool
     is_streamed: bool
-    pipeline: Pipeline | None  # for a task of sentence-transformers
     # The axes that the user wants dynamic, besides those that the preprocessors vary.
     dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
 
 
-def load(
-    source: Source, tasks: Sequence[str], trust_remote_code: bool, weights: Weights, widen: bool
-) -> Checkpoint:
-    """Streamed weights stay in their files. They keep their element type unless `widen`.
+def load(folder: Path, request: Request, weights: Weights, is_backbone: bool = False) -> Checkpoint:
+    """Of the request's tasks, the first that the model has a class for is taken.
 
-    Of `tasks`, the first that the model has a class for is taken.
+    A model that `is_backbone` of another library's is loaded without its decoder.
     """
-    folder, task = source.model, next(iter(tasks), None)
+    tasks, trust_remote_code = request.tasks, request.trust_remote_code
+    task = next(iter(tasks), None)
     with reading(folder):
-        pipeline = read_pipeline(source, task)
         settings = read_json(folder / "config.json")
         _check_supported(settings, trust_remote_code)
         config = transformers.AutoConfig.from_pretrained(
@@ -57,10 +52,10 @@ def load(
         remote = settings.get("auto_map", {}) if trust_remote_code else {}
         if len(tasks) > 1:
             task = next((x for x in tasks if type(config) in _classes(TASKS[x])), task)
-        model_class = _class_of(folder, config, task, pipeline, remote)
+        model_class = _class_of(folder, config, task, is_backbone, remote)
         options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
         stored: dict[str, torch.Tensor] = {
-            name: Streamed(ir.ArrayTensor(x), widen) for name, x in weights.streamed.items()
+            name: Streamed(ir.ArrayTensor(x), request.widen) for name, x in weights.streamed.items()
         }
         stored |= {name: torch.from_numpy(x) for name, x in weights.widened().items()}
         if stored:
@@ -69,25 +64,15 @@ def load(
                 model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         else:
             model, found = model_class.from_pretrained(folder, **options)
-    task = pipeline.task if pipeline else task or _task_of(model)
-    missing = set(found["missing_keys"])
     return Checkpoint(
-        folder, model, task, missing, trust_remote_code, bool(weights.streamed), pipeline
+        folder=folder,
+        model=model,
+        task=task or _task_of(model),
+        missing=set(found["missing_keys"]),
+        trust_remote_code=trust_remote_code,
+        is_streamed=bool(weights.streamed),
+        dynamic_axes=request.dynamic_axes,
     )
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Without the progress bars and advice of transformers and the hub's client."""
-    logging = transformers.logging
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity_error()
-        if logging.is_progress_bar_enabled():
-            stack.callback(logging.enable_progress_bar)
-            logging.disable_progress_bar()
-        yield
 
 
 def _check_supported(settings: Mapping[str, object], trust_remote_code: bool) -> None:
@@ -107,35 +92,33 @@ def _class_of(
     folder: Path,
     config: transformers.PreTrainedConfig,
     task: str | None,
-    pipeline: Pipeline | None,
+    is_backbone: bool,
     remote: dict[str, str],
 ) -> type[transformers.PreTrainedModel]:
     """The class that the task asks for, or else the one that the checkpoint was saved from."""
     saved = (config.architectures or [""])[0]
-    if task is None and pipeline is None:
+    if task is None:
         for reference in remote.values():
             if isinstance(reference, str) and reference.endswith(f".{saved}"):
                 return get_class_from_dynamic_module(reference, folder)
         if saved and hasattr(transformers, saved):
             return getattr(transformers, saved)
-    for ending in _endings(config, task, pipeline, saved):
+    for ending in _endings(config, task, is_backbone, saved):
         if reference := remote.get(f"AutoModel{ending}", ""):
             return get_class_from_dynamic_module(reference, folder)
         if type(config) in (classes := _classes(ending)):
             found = classes[type(config)]
             return found[0] if isinstance(found, tuple) else found
-    wanted = pipeline.task if pipeline else task or FEATURES
-    message = f"transformers has no {wanted} class for {config.model_type} models"
+    message = f"transformers has no {task or FEATURES} class for {config.model_type} models"
     raise HubError("model-unsupported", message)
 
 
 def _endings(
-    config: transformers.PreTrainedConfig, task: str | None, pipeline: Pipeline | None, saved: str
+    config: transformers.PreTrainedConfig, task: str | None, is_backbone: bool, saved: str
 ) -> list[str]:
-    if pipeline:
-        task = pipeline.backbone.task
-        if task == FEATURES and (config.is_encoder_decoder or saved.endswith("EncoderModel")):
-            return ["ForTextEncoding"]
+    has_encoder = config.is_encoder_decoder or saved.endswith("EncoderModel")
+    if is_backbone and task == FEATURES and has_encoder:
+        return ["ForTextEncoding"]
     if task:
         return [TASKS[task]]
     # Old checkpoints name no class, or one that is gone.

@@ -11,27 +11,22 @@ from transformers import PreTrainedModel
 
 from onnxsmith.diagnostics import HubError
 from onnxsmith.exporter.frontend import isolated
-from onnxsmith.hub.caches import cache_of, tensors_of
-from onnxsmith.hub.examples import (
-    BATCH,
-    SEQUENCE,
-    Example,
-    Tensors,
-    parameters_of,
-    random_tokens,
-)
 from onnxsmith.hub.layout import MODEL
-from onnxsmith.hub.loading import Checkpoint
 from onnxsmith.hub.parts import (
+    BATCH,
     PAST,
     PAST_ENCODED,
+    SEQUENCE,
+    Example,
     Function,
     Part,
-    outputs_of,
-    require_trained,
-    uncached,
+    Tensors,
     warn_of_limit,
 )
+from onnxsmith.hub.transformers.caches import cache_of, tensors_of
+from onnxsmith.hub.transformers.examples import parameters_of, random_tokens
+from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.outputs import outputs_of, require_trained, uncached
 from onnxsmith.verifier.decoding import PAST_PREFIX, PRESENT_PREFIX, positions
 
 # The example's sizes: batch, cached positions and new ones.

@@ -11,17 +11,10 @@ import numpy as np
 import torch
 
 from onnxsmith.exporter.frontend import from_numpy, to_numpy
-from onnxsmith.hub.calibration import (
-    PASSAGE_TOKENS,
-    Call,
-    Preprocessor,
-    first_tokens,
-    read_raw,
-)
-from onnxsmith.hub.examples import most_tokens, random_tokens, tokenizer_of
-from onnxsmith.hub.loading import Checkpoint
-from onnxsmith.hub.parts import Part
-from onnxsmith.hub.sentence_modules import PROMPT_LENGTH
+from onnxsmith.hub.calibration import PASSAGE_TOKENS, Call, Preprocessor, first_tokens, read_raw
+from onnxsmith.hub.parts import PROMPT_LENGTH, Part
+from onnxsmith.hub.transformers.examples import most_tokens, random_tokens, tokenizer_of
+from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.ir.tensors import Array
 from onnxsmith.options import Options
 from onnxsmith.targets.precisions import INTEGER_BITS, NO_CALIBRATION
@@ -80,7 +73,12 @@ def text_for_generator(checkpoint: Checkpoint, first: Part) -> Call:
 
 
 def _sentences() -> list[str]:
-    return files("onnxsmith.hub").joinpath("sample_text.txt").read_text("utf-8").splitlines()
+    return (
+        files("onnxsmith.hub.transformers")
+        .joinpath("sample_text.txt")
+        .read_text("utf-8")
+        .splitlines()
+    )
 
 
 def _passages(checkpoint: Checkpoint) -> Array:

@@ -71,13 +71,10 @@ class Pipeline:
         return "message" in self.transformer_settings.get("modality_config", {})
 
 
-def read_pipeline(source: Source, task: str | None) -> Pipeline | None:
-    """None if the task is not one of that library's."""
+def read_pipeline(source: Source, task: str | None) -> Pipeline:
     folder = source.root
-    if task not in (None, SENTENCES, RANKING):
-        return None
-    if not (folder / "modules.json").is_file():
-        return None if task is None else _default_pipeline(folder, task)
+    if task and not (folder / "modules.json").is_file():
+        return _default_pipeline(folder, task)
     settings = read_json(folder / "config_sentence_transformers.json")
     kind = settings.get("model_type", "SentenceTransformer")
     if kind not in _TASK_OF_KIND:

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.fetching import reading
-from onnxsmith.hub.loading import quietly
+from onnxsmith.hub.quiet import quietly
 from onnxsmith.ir.tensors import Array
 
 

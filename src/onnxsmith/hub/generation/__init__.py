@@ -1,0 +1,1 @@
+"""Generating text with the graphs of an exported folder."""

@@ -1,0 +1,100 @@
+"""The kinds of transformers model: one that is run once, and one that generates."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnxsmith.deliver import deliver
+from onnxsmith.diagnostics import HubError
+from onnxsmith.exporter import Program
+from onnxsmith.hub.fetching import Source
+from onnxsmith.hub.front_end import Request
+from onnxsmith.hub.layout import FLOAT, MODEL, repeat_in_subfolder
+from onnxsmith.hub.parts import Part, Tensors
+from onnxsmith.hub.pretrained import Pretrained, Variant
+from onnxsmith.hub.transformers import companions, drift, genai, transformers_js
+from onnxsmith.hub.transformers.decoders import decoder_only
+from onnxsmith.hub.transformers.encoder_decoders import encoder_decoder
+from onnxsmith.hub.transformers.generator_jobs import FloatJob, QuantizedJob
+from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.whole_models import whole_model
+from onnxsmith.options import Options
+
+
+def split(source: Source, checkpoint: Checkpoint, request: Request) -> Pretrained:
+    model = checkpoint.model
+    if model.can_generate():
+        parts_of = encoder_decoder if model.config.is_encoder_decoder else decoder_only
+        return Generator(source, checkpoint, parts_of(checkpoint, request.last_logits))
+    request.require_no_last_logits(checkpoint.task)
+    return Model(source, checkpoint, [whole_model(checkpoint)])
+
+
+@dataclass
+class Model(Pretrained):
+    source: Source
+    checkpoint: Checkpoint
+    parts: list[Part]
+
+    def __post_init__(self) -> None:
+        self.task = self.checkpoint.task
+
+    def write_companions(self, folder: Path) -> None:
+        inputs = self.parts[0].example.inputs
+        companions.write_companions(self.source, self.checkpoint, inputs, folder)
+
+    def with_data(self, part: Part, options: Options) -> tuple[Options, list[Tensors]]:
+        return drift.for_whole_model(self.checkpoint, part, options)
+
+    def finish(self, folder: Path, programs: Mapping[str, Program], options: Options) -> None:
+        if options.target.serves_transformers_js:
+            config = self.checkpoint.model.config
+            transformers_js.write_config(config, programs, options.precision, folder)
+        elif MODEL in programs and self.suits_sentence_transformers(folder):
+            repeat_in_subfolder(folder)
+
+    def suits_sentence_transformers(self, folder: Path) -> bool:
+        config = self.checkpoint.model.config
+        is_reranker = self.task == "text-classification" and config.num_labels == 1
+        return is_reranker or (folder / "modules.json").is_file()
+
+
+class Generator(Model):
+    def export(
+        self, folder: Path, variants: Sequence[Options], arguments: Mapping[str, object]
+    ) -> Iterator[Variant]:
+        """The float graphs are traced and verified once. Each precision starts from copies."""
+        checkpoint, parts = self.checkpoint, self.parts
+        if variants[0].outputs is not None or variants[0].skip_padding:
+            message = "outputs and skip_padding are not for models that generate"
+            raise HubError(
+                "bad-call", message, fix="for an embedder, use the task feature-extraction"
+            )
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            wanted = next((options for options in variants if not options.precision), None)
+            if wanted:
+                floats = FloatJob(checkpoint, parts, wanted, arguments, folder)
+            else:  # only the checks read them, and a runtime maps external weights
+                options = replace(variants[0].in_float(), provider=None, external_data=True)
+                floats = FloatJob(
+                    checkpoint, parts, options, arguments, Path(scratch), is_kept=False
+                )
+            delivery = deliver(floats, floats.options)
+            for options in variants:
+                if options is wanted:
+                    yield Variant(options, floats.programs, delivery)
+                else:
+                    calibrated = drift.for_generator(checkpoint, parts[0], options)
+                    job = QuantizedJob(floats, delivery.verification, calibrated, folder)
+                    quantized = deliver(job, calibrated)
+                    for program in job.programs.values():
+                        program.note_quantized(options.precision or FLOAT)
+                    yield Variant(options, job.programs, quantized)
+
+    def finish(self, folder: Path, programs: Mapping[str, Program], options: Options) -> None:
+        if options.target.serves_genai and MODEL in programs:
+            genai.write_config(self.checkpoint.model, programs[MODEL].model, folder)
+        super().finish(folder, programs, options)
