@@ -13,8 +13,9 @@ from onnxsmith import diagnostics
 from onnxsmith.diagnostics import HubError, Level
 from onnxsmith.hub.fetching import Source, inside, read_json, reading, write_json
 from onnxsmith.hub.folders import CUSTOMARY_FILES
-from onnxsmith.hub.transformers.examples import has_preprocessor, load_preprocessor, tokenizer_of
+from onnxsmith.hub.transformers.examples import tokenizer_of
 from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.preprocessors import has_preprocessor, load_preprocessor
 
 _OF_THE_LOADING = ("is_local", "local_files_only")
 

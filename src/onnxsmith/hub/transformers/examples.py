@@ -9,22 +9,27 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub.fetching import read_json, reading
+from onnxsmith.hub.fetching import reading
 from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Tensors
 from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.pictures import image
+from onnxsmith.hub.transformers.preprocessors import (
+    has_preprocessor,
+    load_preprocessor,
+    noise,
+    tensors_of,
+)
 
 _TEXTS = (
     ["A small boat drifted past the old mill.", "It rained all day."],
     ["Yes.", "No.", "Nobody knew why the lights of the harbour had gone out so early that night."],
 )
-_PICTURES = ([(96, 128)] * 2, [(160, 96)] * 3)
 _SECONDS = ([0.8, 0.6], [1.3] * 3)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.*", "*.model", "*.spm")
 
@@ -126,20 +131,6 @@ def _random_text(model: transformers.PreTrainedModel, batch: int, length: int) -
     return inputs | ({"token_type_ids": torch.zeros_like(ids)} if has_types else {})
 
 
-def _image(checkpoint: Checkpoint) -> Iterable[Tensors]:
-    random, config = np.random.default_rng(0), checkpoint.model.config
-    if has_preprocessor(checkpoint) or hasattr(config, "pretrained_cfg"):
-        processor = load_preprocessor(transformers.AutoImageProcessor, checkpoint)
-        batches = [[random.integers(0, 256, (*x, 3), np.uint8) for x in b] for b in _PICTURES]
-        return [_tensors(processor(images=batch, return_tensors="pt")) for batch in batches]
-    for part in ("vision_config", "encoder"):
-        config = getattr(config, part, None) or config
-    size = getattr(config, "image_size", None)
-    sizes = [tuple(np.broadcast_to(size, 2))] * 2 if size else [(96, 128), (160, 96)]
-    channels = getattr(config, "num_channels", 3)
-    return [{"pixel_values": _noise(n, channels, *size)} for n, size in enumerate(sizes, 2)]
-
-
 def _audio(checkpoint: Checkpoint) -> Iterable[Tensors]:
     if not has_preprocessor(checkpoint):
         return _random_audio(checkpoint.model)
@@ -149,9 +140,9 @@ def _audio(checkpoint: Checkpoint) -> Iterable[Tensors]:
     padding = inspect.signature(extractor.__call__).parameters.get("padding")
     options = {"padding": True} if padding and not padding.default else {}
     for batch in _SECONDS:
-        waves = [_noise(int(seconds * rate)).numpy() / 10 for seconds in batch]
+        waves = [noise(int(seconds * rate)).numpy() / 10 for seconds in batch]
         results.append(
-            _tensors(extractor(waves, sampling_rate=rate, return_tensors="pt", **options))
+            tensors_of(extractor(waves, sampling_rate=rate, return_tensors="pt", **options))
         )
     return results
 
@@ -160,37 +151,18 @@ def _random_audio(model: transformers.PreTrainedModel) -> Iterable[Tensors]:
     """Without a feature extractor, a config tells only of raw sound or of a fixed spectrogram."""
     config, name = model.config, model.main_input_name
     if hasattr(config, "conv_stride") and name == "input_values":
-        return [{name: _noise(2, 12800)}, {name: _noise(3, 20800)}]
+        return [{name: noise(2, 12800)}, {name: noise(3, 20800)}]
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         frames = 2 * config.max_source_positions
-        return [{name: _noise(rows, config.num_mel_bins, frames)} for rows in (2, 3)]
+        return [{name: noise(rows, config.num_mel_bins, frames)} for rows in (2, 3)]
     raise _no_example(model)
 
 
 _MAKERS: dict[Callable[[Checkpoint], Iterable[Tensors]], tuple[str, ...]] = {
     _text: ("input_ids",),
-    _image: ("pixel_values",),
+    image: ("pixel_values",),
     _audio: ("input_values", "input_features"),
 }
-
-
-def has_preprocessor(checkpoint: Checkpoint) -> bool:
-    names = "preprocessor_config.json", "processor_config.json"
-    return any(read_json(checkpoint.folder / name) for name in names)
-
-
-def load_preprocessor(auto_class: Any, checkpoint: Checkpoint) -> Any:
-    return auto_class.from_pretrained(
-        checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code
-    )
-
-
-def _tensors(batch: transformers.BatchFeature) -> Tensors:
-    return {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
-
-
-def _noise(*shape: int) -> torch.Tensor:
-    return torch.from_numpy(np.random.default_rng(shape).standard_normal(shape, np.float32))
 
 
 def _no_example(model: transformers.PreTrainedModel) -> HubError:
