@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from onnxsmith.diagnostics import HubError
 from onnxsmith.exporter.frontend import isolated
@@ -32,20 +33,57 @@ from onnxsmith.verifier.decoding import PAST_PREFIX, PRESENT_PREFIX, positions
 # The example's sizes: batch, cached positions and new ones.
 ROWS, _OLD, NEW = 2, 5, 3
 
+Call = Callable[..., ModelOutput]
+
+
+class NewTokens(NamedTuple):
+    """The tokens of an example step, for which a decoder's inputs are to be made."""
+
+    mask: torch.Tensor  # of the cached and the new tokens, padded on the left
+    positions: torch.Tensor  # of the new ones, as [batch, new]
+    axes: dict[int, str]  # the dynamic ones of `positions`
+    mask_axes: dict[int, str]
+
 
 def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
-    model = checkpoint.model
+    model, taken = checkpoint.model, parameters_of(checkpoint.model)
     if checkpoint.dynamic_axes:
         raise HubError("bad-call", "each axis of a decoder that can vary is dynamic already")
-    taken, keyword = parameters_of(model), cache_keyword(model)
-    config = model.config.get_text_config(decoder=True)
+    if others := [name for name in ("pixel_values", "input_features") if name in taken]:
+        warn_of_limit(f"it takes text alone, without {' or '.join(others)}")
+
+    def inputs_for(new: NewTokens) -> Example:
+        example = Example()
+        example.add("input_ids", random_tokens(model, *new.positions.shape), new.axes)
+        if "attention_mask" in taken:
+            example.add("attention_mask", new.mask, new.mask_axes)
+        if "position_ids" in taken:
+            example.add("position_ids", new.positions, new.axes)
+        return example
+
+    return [cached_decoder(checkpoint, MODEL, inputs_for, last_logits)]
+
+
+def cached_decoder(
+    checkpoint: Checkpoint,
+    file: str,
+    inputs_for: Callable[[NewTokens], Example],
+    last_logits: bool,
+    call: Call | None = None,
+) -> Part:
+    """A step of decoding: the inputs that `inputs_for` makes and a past give logits and a cache.
+
+    `call` stands for the model. It gets those inputs, the cache and `use_cache` as keywords.
+    """
+    model = checkpoint.model
+    keyword, config = cache_keyword(model), model.config.get_text_config(decoder=True)
 
     def step(inputs: Tensors) -> Tensors:
         plain, past = split_inputs(inputs)
         if keyword is None:
-            return logits_of(model, last_logits, **plain, **uncached(model))
+            return logits_of(model, last_logits, call, **plain, **uncached(model))
         cache = cache_of(config, past)
-        logits = logits_of(model, last_logits, **plain, **{keyword: cache}, use_cache=True)
+        logits = logits_of(model, last_logits, call, **plain, **{keyword: cache}, use_cache=True)
         return logits | as_present(tensors_of(cache))
 
     def single_step(inputs: Tensors) -> Tensors:
@@ -59,31 +97,26 @@ def decoder_only(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
 
     def prompt(states: Tensors, new: int) -> Example:
         old = _OLD if any(name.endswith("key") for name in states) else 0
-        example, mask = Example(), torch.ones(ROWS, old + new, dtype=torch.long)
+        mask = torch.ones(ROWS, old + new, dtype=torch.long)
         mask[-1, : min(2, old + new - 1)] = 0
         axes = {0: BATCH} | ({1: SEQUENCE} if new > 1 else {})
-        example.add("input_ids", random_tokens(model, ROWS, new), axes)
-        if "attention_mask" in taken:
-            total = {1: f"{PAST}+{axes.get(1, 1)}"} if old else {}
-            example.add("attention_mask", mask, axes | total)
-        if "position_ids" in taken:
-            example.add("position_ids", torch.from_numpy(positions(mask.numpy())[:, old:]), axes)
+        total = {1: f"{PAST}+{axes.get(1, 1)}"} if old else {}
+        places = torch.from_numpy(positions(mask.numpy())[:, old:])
+        example = inputs_for(NewTokens(mask, places, axes, axes | total))
         add_past(example, states)
         return example
 
     if keyword is None:
         warn_of_limit("it has no cache of a standard kind, so each step reads the whole text")
-    if others := [name for name in ("pixel_values", "input_features") if name in taken]:
-        warn_of_limit(f"it takes text alone, without {' or '.join(others)}")
     states = _states_of_one_token(checkpoint, step, prompt({}, 1).inputs)
     if states is None:
         states = states_after(checkpoint, step, prompt({}, NEW).inputs)
     is_recurrent = any("state" in name for name in states)
-    single = Part(MODEL, model, single_step, prompt(states, 1)) if is_recurrent else None
+    single = Part(file, model, single_step, prompt(states, 1)) if is_recurrent else None
     if single and _ignores_a_state(step, prompt(states, NEW).inputs):
         warn_of_limit("it takes one token a call, as the model ignores its state when given more")
-        return [single]
-    return [Part(MODEL, model, step, prompt(states, NEW), single)]
+        return single
+    return Part(file, model, step, prompt(states, NEW), single)
 
 
 def _ignores_a_state(step: Callable[[Tensors], Tensors], inputs: Tensors) -> bool:
@@ -103,10 +136,13 @@ def cache_keyword(model: PreTrainedModel) -> str | None:
     return names[0] if names and model._supports_default_dynamic_cache() else None
 
 
-def logits_of(model: PreTrainedModel, last: bool, **inputs: Any) -> Tensors:
+def logits_of(
+    model: PreTrainedModel, last: bool, call: Call | None = None, **inputs: Any
+) -> Tensors:
     """The last logits are those of each row's last token, on whichever side the padding is."""
+    call = call or model
     if not last:
-        return {"logits": model(**inputs).logits}
+        return {"logits": call(**inputs).logits}
     head, is_cut = model.get_output_embeddings(), False
 
     def cut(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
@@ -115,7 +151,7 @@ def logits_of(model: PreTrainedModel, last: bool, **inputs: Any) -> Tensors:
         return (_at_last_token(args[0], inputs), *args[1:]) if is_cut else args
 
     with nullcontext() if head is None else head.register_forward_pre_hook(cut):
-        logits = model(**inputs).logits
+        logits = call(**inputs).logits
     return {"logits": logits if is_cut else _at_last_token(logits, inputs)}
 
 
@@ -152,11 +188,11 @@ def _states_of_one_token(
         return None
     try:
         with isolated(), torch.no_grad():
-            outputs = function({name: x[:1] for name, x in inputs.items()})
+            outputs = function(inputs)
     except Exception:  # the trace explains it
         return None
     return {
-        name.removeprefix(PRESENT_PREFIX): x.new_empty(ROWS, *x.shape[1:], device="meta")
+        name.removeprefix(PRESENT_PREFIX): torch.empty_like(x, device="meta")
         for name, x in outputs.items()
         if name != "logits"
     }
