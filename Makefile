@@ -9,7 +9,7 @@ OPTIMUM_VENV := .venv-optimum
 CONSUMERS := $(VENV)/genai-installed $(OPTIMUM_VENV)/installed tests/consumers/node_modules/.package-lock.json
 NEWEST_BIN := $(NEWEST_VENV)/$(SCRIPTS)
 
-.PHONY: demo test lint test-operators test-vision test-consumers test-consumers-quick test-torches benchmarks
+.PHONY: demo test lint test-operators test-vision test-consumers test-consumers-quick test-torches benchmarks sweep
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,9 @@ test-consumers: $(CONSUMERS) $(NEWEST_VENV)/vision-installed
 
 test-torches: test test-vision
 	$(MAKE) test VENV=$(NEWEST_VENV) TORCH="$(NEWEST_TORCH)"
+
+sweep: $(VENV)/installed
+	$(BIN)/python -m scripts.sweep $(ARGS)
 
 benchmarks: $(VENV)/installed
 	$(BIN)/python -m pip install -q -e ".[peers]"

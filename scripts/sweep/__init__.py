@@ -1,0 +1,1 @@
+"""Exports every architecture that transformers lists for a task, tiny and with random weights."""

@@ -1,0 +1,1 @@
+"""One module for each task. Each has a `TASK`, and is found by its file name."""

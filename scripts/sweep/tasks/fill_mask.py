@@ -1,0 +1,20 @@
+"""Masked language models."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from transformers import AutoModelForMaskedLM, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from ..building import padded_text, saved_model
+from ..single_graphs import same_outputs
+from ..trial import Check, Task
+
+
+def prepare(config: PreTrainedConfig, source: Path) -> Check:
+    model = saved_model(AutoModelForMaskedLM, config, source)
+    return same_outputs(model, [padded_text(3, 19), padded_text(1, 70)])
+
+
+TASK = Task("fill-mask", MODEL_FOR_MASKED_LM_MAPPING_NAMES, prepare)
