@@ -17,6 +17,7 @@ from torch.onnx import TrainingMode
 
 import onnxsmith
 from onnxsmith.diagnostics import ExportError
+from onnxsmith.exporter.capture import repetition
 
 N = {"dynamic_shapes": ({0: "n"},)}
 ROWS = [(randn(count, 2),) for count in (3, 2, 5, 12)]
@@ -111,6 +112,14 @@ def test_an_iterator_is_state():
     scales = itertools.count(1)
     with pytest.raises(ExportError, match="hidden-state"):
         onnxsmith.export(lambda x: x * next(scales), (X,), verify=False)
+
+
+def test_a_write_to_a_literal_is_no_state(monkeypatch):
+    def scaled(x):
+        return x * torch.tensor(2.0).mul_(len(x))
+
+    monkeypatch.delattr(repetition, "Repetition")  # which runs the model many times
+    check_export(scaled, *ROWS, **N)
 
 
 def lazy(self, x):

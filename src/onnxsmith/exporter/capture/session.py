@@ -202,7 +202,9 @@ def _trace(tracer: Tracer, model: TorchModel, signature: Signature, inputs: list
     with tracer.tracing():
         guarded = tracer.guards.attach([*map(memory.wrap, outputs)])
     outputs = [memory.read(tensor) for tensor in guarded]
-    written = [old.weight for _, old in memory.journal if old.weight is not None]
+    # A literal has a value too, but each call makes it anew.
+    written = [tensor.weight for tensor, _ in memory.journal if tensor.weight is not None]
+    written = list({id(weight): weight for weight in written}.values())
     memory.undo(0, born_before=1)
     return Trace(
         record=record,

@@ -39,6 +39,7 @@ class LocalSession:
         options.log_severity_level = _FATAL
         options.intra_op_num_threads = spec.threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.prepack.enable_parallel", "1")
         if not spec.optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             # Weights then stay mapped from their file, and a run's memory is given back.
