@@ -130,6 +130,77 @@ def test_a_static_batch_becomes_dynamic(batch):
         onnxsmith.edit(program, dynamic={"x[1]": "seq"})
 
 
+class Masked(torch.nn.Module):
+    """It has positions, a buffer of token types, and a mask that is indexed as in transformers."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.kinds = torch.nn.Embedding(9, 8), torch.nn.Embedding(2, 8)
+        self.positions = torch.nn.Parameter(torch.randn(6, 8))
+        self.register_buffer("kind_ids", torch.tensor([[0, 1, 1, 0, 1, 0]]))
+
+    def forward(self, ids, mask):
+        batch, length = ids.shape
+        kind_ids = self.kind_ids.expand(batch, -1).gather(1, ids % 6)
+        x = self.words(ids) + self.kinds(kind_ids) + self.positions[:length]
+        x = x.reshape(-1, 8).tanh().reshape(batch, length, 8)
+        rows, columns = torch.arange(batch)[:, None, None], torch.arange(length)[None, None]
+        keep = mask.bool()[rows, columns] & torch.ones(length, length, dtype=torch.bool).tril()
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, keep)
+
+
+def masked_inputs(batch, length):
+    lengths = torch.arange(batch)[:, None] % length + 1
+    return torch.randint(0, 9, (batch, length)), (torch.arange(length) < lengths).long()
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_static_text_model_takes_any_batch_and_shorter_texts(batch):
+    model = Masked().eval()
+    program = onnxsmith.export(model, masked_inputs(batch, 6), verify=False)
+    with pytest.warns(UserWarning, match="seq can be 6 at most"):
+        edited = onnxsmith.edit(program, dynamic={"[0]": "batch", "[1]": "seq"})
+    assert edited.verification and str(edited.model.graph.outputs[0].type) == "f32[batch, seq, 8]"
+    for sizes in [(5, 4), (1, 6), (7, 2)]:
+        ids, mask = masked_inputs(*sizes)
+        (got,) = run(edited, ids=ids.numpy(), mask=mask.numpy())
+        np.testing.assert_allclose(got, model(ids, mask).detach(), atol=1e-5)
+    with pytest.raises(Exception, match=r"<= 6|out of data bounds"):
+        run(edited, ids=np.ones((1, 7), np.int64), mask=np.ones((1, 7), np.int64))
+
+
+def test_an_input_that_stays_static_is_named():
+    program = onnxsmith.export(Masked().eval(), masked_inputs(2, 6), verify=False)
+    with pytest.raises(GraphError, match="the input 'mask', which is still static"):
+        onnxsmith.edit(program, dynamic={"ids[0]": "batch"})
+
+
+def test_a_table_is_not_shortened_where_padding_counts():
+    source = parse("""(float[4] x) => (float[4] z) <float[4] table = {1, 2, 3, 5}>
+        { y = Add(x, table)  z = Softmax(y) }""")
+    with pytest.warns(UserWarning), pytest.raises(GraphError, match="another result"):
+        onnxsmith.edit(source, dynamic={"x[0]": "n"})
+
+
+def test_a_rounding_that_the_runtime_tips_is_compared_in_steps(monkeypatch):
+    """The edit stands in for a fusion that the runtime makes in only one of the two graphs."""
+    source = parse("""(int64[n] ids, float[n] x) => (float[n] y)
+        <float half = {0.5}, float scale = {1}> {
+        whole = Cast<to = 1>(ids)  zero = Sub(x, x)  tie = Add(whole, half)  sum = Add(tie, zero)
+        scaled = Mul(sum, scale)  y = Round(scaled) }""")
+
+    def edit_with(scale):
+        def tidy(model):
+            model.graph.nodes()[-2].replace_input_with(1, ir.constant(np.float32(scale)))
+
+        monkeypatch.setattr(interface, "tidy", tidy)
+        return onnxsmith.edit(source, pin={"x": 1}, rename={"ids": "tokens"})
+
+    assert "compared in steps" in str(edit_with(1 + 2**-22).verification)
+    with pytest.raises(VerificationError, match="differs"):
+        edit_with(1.01)
+
+
 def test_an_axis_that_is_no_batch_is_inconclusive():
     with pytest.warns(UserWarning, match="no batch axis"):
         edited = onnxsmith.edit(

@@ -296,3 +296,10 @@ def test_the_command(tmp_path, monkeypatch):
     assert run(app, ["compare", "a.onnx", "b.onnx", "--inputs", "in.npz"]).exit_code == 0
     assert run(app, ["compare", "a.onnx", "b.onnx", "--atol", "100"]).exit_code == 0
     assert run(app, ["compare", "a.onnx", "b.onnx", "--size", "n"]).exit_code == 2
+
+
+def test_an_output_of_another_float_type_differs_and_is_measured():
+    wide = parse("(float[64] x) => (float[64] y) { y = Tanh(x) }")
+    half = parse("(float[64] x) => (float16[64] y) { t = Tanh(x)  y = Cast<to = 10>(t) }")
+    (found,) = onnxsmith.compare(wide, half).mismatch.outputs
+    assert "f16" in found.problem and 0 < found.max_abs <= 2**-11 and found.cosine > 0.9999

@@ -46,7 +46,7 @@ def command(
         Names, typer.Option(metavar="AXIS=N", help="Fix an axis: batch=1, or x[0]=1.")
     ] = None,
     dynamic: Annotated[
-        Names, typer.Option(metavar="AXIS=NAME", help="Make an axis dynamic: x[0]=batch.")
+        Names, typer.Option(metavar="AXIS=NAME", help="Free x[0]=batch, or [0]=batch in all.")
     ] = None,
     pin: Annotated[
         Names, typer.Option(metavar="INPUT=VALUE", help="Fix an input to JSON or a .npy file.")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
-from onnxsmith import ops
-from onnxsmith.editing.following import follow_axes
+from onnxsmith import diagnostics, ops
+from onnxsmith.editing import guards
+from onnxsmith.editing.following import Freed, follow_axes
 from onnxsmith.editing.interface import Renames, rename_axes, symbol_of, tensor_input
 from onnxsmith.editing.sources import refusal, unknown
 from onnxsmith.ir import Dim, Graph, Model, SymbolicDim, Value, dims
@@ -15,14 +15,6 @@ from onnxsmith.ops.inference.model import trusted_size
 from onnxsmith.optimizer.inlining import inline
 
 Place = tuple[Value, int]  # an axis of an input
-
-
-@dataclass
-class Freed:
-    """The axes that were static, with the size that each had, and those that a node holds."""
-
-    sizes: dict[str, int] = field(default_factory=dict)
-    held: set[str] = field(default_factory=set)
 
 
 def fix_axes(graph: Graph, sizes: Mapping[str, int], renames: Renames) -> None:
@@ -55,23 +47,49 @@ def free_axes(model: Model, names: Mapping[str, str], renames: Renames) -> Freed
                 raise refusal(f"axes of size {freed.sizes[name]} and {old} cannot both be {name}")
             _set(graph, value, axis, dims.symbol(name), renames)
     if freed.sizes:
-        freed.held = follow_axes(model, before, renames, freed.sizes)
+        follow_axes(model, before, renames, freed)
+    for name, static in freed.lacking.items():
+        message = f"{name} meets an axis of the input {static!r}, which is still static"
+        raise refusal(message, f"make that axis {name} too")
     return freed
 
 
-def _places(graph: Graph, key: str) -> list[Place]:
-    """The axes that `key` means: those of that name, or the one at `input[position]`."""
+def bound_axes(model: Model, freed: Freed) -> list[Value]:
+    """A guard for each axis that can only shrink, if an input still has it."""
+    places = {str(_dim(*place)): place for place in reversed(_named_places(model.graph))}
+    made = []
+    for name in sorted(freed.bounded & places.keys()):
+        made.append(guards.bound_guard(model, *places[name], freed.sizes[name]))
+        message = f"{name} can be {freed.sizes[name]} at most, as the graph has tables of that size"
+        diagnostics.report("axis-bounded", message, level=diagnostics.Level.WARNING)
+    return made
+
+
+def _named_places(graph: Graph) -> list[Place]:
     axes = [(value, axis) for value in graph.inputs for axis in range(value.rank or 0)]
-    named = [place for place in axes if isinstance(_dim(*place), SymbolicDim)]
+    return [place for place in axes if isinstance(_dim(*place), SymbolicDim)]
+
+
+def _places(graph: Graph, key: str) -> list[Place]:
+    """The axes that `key` means: those of that name, or those at `input[position]`.
+
+    A position alone is that of each input.
+    """
+    named = _named_places(graph)
     if found := [place for place in named if str(_dim(*place)) == key]:
         return found
-    if not (match := re.fullmatch(r"(.+)\[(-?\d+)\]", key)):
+    if not (match := re.fullmatch(r"(.*)\[(-?\d+)\]", key)):
         known = dict.fromkeys(str(_dim(*place)) for place in named)
         raise unknown(key, "axis", [*known, "INPUT[POSITION]"])
-    value, axis = tensor_input(graph, match[1]), int(match[2])
+    required = [value for value in graph.inputs if value.default is None and value.rank != 0]
+    values = [tensor_input(graph, match[1])] if match[1] else required
+    return [_place(value, int(match[2])) for value in values]
+
+
+def _place(value: Value, axis: int) -> Place:
     if value.rank is None or not -value.rank <= axis < value.rank:
         raise refusal(f"the input {value.name!r} is {value.type}, and has no axis {axis}")
-    return [(value, axis % value.rank)]
+    return value, axis % value.rank
 
 
 def _dim(value: Value, axis: int) -> Dim | None:

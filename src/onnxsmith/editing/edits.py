@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from onnxsmith import diagnostics, ir, ops
 from onnxsmith.editing import guards, interface
-from onnxsmith.editing.axes import fix_axes, free_axes
+from onnxsmith.editing.axes import bound_axes, fix_axes, free_axes
 from onnxsmith.editing.checking import GivenInputs, require_agreement
 from onnxsmith.editing.cutting import cut
 from onnxsmith.editing.interface import AnyDType, Renames
@@ -78,7 +78,7 @@ def edit(
                 known = [*(value.name for value in source.graph.inputs), *old_outputs]
                 raise unknown(name, "input of the source or output", known)
             interface.cast_output(result, old_outputs.index(name), dtype)
-        guards.attach(result, staying)
+        guards.attach(result, [*staying, *bound_axes(result, freed)])
         interface.rename_values(graph, rename or {})
         new_axes = {old.name: str(new) for old, new in axes.items() if not isinstance(new, int)}
         guards.respell_checks(result, {**new_axes, **(rename or {})})

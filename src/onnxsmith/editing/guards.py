@@ -57,6 +57,13 @@ def size_guard(model: Model, value: Value, axis: int, size: int) -> Value:
         return new_guard(op.Equal(measure(value, axis), size), text)
 
 
+def bound_guard(model: Model, value: Value, axis: int, most: int) -> Value:
+    """A new guard, which fails if an axis of `value` is larger than `most`."""
+    text = f"{value.name}.shape[{axis}] <= {most}"
+    with ops.GraphBuilder(model.graph, model.opset_imports):
+        return new_guard(op.Less(measure(value, axis), most + 1), text)
+
+
 def attach(model: Model, guards: Sequence[Value]) -> None:
     """Make an output wait for each of the guards that none does."""
     graph = model.graph

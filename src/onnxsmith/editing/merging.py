@@ -13,8 +13,9 @@ from onnxsmith.editing.sources import Edited, Source, deliver, load_source, refu
 from onnxsmith.ir import Model
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.comparison import AnyPath, InputSets, given_inputs, input_sets
+from onnxsmith.verifier.equivalence import reusable
 from onnxsmith.verifier.running import Runtime, fits_default_session
-from onnxsmith.verifier.steps import tolerances_of
+from onnxsmith.verifier.steps import Steps, tolerances_of
 from onnxsmith.verifier.tolerance import Tolerance
 from onnxsmith.verifier.trials import Cut, Expected, Feeds, Probed, expect
 
@@ -60,7 +61,7 @@ def merge(
     verification = None
     if verify:
         with diagnostics.stage("verify"):
-            verification = _Chain(sources, junction).verify(verify_inputs, tolerance)
+            verification = _verify(sources, junction, reusable(verify_inputs), tolerance)
             require_agreement(verification)
     return deliver(Edited(result, verification), destination, external_data)
 
@@ -99,23 +100,43 @@ def _links(
     return links
 
 
+def _verify(
+    sources: list[Model], junction: Junction, given: GivenInputs | None, tolerance: Tolerance
+) -> Verification:
+    """The runtime may fuse the result otherwise than its parts, which a quantizer magnifies.
+
+    The result as it is written then stands between the sources and a default session.
+    """
+    model = junction.model
+    optimize = fits_default_session(model)
+    verification = _Chain(sources, junction, optimize).verify(_inputs(model, given), tolerance)
+    if not verification.mismatch or not optimize:
+        return verification
+    if not _Chain(sources, junction, False).verify(_inputs(model, given), tolerance):
+        return verification
+    written, default = loaded(model, False, "the result"), loaded(model, True, "the result")
+    steps = Steps(written.model, default.model, True, as_written=True)
+    inputs = _inputs(model, given)
+    return check(inputs, written.run_fixed, default.run, default, tolerance, steps.probe)
+
+
+def _inputs(model: Model, given: GivenInputs | None) -> InputSets:
+    if given is None:
+        return input_sets([ops.infer_shapes(ir.clone(model))])
+    return InputSets(given_inputs(model, given), None, [])
+
+
 class _Chain:
     """The sources, each in a session of its own, with arrays passed between them."""
 
-    def __init__(self, sources: list[Model], junction: Junction) -> None:
-        self._junction = junction
-        self._optimize = optimize = fits_default_session(junction.model)
+    def __init__(self, sources: list[Model], junction: Junction, optimize: bool) -> None:
+        self._junction, self._optimize = junction, optimize
         self._parts = [loaded(x, optimize, f"model {n}") for n, x in enumerate(sources, 1)]
         self._merged = loaded(junction.model, optimize, "the result")
         wires = (port for wiring in junction.wiring for port in wiring.values())
         self._joints = [port for port in dict.fromkeys(wires) if isinstance(port, Port)]
 
-    def verify(self, given: GivenInputs | None, tolerance: Tolerance) -> Verification:
-        model = self._junction.model
-        if given is None:
-            inputs = input_sets([ops.infer_shapes(ir.clone(model))])
-        else:
-            inputs = InputSets(given_inputs(model, given), None, [])
+    def verify(self, inputs: InputSets, tolerance: Tolerance) -> Verification:
         run = functools.partial(self._run, self._junction.ends, {})
         return check(inputs, run, self._merged.run, self._merged, tolerance, self._probe)
 

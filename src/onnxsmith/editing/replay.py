@@ -10,17 +10,20 @@ import numpy as np
 
 from onnxsmith import ops
 from onnxsmith.diagnostics import Verification
-from onnxsmith.editing.axes import Freed
 from onnxsmith.editing.checking import GivenInputs, check, loaded, showing
-from onnxsmith.editing.interface import Pin
+from onnxsmith.editing.following import Freed
+from onnxsmith.editing.interface import Pin, cast_output
 from onnxsmith.editing.sources import refusal
 from onnxsmith.ir import DataType, Model, Value, dims
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.comparison import InputSets, given_inputs, input_sets
 from onnxsmith.verifier.inputs import generate_inputs
 from onnxsmith.verifier.running import fits_default_session
+from onnxsmith.verifier.steps import Steps
 from onnxsmith.verifier.tolerance import Tolerance
-from onnxsmith.verifier.trials import Feeds
+from onnxsmith.verifier.trials import Cut, Expected, Feeds, Inside, Probed
+
+_EXPORT_AGAIN = "export the model again, with {} in dynamic_shapes"
 
 
 @dataclass
@@ -56,13 +59,29 @@ class Replay:
         else:
             sets = given_inputs(self.source, given)
             inputs = InputSets([(label, self._narrowed(feeds)) for label, feeds in sets], None, [])
-        verification = self._check(inputs, self._run_source, tolerance)
+        verification = self._check(inputs, self._run_source, tolerance, self._probe)
         if not verification.mismatch and not verification.unverified:
             for axis in sizes:
-                self._verify_axis(axis, sizes, tolerance, verification)
+                verify = self._verify_smaller if axis in self.freed.bounded else self._verify_larger
+                verify(axis, sizes, tolerance, verification)
         return verification
 
-    def _verify_axis(
+    def _verify_smaller(
+        self, axis: str, sizes: dict[str, int], tolerance: Tolerance, verification: Verification
+    ) -> None:
+        """A model that masks its padding, or is causal, can be run on a padded shorter input."""
+        for size in sorted({1, sizes[axis] // 2, sizes[axis] - 1}):
+            sets = generate_inputs(self.uncut, sizes | {axis: size})
+            padded = functools.partial(self._run_padded, axis, size)
+            if not (found := self._check(InputSets(sets, 1, []), padded, tolerance)):
+                message = (
+                    f"the graph holds the size of {axis}, and nothing shows it right at "
+                    f"{axis}={size}: the source gives another result for that input, padded"
+                )
+                raise refusal(message, _EXPORT_AGAIN.format(axis))
+            verification.trials += found.compared
+
+    def _verify_larger(
         self, axis: str, sizes: dict[str, int], tolerance: Tolerance, verification: Verification
     ) -> None:
         """The source takes one size only. Along a batch, it can be run on each part of a larger."""
@@ -71,7 +90,7 @@ class Replay:
         sets = generate_inputs(self.uncut, sizes | {axis: parts * sizes[axis]})
         in_parts = functools.partial(self._run_in_parts, axis, parts)
         found = self._check(InputSets(sets, 1, []), in_parts, tolerance)
-        fix = f"export the model again, with {axis} in dynamic_shapes"
+        fix = _EXPORT_AGAIN.format(axis)
         if found:
             verification.trials += found.compared
         elif found.mismatch and found.mismatch.failure:
@@ -86,20 +105,39 @@ class Replay:
             )
 
     def _check(
-        self, inputs: InputSets, run_source: Callable[[Feeds], list[Array]], tolerance: Tolerance
+        self,
+        inputs: InputSets,
+        run_source: Callable[[Feeds], list[Array]],
+        tolerance: Tolerance,
+        inside: Inside | None = None,
     ) -> Verification:
         def reference(feeds: Feeds) -> list[Array]:
             return [*map(_as_declared, run_source(feeds), self.result.graph.outputs)]
 
         def candidate(feeds: Feeds) -> Sequence[Array]:
-            inner = run_source(feeds)[len(self.outputs) :] if self._cuts else []
-            known = {**feeds, **dict(zip(self._cuts, inner))}
-            pairs = zip(self.inputs, self.result.graph.inputs)
-            return self._ours.run(
-                {new.name or "": known[old] for old, new in pairs if old in known}
-            )
+            return self._ours.run(self._result_feeds(run_source, feeds))
 
-        return check(inputs, reference, candidate, self._ours, tolerance)
+        return check(inputs, reference, candidate, self._ours, tolerance, inside)
+
+    def _probe(self, expected: Expected, cut: Cut) -> Probed | None:
+        return self._steps.probe(expected, cut)
+
+    @functools.cached_property
+    def _steps(self) -> Steps:
+        """The runtime fuses the two graphs differently, which a quantizer's rounding magnifies."""
+        source = ops.infer_shapes(showing(self.source, self.outputs))
+        source.graph.outputs = source.graph.outputs[-len(self.outputs) :]
+        for position, value in enumerate(self.result.graph.outputs):
+            if value.dtype and source.graph.outputs[position].dtype:
+                cast_output(source, position, value.dtype)
+        result_feeds = functools.partial(self._result_feeds, self._run_source)
+        return Steps(source, self.result, self._ours.optimize, self._source_feeds, result_feeds)
+
+    def _result_feeds(self, run_source: Callable[[Feeds], list[Array]], feeds: Feeds) -> Feeds:
+        inner = run_source(feeds)[len(self.outputs) :] if self._cuts else []
+        known = {**feeds, **dict(zip(self._cuts, inner))}
+        pairs = zip(self.inputs, self.result.graph.inputs)
+        return {new.name or "": known[old] for old, new in pairs if old in known}
 
     def _narrowed(self, feeds: Feeds) -> Feeds:
         """Inputs of the source as the edited model takes them."""
@@ -108,6 +146,9 @@ class Replay:
 
     def _run_source(self, feeds: Feeds) -> list[Array]:
         """The values that are the result's outputs, and then those that it was cut at."""
+        return self._theirs.run_fixed(self._source_feeds(feeds))[-len(self._shown) :]
+
+    def _source_feeds(self, feeds: Feeds) -> Feeds:
         given = {name: _as_type(array, self._dtypes[name]) for name, array in feeds.items()}
         sizes = {
             dim: size
@@ -117,7 +158,7 @@ class Replay:
         for name, pin in self.pins.items():
             shape = [dim if isinstance(dim, int) else sizes[dim] for dim in pin.shape]
             given[name] = np.broadcast_to(pin.array, shape)
-        return self._theirs.run_fixed(given)[-len(self._shown) :]
+        return given
 
     def _run_in_parts(self, axis: str, parts: int, feeds: Feeds) -> list[Array]:
         def part(name: str, number: int) -> Array:
@@ -127,10 +168,29 @@ class Replay:
             return array
 
         runs = [self._run_source({name: part(name, n) for name in feeds}) for n in range(parts)]
+        return [*map(functools.partial(_joined, axis), zip(*runs), self._ends())]
+
+    def _run_padded(self, axis: str, size: int, feeds: Feeds) -> list[Array]:
+        """Zeros follow the inputs along `axis`, and are cut from the results."""
+        missing = self.freed.sizes[axis] - size
+
+        def padded(array: Array, value: Value) -> Array:
+            if not (positions := _positions(value, axis)):
+                return array
+            return np.pad(array, [(0, missing * (n in positions)) for n in range(array.ndim)])
+
+        def cropped(array: Array, value: Value) -> Array:
+            for position in _positions(value, axis):
+                array = array.take(range(array.shape[position] - missing), position)
+            return array
+
+        results = self._run_source({k: padded(x, self._declared[k]) for k, x in feeds.items()})
+        return [*map(cropped, results, self._ends())]
+
+    def _ends(self) -> list[Value]:
+        """The result's values for what `_run_source` returns."""
         cuts = [x for old, x in zip(self.inputs, self.result.graph.inputs) if old in self._cuts]
-        return [
-            *map(functools.partial(_joined, axis), zip(*runs), [*self.result.graph.outputs, *cuts])
-        ]
+        return [*self.result.graph.outputs, *cuts]
 
 
 def _positions(value: Value, axis: str) -> list[int]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxsmith.ir import DataType
+from onnxsmith.verifier.tolerance import are_floats_of_one_shape
 
 
 class Similarity(NamedTuple):
@@ -19,7 +20,8 @@ class Similarity(NamedTuple):
 def similarity(want: object, got: object) -> Similarity:
     if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
         return Similarity()
-    if (want.shape, want.dtype) != (got.shape, got.dtype) or not want.size:
+    is_alike = (want.shape, want.dtype) == (got.shape, got.dtype)
+    if not (is_alike or are_floats_of_one_shape(want, got)) or not want.size:
         return Similarity()
     if not DataType.from_numpy(want.dtype).is_floating_point():
         return Similarity(label_agreement=float(np.mean(want == got)))

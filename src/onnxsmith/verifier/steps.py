@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from onnxsmith.diagnostics import OnnxsmithError
 from onnxsmith.ir import DataType, Model, Node, Value
 from onnxsmith.verifier.locate import sources_of
 from onnxsmith.verifier.tolerance import Tolerance, precision
-from onnxsmith.verifier.trials import Cut, Expected, Probed, expect
+from onnxsmith.verifier.trials import Cut, Expected, Feeds, Probed, expect
 
 MOST_CUTS = 256  # each is held in memory three times
 _CHOOSING = {
@@ -42,9 +42,23 @@ _CHOOSING = {
 
 
 class Steps:
-    """Probes two models, which have the same inputs, at the values that they name alike."""
+    """Probes two models at the values that they name alike.
 
-    def __init__(self, reference: Model, candidate: Model, optimize: bool) -> None:
+    If they do not both take a trial's inputs as they are, the two functions make each one's own.
+    With `as_written`, the reference runs with the runtime's rewrites off.
+    """
+
+    def __init__(
+        self,
+        reference: Model,
+        candidate: Model,
+        optimize: bool,
+        reference_feeds: Callable[[Feeds], Feeds] = dict,
+        candidate_feeds: Callable[[Feeds], Feeds] = dict,
+        as_written: bool = False,
+    ) -> None:
+        self._as_written = as_written
+        self._reference_feeds, self._candidate_feeds = reference_feeds, candidate_feeds
         self._reference, self._candidate, self._optimize = reference, candidate, optimize
         self._prepare = functools.cache(self._sessions)
 
@@ -53,7 +67,7 @@ class Steps:
             if (prepared := self._prepare(cut)) is None:
                 return None
             cuts, reference, candidate = prepared
-            shown = candidate.run(expected.feeds)
+            shown = candidate.run(self._candidate_feeds(expected.feeds))
             given = dict(zip(map(_steered_name, cuts), shown[len(expected.outputs) :]))
             values = [*self._reference.graph.outputs, *cuts]
             tolerances = tolerances_of(expected.tolerance, values) | dict(expected.tolerances)
@@ -64,7 +78,7 @@ class Steps:
                     is_last = cut is Cut.CHOICES and position < len(expected.outputs)
                     tolerances[position] = replace(tolerances[position], doubts_offsets=is_last)
             names = [f"the value {value.name!r}" for value in values]
-            feeds = {**expected.feeds, **given}
+            feeds = {**self._reference_feeds(expected.feeds), **given}
             return expect(expected.label, feeds, reference.run, names, tolerances=tolerances), shown
         except OnnxsmithError:  # the values are not what their names suggest
             return None
@@ -88,8 +102,8 @@ class Steps:
             for node, position in own.uses():
                 if node is not copy:
                     node.replace_input_with(position, given)
-        sessions = (ops.Session(model, optimize=self._optimize) for model in (steered, showing))
-        return cuts, next(sessions), next(sessions)
+        theirs = ops.Session(steered, optimize=self._optimize and not self._as_written)
+        return cuts, theirs, ops.Session(showing, optimize=self._optimize)
 
     def _chosen_twins(self) -> dict[Value, Value]:
         """What a choice reads is often fused and so renamed, while its result keeps its name."""

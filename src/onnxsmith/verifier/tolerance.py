@@ -112,7 +112,10 @@ def difference(
         return Difference(name, shown) if want is got else unlike
     want, got = np.asarray(want), np.asarray(got)
     if (dtype := DataType.from_numpy(want.dtype)) != DataType.from_numpy(got.dtype):
-        return unlike
+        if not are_floats_of_one_shape(want, got):
+            return unlike
+        figures = difference(name, want.astype(np.float64), got.astype(np.float64), tolerance)
+        return replace(unlike, max_abs=figures.max_abs, max_rel=figures.max_rel)
     if tolerance.is_explicit:
         variants = tuple
     if want.shape != got.shape:
@@ -133,6 +136,11 @@ def difference(
             if has_values
             else replace(found, is_vacuous=not np.isfinite(_numbers(want)).any())
         )
+
+
+def are_floats_of_one_shape(a: Array, b: Array) -> bool:
+    are_floats = (DataType.from_numpy(x.dtype).is_floating_point() for x in (a, b))
+    return a.shape == b.shape and all(are_floats)
 
 
 def _container_difference(

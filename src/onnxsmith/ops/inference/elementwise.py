@@ -35,7 +35,8 @@ _BROADCASTING = """
     Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal GeGLU Greater GreaterOrEqual Less
     LessOrEqual Max Mean Min Mod Mul Or Pow StringConcat Sub Sum SwiGLU Where Xor
 """
-SIZED_BY_INPUTS = frozenset(f"{_UNARY} {_BROADCASTING}".split())
+BROADCASTING = frozenset(_BROADCASTING.split())
+SIZED_BY_INPUTS = BROADCASTING.union(_UNARY.split())
 
 
 @shape_rule(_UNARY)
