@@ -1,13 +1,17 @@
 """What holds for every graph command."""
 
 import json
+import re
+import sys
+import threading
 
 import pytest
 from typer.testing import CliRunner
 
 import onnxsmith
-from onnxsmith import ir
-from onnxsmith.cli import app
+from onnxsmith import diagnostics, ir
+from onnxsmith.cli import app, progress
+from onnxsmith.cli.shared import running
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +30,36 @@ def invoke(line):
 
 def test_the_version():
     assert invoke("--version").output == f"onnxsmith {onnxsmith.__version__}\n"
+
+
+def test_help_groups_the_options_by_source():
+    sections = re.split(r"^(\w.*):$", invoke("export --help").output, flags=re.MULTILINE)[1:]
+    options = {
+        heading: re.findall(r"^  (--[\w-]+)", text, flags=re.MULTILINE)
+        for heading, text in zip(sections[::2], sections[1::2])
+    }
+    assert options["For a TorchScript file"] == ["--example"]
+    assert "--opset" in options["Options"] and "--rtol" in options["Verification"]
+    assert "--task" in options["For a Hugging Face model"]
+    assert "x[0]=1" in invoke("edit --help").output
+
+
+def test_long_work_shows_progress_in_a_log(monkeypatch, capsys):
+    with running("short"), diagnostics.stage("load"):
+        pass
+    assert not capsys.readouterr().err
+
+    written, write = threading.Event(), sys.stderr.write
+    monkeypatch.setattr(sys.stderr, "write", lambda x: (write(x), "of 9" in x and written.set()))
+    monkeypatch.setattr(progress, "_QUIET", 0)
+    monkeypatch.setattr(progress, "_LOOK", 0.01)
+    with running("long"), diagnostics.stage("quantize"):
+        with diagnostics.stage("ended"):
+            pass
+        with diagnostics.stage("calibrate"):
+            diagnostics.progress()("call 2 of 9")
+            assert written.wait(60)
+    assert " s] quantize: calibrate: call 2 of 9\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["inspect", "decompile", "compare Relu.onnx"])

@@ -13,7 +13,7 @@ from mock_hub import mock_hub
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from onnxsmith.diagnostics import HubError
+from onnxsmith.diagnostics import Context, HubError
 from onnxsmith.hub import export_pretrained
 
 BERT = TEXT | {"num_hidden_layers": 1, "type_vocab_size": 1}
@@ -41,6 +41,16 @@ def assert_exports(source, out, model, **options):
     inputs = padded_batch(False)
     assert_same(run(out / "model.onnx", inputs), dict(model(**inputs)))
     return exported
+
+
+def test_a_download_says_how_far_it_is(hub, tmp_path, capsys):
+    model = saved(tmp_path / "repository", "BertModel", **BERT)
+    capsys.readouterr()
+    with Context() as seen:
+        assert_exports(NAME, tmp_path / "out", model)
+    size = f"{(tmp_path / 'repository/model.safetensors').stat().st_size / 1000:.1f} kB"
+    assert (seen.stages[0].name, seen.stages[0].progress) == ("fetch", f"{size} of {size}")
+    assert not capsys.readouterr().err
 
 
 def test_a_subfolder_with_shards_of_any_name(hub, tmp_path):

@@ -55,7 +55,7 @@ def python(*words):
 def test_the_process_ends_with_its_output_and_its_status(tmp_path):
     saved(tmp_path / "in", "BertModel", **BERT)
     done = python("-m", "onnxsmith", "export", tmp_path / "in", tmp_path / "out")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0 and all(" s] " in line for line in done.stderr.splitlines())
     assert done.stdout.splitlines()[-1].startswith("exported for feature-extraction")
     assert sorted(contents(tmp_path / "out")) == ["config.json", "model.onnx", "onnxsmith.json"]
     done = python("-m", "onnxsmith", "export", tmp_path, tmp_path / "other")

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from onnxsmith import __version__
+from onnxsmith.cli.grouping import GroupedCommand
 from onnxsmith.diagnostics import OnnxsmithError, OnnxsmithWarning
 
 COMMANDS = (
@@ -35,7 +36,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for name in COMMANDS:
-    app.command(name)(import_module(f"onnxsmith.cli.{name}").command)
+    app.command(name, cls=GroupedCommand)(import_module(f"onnxsmith.cli.{name}").command)
 
 
 @app.callback(invoke_without_command=True)

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from onnxsmith.cli.settings import axis_sizes, settings
-from onnxsmith.cli.shared import AtolOption, ReportOption, RtolOption, print_table, running
+from onnxsmith.cli.shared import (
+    AtolOption,
+    ExternalDataOption,
+    InputsOption,
+    ReportOption,
+    RtolOption,
+    VerifyOption,
+    print_table,
+    running,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -17,14 +26,6 @@ if TYPE_CHECKING:
     from onnxsmith.editing import Edited
 
 Names = list[str] | None
-VerifyOption = Annotated[bool, typer.Option(help="Check the result against its sources.")]
-InputsOption = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE.npz", help="Check on these inputs, not on generated ones."),
-]
-ExternalDataOption = Annotated[
-    bool, typer.Option("--external-data", help="Put the weights beside the file at any size.")
-]
 
 
 def command(

@@ -10,19 +10,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from onnxsmith.cli.grouping import HUB, TORCHSCRIPT
 from onnxsmith.cli.shared import (
     ActivationsOption,
     AtolOption,
     CalibrationOption,
+    CheckProviderOption,
     KeepOption,
     MaxDriftOption,
     OutputsOption,
     PrecisionOption,
-    ProviderOption,
     ReportOption,
     RtolOption,
     SkipPaddingOption,
     TargetOption,
+    VerifyOption,
     fusions_line,
     output_names,
     running,
@@ -53,27 +55,44 @@ def command(
         list[str] | None,
         typer.Option(
             metavar="NAME=VALUE",
-            help="An argument for a TorchScript file, such as x=f32[1,3], x=x.npy or rate=16000.",
+            help="An argument, such as x=f32[1,3], x=x.npy or rate=16000.",
+            rich_help_panel=TORCHSCRIPT,
         ),
     ] = None,
     task: Annotated[
-        str | None, typer.Option(help="Another task than the model's, such as feature-extraction.")
+        str | None,
+        typer.Option(
+            help="Another task than the model's, such as feature-extraction.", rich_help_panel=HUB
+        ),
     ] = None,
     revision: Annotated[
-        str | None, typer.Option(help="A branch, tag or commit of the hub.")
+        str | None, typer.Option(help="A branch, tag or commit of the hub.", rich_help_panel=HUB)
     ] = None,
     subfolder: Annotated[
-        str | None, typer.Option(help="Where the model is, within its repository or folder.")
+        str | None,
+        typer.Option(
+            help="Where the model is, within its repository or folder.", rich_help_panel=HUB
+        ),
     ] = None,
     trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")
+        bool,
+        typer.Option(
+            "--trust-remote-code",
+            help="Run the code that comes with the model.",
+            rich_help_panel=HUB,
+        ),
     ] = False,
     last_logits: Annotated[
-        bool, typer.Option("--last-logits", help="Keep only the last position's logits.")
+        bool,
+        typer.Option(
+            "--last-logits", help="Keep only the last position's logits.", rich_help_panel=HUB
+        ),
     ] = False,
     stream: Annotated[
         bool | None,
-        typer.Option(help="Leave the weights on disk; the default above two billion."),
+        typer.Option(
+            help="Leave the weights on disk; the default above two billion.", rich_help_panel=HUB
+        ),
     ] = None,
     external_data: Annotated[
         bool | None, typer.Option(help="Put the weights beside the graph; the default above 2 GB.")
@@ -86,8 +105,8 @@ def command(
     calibration: CalibrationOption = None,
     keep: KeepOption = None,
     max_drift: MaxDriftOption = None,
-    verify: Annotated[bool, typer.Option(help="Compare the result with PyTorch.")] = True,
-    provider: ProviderOption = None,
+    verify: VerifyOption = True,
+    provider: CheckProviderOption = None,
     rtol: RtolOption = None,
     atol: AtolOption = None,
     report: ReportOption = None,

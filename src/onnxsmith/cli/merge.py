@@ -7,9 +7,17 @@ from typing import Annotated
 
 import typer
 
-from onnxsmith.cli.edit import ExternalDataOption, InputsOption, Names, VerifyOption, print_result
+from onnxsmith.cli.edit import Names, print_result
 from onnxsmith.cli.settings import settings
-from onnxsmith.cli.shared import AtolOption, ReportOption, RtolOption, running
+from onnxsmith.cli.shared import (
+    AtolOption,
+    ExternalDataOption,
+    InputsOption,
+    ReportOption,
+    RtolOption,
+    VerifyOption,
+    running,
+)
 
 
 def command(

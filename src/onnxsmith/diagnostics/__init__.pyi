@@ -4,6 +4,7 @@ from onnxsmith.diagnostics.context import count as count
 from onnxsmith.diagnostics.context import enabled as enabled
 from onnxsmith.diagnostics.context import listening as listening
 from onnxsmith.diagnostics.context import muted as muted
+from onnxsmith.diagnostics.context import progress as progress
 from onnxsmith.diagnostics.context import record_drift as record_drift
 from onnxsmith.diagnostics.context import record_outline as record_outline
 from onnxsmith.diagnostics.context import record_subject as record_subject

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
 
-from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location
+from onnxsmith.diagnostics.diagnostic import Diagnostic, Level, Location, printable
 from onnxsmith.diagnostics.errors import OnnxsmithError, OnnxsmithWarning
 from onnxsmith.diagnostics.formatting import format_value
 from onnxsmith.diagnostics.outcome import DriftRecord, Verification
@@ -45,6 +45,7 @@ class Stage:
     name: str
     depth: int
     seconds: float = 0.0
+    progress: str = ""
 
 
 class Context:
@@ -75,7 +76,13 @@ class Context:
         self.outlines: list[Outline] = []
         self.drifts: list[DriftRecord] = []
         self.writes_page = False
-        self._depth = 0
+        self._running: tuple[Stage, ...] = ()
+
+    @property
+    def activity(self) -> str:
+        """The stages that are running, and how far they are. Any thread may ask."""
+        parts = (part for stage in self._running for part in (stage.name, stage.progress) if part)
+        return printable(": ".join(parts)) or "working"
 
     def __enter__(self) -> Self:
         self._token = _open.set((*_open.get(), self))
@@ -204,10 +211,10 @@ def record_drift(drift: DriftRecord) -> None:
 @contextmanager
 def stage(name: str) -> Iterator[None]:
     """Time a part of the work, for progress displays and reports. Stages nest."""
-    entries = [(context, Stage(name, context._depth)) for context in _open.get()]
+    entries = [(context, Stage(name, len(context._running))) for context in _open.get()]
     for context, entry in entries:
         context.stages.append(entry)
-        context._depth += 1
+        context._running += (entry,)
         if context.on_stage:
             context.on_stage(name)
     start = time.perf_counter()
@@ -217,8 +224,19 @@ def stage(name: str) -> Iterator[None]:
         seconds = time.perf_counter() - start
         for context, entry in entries:
             entry.seconds = seconds
-            context._depth -= 1
+            context._running = context._running[:-1]
         report("stage", lambda: f"{name} took {seconds:.3f} s", level=Level.DEBUG)
+
+
+def progress() -> Callable[[str], None]:
+    """A function that says how far the running stage is. Any thread may call it."""
+    stages = [stage for context in _open.get() for stage in context._running[-1:]]
+
+    def tell(text: str) -> None:
+        for stage in stages:
+            stage.progress = text
+
+    return tell
 
 
 def recorded(function: Callable[P, R]) -> Callable[P, R]:

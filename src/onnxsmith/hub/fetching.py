@@ -17,6 +17,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import HubError, Level, OnnxsmithError
+from onnxsmith.hub.download_progress import byte_counter
 from onnxsmith.verifier import reason
 
 _SMALL = """
@@ -92,6 +93,7 @@ class _Repository:
                     revision=self._revision,
                     allow_patterns=patterns,
                     ignore_patterns=ignored,
+                    tqdm_class=byte_counter(),
                 )
         except errors.IncompleteSnapshotError as error:  # transformers fetches fewer files
             self._incomplete, folder = error, error.snapshot_path

@@ -94,7 +94,9 @@ def observe(
         outputs = [x for x in made if x in matrices or x in images or x in later]
         with diagnostics.stage(f"calibrate, part {number + 1} of {len(stretches)}"):
             run, shelf = _runner(model, live, outputs, waiting[0](), target), Shelf()
+            tell = diagnostics.progress()
             for position, read in enumerate(waiting):
+                tell(f"call {position + 1} of {len(waiting)}")
                 values = _run_call(run, read())
                 for value, statistics in found:
                     statistics.add(values[id(value)])

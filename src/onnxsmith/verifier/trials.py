@@ -214,7 +214,9 @@ def run_trials(
     """
     verification, failed = Verification(), None
     hang_or_crash: Exception | None = None
+    tell = diagnostics.progress()
     for label, feeds in inputs:
+        tell(label)
         try:
             expected = ask(label, feeds)
         except Exception as error:
