@@ -8,6 +8,7 @@ BIN := $(VENV)/$(SCRIPTS)
 OPTIMUM_VENV := .venv-optimum
 CONSUMERS := $(VENV)/genai-installed $(OPTIMUM_VENV)/installed tests/consumers/node_modules/.package-lock.json
 NEWEST_BIN := $(NEWEST_VENV)/$(SCRIPTS)
+DIFFUSION_TESTS := tests/consumers/test_optimum_diffusion.py
 
 .PHONY: demo test lint test-operators test-vision test-consumers test-consumers-quick test-torches benchmarks sweep
 
@@ -29,11 +30,13 @@ test-operators: $(VENV)/installed
 test-vision: $(NEWEST_VENV)/vision-installed
 	$(NEWEST_BIN)/python -m pytest -q -n auto --dist loadfile tests/vision
 
-test-consumers-quick: $(CONSUMERS)
-	$(BIN)/python -m pytest -q tests/consumers -m quick
+test-consumers-quick: $(CONSUMERS) $(NEWEST_VENV)/vision-installed
+	$(BIN)/python -m pytest -q tests/consumers --ignore $(DIFFUSION_TESTS) -m quick
+	$(NEWEST_BIN)/python -m pytest -q $(DIFFUSION_TESTS) -m quick
 
 test-consumers: $(CONSUMERS) $(NEWEST_VENV)/vision-installed
-	$(BIN)/python -m pytest -q tests/consumers -m "not timm"
+	$(BIN)/python -m pytest -q tests/consumers --ignore $(DIFFUSION_TESTS) -m "not timm"
+	$(NEWEST_BIN)/python -m pytest -q $(DIFFUSION_TESTS)
 	$(NEWEST_BIN)/python -m pytest -q tests/consumers/test_transformers_js.py -m timm
 
 test-torches: test test-vision

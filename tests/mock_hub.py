@@ -8,6 +8,8 @@ import threading
 from contextlib import contextmanager
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
+
 COMMIT = "1" * 40
 _API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/[^/]+(?:/(.*))?)?")
 _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)")
@@ -70,3 +72,19 @@ def mock_hub():
             yield server
         finally:
             server.shutdown()
+
+
+@contextmanager
+def as_the_hub(monkeypatch, cache):
+    """A `mock_hub` that this process takes for the real one."""
+    with mock_hub() as server:
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        yield server

@@ -5,10 +5,12 @@ import sys
 import traceback
 from contextlib import redirect_stdout
 
+import diffusers
 import optimum.onnxruntime
 import sentence_transformers
 import torch
 import transformers
+from PIL import Image
 
 
 def _load(kind, folder, **options):
@@ -37,6 +39,16 @@ def sentences(kind, folder, method, texts, **options):
     model = getattr(sentence_transformers, kind)(folder, backend="onnx")
     result = torch.as_tensor(getattr(model, method)(texts, **options))
     return result.to_dense().tolist()
+
+
+def paint(kind, folder, settings, picture=None, euler=None):
+    pipeline = _load(kind, folder)
+    if picture:
+        settings["image"] = Image.open(picture)
+    if euler:
+        pipeline.scheduler = diffusers.EulerDiscreteScheduler.from_pretrained(euler)
+    generator = torch.Generator().manual_seed(1)
+    return pipeline(**settings, generator=generator, output_type="np").images.tolist()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 from hub_kit import BART, TEXT, assert_same, padded_batch, run, save_tokenizer, saved
-from mock_hub import mock_hub
+from mock_hub import as_the_hub
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -22,17 +22,8 @@ NAME = "owner/model"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with mock_hub() as server:
+    with as_the_hub(monkeypatch, tmp_path / "cache") as server:
         server.repositories[NAME] = tmp_path / "repository"
-        for name, value in {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
         yield server
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Diagnostic, Verification
-from onnxsmith.hub import folders, sentence_transformers, transformers
+from onnxsmith.hub import diffusers, folders, sentence_transformers, transformers
 from onnxsmith.hub.calibration import Calibration, read_raw, reusable
 from onnxsmith.hub.fetching import fetch
 from onnxsmith.hub.front_end import FrontEnd, Request
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from onnxsmith.ir.tensors import Array
     from onnxsmith.verifier import Drift
 
-_FRONT_ENDS: list[FrontEnd] = [sentence_transformers, transformers]
+_FRONT_ENDS: list[FrontEnd] = [diffusers, sentence_transformers, transformers]
 
 
 @dataclass

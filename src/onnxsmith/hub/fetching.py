@@ -25,6 +25,13 @@ _SMALL = """
 """.split()  # noqa: SIM905
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "checkpoint-*/*"]
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# A pipeline has models of two libraries, and some repositories hold them in 16 bits only.
+_PIPELINE_WEIGHTS = """
+    diffusion_pytorch_model.safetensors model.safetensors
+    diffusion_pytorch_model.bin pytorch_model.bin
+    diffusion_pytorch_model.fp16.safetensors model.fp16.safetensors
+""".split()  # noqa: SIM905
+PIPELINE_INDEX, ADAPTER_CONFIG = "model_index.json", "adapter_config.json"
 
 
 class Source(NamedTuple):
@@ -32,6 +39,11 @@ class Source(NamedTuple):
 
     root: Path
     model: Path
+
+
+class Component(NamedTuple):
+    library: str
+    class_name: str
 
 
 def fetch(
@@ -45,7 +57,7 @@ def fetch(
         root = _Repository(model, revision, within).fetch(with_code)
     else:
         raise HubError("model-not-found", f"{model} is not a folder")
-    if not any((root / name).is_file() for name in ("config.json", "modules.json")):
+    if not any((root / name).is_file() for name in ("config.json", "modules.json", PIPELINE_INDEX)):
         place = Path(model, within) if subfolder else model
         raise HubError("model-not-found", f"{place} has no config.json, so it is no saved model")
     return Source(root, _module_folders(root)[0])
@@ -55,6 +67,17 @@ def _module_folders(root: Path) -> list[Path]:
     """That of the transformers model, and then those of an embedder's further modules."""
     with reading(root):
         return [inside(root, x["path"]) for x in read_json(root / "modules.json")] or [root]
+
+
+def components_of(root: Path) -> dict[str, Component]:
+    """Those that a diffusers pipeline has. Each is saved in the folder of its name."""
+    with reading(root):
+        return {
+            inside(root, name).name: Component(*entry)
+            for name, entry in read_json(root / PIPELINE_INDEX).items()
+            if isinstance(entry, list) and len(entry) == 2 and not name.startswith("_")
+            if all(isinstance(x, str) for x in entry)
+        }
 
 
 class _Repository:
@@ -70,8 +93,10 @@ class _Repository:
         if self._incomplete:
             message = f"the hub cannot be reached, and the cache has only a part of {self._name}"
             diagnostics.report("cache-incomplete", message, level=Level.WARNING)
-        lacking = folders = [x for x in _module_folders(root) if (x / "config.json").is_file()]
-        for customary in _WEIGHTS:
+        components = [root / name for name in components_of(root)]
+        places = components or _module_folders(root)
+        lacking = folders = [x for x in places if (x / "config.json").is_file()]
+        for customary in _PIPELINE_WEIGHTS if components else _WEIGHTS:
             wanted = {folder: _named_weights(folder, customary) for folder in lacking}
             # The config is there already. The client would warn if no pattern matched a file.
             files = [x for folder, own in wanted.items() for x in (*own, folder / "config.json")]
@@ -110,8 +135,9 @@ def _named_weights(folder: Path, customary: str) -> list[Path]:
     """The files that hold a folder's weights, if they are in the format of `customary`."""
     with reading(folder):
         name = read_json(folder / "config.json").get("transformers_weights") or customary
-        index = inside(folder, name.removesuffix(".index.json") + ".index.json")
-        shards = read_json(index).get("weight_map", {})
+        index = name.removesuffix(".index.json") + ".index.json"
+        index = index.replace(".fp16.safetensors.index", ".safetensors.index.fp16")
+        shards = read_json(inside(folder, index)).get("weight_map", {})
         return [inside(folder, file) for file in sorted(set(shards.values())) or [name]]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import HubError, ModelFileError, OnnxsmithError
-from onnxsmith.hub.fetching import Source, inside, read_json, reading, write_json
+from onnxsmith.hub.fetching import PIPELINE_INDEX, Source, inside, read_json, reading, write_json
 from onnxsmith.hub.layout import DECODER_OF_VERSION_1, ENCODER, MODEL, WEB_CONFIG_KEY
 
 # It lists the files that an export wrote, so that the next one can replace those and no others.
@@ -26,7 +26,10 @@ CUSTOMARY_FILES = """
 _GRAPHS_OF_VERSION_1 = [
     name + ending for name in (MODEL, ENCODER, DECODER_OF_VERSION_1) for ending in ("", ".data")
 ]
-_CHECKPOINTS = ("model*.safetensors*", "pytorch_model*.bin*", "0_*/config.json")
+_CHECKPOINTS = """
+    model*.safetensors* pytorch_model*.bin* 0_*/config.json
+    unet/diffusion_pytorch_model* transformer/diffusion_pytorch_model*
+""".split()  # noqa: SIM905
 
 
 def check_destination(destination: Path) -> None:
@@ -47,7 +50,7 @@ def delivering(source: Source, destination: Path) -> Iterator[Path]:
     if any(any(destination.glob(pattern)) for pattern in _CHECKPOINTS):
         # It may have been saved over what the export wrote.
         stale = [name for name in stale if _is_made(name) or _original(source, name) is None]
-    for name in [*CUSTOMARY_FILES, "modules.json"]:
+    for name in [*CUSTOMARY_FILES, "modules.json", PIPELINE_INDEX]:
         if name not in stale and (destination / name).is_file():
             _require_same(destination, name, _original(source, name))
     is_new = not destination.exists()

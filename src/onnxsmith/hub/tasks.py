@@ -5,6 +5,8 @@ from __future__ import annotations
 from onnxsmith.diagnostics import HubError
 
 SENTENCES, RANKING, FEATURES = "sentence-embedding", "text-ranking", "feature-extraction"
+TEXT_TO_IMAGE, IMAGE_TO_IMAGE, INPAINTING = "text-to-image", "image-to-image", "inpainting"
+DIFFUSION_TASKS = (TEXT_TO_IMAGE, IMAGE_TO_IMAGE, INPAINTING)
 # The ending of the AutoModel class for each task, but for those of sentence-transformers.
 TASKS = {
     "text-generation": "ForCausalLM",
@@ -62,7 +64,10 @@ def tasks_named(name: str | None) -> list[str]:
     """The tasks that a name can mean. Decoders always have a cache, as "-with-past" asks."""
     if name is None:
         return []
-    plain, known = name.removesuffix("-with-past"), [*TASKS, SENTENCES, RANKING]
+    plain, known = (
+        name.removesuffix("-with-past"),
+        [*TASKS, SENTENCES, RANKING, TEXT_TO_IMAGE, INPAINTING],
+    )
     if plain not in (*known, *_OTHER_NAMES):
         raise HubError("bad-call", f"there is no task {name!r}", fix=f"use {', '.join(known)}")
     return _OTHER_NAMES.get(plain, [plain])

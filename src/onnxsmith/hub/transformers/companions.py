@@ -36,16 +36,26 @@ def write_companions(
         for file in filter(Path.is_file, files):
             shutil.copyfile(file, folder / file.name)
     _copy_modules(source, folder)
-    original = read_json(folder / "tokenizer_config.json")
     if has_preprocessor(checkpoint):
         with _loading("processor", checkpoint):
             _save_processor(load_preprocessor(transformers.AutoProcessor, checkpoint), folder)
     with _loading("tokenizer", checkpoint):
         if (tokenizer := tokenizer_of(checkpoint)) is not None:
-            tokenizer.save_pretrained(folder)
-            _copy_vocabulary(tokenizer, source.model, folder)
-            settings = original | read_json(folder / "tokenizer_config.json")
-            write_json(folder / "tokenizer_config.json", _portable(settings, tokenizer, inputs))
+            save_tokenizer(tokenizer, source.model, inputs, folder)
+
+
+def save_tokenizer(
+    tokenizer: transformers.PreTrainedTokenizerBase,
+    source: Path,
+    inputs: Collection[str],
+    folder: Path,
+) -> None:
+    """For a graph with those `inputs`. The tokenizer was loaded from `source`."""
+    tokenizer.save_pretrained(folder)
+    _copy_vocabulary(tokenizer, source, folder)
+    name = "tokenizer_config.json"
+    settings = read_json(source / name) | read_json(folder / name)
+    write_json(folder / name, _portable(settings, tokenizer, inputs))
 
 
 def _copy_modules(source: Source, folder: Path) -> None:

@@ -43,9 +43,11 @@ def load(folder: Path, request: Request, weights: Weights, is_backbone: bool = F
     """
     tasks, trust_remote_code = request.tasks, request.trust_remote_code
     task = next(iter(tasks), None)
+    if task and task not in TASKS:
+        raise HubError("bad-call", f"the task {task} is not for models of transformers")
     with reading(folder):
         settings = read_json(folder / "config.json")
-        _check_supported(settings, trust_remote_code)
+        check_supported(settings, trust_remote_code)
         config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=trust_remote_code
         )
@@ -75,17 +77,21 @@ def load(folder: Path, request: Request, weights: Weights, is_backbone: bool = F
     )
 
 
-def _check_supported(settings: Mapping[str, object], trust_remote_code: bool) -> None:
+def check_supported(settings: Mapping[str, object], trust_remote_code: bool) -> None:
     if settings.get("quantization_config"):
         fix = "export the original checkpoint, and choose a precision"
         raise HubError("model-unsupported", "the checkpoint is already quantized", fix=fix)
     is_known = settings.get("model_type") in configuration_auto.CONFIG_MAPPING
     if "auto_map" in settings and not is_known and not trust_remote_code:
-        raise HubError(
-            "remote-code",
-            "the model is defined by Python code that comes with it, which was not run",
-            fix="read that code, then pass --trust-remote-code or trust_remote_code=True",
-        )
+        raise remote_code_refused()
+
+
+def remote_code_refused() -> HubError:
+    return HubError(
+        "remote-code",
+        "the model is defined by Python code that comes with it, which was not run",
+        fix="read that code, then pass --trust-remote-code or trust_remote_code=True",
+    )
 
 
 def _class_of(
