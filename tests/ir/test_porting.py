@@ -1,5 +1,7 @@
 """What code that was written for onnx-ir relies on."""
 
+import numpy as np
+import onnx
 import pytest
 
 from onnxsmith import GraphError, ir
@@ -32,6 +34,49 @@ def test_a_constant_node_has_a_value_that_follows_its_attribute():
     copy.op_type = "RandomNormal"
     assert copy.outputs[0].const_value is None
     assert [tensor.name for tensor in ir.to_proto(model).graph.initializer] == ["w"]
+
+
+def test_an_assigned_constant_reaches_the_file_or_is_refused():
+    model = ir.parse(TEXT.replace("x) =>", "x, float w) =>"))
+    model.graph.nodes()[0].outputs[0].const_value = ir.tensor([3.0, 4.0])
+    (attribute,) = ir.to_proto(model).graph.node[0].attribute
+    assert onnx.numpy_helper.to_array(attribute.t).tolist() == [3, 4]
+    with pytest.raises(GraphError, match="default"):
+        model.graph.inputs[1].const_value = ir.tensor(5.0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ir.TensorType(ir.DataType.FLOAT),
+        lambda: ir.tensor(onnx.numpy_helper.from_array(np.ones(2))),
+        lambda: ir.tensor(np.uint16([0x3F80]), ir.DataType.BFLOAT16),
+        lambda: ir.tensor(np.uint8([0x38]), ir.DataType.FLOAT8E4M3FN),
+    ],
+)
+def test_a_call_that_would_mean_something_else_is_refused(make):
+    with pytest.raises(TypeError):
+        make()
+
+
+def test_the_standard_domain_has_one_spelling():
+    assert ir.Node("ai.onnx", "Relu").op_identifier() == ("", "Relu", "")
+
+
+def test_a_pass_checks_the_model_before_and_after():
+    class Renaming(ir.Pass):
+        def requires(self, model):
+            names.append(model.graph.name)
+
+        ensures = requires
+
+        def call(self, model):
+            model.graph.name = "new"
+            return ir.PassResult(model, True)
+
+    names = []
+    Renaming()(ir.to_proto(ir.parse(TEXT)))
+    assert names == ["g", "new"]
 
 
 def test_what_a_value_is():

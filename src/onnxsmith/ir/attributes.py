@@ -33,6 +33,9 @@ class AttributeType(enum.IntEnum):
     TYPE_PROTO = 13
     TYPE_PROTOS = 14
 
+    def __str__(self) -> str:
+        return self.name
+
 
 @dataclass(frozen=True, slots=True)
 class RefAttr:

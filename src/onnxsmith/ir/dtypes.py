@@ -106,4 +106,4 @@ _FACTS = {DataType[name]: (np.dtype(row[0]), *row[1:]) for name, row in _ROWS.it
 _FROM_NUMPY: dict[object, DataType] = {facts[0]: dtype for dtype, facts in _FACTS.items()}
 _FLOATS = frozenset(dtype for dtype in DataType if "FLOAT" in dtype.name) | {DataType.DOUBLE}
 _INTEGERS = frozenset(dtype for dtype in DataType if "INT" in dtype.name)
-_SIGNED = frozenset(dtype for dtype in _FLOATS | _INTEGERS if not dtype.name.startswith("U"))
+_SIGNED = frozenset(dtype for dtype in DataType if not dtype.name.startswith(("U", "BOOL", "STR")))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from onnxsmith.diagnostics import BuildError, Location
+from onnxsmith.diagnostics import BuildError, GraphError, Location
 from onnxsmith.ir.attributes import RefAttr, constant_attribute
 from onnxsmith.ir.backend import Operand
 from onnxsmith.ir.dims import Dim
@@ -109,7 +109,14 @@ class Value(Operand, Annotated):
 
     @const_value.setter
     def const_value(self, held: Tensor | None) -> None:
-        self._const_value = held
+        node = self._producer
+        if held is not None and node is not None and node.op_type == "Constant" and not node.domain:
+            node.attributes = {"value": held}
+        elif held is not None and self.default is not None:
+            message = f"the input {self.name!r} has a default, and is no constant"
+            raise GraphError("invalid-edit", message, fix="assign to its `default`")
+        else:
+            self._const_value = held
 
     @property
     def type(self) -> Type | None:
@@ -226,7 +233,7 @@ class Node(Annotated):
         name: str | None = None,
         origin: Origin | None = None,
     ) -> None:
-        self.domain = domain
+        self.domain = "" if domain == "ai.onnx" else domain
         self.op_type = op_type
         self.overload = overload
         self.name = name

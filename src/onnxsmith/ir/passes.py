@@ -66,8 +66,20 @@ class Pass(ABC):
     @abstractmethod
     def call(self, model: Model) -> PassResult: ...
 
+    def requires(self, model: Model) -> None:  # noqa: B027
+        """Raise if the pass cannot take this model."""
+
+    def ensures(self, model: Model) -> None:  # noqa: B027
+        """Raise if the pass has left the model as it must not."""
+
     def __call__(self, model: Model | onnx.ModelProto) -> PassResult:
-        return takes_model(self.call)(model)
+        return takes_model(self._checked_call)(model)
+
+    def _checked_call(self, model: Model) -> PassResult:
+        self.requires(model)
+        result = self.call(model)
+        self.ensures(model)
+        return result
 
 
 class Sequential(Pass):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from onnxsmith.diagnostics import ModelFileError
+from onnxsmith.diagnostics import ModelFileError, format_value
 from onnxsmith.ir.dtypes import DataType
 from onnxsmith.ir.types import TensorType
 
@@ -18,6 +19,7 @@ Array = NDArray[Any]
 CHUNK_BYTES = 4 << 20
 _CACHED_BYTES = 1 << 20
 _TILE_ROWS, _TILE_COLUMNS = 128, 384
+_ELEMENTS = (str, bytes, Number, np.generic)
 
 
 class Tensor(ABC):
@@ -118,11 +120,27 @@ def tensor(data: object, dtype: DataType | None = None) -> Tensor:
         if dtype in (None, data.dtype):
             return data
         data = data.numpy()
+    elif isinstance(data, np.ndarray) and dtype is not None and _may_be_bits(data, dtype):
+        raise TypeError(
+            f"an array of {data.dtype} may hold the numbers or the bits of {dtype}; "
+            "say which with its `astype` or its `view`"
+        )
     array = np.asarray(data)
+    if array.dtype.hasobject and not all(isinstance(x, _ELEMENTS) for x in array.flat):
+        raise TypeError(
+            f"a tensor holds numbers or strings, and not {format_value(data)}; "
+            "ir.from_proto reads a TensorProto"
+        )
     if dtype is None and array.dtype == np.float64 and not hasattr(data, "dtype"):
         dtype = DataType.FLOAT
     with np.errstate(over="ignore"):
         return ArrayTensor(array if dtype is None else array.astype(dtype.numpy(), copy=False))
+
+
+def _may_be_bits(array: Array, dtype: DataType) -> bool:
+    """Tools that lack the small floats pass their bits as unsigned integers of the same size."""
+    is_small_float = dtype.is_floating_point() and dtype.numpy().type.__module__ == "ml_dtypes"
+    return is_small_float and array.dtype == f"u{dtype.numpy().itemsize}"
 
 
 def blocks_of(array: Array) -> Iterator[Array]:

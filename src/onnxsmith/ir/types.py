@@ -14,8 +14,10 @@ Shape: TypeAlias = tuple[Dim | None, ...]
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    dtype: DataType | None = None
-    shape: Shape | None = None
+    """The shape has no default: assigning a type without one would silently drop a value's."""
+
+    dtype: DataType | None
+    shape: Shape | None
 
     def __str__(self) -> str:
         name = (self.dtype or DataType.UNDEFINED).short_name()

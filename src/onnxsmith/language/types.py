@@ -96,7 +96,7 @@ def ir_type(annotation: object) -> ir.Type | None:
     if isinstance(annotation, ir.Type):
         return annotation
     if isinstance(annotation, DataType):
-        return ir.TensorType(annotation)
+        return ir.TensorType(annotation, None)
     choices = alternatives(annotation)
     present = [choice for choice in choices if choice is not type(None)]
     if len(present) != 1:

@@ -16,8 +16,8 @@ def lift_constants(model: Model) -> None:
     for graph in [graph for body in bodies for graph in body.all_graphs()]:
         if model.ir_version < _OVERRIDABLE_SINCE:  # weights had to be listed as inputs then
             for value in graph.inputs:
-                value.const_value = value.default
-                value.default = None
+                held, value.default = value.default, None
+                value.const_value = held
                 if value.const_value is not None:
                     value.shape = value.const_value.shape
             graph.inputs = [value for value in graph.inputs if value.const_value is None]

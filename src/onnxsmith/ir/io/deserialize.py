@@ -207,7 +207,7 @@ class Reader:
             return self.graph(held)
         if kind is AttributeType.SPARSE_TENSOR:
             return self.sparse_tensor(held)
-        return read_type(held) or TensorType()
+        return read_type(held) or TensorType(None, None)
 
     def tensor(self, proto: TensorProto) -> StoredTensor:
         tensor = StoredTensor(proto)

@@ -40,7 +40,7 @@ def either(a: Type | None, b: Type | None) -> Type | None:
     if not isinstance(a, TensorType) or not isinstance(b, TensorType):
         return map_sizes(a or b, None)
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
-        return TensorType(a.dtype or b.dtype)
+        return TensorType(a.dtype or b.dtype, None)
     return TensorType(
         a.dtype or b.dtype, tuple(x if x == y else None for x, y in zip(a.shape, b.shape))
     )
@@ -152,7 +152,7 @@ def _sequence_map(node: Node, version: int) -> None:
 
 @shape_rule("SequenceEmpty")
 def _sequence_empty(node: Node, version: int) -> None:
-    node.outputs[0].type = SequenceType(TensorType(DataType(node.attributes.get("dtype", 1))))
+    node.outputs[0].type = SequenceType(TensorType(DataType(node.attributes.get("dtype", 1)), None))
 
 
 @shape_rule("SequenceConstruct")
@@ -190,7 +190,7 @@ def _optional(node: Node, version: int) -> None:
 @shape_rule("SplitToSequence")
 def _split_to_sequence(node: Node, version: int) -> None:
     dtype, output = given(node, 0).dtype, node.outputs[0]
-    output.type = SequenceType(TensorType(dtype))
+    output.type = SequenceType(TensorType(dtype, None))
     source = shape(node)
     axis = axis_of(node, len(source))
     keeps = node.attributes.get("keepdims", 1)

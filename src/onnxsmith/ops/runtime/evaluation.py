@@ -102,7 +102,7 @@ def _stand_in(name: str, data: object, original: Value | None) -> Value | None:
         return None
     value = Value(name)
     if isinstance(data, list):
-        item = ir.TensorType(DataType.from_numpy(data[0].dtype)) if data else None
+        item = ir.TensorType(DataType.from_numpy(data[0].dtype), None) if data else None
         value.type = ir.SequenceType(item) if item or original is None else original.type
         return value
     array = np.asarray(data)

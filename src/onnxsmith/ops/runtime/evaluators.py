@@ -148,7 +148,7 @@ _PLAIN = (int, float, str, bytes, list)
 
 def _type(data: object) -> ir.Type | None:
     if isinstance(data, np.ndarray):
-        return TensorType(DataType.from_numpy(data.dtype))
+        return TensorType(DataType.from_numpy(data.dtype), None)
     if isinstance(data, ArrayList):
         return SequenceType(_type(data[0])) if data else data.type or _FLOATS
     if isinstance(data, dict) and data:
@@ -157,7 +157,7 @@ def _type(data: object) -> ir.Type | None:
     return None
 
 
-_FLOATS = SequenceType(TensorType(DataType.FLOAT))
+_FLOATS = SequenceType(TensorType(DataType.FLOAT, None))
 
 
 def _model(op: Op, args: Sequence[object], attributes: dict[str, object]) -> ir.Model:
