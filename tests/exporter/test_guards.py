@@ -170,6 +170,28 @@ def test_a_python_int_that_outgrows_64_bits(on_data):
     assert_fails(program, randn(60), match="outgrow")
 
 
+@pytest.mark.parametrize(
+    "number",
+    [lambda n: 10**n, lambda n: 1 << 2 * n, lambda n: n**13, lambda n: n**n, lambda n: n << 58],
+)
+def test_a_power_of_a_size_that_outgrows_64_bits(number):
+    program = check_export(lambda x: x * (number(len(x)) % 7), (randn(4),), (randn(13),), **N)
+    assert_fails(program, randn(40), match="input check")
+
+
+def test_an_int_that_outgrows_64_bits_on_the_example():
+    with pytest.raises(ExportError, match="outgrow"):
+        onnxsmith.export(lambda x: x * (len(x) * 3**39 % 7), (randn(4),), **N)
+
+
+def test_the_next_power_of_two_needs_no_guard():
+    def forward(x):
+        return F.pad(x, (0, 2 ** math.ceil(math.log2(len(x))) - len(x)))
+
+    program = check_export(forward, (randn(5),), (randn(70),), **N)
+    assert "outgrow" not in str(program.model.metadata_props)
+
+
 def test_a_python_int_that_a_remainder_keeps_small():
     def forward(x):
         k = 1

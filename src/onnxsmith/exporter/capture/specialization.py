@@ -22,9 +22,10 @@ from onnxsmith.exporter.trace.checks import Cause
 from onnxsmith.ir import Dim, SymbolicDim, dims
 from onnxsmith.ir.tensors import Array
 from onnxsmith.sizes import scalars
-from onnxsmith.sizes.scalars import Condition, Scalar
+from onnxsmith.sizes.scalars import Condition, Scalar, Truth
 
 _FEW = 16  # values of a number, for each of which the model may be traced
+_BEYOND_MEMORY = 1 << 48  # no tensor has an axis this long
 
 
 class SizeQuestions:
@@ -41,6 +42,17 @@ class SizeQuestions:
     def divisor(self, dim: SymbolicDim) -> Dim:
         is_models_branch = self._shape_env.path.sides and not self._origins.decomposing
         return self.split(dim) if is_models_branch else dim
+
+    def limit(self, number: Dim, largest: int) -> None:
+        """Make it an input check that a number stays small enough for the graph's arithmetic."""
+        fits = self.formulas.compare("ge", largest, number)
+        if not self._shape_env.from_data(fits) and _fails_only_beyond_memory(fits):
+            return  # as for a logarithm of a size
+        reason = "a Python int would outgrow the graph's 64 bits"
+        is_certain = self._shape_env.on_example() and not self._shape_env.from_data(fits)
+        if is_certain and not self._shape_env.hint(fits):
+            raise self._origins.error("unsupported-type", reason, "make the axis static")
+        self._recorder.require(fits, reason, self._origins.here(), Cause.EXPORT)
 
     def specialize(self, scalar: Scalar) -> float:
         """Python needs a plain number. If the size can vary, the export will fail at its end."""
@@ -119,6 +131,14 @@ class SizeQuestions:
             return False
         self._recorder.require(condition, "PyTorch checks this", self._origins.here(), Cause.TORCH)
         return True
+
+
+def _fails_only_beyond_memory(truth: Truth) -> bool:
+    breach = scalars.negation(truth)
+    if not isinstance(breach, scalars.Comparison):
+        return False
+    least = -dims.constant_term(breach.gap)
+    return least >= _BEYOND_MEMORY and type(dims.atom_of(breach.gap + least)) is dims.Symbol
 
 
 def _is_equation(condition: Condition) -> bool:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterable
@@ -43,6 +44,7 @@ Number: TypeAlias = int | float | torch.SymInt | torch.SymFloat | torch.SymBool
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 PLAIN_EXAMPLES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _KINDS = {SymbolicDim: int, Formula: float, Item: float, Comparison: bool, Not: bool, And: bool}
+_HUGE = 1 << 36
 _WRAPPERS = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
 
@@ -181,9 +183,27 @@ def _whole(rounding: Rounding, value: Real) -> Dim:
     return current_listener().sizes.formulas.whole(rounding, value)
 
 
+def _product(a: Dim, b: Dim) -> Dim:
+    """Sizes alone stay within an int64. With a huge factor, as in a hash, they need not."""
+    for factor, other in ((a, b), (b, a)):
+        if isinstance(factor, int) and abs(factor) >= _HUGE and (listener := active_listener.get()):
+            listener.sizes.limit(dims.maximum(other, -other), 2**62 // abs(factor))
+    return a * b
+
+
 def _power(base: Any, exponent: Any) -> Any:
+    """Python's power has no limit. The graph's is an int64, and on the way there a float64."""
+    sizes = current_listener().sizes
     if isinstance(exponent, int):
+        if exponent > 2:
+            sizes.limit(dims.maximum(base, -base), int(2 ** (62 / exponent)))
         return base**exponent
+    if not isinstance(base, int):
+        is_exact = _at_least(2.0**53, formula("abs", formula("pow", base, exponent)))
+        sizes.limit(scalars.as_dim(negation(is_exact)), 0)
+    elif abs(base) > 1:
+        exact_bits = 62 if base.bit_count() == 1 else 53
+        sizes.limit(exponent, int(exact_bits / math.log2(abs(base))))
     return _whole("round", formula("pow", base, exponent))
 
 
@@ -220,7 +240,8 @@ def _masked(a: Dim, b: Dim) -> Dim:
 
 _equal, _at_least, _greater = _comparison("eq"), _comparison("ge"), _comparison("gt")
 _METHODS: dict[str, Callable[..., object]] = {
-    **{name: _arithmetic(name, getattr(operator, name)) for name in ("add", "sub", "mul", "neg")},
+    **{name: _arithmetic(name, getattr(operator, name)) for name in ("add", "sub", "neg")},
+    "mul": _arithmetic("mul", _product),
     **{name: functools.partial(_whole, name) for name in ("floor", "ceil", "trunc")},
     **{f"sym_{name}": functools.partial(formula, name) for name in FUNCTIONS},
     **dict.fromkeys(
@@ -237,7 +258,7 @@ _METHODS: dict[str, Callable[..., object]] = {
     "mod": _mod,
     "pos": lambda a: a,
     "abs": _arithmetic("abs", lambda a: dims.maximum(a, -a)),
-    "lshift": lambda a, b: a * _power(2, b),
+    "lshift": lambda a, b: _product(a, _power(2, b)),
     "rshift": lambda a, b: a // _power(2, b),
     "sym_min": _arithmetic("min", dims.minimum),
     "sym_max": _arithmetic("max", dims.maximum),
