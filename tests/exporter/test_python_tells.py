@@ -68,6 +68,8 @@ def test_text_of_data():
 
 
 def demand(condition, message):
+    if not isinstance(message, str) or callable(message):
+        raise TypeError
     if not condition:
         raise ValueError(message)
 

@@ -157,3 +157,20 @@ def test_a_refusal_names_the_opset_that_the_whole_operator_needs():
         check_export(
             lambda x, n: torch.segment_reduce(x, "min", lengths=n), example, opset_version=13
         )
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (4,)])
+def test_a_copy_under_one_mask_counts_nothing(shape):
+    def copy(x, y, mask):
+        x, y = x.clone(), y.clone()
+        chosen = y[mask]
+        y += 1
+        x[mask] = chosen
+        return x, y
+
+    def shift(x, y, mask):
+        return x.index_put((mask,), y[mask.flip(0)]), x.index_put((mask,), y[mask], accumulate=True)
+
+    calls = [(torch.randn(4, 3), torch.randn(4, 3), torch.rand(shape) < p) for p in (0.5, 0, 1)]
+    assert "NonZero" not in op_types(check_export(copy, *calls))
+    check_export(shift, *calls)

@@ -18,6 +18,7 @@ _REPORTER = re.compile(
     r"|_assert|_check(_\w+)?|record_function|range_push|\w*(Error|Exception|Warning)"
 )
 _STREAMS = ("stdout.write", "stderr.write", "tqdm.write")
+_TYPE_TESTS = ("callable", "isinstance")  # they answer alike for every text
 _KEEPS_TEXT = {
     "str",
     "repr",
@@ -176,7 +177,7 @@ class _Flow:
         return True
 
     def _is_passed_harmlessly(self, node: ast.AST, call: ast.Call) -> bool:
-        if _reports(call):
+        if _reports(call) or ast.unparse(call.func) in _TYPE_TESTS:
             return True
         if _callee(call) in _KEEPS_TEXT:
             return self.is_harmless(call)

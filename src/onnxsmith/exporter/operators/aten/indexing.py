@@ -28,7 +28,9 @@ from onnxsmith.exporter.operators.support.constants import element
 from onnxsmith.exporter.operators.support.dtypes import cast, dtype_of
 from onnxsmith.exporter.operators.support.padding import pad_constant
 from onnxsmith.exporter.operators.support.shapes import axis_of, rank, reshape, shape
+from onnxsmith.exporter.operators.tracing import current_tracer
 from onnxsmith.exporter.torch_internals import torch
+from onnxsmith.exporter.trace.entries import OpCall, Ref
 from onnxsmith.ir import DataType, Dim, Value, dims
 from onnxsmith.ops import op
 
@@ -82,7 +84,7 @@ def true_positions(mask: Value) -> Value:
     return op.Squeeze(op.NonZero(flat(mask)), [0])
 
 
-@decomposes(aten.index.Tensor, aten.index_put)
+@decomposes(aten.index.Tensor)
 def count_masks_first(
     x: torch.Tensor, indices: Sequence[torch.Tensor | None], *rest: torch.Tensor | bool
 ) -> torch.Tensor:
@@ -92,6 +94,26 @@ def count_masks_first(
         return NotImplemented
     parts = [aten.nonzero_numpy(i) if mask else [i] for i, mask in zip(indices, masks)]
     return (aten.index_put if rest else aten.index)(x, [i for part in parts for i in part], *rest)
+
+
+@decomposes(aten.index_put)
+def put_at_masks(
+    x: torch.Tensor,
+    indices: Sequence[torch.Tensor | None],
+    source: torch.Tensor,
+    accumulate: bool = False,
+) -> torch.Tensor:
+    """`x[mask] = y[mask]` is `where(mask, y, x)`, in which no size depends on data."""
+    memory, mask = current_tracer().memory, indices[0]
+    if not accumulate and len(indices) == 1 and mask is not None and mask.dtype == torch.bool:
+        match memory.read(source).producer:
+            case OpCall(operator=aten.index.Tensor, args=(Ref() as y, [taken])) if (
+                taken is memory.read(mask)
+                and (y.meta.dtype, y.meta.dims) == (x.dtype, memory.read(x).meta.dims)
+            ):
+                spread = mask[(..., *[None] * (x.ndim - mask.ndim))]
+                return x.clone().copy_(torch.where(spread, memory.wrap(y), x))
+    return count_masks_first(x, indices, source, accumulate)
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index)
