@@ -160,7 +160,7 @@ def _random_audio(model: transformers.PreTrainedModel) -> Iterable[Tensors]:
 
 _MAKERS: dict[Callable[[Checkpoint], Iterable[Tensors]], tuple[str, ...]] = {
     _text: ("input_ids",),
-    image: ("pixel_values",),
+    image: ("pixel_values", "pixel_values_videos"),
     _audio: ("input_values", "input_features"),
 }
 
