@@ -20,6 +20,8 @@ BATCH, SEQUENCE = "batch_size", "sequence_length"
 PAST, PAST_ENCODED = "past_sequence_length", "past_encoder_length"
 PAST_WIDTH = "past_head_size"
 PROMPT_LENGTH = "prompt_length"
+POINTS, BOXES = "num_points", "num_boxes"
+_MAY_BE_EMPTY = (PAST, PAST_ENCODED, PAST_WIDTH, POINTS, BOXES)
 _FROM_LOOPS = ("frozen-size", "loop-state", "unsupported-write")
 
 
@@ -110,9 +112,9 @@ class FlatModule(torch.nn.Module):
 
 
 def _dim(label: str) -> torch.export.Dim | str:
-    """Only a cache is ever empty, which spares the tracer the model's branches for empty inputs."""
+    """Few axes are ever empty, which spares the tracer the model's branches for empty inputs."""
     return (
-        torch.export.Dim(label, min=int(label not in (PAST, PAST_ENCODED, PAST_WIDTH)))
+        torch.export.Dim(label, min=int(label not in _MAY_BE_EMPTY))
         if label.isidentifier()
         else label
     )

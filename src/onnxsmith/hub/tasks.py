@@ -7,6 +7,7 @@ from onnxsmith.diagnostics import HubError
 SENTENCES, RANKING, FEATURES = "sentence-embedding", "text-ranking", "feature-extraction"
 TEXT_TO_IMAGE, IMAGE_TO_IMAGE, INPAINTING = "text-to-image", "image-to-image", "inpainting"
 DIFFUSION_TASKS = (TEXT_TO_IMAGE, IMAGE_TO_IMAGE, INPAINTING)
+SPEECH = ["text-to-waveform", "text-to-spectrogram"]
 # The ending of the AutoModel class for each task, but for those of sentence-transformers.
 TASKS = {
     "text-generation": "ForCausalLM",
@@ -34,6 +35,9 @@ TASKS = {
     "masked-im": "ForMaskedImageModeling",
     "visual-question-answering": "ForVisualQuestionAnswering",
     "zero-shot-object-detection": "ForZeroShotObjectDetection",
+    "mask-generation": "ForMaskGeneration",
+    "text-to-waveform": "ForTextToWaveform",
+    "text-to-spectrogram": "ForTextToSpectrogram",
     FEATURES: "",
 }
 # The names of optimum and of the hub. The first task that the model has a class for is meant.
@@ -47,13 +51,14 @@ _OTHER_NAMES = {
         f"{kind}-segmentation" for kind in ("image", "semantic", "instance", "universal")
     ],
     "image-text-to-text": ["image-to-text"],
-    "mask-generation": [FEATURES],
     "masked-lm": ["fill-mask"],
     "sentence-similarity": [SENTENCES],
     "seq2seq-lm": ["text2text-generation"],
     "sequence-classification": ["text-classification"],
     "speech2seq-lm": ["speech-to-text"],
     "summarization": ["text2text-generation"],
+    "text-to-audio": SPEECH,
+    "text-to-speech": SPEECH,
     "translation": ["text2text-generation"],
     "vision2seq-lm": ["image-to-text"],
     "zero-shot-classification": ["text-classification"],

@@ -8,29 +8,43 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxsmith.deliver import deliver
-from onnxsmith.diagnostics import HubError
+from onnxsmith.diagnostics import HubError, Verification
 from onnxsmith.exporter import Program
+from onnxsmith.hub.calibration import read_raw
 from onnxsmith.hub.fetching import Source
 from onnxsmith.hub.front_end import Request
 from onnxsmith.hub.layout import FLOAT, MODEL, repeat_in_subfolder
 from onnxsmith.hub.parts import Part, Tensors
 from onnxsmith.hub.pretrained import Pretrained, Variant
-from onnxsmith.hub.transformers import companions, drift, genai, transformers_js
+from onnxsmith.hub.transformers import companions, composites, drift, genai, transformers_js
 from onnxsmith.hub.transformers.decoders import decoder_only
+from onnxsmith.hub.transformers.dual_encoders import with_towers
 from onnxsmith.hub.transformers.encoder_decoders import encoder_decoder
 from onnxsmith.hub.transformers.generator_jobs import FloatJob, QuantizedJob
 from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.mask_generators import encoder_and_decoder, takes_prompts
+from onnxsmith.hub.transformers.speech_synthesis import makes_sound, synthesizer
 from onnxsmith.hub.transformers.whole_models import whole_model
 from onnxsmith.options import Options
+
+_OF_ONE_GRAPH = ("examples", "verify_inputs", "input_names", "output_names")
 
 
 def split(source: Source, checkpoint: Checkpoint, request: Request) -> Pretrained:
     model = checkpoint.model
+    if makes_sound(checkpoint):
+        request.require_no_last_logits(checkpoint.task)
+        return Model(source, checkpoint, [synthesizer(checkpoint)])
     if model.can_generate():
         parts_of = encoder_decoder if model.config.is_encoder_decoder else decoder_only
         return Generator(source, checkpoint, parts_of(checkpoint, request.last_logits))
     request.require_no_last_logits(checkpoint.task)
-    return Model(source, checkpoint, [whole_model(checkpoint)])
+    if takes_prompts(model):
+        return Composite(source, checkpoint, encoder_and_decoder(checkpoint))
+    whole = whole_model(checkpoint)
+    if towers := with_towers(checkpoint, whole):
+        return Composite(source, checkpoint, towers)
+    return Model(source, checkpoint, [whole])
 
 
 @dataclass
@@ -60,6 +74,33 @@ class Model(Pretrained):
         config = self.checkpoint.model.config
         is_reranker = self.task == "text-classification" and config.num_labels == 1
         return is_reranker or (folder / "modules.json").is_file()
+
+
+class Composite(Model):
+    """A model of several graphs, each of which is run once."""
+
+    def __init__(self, source: Source, checkpoint: Checkpoint, split: composites.Split) -> None:
+        super().__init__(source, checkpoint, split.parts)
+        self._split = split
+
+    def with_data(self, part: Part, options: Options) -> tuple[Options, list[Tensors]]:
+        """The user's data is for the model's own inputs, and each part takes its share."""
+        first = self.parts[0]
+        if read_raw(options.calibration):
+            options = composites.calibrated(part, super().with_data(first, options)[0])
+        elif part is not first:
+            options = composites.calibrated(part, options)
+        return super().with_data(part, composites.options_for(self._split, part, options))
+
+    def _export_part(
+        self, part: Part, folder: Path, options: Options, arguments: Mapping[str, object]
+    ) -> Program:
+        if part is not self.parts[0]:
+            arguments = {name: x for name, x in arguments.items() if name not in _OF_ONE_GRAPH}
+        return super()._export_part(part, folder, options, arguments)
+
+    def check(self, graphs: Mapping[str, Path], options: Options) -> Verification:
+        return composites.verify_routes(self.checkpoint, self._split.routes, graphs, options)
 
 
 class Generator(Model):

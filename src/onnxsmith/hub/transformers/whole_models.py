@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
+
 import torch
 
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Level
 from onnxsmith.hub.layout import MODEL
-from onnxsmith.hub.parts import BATCH, Part, Tensors
+from onnxsmith.hub.parts import BATCH, Example, Part, Tensors
 from onnxsmith.hub.transformers.examples import example_for, parameters_of, random_tokens
 from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.hub.transformers.outputs import outputs_of, require_trained, uncached
@@ -15,15 +18,13 @@ from onnxsmith.hub.transformers.outputs import outputs_of, require_trained, unca
 _RESIZES = "interpolate_pos_encoding"  # without it, a ViT takes pictures of one size
 
 
-def whole_model(checkpoint: Checkpoint) -> Part:
+def whole_model(checkpoint: Checkpoint, example: Example | None = None) -> Part:
     """A model that is run once for each input, and returns what its task is about."""
-    model, example = checkpoint.model, example_for(checkpoint)
+    model, example = checkpoint.model, example or example_for(checkpoint)
     if "decoder_input_ids" in parameters_of(model) and model.base_model is model:
         example.add("decoder_input_ids", random_tokens(model, 2, 5), {0: BATCH, 1: "target_length"})
 
-    settings = uncached(model)
-    if "pixel_values" in checkpoint.dynamic_axes and _RESIZES in parameters_of(model):
-        settings[_RESIZES] = True
+    settings = uncached(model) | settings_for(checkpoint, model.forward)
 
     def everything(inputs: Tensors) -> Tensors:
         result = model(**inputs, **settings)
@@ -42,3 +43,9 @@ def whole_model(checkpoint: Checkpoint) -> Part:
         return {name: result[name] for name in names}
 
     return Part(MODEL, model, chosen, example)
+
+
+def settings_for(checkpoint: Checkpoint, method: Callable[..., object]) -> dict[str, bool]:
+    """The arguments that let a method of the model take the axes that the user made dynamic."""
+    can_resize = _RESIZES in inspect.signature(method).parameters
+    return {_RESIZES: True} if can_resize and "pixel_values" in checkpoint.dynamic_axes else {}
