@@ -124,7 +124,7 @@ def _route(
     """One picture goes through the encoder, which is slow, and on to each decoder."""
 
     def by_model(inputs: Tensors) -> Tensors:
-        results = {}
+        results: Tensors = {}
         for file, given in decoders.items():
             masks = _masks(model, {name: inputs[name] for name in (*pictures.inputs, *given)})
             results |= {f"{name} of {file}": x for name, x in masks.items()}
