@@ -43,13 +43,6 @@ def test_weights_widened_beforehand_are_those_that_transformers_loads(tmp_path, 
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
-def test_a_checkpoint_with_an_adapter_is_not_streamed_without_it(tmp_path):
-    saved(tmp_path, "BertModel", **TEXT)
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(HubError, match="only plain safetensors"):
-        export_pretrained(tmp_path, tmp_path / "out", stream=True)
-
-
 def test_large_checkpoints_are_streamed_and_keep_their_type(tmp_path, monkeypatch):
     settings = TEXT | {"vocab_size": 40_000, "type_vocab_size": 1}
     model = saved(tmp_path, "BertModel", torch.bfloat16, **settings)

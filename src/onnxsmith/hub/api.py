@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,8 +14,9 @@ import numpy as np
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Diagnostic, Verification
 from onnxsmith.hub import diffusers, folders, sentence_transformers, transformers
+from onnxsmith.hub.adapters.bases import with_base
 from onnxsmith.hub.calibration import Calibration, read_raw, reusable
-from onnxsmith.hub.fetching import fetch
+from onnxsmith.hub.fetching import Source, fetch
 from onnxsmith.hub.front_end import FrontEnd, Request
 from onnxsmith.hub.layout import FLOAT, find_graphs, graph_name
 from onnxsmith.hub.tasks import tasks_named
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
     from onnxsmith.deliver import Delivery
     from onnxsmith.exporter import Program
+    from onnxsmith.hub.pretrained import Pretrained
     from onnxsmith.ir.tensors import Array
     from onnxsmith.verifier import Drift
 
@@ -110,12 +113,12 @@ def export_pretrained(
         with diagnostics.stage("fetch"):
             source = fetch(model, revision, subfolder, trust_remote_code)
         request = Request(tasks, trust_remote_code, stream, widen, last_logits, dynamic_axes or {})
-        front_end = next(x for x in _FRONT_ENDS if x.detect(source, request))
         programs: dict[str, Program] = {}
         deliveries: dict[str, Delivery] = {}
         with (
-            folders.delivering(source, destination) as folder,
-            front_end.load(source, request) as pretrained,
+            with_base(source, trust_remote_code) as (base, adapter),
+            folders.delivering(base, destination) as folder,
+            _load(base, replace(request, adapter=adapter)) as pretrained,
         ):
             with diagnostics.stage("save configs"):
                 pretrained.write_companions(folder)
@@ -133,6 +136,10 @@ def export_pretrained(
         drift=next((each.drift for each in checks if each.drift), None),
         deliveries=deliveries,
     )
+
+
+def _load(source: Source, request: Request) -> AbstractContextManager[Pretrained]:
+    return next(x for x in _FRONT_ENDS if x.detect(source, request)).load(source, request)
 
 
 def _variants(options: Options, precision: str | Sequence[str] | None) -> list[Options]:

@@ -32,6 +32,7 @@ _PIPELINE_WEIGHTS = """
     diffusion_pytorch_model.fp16.safetensors model.fp16.safetensors
 """.split()  # noqa: SIM905
 PIPELINE_INDEX, ADAPTER_CONFIG = "model_index.json", "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 class Source(NamedTuple):
@@ -57,13 +58,14 @@ def fetch(
         root = _Repository(model, revision, within).fetch(with_code)
     else:
         raise HubError("model-not-found", f"{model} is not a folder")
-    if not any((root / name).is_file() for name in ("config.json", "modules.json", PIPELINE_INDEX)):
+    signs = "config.json", "modules.json", PIPELINE_INDEX, ADAPTER_CONFIG
+    if not any((root / name).is_file() for name in signs):
         place = Path(model, within) if subfolder else model
         raise HubError("model-not-found", f"{place} has no config.json, so it is no saved model")
-    return Source(root, _module_folders(root)[0])
+    return Source(root, module_folders(root)[0])
 
 
-def _module_folders(root: Path) -> list[Path]:
+def module_folders(root: Path) -> list[Path]:
     """That of the transformers model, and then those of an embedder's further modules."""
     with reading(root):
         return [inside(root, x["path"]) for x in read_json(root / "modules.json")] or [root]
@@ -94,18 +96,30 @@ class _Repository:
             message = f"the hub cannot be reached, and the cache has only a part of {self._name}"
             diagnostics.report("cache-incomplete", message, level=Level.WARNING)
         components = [root / name for name in components_of(root)]
-        places = components or _module_folders(root)
+        places = components or module_folders(root)
         lacking = folders = [x for x in places if (x / "config.json").is_file()]
         for customary in _PIPELINE_WEIGHTS if components else _WEIGHTS:
             wanted = {folder: _named_weights(folder, customary) for folder in lacking}
             # The config is there already. The client would warn if no pattern matched a file.
             files = [x for folder, own in wanted.items() for x in (*own, folder / "config.json")]
             if files:
-                self._download([glob.escape(x.relative_to(snapshot).as_posix()) for x in files], [])
+                self._download_files(files, snapshot)
             lacking = [x for x in lacking if not all(map(Path.is_file, wanted[x]))]
-        if self._incomplete and (not folders or folders[0] in lacking):
+        is_usable = bool(folders) and folders[0] not in lacking
+        if (places[0] / ADAPTER_CONFIG).is_file():
+            is_usable = any(
+                self._fetch_adapter(places[0], name, snapshot) for name in ADAPTER_WEIGHTS
+            )
+        if self._incomplete and not is_usable:
             raise _explained(self._name, self._revision, self._incomplete)
         return root
+
+    def _fetch_adapter(self, folder: Path, name: str, snapshot: Path) -> bool:
+        self._download_files([folder / name, folder / ADAPTER_CONFIG], snapshot)
+        return (folder / name).is_file()
+
+    def _download_files(self, files: list[Path], snapshot: Path) -> None:
+        self._download([glob.escape(x.relative_to(snapshot).as_posix()) for x in files], [])
 
     def _inside(self, patterns: list[str]) -> list[str]:
         return [Path(glob.escape(str(self._within)), pattern).as_posix() for pattern in patterns]
@@ -139,6 +153,12 @@ def _named_weights(folder: Path, customary: str) -> list[Path]:
         index = index.replace(".fp16.safetensors.index", ".safetensors.index.fp16")
         shards = read_json(inside(folder, index)).get("weight_map", {})
         return [inside(folder, file) for file in sorted(set(shards.values())) or [name]]
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether the folder holds a whole model of transformers."""
+    files = (_named_weights(folder, customary) for customary in _WEIGHTS)
+    return (folder / "config.json").is_file() and any(x[0].is_file() for x in files)
 
 
 def weight_files(folder: Path) -> list[Path]:

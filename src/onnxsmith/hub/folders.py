@@ -16,13 +16,17 @@ from onnxsmith.hub.layout import DECODER_OF_VERSION_1, ENCODER, MODEL, WEB_CONFI
 
 # It lists the files that an export wrote, so that the next one can replace those and no others.
 RECORD = "onnxsmith.json"
-CUSTOMARY_FILES = """
-    config.json generation_config.json preprocessor_config.json processor_config.json
-    tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json normalizer.json
-    vocab.json vocab.txt merges.txt bpe.codes chat_template.jinja chat_template.json
+TOKENIZER_FILES = """
+    tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
+    vocab.json vocab.txt merges.txt bpe.codes chat_template.jinja
     tokenizer.model spiece.model spm.model sentencepiece.bpe.model source.spm target.spm
+""".split()  # noqa: SIM905
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "chat_template.json"]
+_CONFIGS = """
+    config.json generation_config.json normalizer.json
     sentence_bert_config.json config_sentence_transformers.json
 """.split()  # noqa: SIM905
+CUSTOMARY_FILES = [*_CONFIGS, *PROCESSOR_FILES, *TOKENIZER_FILES]
 _GRAPHS_OF_VERSION_1 = [
     name + ending for name in (MODEL, ENCODER, DECODER_OF_VERSION_1) for ending in ("", ".data")
 ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from onnxsmith.diagnostics import HubError
+from onnxsmith.hub.adapters.config import Adapter
 from onnxsmith.hub.fetching import Source
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class Request:
     widen: bool = False  # whether streamed 16-bit weights are stored as float32
     last_logits: bool = False
     dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    adapter: Adapter | None = None  # to merge into the model
 
     def require_no_last_logits(self, task: str) -> None:
         if self.last_logits:

@@ -61,8 +61,8 @@ def opened(folder: Path, stream: bool | None) -> Iterator[Weights]:
     """16-bit weights become float32 in the background, while torch and transformers load."""
     with reading(folder):
         settings = read_json(folder / "config.json")
-        is_ours = stream is not False and _is_plain(folder, settings)
-        stored = _mapped(weight_files(folder)) if is_ours else {}
+        is_ours = stream is not False and _is_plain(settings)
+        stored = mapped(weight_files(folder)) if is_ours else {}
     if stream and not stored:
         raise HubError("model-unsupported", "only plain safetensors checkpoints can be streamed")
     if stream is None:
@@ -76,13 +76,12 @@ def opened(folder: Path, stream: bool | None) -> Iterator[Weights]:
         pool.shutdown(cancel_futures=True)
 
 
-def _is_plain(folder: Path, settings: dict[str, object]) -> bool:
+def _is_plain(settings: dict[str, object]) -> bool:
     """Whether the files of the customary names are the weights, and all of them."""
-    is_special = settings.get("transformers_weights") or settings.get("quantization_config")
-    return not is_special and not (folder / "adapter_config.json").is_file()
+    return not (settings.get("transformers_weights") or settings.get("quantization_config"))
 
 
-def _mapped(files: list[Path]) -> dict[str, Array]:
+def mapped(files: list[Path]) -> dict[str, Array]:
     """Nothing is read but the headers. Safetensors' own views are not mapped on every system."""
     arrays = {}
     for path in files:

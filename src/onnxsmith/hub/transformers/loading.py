@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,11 +14,13 @@ from transformers.models.auto import configuration_auto, modeling_auto
 
 from onnxsmith import ir
 from onnxsmith.diagnostics import HubError
+from onnxsmith.hub.adapters.config import Adapter
 from onnxsmith.hub.fetching import read_json, reading
 from onnxsmith.hub.front_end import Request
 from onnxsmith.hub.shards import Weights
 from onnxsmith.hub.streaming import Streamed
 from onnxsmith.hub.tasks import FEATURES, TASKS
+from onnxsmith.hub.transformers.adapting import adapt
 
 if TYPE_CHECKING:
     from transformers.models.auto.auto_factory import _LazyAutoMapping
@@ -54,6 +56,8 @@ def load(folder: Path, request: Request, weights: Weights, is_backbone: bool = F
         remote = settings.get("auto_map", {}) if trust_remote_code else {}
         if len(tasks) > 1:
             task = next((x for x in tasks if type(config) in _classes(TASKS[x])), task)
+        if request.adapter and not task:
+            task = _task_of_adapter(request.adapter, config, remote)
         model_class = _class_of(folder, config, task, is_backbone, remote)
         options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
         stored: dict[str, torch.Tensor] = {
@@ -66,11 +70,14 @@ def load(folder: Path, request: Request, weights: Weights, is_backbone: bool = F
                 model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         else:
             model, found = model_class.from_pretrained(folder, **options)
+        missing = set(found["missing_keys"])
+        if request.adapter:
+            missing -= adapt(model, request.adapter, folder, may_drop_head=bool(tasks))
     return Checkpoint(
         folder=folder,
         model=model,
         task=task or _task_of(model),
-        missing=set(found["missing_keys"]),
+        missing=missing,
         trust_remote_code=trust_remote_code,
         is_streamed=bool(weights.streamed),
         dynamic_axes=request.dynamic_axes,
@@ -92,6 +99,18 @@ def remote_code_refused() -> HubError:
         "the model is defined by Python code that comes with it, which was not run",
         fix="read that code, then pass --trust-remote-code or trust_remote_code=True",
     )
+
+
+def _task_of_adapter(
+    adapter: Adapter, config: transformers.PreTrainedConfig, remote: dict[str, str]
+) -> str | None:
+    """It may have been trained with another head than the base's. None stands for the base's."""
+    for task, ending in TASKS.items():
+        has_class = type(config) in _classes(ending) or f"AutoModel{ending}" in remote
+        is_named = adapter.class_name in _class_names(ending, config)
+        if has_class and (task == adapter.task or is_named):
+            return task
+    return None
 
 
 def _class_of(
@@ -138,11 +157,15 @@ def _classes(ending: str) -> _LazyAutoMapping:
     return getattr(modeling_auto, f"AutoModel{ending}")._model_mapping
 
 
+def _class_names(ending: str, config: transformers.PreTrainedConfig) -> Sequence[str]:
+    """Only names, since looking a class up imports its module."""
+    known = _classes(ending)._model_mapping.get(config.model_type, ())
+    return [known] if isinstance(known, str) else known
+
+
 def _task_of(model: transformers.PreTrainedModel) -> str:
-    """Only names are compared, since looking a class up imports its module."""
     name = type(model).__name__
     for task, ending in TASKS.items():
-        known = _classes(ending)._model_mapping.get(model.config.model_type, ())
-        if name in ([known] if isinstance(known, str) else known):
+        if name in _class_names(ending, model.config):
             return task
     return "text-generation" if model.can_generate() else name
