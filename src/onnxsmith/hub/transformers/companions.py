@@ -13,9 +13,11 @@ from onnxsmith import diagnostics
 from onnxsmith.diagnostics import HubError, Level
 from onnxsmith.hub.fetching import Source, inside, read_json, reading, write_json
 from onnxsmith.hub.folders import CUSTOMARY_FILES
+from onnxsmith.hub.tasks import FEATURES
 from onnxsmith.hub.transformers.examples import tokenizer_of
 from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.hub.transformers.preprocessors import has_preprocessor, load_preprocessor
+from onnxsmith.hub.transformers.timm_models import add_labels, is_timms
 
 _OF_THE_LOADING = ("is_local", "local_files_only")
 
@@ -36,6 +38,8 @@ def write_companions(
         for file in filter(Path.is_file, files):
             shutil.copyfile(file, folder / file.name)
     _copy_modules(source, folder)
+    if is_timms(read_json(folder / "config.json")) and checkpoint.task != FEATURES:
+        add_labels(checkpoint.model.config, folder)
     if has_preprocessor(checkpoint):
         with _loading("processor", checkpoint):
             _save_processor(load_preprocessor(transformers.AutoProcessor, checkpoint), folder)

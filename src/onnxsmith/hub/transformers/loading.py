@@ -21,6 +21,7 @@ from onnxsmith.hub.shards import Weights
 from onnxsmith.hub.streaming import Streamed
 from onnxsmith.hub.tasks import FEATURES, TASKS
 from onnxsmith.hub.transformers.adapting import adapt
+from onnxsmith.hub.transformers.timm_models import is_timms, load_timm
 
 if TYPE_CHECKING:
     from transformers.models.auto.auto_factory import _LazyAutoMapping
@@ -56,21 +57,16 @@ def load(folder: Path, request: Request, weights: Weights, is_backbone: bool = F
         remote = settings.get("auto_map", {}) if trust_remote_code else {}
         if len(tasks) > 1:
             task = next((x for x in tasks if type(config) in _classes(TASKS[x])), task)
+        if is_timms(settings) and settings.get("num_classes") == 0:
+            task = task or FEATURES
         if request.adapter and not task:
             task = _task_of_adapter(request.adapter, config, remote)
         model_class = _class_of(folder, config, task, is_backbone, remote)
-        options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
-        stored: dict[str, torch.Tensor] = {
-            name: Streamed(ir.ArrayTensor(x), request.widen) for name, x in weights.streamed.items()
-        }
-        stored |= {name: torch.from_numpy(x) for name, x in weights.widened().items()}
-        if stored:
-            model, found = model_class.from_pretrained(None, state_dict=stored, **options)
-            if (folder / "generation_config.json").is_file():
-                model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        missing: set[str] = set()
+        if is_timms(settings):
+            model = load_timm(folder, model_class, config)
         else:
-            model, found = model_class.from_pretrained(folder, **options)
-        missing = set(found["missing_keys"])
+            model, missing = _pretrained(folder, model_class, config, weights, request.widen)
         if request.adapter:
             missing -= adapt(model, request.adapter, folder, may_drop_head=bool(tasks))
     return Checkpoint(
@@ -79,9 +75,31 @@ def load(folder: Path, request: Request, weights: Weights, is_backbone: bool = F
         task=task or _task_of(model),
         missing=missing,
         trust_remote_code=trust_remote_code,
-        is_streamed=bool(weights.streamed),
+        is_streamed=bool(weights.streamed) and not is_timms(settings),
         dynamic_axes=request.dynamic_axes,
     )
+
+
+def _pretrained(
+    folder: Path,
+    model_class: type[transformers.PreTrainedModel],
+    config: transformers.PreTrainedConfig,
+    weights: Weights,
+    widen: bool,
+) -> tuple[transformers.PreTrainedModel, set[str]]:
+    """The model, and the names of the weights that the files lack."""
+    options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+    stored: dict[str, torch.Tensor] = {
+        name: Streamed(ir.ArrayTensor(x), widen) for name, x in weights.streamed.items()
+    }
+    stored |= {name: torch.from_numpy(x) for name, x in weights.widened().items()}
+    if stored:
+        model, found = model_class.from_pretrained(None, state_dict=stored, **options)
+        if (folder / "generation_config.json").is_file():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    else:
+        model, found = model_class.from_pretrained(folder, **options)
+    return model, set(found["missing_keys"])
 
 
 def check_supported(settings: Mapping[str, object], trust_remote_code: bool) -> None:
