@@ -239,3 +239,18 @@ def test_resampling_a_table_to_its_own_size_changes_nothing(order, count):
         return x + torch.cat([parts[index] for index in order])
 
     assert ifs(check_export(module(forward, table=randn(5, 4)), *SIZES[2:], **N)) == count
+
+
+def test_a_flag_from_two_sizes_keeps_the_sizes_known():
+    def windows(x):
+        rows, columns = x.shape
+        below, right = -rows % 3, -columns % 3
+        y = F.pad(x, (0, right, 0, below)).flip(0, 1).cumsum(0)
+        was_padded = below > 0 or right > 0
+        if was_padded:
+            y = y[:rows, :columns].contiguous() + 1
+        return y.view(rows * columns)
+
+    calls = [(randn(*shape),) for shape in ((20, 25), (3, 6), (3, 4), (4, 3), (1, 1))]
+    program = check_export(windows, *calls, dynamic_shapes=({0: "h", 1: "w"},))
+    assert str(program.model.graph.outputs[0].type) == "f32[h*w]"

@@ -197,3 +197,11 @@ def test_a_changed_program_is_no_longer_verified(change, tmp_path):
     assert program.verification
     change(program)
     assert program.verification is None
+
+
+def test_pytorchs_own_error_in_a_constant_group_is_no_fault():
+    x = 100 * torch.randn(2, 32, 1, generator=torch.Generator().manual_seed(0))
+    norm = torch.nn.GroupNorm(32, 32).eval()
+    torch.nn.init.constant_(norm.bias, 0.01)
+    program = onnxsmith.export(norm, (x,))
+    assert program.verification and (program(x)[0] == norm.bias[0]).all()

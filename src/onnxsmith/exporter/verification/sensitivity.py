@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from onnxsmith.exporter.nesting import flatten
+from onnxsmith.exporter.nesting import flatten, walk
 from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.tensors import from_numpy, to_numpy
 from onnxsmith.exporter.torch_internals import DispatchMode, OpOverload, schema_of, torch
@@ -30,6 +30,7 @@ _ORDERING = {
 }
 # These return a value, and the position of any one of the elements that have it.
 ANY_POSITION = {"kthvalue", "median", "nanmedian", "mode"}
+_GROUP_NORMS = (aten.group_norm.default, aten.native_group_norm.default)
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
 
 
@@ -71,7 +72,7 @@ class Variant(DispatchMode):
         given = {formal.name: formal.default for formal in schema.arguments}
         given |= dict(zip(given, args)) | kwargs
         _check_defined(operator, given)
-        result = _with_open_choices_made(operator, operator(*args, **kwargs), given, self._up)
+        result = _with_open_choices_made(operator, _run(operator, args, kwargs), given, self._up)
         if "linalg" in schema.name and schema.name.endswith("_ex") and result[-1].any():
             raise Undefined(f"{operator} reports that it failed")
         if self._up is None:
@@ -87,6 +88,14 @@ class Variant(DispatchMode):
                 with suppress(RuntimeError):  # an expanded result cannot be written to
                     tensor.copy_(_rounded(tensor, self._up))
         return result
+
+
+def _run(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """PyTorch's group norm scales before it centres, which loses digits if a group is constant."""
+    if operator not in _GROUP_NORMS or args[0].dtype != torch.float32:
+        return operator(*args, **kwargs)
+    wide = (x.double() if _is_inexact(x) else x for x in args)
+    return walk(torch.Tensor.float, operator(*wide, **kwargs))
 
 
 def _check_defined(operator: OpOverload, given: dict[str, Any]) -> None:

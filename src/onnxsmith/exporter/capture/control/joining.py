@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from onnxsmith.exporter.capture.control.lifting import is_natural, lifted, number_of
+from onnxsmith.exporter.capture.control.lifting import is_natural, is_safe_truth, lifted, number_of
 from onnxsmith.exporter.capture.control.selection import chosen, is_unwieldy, select
 from onnxsmith.exporter.capture.control.sequences import either_sequence
 from onnxsmith.exporter.capture.control.sides import Side
@@ -110,9 +110,14 @@ class Join:
         from_data = self._shape_env.from_data
         if isinstance(left, bool) and isinstance(right, bool):
             return condition if left else scalars.opposite(condition)
-        if not (isinstance(left, int | SymbolicDim) and isinstance(right, int | SymbolicDim)):
-            return None
         if any(map(from_data, (condition, left, right))):
+            return None
+        if is_safe_truth(left) and is_safe_truth(right):  # as from `a or b`
+            return scalars.disjunction(
+                scalars.conjunction(condition, left),
+                scalars.conjunction(scalars.opposite(condition), right),
+            )
+        if not (isinstance(left, int | SymbolicDim) and isinstance(right, int | SymbolicDim)):
             return None
         size = chosen(self._shape_env, condition, left, right)
         return None if is_unwieldy(size) and size not in (left, right) else size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TypeGuard
 
 from onnxsmith.exporter.capture.control.structures import Kind
 from onnxsmith.exporter.capture.recorder import Recorder
@@ -10,7 +11,7 @@ from onnxsmith.exporter.operators.registry import aten
 from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.exporter.trace.entries import Item, Meta, Ref, SequenceOp
 from onnxsmith.ir import Dim, SymbolicDim, dims
-from onnxsmith.sizes.scalars import Condition, Formula, Scalar
+from onnxsmith.sizes.scalars import Condition, Formula, Scalar, Truth, comparisons
 
 DTYPES = {Kind.INT: torch.int64, Kind.FLOAT: torch.float64, Kind.BOOL: torch.bool}
 
@@ -37,18 +38,26 @@ def is_natural(number: object) -> bool:
 
 def is_safe_size(size: Dim) -> bool:
     """Whether a size can be computed, and is one, on paths that did not ask for it."""
+    return is_natural(size) and not _divides(size)
 
-    def divides(dim: Dim) -> bool:
-        terms = dim.terms if isinstance(dim, SymbolicDim) else ()
-        return any(
-            (atom.name == "floordiv" and not dims.divides_by_number(atom))
-            or any(map(divides, atom.args))
-            for monomial, _ in terms
-            for atom in monomial
-            if atom.args
-        )
 
-    return is_natural(size) and not divides(size)
+def is_safe_truth(number: Scalar) -> TypeGuard[Truth]:
+    """Whether it is a truth about sizes that can be computed on paths that did not ask for it."""
+    if not isinstance(number, Condition):
+        return isinstance(number, bool)
+    gaps = (comparison.gap for comparison in comparisons(number))
+    return all(isinstance(gap, SymbolicDim) and not _divides(gap) for gap in gaps)
+
+
+def _divides(dim: Dim) -> bool:
+    terms = dim.terms if isinstance(dim, SymbolicDim) else ()
+    return any(
+        (atom.name == "floordiv" and not dims.divides_by_number(atom))
+        or any(map(_divides, atom.args))
+        for monomial, _ in terms
+        for atom in monomial
+        if atom.args
+    )
 
 
 def placeholder(recorder: Recorder, meta: Meta) -> Ref:
