@@ -3,19 +3,10 @@
 import { basename, dirname } from "node:path";
 import { createInterface } from "node:readline";
 import { env, pipeline, Tensor } from "@huggingface/transformers";
+import { encoded } from "./encoding.mjs";
 
 env.allowRemoteModels = false;
 console.log = console.error;
-
-function encoded(tensors) {
-  const entries = Object.entries(tensors).filter(([, tensor]) => tensor.location === "cpu");
-  return Object.fromEntries(
-    entries.map(([name, { type, dims, data }]) => {
-      const bytes = Buffer.from(data.buffer, data.byteOffset, data.byteLength);
-      return [name, { type, dims, data: bytes.toString("base64") }];
-    }),
-  );
-}
 
 async function answer({ task, folder, loading, args, sounds }) {
   env.localModelPath = dirname(folder);

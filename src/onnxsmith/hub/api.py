@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxsmith import diagnostics
-from onnxsmith.diagnostics import Diagnostic, Verification
+from onnxsmith.diagnostics import Diagnostic, HubError, Verification
 from onnxsmith.hub import diffusers, folders, sentence_transformers, transformers
 from onnxsmith.hub.adapters.bases import with_base
 from onnxsmith.hub.calibration import Calibration, read_raw, reusable
@@ -30,9 +30,12 @@ if TYPE_CHECKING:
 
     from onnxsmith.deliver import Delivery
     from onnxsmith.exporter import Program
+    from onnxsmith.hub.generation.media import Medium
     from onnxsmith.hub.pretrained import Pretrained
     from onnxsmith.ir.tensors import Array
     from onnxsmith.verifier import Drift
+
+    Media = Medium | Sequence[Medium]
 
 _FRONT_ENDS: list[FrontEnd] = [diffusers, sentence_transformers, transformers]
 
@@ -162,6 +165,8 @@ def generate(
     inputs: str | Sequence[str] | Mapping[str, ArrayLike],
     max_new_tokens: int = 32,
     *,
+    images: Media | Sequence[Media] | None = None,
+    audio: Media | Sequence[Media] | None = None,
     precision: str | None = None,
     trust_remote_code: bool = False,
     **settings: object,
@@ -171,6 +176,9 @@ def generate(
     `inputs` may also be what a tokenizer or processor returns, padded on the left for a model
     without an encoder. The result is then an array of the new tokens, padded after each row's end.
 
+    `images` and `audio` are those that a text is about, as files, PIL images or arrays. For a list
+    of texts, they have an entry for each, which may be a list.
+
     `settings` are those of transformers' `generate`, and take the place of the folder's own.
     `precision` picks one of those in a folder for the web.
     """
@@ -179,9 +187,30 @@ def generate(
     from onnxsmith.hub.generation.greedy import GreedySearch  # which imports torch
 
     search = GreedySearch(folder, graphs, settings, trust_remote_code)
+    has_media = images is not None or audio is not None
+    if has_media and not graphs.embedders:
+        raise HubError("bad-call", "this model takes no images or audio beside a text")
     if isinstance(inputs, Mapping):
+        if has_media:
+            raise HubError("bad-call", "images and audio go with a text, not a processor's result")
         arrays = {name: np.asarray(x) for name, x in inputs.items()}
         return search.continue_tokens(arrays, max_new_tokens)
-    if isinstance(inputs, str):
-        return search.continue_texts([inputs], max_new_tokens)[0]
-    return search.continue_texts(list(inputs), max_new_tokens)
+    texts = [inputs] if isinstance(inputs, str) else list(inputs)
+    if graphs.embedders:
+        pictures, sounds = (_for_each_text(inputs, x) for x in (images, audio))
+        answers = search.continue_prompts(texts, pictures, sounds, max_new_tokens)
+    else:
+        answers = search.continue_texts(texts, max_new_tokens)
+    return answers[0] if isinstance(inputs, str) else answers
+
+
+def _for_each_text(
+    texts: str | Sequence[str], given: Media | Sequence[Media] | None
+) -> list[list[Any]]:
+    count = 1 if isinstance(texts, str) else len(texts)
+    if given is None:
+        return [[]] * count
+    rows = [given] if isinstance(texts, str) else given
+    if not isinstance(rows, list | tuple) or len(rows) != count:
+        raise HubError("bad-call", f"images and audio need an entry for each of the {count} texts")
+    return [list(row) if isinstance(row, list | tuple) else [row] for row in rows]

@@ -163,7 +163,8 @@ class Preprocessor:
         rate, calls = extractor.sampling_rate, []
         for file in files:
             with _reading(f"cannot read the sound {file}"):
-                calls.append(extractor(_sound(file, rate), sampling_rate=rate, return_tensors="np"))
+                wave = read_sound(file, rate, _MOST_SECONDS)
+                calls.append(extractor(wave, sampling_rate=rate, return_tensors="np"))
         return calls
 
     def _require(self, kind: str, *names: str) -> None:
@@ -191,11 +192,13 @@ def first_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
 
 
-def _sound(file: Path, rate: int) -> Array:
+def read_sound(file: str | os.PathLike[str], rate: int, most_seconds: int | None = None) -> Array:
+    """One channel, with `rate` samples a second."""
     import soundfile
 
     with soundfile.SoundFile(file) as sound:
-        wave = sound.read(_MOST_SECONDS * sound.samplerate, always_2d=True).mean(1)
+        frames = most_seconds * sound.samplerate if most_seconds else -1
+        wave = sound.read(frames, always_2d=True).mean(1)
         count = round(len(wave) * rate / sound.samplerate)
     return np.asarray(np.fft.irfft(np.fft.rfft(wave), count) * count / len(wave), np.float32)
 

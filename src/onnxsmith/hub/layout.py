@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from onnxsmith.options import DataFile, Options
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
 DECODER_OF_VERSION_1 = "decoder_model.onnx"
+VISION_ENCODER, AUDIO_ENCODER = "vision_encoder.onnx", "audio_encoder.onnx"
+EMBEDDING = "embed_tokens.onnx"
 FLOAT = "fp32"
 WEB_CONFIG_KEY = "transformers.js_config"
 # One file holds 2 GiB at most, graph and all. So does an array in a browser.
@@ -38,6 +41,19 @@ class Graphs(NamedTuple):
 
     encoder: Path | None
     decoder: Path
+    embedders: tuple[Path, ...] = ()  # the encoders of pictures and sounds, and the embedding
+
+    @property
+    def files(self) -> list[Path]:
+        """In the order in which they run."""
+        return [*filter(None, [self.encoder]), *self.embedders, self.decoder]
+
+    @classmethod
+    def of(cls, files: Sequence[Path]) -> Graphs:
+        *others, decoder = files
+        if len(others) > 1:
+            return cls(None, decoder, tuple(others))
+        return cls(others[0] if others else None, decoder)
 
 
 def graph_name(part: str, options: Options) -> str:
@@ -71,14 +87,16 @@ def repeat_in_subfolder(folder: Path) -> None:
 
 def find_graphs(folder: Path, precision: str | None = None) -> Graphs:
     """Of several precisions in one folder, the default is the one with the most bits."""
-    layouts = [(None, MODEL), (ENCODER, DECODER), (ENCODER, DECODER_OF_VERSION_1)]
+    layouts = [[MODEL], [ENCODER, DECODER], [ENCODER, DECODER_OF_VERSION_1]]
+    for encoders in ([VISION_ENCODER, AUDIO_ENCODER], [VISION_ENCODER], [AUDIO_ENCODER]):
+        layouts.append([*encoders, EMBEDDING, DECODER])
     candidates = [] if precision else list(layouts)
     for each in WEB_NAMES:
         if precision in (None, each):
-            candidates += [(x and _web_name(x, each), _web_name(y, each)) for x, y in layouts]
-    for encoder, decoder in candidates:
-        if (folder / decoder).is_file() and (not encoder or (folder / encoder).is_file()):
-            return Graphs(folder / encoder if encoder else None, folder / decoder)
+            candidates += [[_web_name(name, each) for name in names] for names in layouts]
+    for names in candidates:
+        if all((folder / name).is_file() for name in names):
+            return Graphs.of([folder / name for name in names])
     wanted = f"{precision} model of the target web" if precision else "exported model"
     raise HubError("model-not-found", f"{folder} holds no {wanted}")
 

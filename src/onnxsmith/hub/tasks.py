@@ -14,6 +14,7 @@ TASKS = {
     "text2text-generation": "ForSeq2SeqLM",
     "speech-to-text": "ForSpeechSeq2Seq",
     "image-to-text": "ForImageTextToText",
+    "audio-text-to-text": "ForMultimodalLM",
     "fill-mask": "ForMaskedLM",
     "text-classification": "ForSequenceClassification",
     "token-classification": "ForTokenClassification",

@@ -6,8 +6,9 @@ A scope has three more fields than a script's: what is needed even after a `retu
 that are only ever tested, and a site, which names the statement.
 
 Of expressions, only those that iterate or index change. The runtime has `iterate`, `consume`,
-`comprehension`, `generator`, `argument`, `array_function`, `fresh`, `new_list` and `indexable` for
-them. A generator function becomes one that gathers its items in what `start_yielding` gives.
+`comprehension`, `generator`, `argument`, `array_function`, `counting`, `fresh`, `new_list` and
+`indexable` for them. A generator function becomes one that gathers its items in what
+`start_yielding` gives.
 """
 
 from __future__ import annotations
@@ -227,6 +228,9 @@ class _Expressions(ast.NodeTransformer):
             case ast.Attribute(ast.Name(), name) | ast.Name(name), _ if name in _MAKING_ARRAYS:
                 self.generic_visit(node)
                 node.func = runtime_call("array_function", node.func, node.func)
+            case ast.Attribute(_, "numel"), []:
+                self.generic_visit(node)
+                node.func = runtime_call("counting", node.func, node.func)
             case _:
                 self.generic_visit(node)
         return node

@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from onnxsmith import ops
-from onnxsmith.diagnostics import HubError
 from onnxsmith.ir import Model
 from onnxsmith.ir.tensors import Array
+from onnxsmith.verifier.embedding import EMBEDS, EmbeddedText, feeds_for
 
 PAST_PREFIX, PRESENT_PREFIX = "past_key_values.", "present."
 ENCODER_MASK = "encoder_attention_mask"
 # In a call of an encoder and its decoder: the tokens that the decoder is to read.
 TARGET_IDS = "decoder_input_ids"
+_TEXT_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids"})
 _FEWEST_TOKENS = 256  # in a vocabulary; fewer logits are those of classes
 
 
@@ -37,7 +38,7 @@ def is_decoder(model: Model) -> bool:
     names = {value.name or "" for value in model.graph.inputs if value.default is None}
     others = {name for name in names if not name.startswith(PAST_PREFIX)}
     has_logits = any(value.name == "logits" for value in model.graph.outputs)
-    return has_logits and {"input_ids"} <= others <= {"input_ids", "attention_mask", "position_ids"}
+    return has_logits and {"input_ids"} <= others <= _TEXT_INPUTS
 
 
 def tokens_of(call: Mapping[str, Array]) -> tuple[Array, Array]:
@@ -51,20 +52,24 @@ class Stepper:
     """One batch on its way through a decoder. It carries the cache from each step to the next.
 
     `sessions` are the decoder's, after that of an encoder which reads `inputs`, if there is one.
+    A decoder that takes embeddings comes after the sessions of an `EmbeddedText`.
     """
 
     def __init__(self, sessions: Sequence[ops.Session], inputs: Mapping[str, Array]) -> None:
         self._fixed: dict[str, Array] = {}
         *encoders, session = sessions
+        self._embedded = None
+        if EMBEDS in session.input_names:
+            self._embedded, encoders = EmbeddedText(encoders, inputs, _token_blanks(session)), []
         for encoder in encoders:
-            self._keep(encoder, encoder.run(_feeds(encoder, inputs)))
+            self._keep(encoder, encoder.run(feeds_for(encoder, inputs)))
             self._fixed["encoder_hidden_states"] = self._fixed["last_hidden_state"]
             if "attention_mask" in inputs:
                 self._fixed.setdefault(ENCODER_MASK, inputs["attention_mask"])
         self._session = session
-        rows = len(next(iter(inputs.values())))
+        rows = len(inputs.get("input_ids", next(iter(inputs.values()))))
         self._ids = self._mask = np.zeros((rows, 0), np.int64)
-        self.is_stepwise = session.tensor_input(session.input_names[0])[1][-1:] == [1]
+        self.is_stepwise = session.tensor_input(session.input_names[0])[1][1:2] == [1]
         caches = [name for name in session.input_names if name.startswith(PAST_PREFIX)]
         self._fixed = {name: _empty_cache(session, name, rows) for name in caches} | self._fixed
         self._has_cache = bool(caches)
@@ -90,7 +95,9 @@ class Stepper:
             "attention_mask": self._mask if self._masks_the_past else self._mask[:, new],
             "position_ids": positions(self._mask)[:, new],
         }
-        return _feeds(self._session, self._fixed | given)
+        if self._embedded:
+            given |= self._embedded.inputs(self._ids, self.length - given["input_ids"].shape[1])
+        return feeds_for(self._session, self._fixed | given)
 
     @property
     def length(self) -> int:
@@ -124,10 +131,14 @@ def score_tokens(sessions: Sequence[ops.Session], call: Mapping[str, Array]) -> 
     return logits[mask != 0]
 
 
-def _feeds(session: ops.Session, available: Mapping[str, Array]) -> dict[str, Array]:
-    if lacking := [name for name in session.input_names if name not in available]:
-        raise HubError("bad-call", f"the inputs lack {', '.join(lacking)}")
-    return {name: available[name] for name in session.input_names}
+def _token_blanks(session: ops.Session) -> dict[str, Array]:
+    """One token's part of each input that the decoder takes beside its text and its cache."""
+    blanks = {}
+    for name in session.input_names:
+        if name not in (*_TEXT_INPUTS, EMBEDS) and not name.startswith(PAST_PREFIX):
+            dtype, shape = session.tensor_input(name)
+            blanks[name] = np.zeros([int(size or 0) for size in shape[2:]], dtype.numpy())
+    return blanks
 
 
 def _empty_cache(session: ops.Session, name: str, rows: int) -> Array:

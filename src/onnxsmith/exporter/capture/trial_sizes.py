@@ -22,12 +22,21 @@ def trial_sizes(
         yield hints.with_(small)
     yield hints
     sizes = [number for number in dict.fromkeys(numbers) if isinstance(number, int | SymbolicDim)]
-    if data := [symbol for symbol in symbols if symbol not in shape_env.example]:
+    # A branch on data may have moved the hints to sizes that the model never meets.
+    example = hints.with_(shape_env.example)
+    is_moved = any(hints[symbol] != example[symbol] for symbol in symbols)
+    sides = (side for side in shape_env.path.sides if not shape_env.from_data(side))
+    starts = [hints]
+    if is_moved and all(shape_env.hint(side, example) for side in sides):
+        starts.append(example)
+        yield example
+    data = [symbol for symbol in symbols if symbol not in shape_env.example]
+    for start in starts if data else ():
         for number in (1, 0):  # large sizes, beside small numbers from .item()
-            yield hints.with_({s: 60 if s.low == 0 and s.high > 1 else number for s in data})
+            yield start.with_({s: 60 if s.low == 0 and s.high > 1 else number for s in data})
         for size in (*sorted(set(map(shape_env.size_hint, sizes))), *range(17), 60, 840):
-            yield hints.with_(dict.fromkeys(data, size))
-    if not symbols or shape_env.on_example():
+            yield start.with_(dict.fromkeys(data, size))
+    if not symbols or (shape_env.on_example() and not data):
         return
     cases = shape_env.numbering(about=sum(symbol.dim for symbol in symbols)).cases()
     for step, case in zip(range(65), cases):

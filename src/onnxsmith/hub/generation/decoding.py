@@ -24,4 +24,4 @@ class Decoding(Stepper):
         load: Callable[[Path], ops.Session] = _optimized_session,
     ) -> None:
         graphs = place if isinstance(place, Graphs) else find_graphs(place)
-        super().__init__([load(file) for file in graphs if file], inputs)
+        super().__init__([load(file) for file in graphs.files], inputs)

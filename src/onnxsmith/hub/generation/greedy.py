@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import transformers
 
+from onnxsmith import ops
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.fetching import read_json, reading
-from onnxsmith.hub.generation import whisper
+from onnxsmith.hub.generation import media, whisper
 from onnxsmith.hub.generation.decoding import Decoding
 from onnxsmith.hub.generation.settings import TokenChooser, end_tokens, read_settings
 from onnxsmith.hub.layout import Graphs
@@ -38,13 +39,38 @@ class GreedySearch:
         tokens = self.continue_tokens(dict(batch), count)
         return tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
+    def continue_prompts(
+        self,
+        texts: list[str],
+        images: Sequence[Sequence[media.Medium]],
+        sounds: Sequence[Sequence[media.Medium]],
+        count: int,
+    ) -> list[str]:
+        """Each text has its own pictures and sounds."""
+        with quietly(), reading(self._folder):
+            processor = transformers.AutoProcessor.from_pretrained(
+                self._folder, trust_remote_code=self._trust_remote_code
+            )
+        files = " ".join(file.stem for file in self._graphs.embedders)
+        for what, given, file in (("pictures", images, "vision"), ("sounds", sounds, "audio")):
+            if any(map(len, given)) and file not in files:
+                raise HubError("bad-call", f"the exported model takes no {what}")
+        prompts = [media.read_prompt(processor, *row) for row in zip(texts, images, sounds)]
+        try:
+            with quietly():
+                inputs = media.processed(processor, prompts)
+        except (ValueError, TypeError, IndexError, StopIteration) as error:
+            raise HubError("bad-call", f"the processor refuses the prompt: {error!r}") from error
+        tokens = self.continue_tokens({name: x.numpy() for name, x in inputs.items()}, count)
+        return processor.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+
     def continue_tokens(self, inputs: dict[str, Array], count: int) -> Array:
-        decoding, settings = Decoding(self._graphs, inputs), self._settings
+        decoding, settings = self._start(inputs), self._settings
         if self._has_encoder:
             tokens = self._decoder_prompt(decoding, inputs)
             mask = np.ones_like(tokens)
         else:
-            tokens, mask = self._prompt(decoding, inputs)
+            tokens, mask = self._prompt(decoding.takes_padding, inputs)
         tokenizer = self._load_tokenizer() if settings.stop_strings else None
         chooser = TokenChooser(settings, tokens, mask, inputs.get("input_ids"), count, tokenizer)
         ends, padding = end_tokens(settings), settings.pad_token_id
@@ -58,17 +84,40 @@ class GreedySearch:
             done |= chooser.have_ended(tokens)
         return tokens[:, start:]
 
-    def _prompt(self, decoding: Decoding, inputs: dict[str, Array]) -> tuple[Array, Array]:
+    def _start(self, inputs: dict[str, Array]) -> Decoding:
+        sessions = {file: ops.Session(file, optimize=True) for file in self._graphs.files}
+        if not self._has_encoder:
+            media.require_read(inputs, [x for each in sessions.values() for x in each.input_names])
+        if self._graphs.embedders:
+            inputs = self._for_embedders(inputs, sessions[self._graphs.decoder])
+        return Decoding(self._graphs, inputs, sessions.__getitem__)
+
+    def _for_embedders(self, inputs: dict[str, Array], decoder: ops.Session) -> dict[str, Array]:
+        with quietly(), reading(self._folder):
+            config = transformers.AutoConfig.from_pretrained(
+                self._folder, trust_remote_code=self._trust_remote_code
+            )
+        ids, mask = self._prompt(True, inputs)
+        has_axes = "position_ids" in decoder.input_names
+        has_axes = has_axes and len(decoder.tensor_input("position_ids")[1]) > 2
+        arrays = {
+            name: x.astype(np.float32) if x.dtype == float else x for name, x in inputs.items()
+        }
+        return media.completed(
+            config, arrays | {"input_ids": ids, "attention_mask": mask}, has_axes
+        )
+
+    def _prompt(self, takes_padding: bool, inputs: dict[str, Array]) -> tuple[Array, Array]:
         if "input_ids" not in inputs:
             raise HubError("bad-call", "the inputs lack input_ids")
         ids, mask = inputs["input_ids"].astype(np.int64), inputs.get("attention_mask")
         if mask is None:
             padding = self._settings.pad_token_id
-            is_told_apart = decoding.takes_padding and padding not in end_tokens(self._settings)
+            is_told_apart = takes_padding and padding not in end_tokens(self._settings)
             mask = ids != padding if is_told_apart else np.ones_like(ids)
         if not ids.size or not mask[:, -1].all():
             raise HubError("bad-call", "each prompt must have a token, and any padding on the left")
-        if not mask.all() and not decoding.takes_padding:
+        if not mask.all() and not takes_padding:
             raise HubError("bad-call", "this model has no attention_mask, so it takes no padding")
         return ids, mask.astype(np.int64)
 

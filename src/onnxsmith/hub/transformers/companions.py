@@ -84,6 +84,8 @@ def _save_processor(processor: transformers.ProcessorMixin, folder: Path) -> Non
         part = getattr(processor, name, None)
         if part is not None and not (folder / "preprocessor_config.json").is_file():
             part.save_pretrained(folder)
+            file, named = folder / "preprocessor_config.json", type(processor).__name__
+            write_json(file, read_json(file) | {"processor_class": named})
 
 
 def _copy_vocabulary(

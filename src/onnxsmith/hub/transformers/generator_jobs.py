@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 from onnxsmith import diagnostics
 from onnxsmith.deliver import save_file, was_compared
@@ -13,7 +14,7 @@ from onnxsmith.diagnostics import Verification
 from onnxsmith.exporter import Program
 from onnxsmith.hub.layout import Graphs, data_file, graph_name
 from onnxsmith.hub.parts import Part
-from onnxsmith.hub.transformers.drift import text_for_generator
+from onnxsmith.hub.transformers.drift import for_generator, text_for_generator
 from onnxsmith.hub.transformers.half_caches import keep_caches_in_half
 from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.hub.transformers.verification import verify_decoding
@@ -23,7 +24,38 @@ from onnxsmith.targets.precisions import is_word
 from onnxsmith.verifier import Drift
 from onnxsmith.verifier.drift import Reference
 from onnxsmith.verifier.providers import ProviderCheck, report_fallbacks
+from onnxsmith.verifier.tolerance import Tolerance
 from onnxsmith.verifier.trials import Feeds
+
+
+class Checks(Protocol):
+    """What a kind of model is checked and calibrated on."""
+
+    def decode(self, graphs: Graphs, tolerance: Tolerance, provider: str | None) -> Verification:
+        """Raise unless the graphs together give the model's logits."""
+
+    def drift_calls(self) -> Sequence[Feeds]:
+        """What a precision is measured on."""
+
+    def calibrated(self, options: Options) -> Options:
+        """`options` with calls for its calibration."""
+
+
+@dataclass
+class TextChecks:
+    """`first` is the part that takes the model's own inputs: its encoder, if it has one."""
+
+    checkpoint: Checkpoint
+    first: Part
+
+    def decode(self, graphs: Graphs, tolerance: Tolerance, provider: str | None) -> Verification:
+        return verify_decoding(self.checkpoint.model, self.first, graphs, tolerance, provider)
+
+    def drift_calls(self) -> Sequence[Feeds]:
+        return [text_for_generator(self.checkpoint, self.first)]
+
+    def calibrated(self, options: Options) -> Options:
+        return for_generator(self.checkpoint, self.first, options)
 
 
 @dataclass
@@ -33,7 +65,7 @@ class FloatJob:
     Unless `is_kept`, the files serve only the checks.
     """
 
-    checkpoint: Checkpoint
+    checks: Checks
     parts: list[Part]
     options: Options
     arguments: Mapping[str, object]
@@ -62,7 +94,7 @@ class FloatJob:
         raise AssertionError("float graphs have no drift")
 
     def files(self, saved: Path) -> Sequence[Path]:
-        return list(filter(None, self.graphs))
+        return self.graphs.files
 
     def check_provider(self, floats: Sequence[Model], saved: Path | None) -> ProviderCheck:
         provider = self.options.provider
@@ -75,8 +107,7 @@ class FloatJob:
         yield self.folder
 
     def _decode(self, provider: str | None) -> Verification:
-        model, tolerance = self.checkpoint.model, self.options.tolerance
-        return verify_decoding(model, self.parts[0], self.graphs, tolerance, provider)
+        return self.checks.decode(self.graphs, self.options.tolerance, provider)
 
 
 @dataclass
@@ -105,10 +136,10 @@ class QuantizedJob:
         has_data = self.options.calibration is not None and not is_word(self.options.calibration)
         if has_others and has_data:
             return []
-        return [text_for_generator(self.floats.checkpoint, self.floats.parts[0])]
+        return self.floats.checks.drift_calls()
 
     def files(self, saved: Path) -> Sequence[Path]:
-        return list(filter(None, self.graphs))
+        return self.graphs.files
 
     def check_provider(self, floats: Sequence[Model], saved: Path | None) -> ProviderCheck:
         provider = self.options.provider
@@ -137,9 +168,8 @@ class QuantizedJob:
 
 
 def _graphs(parts: list[Part], folder: Path, options: Options) -> Graphs:
-    *encoders, decoder = (folder / graph_name(part.file, options) for part in parts)
-    return Graphs(encoders[0] if encoders else None, decoder)
+    return Graphs.of([folder / graph_name(part.file, options) for part in parts])
 
 
 def _provider_check(provider: str, outcome: Verification | Drift, graphs: Graphs) -> ProviderCheck:
-    return ProviderCheck(provider, outcome, report_fallbacks(provider, filter(None, graphs)))
+    return ProviderCheck(provider, outcome, report_fallbacks(provider, graphs.files))

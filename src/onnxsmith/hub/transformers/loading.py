@@ -162,6 +162,10 @@ def _endings(
     has_encoder = config.is_encoder_decoder or saved.endswith("EncoderModel")
     if is_backbone and task == FEATURES and has_encoder:
         return ["ForTextEncoding"]
+    if task == "text-generation" and not config.is_encoder_decoder:
+        return [TASKS[task], "ForMultimodalLM"]  # of which the text part is then exported
+    if task == "audio-text-to-text":
+        return [TASKS[task], "ForSeq2SeqLM"]  # where transformers lists some of them
     if task:
         return [TASKS[task]]
     # Old checkpoints name no class, or one that is gone.

@@ -20,9 +20,12 @@ from onnxsmith.hub.transformers import companions, composites, drift, genai, tra
 from onnxsmith.hub.transformers.decoders import decoder_only
 from onnxsmith.hub.transformers.dual_encoders import with_towers
 from onnxsmith.hub.transformers.encoder_decoders import encoder_decoder
-from onnxsmith.hub.transformers.generator_jobs import FloatJob, QuantizedJob
+from onnxsmith.hub.transformers.generator_jobs import Checks, FloatJob, QuantizedJob, TextChecks
 from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.hub.transformers.mask_generators import encoder_and_decoder, takes_prompts
+from onnxsmith.hub.transformers.modalities import MEDIA_TASKS, modalities_of
+from onnxsmith.hub.transformers.multimodal import multimodal_parts
+from onnxsmith.hub.transformers.multimodal_checks import MultimodalChecks
 from onnxsmith.hub.transformers.speech_synthesis import makes_sound, synthesizer
 from onnxsmith.hub.transformers.whole_models import whole_model
 from onnxsmith.options import Options
@@ -35,9 +38,14 @@ def split(source: Source, checkpoint: Checkpoint, request: Request) -> Pretraine
     if makes_sound(checkpoint):
         request.require_no_last_logits(checkpoint.task)
         return Model(source, checkpoint, [synthesizer(checkpoint)])
+    if modalities := modalities_of(checkpoint, request):
+        checkpoint = replace(checkpoint, task=MEDIA_TASKS[modalities[0].kind])
+        parts = multimodal_parts(modalities, request.last_logits)
+        return Generator(source, checkpoint, parts, MultimodalChecks(modalities))
     if model.can_generate():
         parts_of = encoder_decoder if model.config.is_encoder_decoder else decoder_only
-        return Generator(source, checkpoint, parts_of(checkpoint, request.last_logits))
+        parts = parts_of(checkpoint, request.last_logits)
+        return Generator(source, checkpoint, parts, TextChecks(checkpoint, parts[0]))
     request.require_no_last_logits(checkpoint.task)
     if takes_prompts(model):
         return Composite(source, checkpoint, encoder_and_decoder(checkpoint))
@@ -103,12 +111,15 @@ class Composite(Model):
         return composites.verify_routes(self.checkpoint, self._split.routes, graphs, options)
 
 
+@dataclass
 class Generator(Model):
+    checks: Checks
+
     def export(
         self, folder: Path, variants: Sequence[Options], arguments: Mapping[str, object]
     ) -> Iterator[Variant]:
         """The float graphs are traced and verified once. Each precision starts from copies."""
-        checkpoint, parts = self.checkpoint, self.parts
+        checks, parts = self.checks, self.parts
         if variants[0].outputs is not None or variants[0].skip_padding:
             message = "outputs and skip_padding are not for models that generate"
             raise HubError(
@@ -117,18 +128,16 @@ class Generator(Model):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             wanted = next((options for options in variants if not options.precision), None)
             if wanted:
-                floats = FloatJob(checkpoint, parts, wanted, arguments, folder)
+                floats = FloatJob(checks, parts, wanted, arguments, folder)
             else:  # only the checks read them, and a runtime maps external weights
                 options = replace(variants[0].in_float(), provider=None, external_data=True)
-                floats = FloatJob(
-                    checkpoint, parts, options, arguments, Path(scratch), is_kept=False
-                )
+                floats = FloatJob(checks, parts, options, arguments, Path(scratch), is_kept=False)
             delivery = deliver(floats, floats.options)
             for options in variants:
                 if options is wanted:
                     yield Variant(options, floats.programs, delivery)
                 else:
-                    calibrated = drift.for_generator(checkpoint, parts[0], options)
+                    calibrated = checks.calibrated(options)
                     job = QuantizedJob(floats, delivery.verification, calibrated, folder)
                     quantized = deliver(job, calibrated)
                     for program in job.programs.values():

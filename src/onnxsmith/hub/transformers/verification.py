@@ -7,12 +7,14 @@ all, so it also shows whether that module handles its cache as the model means i
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from onnxsmith import diagnostics
+from onnxsmith import diagnostics, ops
 from onnxsmith.diagnostics import Verification, VerificationError
 from onnxsmith.exporter.frontend import DispatchMode, isolated, to_numpy, variants
 from onnxsmith.hub.generation.decoding import Decoding
@@ -54,17 +56,12 @@ def verify_decoding(
         inputs["position_ids"] = torch.from_numpy(positions(mask.numpy()))
         inputs = {name: x for name, x in inputs.items() if name in first.example.inputs}
 
-    weights = list(model.parameters())
-    is_streamed = any(hasattr(weight, "onnx_weight") for weight in weights)
-    optimize = not is_streamed and sum(x.nbytes for x in weights) <= DEFAULT_SESSION_BYTES
-
     def whole(tensors: list[torch.Tensor], mode: DispatchMode | None = None) -> list[Array]:
         with isolated(), mode or torch.no_grad():
             logits = model(**dict(zip(inputs, tensors)), **uncached(model)).logits
         return [to_numpy(logits[:, end - 1]) for end in ends]
 
-    def stepwise(feeds: dict[str, Array]) -> list[Array]:
-        load = functools.partial(mapped_session, optimize=optimize, provider=provider)
+    def stepwise(feeds: dict[str, Array], load: Callable[[Path], ops.Session]) -> list[Array]:
         decoding = Decoding(graphs, feeds, load)
         pieces = (np.split(x.numpy(), ends[:-1], axis=1) for x in (ids, mask))
         return list(map(decoding.step, *pieces))
@@ -78,7 +75,21 @@ def verify_decoding(
         lambda: variants(whole, tensors),
         tolerance,
     )
-    verification = Verification([expected.check(stepwise)])
+    return judge_decoding(model, [expected], stepwise, provider)
+
+
+def judge_decoding(
+    model: PreTrainedModel,
+    expected: Sequence[Expected],
+    stepwise: Callable[[dict[str, Array], Callable[[Path], ops.Session]], list[Array]],
+    provider: str | None,
+) -> Verification:
+    """Raise unless `stepwise` gives what is expected, with sessions that it is told how to load."""
+    weights = list(model.parameters())
+    is_streamed = any(hasattr(weight, "onnx_weight") for weight in weights)
+    optimize = not is_streamed and sum(x.nbytes for x in weights) <= DEFAULT_SESSION_BYTES
+    load = functools.partial(mapped_session, optimize=optimize, provider=provider)
+    verification = Verification([x.check(lambda feeds: stepwise(feeds, load)) for x in expected])
     if not optimize and not provider:
         verification.notes.append(NO_DEFAULT_SESSION)
     diagnostics.record_verification(verification)

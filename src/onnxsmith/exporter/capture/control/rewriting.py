@@ -83,8 +83,9 @@ def askers(frame: FrameType | None, until: CodeType | None = None) -> Iterator[A
 
 
 def subscripting(frame: FrameType) -> list[Asker]:
-    """The model's innermost function, if it is indexing something."""
+    """The model's innermost function, if it is indexing something or may count a shape."""
     inner = next(filter(frames.is_models, frames.outwards(frame)), None)
     step = inner and frames.running_instruction(inner)
     is_indexing = step and (step.opname.endswith("_SUBSCR") or step.argrepr == "[]")
-    return list(itertools.islice(askers(inner), 1)) if is_indexing else []
+    is_counting = inner and "numel" in inner.f_code.co_names
+    return list(itertools.islice(askers(inner), 1)) if is_indexing or is_counting else []

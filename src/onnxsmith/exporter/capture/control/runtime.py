@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from types import FunctionType
@@ -97,6 +99,12 @@ def argument(function: object, items: Generator) -> Iterable[object]:
 
 def array_function(function: Callable[..., object]) -> Callable[..., object]:
     return arrays.array_function(function) if active.get() else function
+
+
+def counting(numel: Callable[[], object]) -> Callable[[], object]:
+    """That of `torch.Size` insists on plain numbers."""
+    sizes = getattr(numel, "__self__", None)
+    return functools.partial(math.prod, sizes) if type(sizes) is torch.Size else numel
 
 
 def comprehension(items: Generator) -> list[object]:

@@ -149,7 +149,7 @@ class Sequences:
 
     def _grown(self, name: SequenceOperator, held: Stored, part: object) -> Stored:
         item_type = self.merged(self._type_of(held), self._type_of(part))
-        leaves = part.columns if isinstance(part, Stored) else filter(kind_of, leaves_of(part))
+        leaves = part.columns if isinstance(part, Stored) else _kept_leaves(part)
         columns = []
         for column, leaf, meta in zip(held.columns, leaves, item_type.columns):
             if isinstance(leaf, Tensor):
@@ -179,7 +179,7 @@ class Sequences:
         if isinstance(part := _stored(part), Stored):
             columns = (self._column_of(x, is_stack=not part.is_sequence) for x in part.columns)
             return ItemType(part.template, tuple(columns))
-        if not (leaves := [leaf for leaf in leaves_of(part) if kind_of(leaf)]):
+        if not (leaves := _kept_leaves(part)):
             raise Mismatch(f"holds {described(part)}, in which is no tensor or number")
         template = map_leaves(lambda leaf: kind_of(leaf) or leaf, part)
         if any(isinstance(leaf, list) for leaf in leaves_of(template)):
@@ -207,6 +207,11 @@ def either_sequence(recorder: Recorder, first: Meta, second: Meta) -> Meta | Non
         return None
     sizes = tuple(a if a == b else None for a, b in zip(first.items, second.items))
     return recorder.record.sequence_meta(first.dtype, sizes)
+
+
+def _kept_leaves(item: object) -> list[object]:
+    """A list of `None` keeps a number for each, so that it has a length."""
+    return [0] if item is None else [leaf for leaf in leaves_of(item) if kind_of(leaf)]
 
 
 def _stored(part: object) -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from onnxsmith.exporter.operators.registry import aten, decomposes
 from onnxsmith.exporter.proxies.numbers import from_torch
@@ -15,6 +16,19 @@ from onnxsmith.sizes import scalars
 def shape_as_tensor(x: Tensor) -> Tensor:
     sizes = [scalar_tensor(size, torch.int64) for size in x.shape]
     return torch.stack(sizes) if sizes else torch.zeros(0, dtype=torch.int64)
+
+
+@decomposes(aten.meshgrid)
+def meshgrid(tensors: Sequence[Tensor], *, indexing: str = "ij") -> list[Tensor]:
+    """Torch's own needs plain sizes."""
+    axes = list(range(len(tensors)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    shape = [tensors[axis].numel() for axis in axes]
+    return [
+        x.reshape([x.numel() if other == axis else 1 for other in range(len(axes))]).expand(shape)
+        for x, axis in zip(tensors, axes)
+    ]
 
 
 @decomposes(aten._dim_arange)

@@ -1,0 +1,92 @@
+"""Sample prompts with pictures or sounds, and the axes that their processor varies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import transformers
+from PIL import Image
+
+from onnxsmith.diagnostics import HubError
+from onnxsmith.hub.generation.media import AUDIO, IMAGE, Prompt, processed, sampling_rate
+from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Tensors
+from onnxsmith.hub.transformers.preprocessors import noise
+
+# A picture's height and width, or a sound's length in tenths of a second.
+Size = tuple[int, ...]
+Batch = list[list[Size]]
+# The first batch is traced and the second is checked. The others only show which axes vary.
+_BATCHES: dict[str, list[Batch]] = {
+    IMAGE: [
+        [[(64, 96)]],
+        [[(150, 60)], [(56, 56), (84, 170)]],
+        [[(700, 1100), (40, 70), (200, 200)], [(1200, 300)], [(90, 900)]],
+        [[(500, 400)], [(480, 640)]],
+    ],
+    AUDIO: [[[(12,)]], [[(21,)], [(9,), (16,)]], [[(330,), (5,), (40,)], [(70,)], [(25,)]]],
+}
+_TEXTS = ("What is this?", "Say what you notice in these, and why.", "Describe it.")
+# Tiles are more pictures to a graph, and one picture may have a dozen.
+_TILING = ("do_image_splitting", "crop_to_patches")
+
+
+class Samples(NamedTuple):
+    traced: Tensors
+    checked: Tensors
+    axes: dict[str, dict[int, str]]
+
+    def example(self, names: Iterable[str]) -> Example:
+        example = Example()
+        for name in names:
+            example.add(name, self.traced[name], self.axes[name])
+        return example
+
+
+def samples_of(processor: transformers.ProcessorMixin, kind: str) -> Samples:
+    pictures = getattr(processor, "image_processor", None) if kind == IMAGE else None
+    untiled = {name: False for name in _TILING if getattr(pictures, name, False)}
+
+    def inputs_of(batch: Batch, options: dict[str, bool]) -> Tensors:
+        """Some processors take one item for each text, and some only one text."""
+        for smaller in (batch, [row[:1] for row in batch]):
+            with suppress(ValueError, TypeError, RuntimeError):
+                return processed(processor, _prompts(processor, kind, smaller), **options)
+        return processed(processor, _prompts(processor, kind, [batch[-1][:1]]), **options)
+
+    batches = [inputs_of(x, untiled if i < 2 else {}) for i, x in enumerate(_BATCHES[kind])]
+    ranks = [{name: x.ndim for name, x in batch.items()} for batch in batches]
+    if varying := [x for each in ranks for x, _ in each.items() ^ ranks[0].items()]:
+        message = f"the processor gives {varying[0]} for some inputs only, or in several forms"
+        raise HubError("model-unsupported", message)
+    return Samples(batches[0], batches[1], _varying_axes(batches))
+
+
+def _prompts(processor: transformers.ProcessorMixin, kind: str, batch: Batch) -> list[Prompt]:
+    def picture(size: Size) -> Image.Image:
+        return Image.fromarray(np.random.default_rng(size).integers(0, 256, (*size, 3), np.uint8))
+
+    if kind == IMAGE:
+        return [Prompt(text, images=[*map(picture, row)]) for text, row in zip(_TEXTS, batch)]
+    rate = sampling_rate(processor)
+    sounds = [[noise(size[0] * rate // 10).numpy() / 10 for size in row] for row in batch]
+    return [Prompt(text, sounds=row) for text, row in zip(_TEXTS, sounds)]
+
+
+def _varying_axes(batches: Sequence[Tensors]) -> dict[str, dict[int, str]]:
+    """Axes that have equal sizes in every batch get one name."""
+
+    def sizes_of(name: str) -> list[Size]:
+        return list(zip(*(batch[name].shape for batch in batches)))
+
+    labels = dict(zip(sizes_of("input_ids"), (BATCH, SEQUENCE)))
+    return {
+        name: {
+            axis: labels.setdefault(sizes, f"{name}_{axis}")
+            for axis, sizes in enumerate(sizes_of(name))
+            if len(set(sizes)) > 1
+        }
+        for name in batches[0]
+    }
