@@ -6,9 +6,11 @@ and all widths are divided by one factor.
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -45,25 +47,31 @@ _TEXT_DETECTOR = {
     "kernel_list": [3, 2, 2],
     "scale_factor_list": [1, 2, 4, 8],
 }
+_PYRAMID = {
+    "model_type": "pp_lcnet_v4",
+    "stem_channels": [3, 8, 16],
+    "block_configs": [[[3, 16, 16, stride, True]] for stride in (1, 2, 2, 2)],
+    "out_indices": [1, 2, 3, 4],
+}
 _SAPIENS_HEAD = {"upsample_out_channels": [256], "conv_out_channels": [256]}
 _MISSING: dict[str, Settings] = {
     "beit": {"out_indices": [3, 5, 7, 11]},
     "lw_detr": {"projector_scale_factors": [1.0]},
     "pp_doclayout_v2": {"class_thresholds": [0.01, 0.02], "class_order": [1, 0]},
     "pp_ocrv5_server_det": _TEXT_DETECTOR,
-    "pp_ocrv6_medium_det": _TEXT_DETECTOR,
-    "pp_ocrv6_small_det": {"layer_list_out_channels": [48, 96, 192, 384]},
+    "pp_ocrv6_medium_det": _TEXT_DETECTOR | {"backbone_config": _PYRAMID},
+    "pp_ocrv6_small_det": {"layer_list_out_channels": [16] * 4, "backbone_config": _PYRAMID},
     "sapiens2": {"head_config": _SAPIENS_HEAD},
 }
 
 
 def configs(name: str) -> Iterator[PreTrainedConfig]:
     kind, settings = CONFIG_MAPPING[name], _MISSING.get(name, {})
-    backbone = getattr(kind(**settings), "backbone_config", None)
+    backbone = getattr(kind(**copy.deepcopy(settings)), "backbone_config", None)
     if backbone is not None and backbone.model_type == "timm_backbone":  # which needs that library
         settings = settings | {"backbone_config": ResNetConfig(out_indices=backbone.out_indices)}
     for factor in (8, 4, 2, 1):
-        yield kind(**_shrunk(kind(**settings).to_dict(), factor))
+        yield kind(**_shrunk(kind(**copy.deepcopy(settings)).to_dict(), factor))
 
 
 def _shrunk(value: Any, factor: int, name: str = "") -> Any:
@@ -117,7 +125,14 @@ def _call(model: PreTrainedModel, rows: int, height: int, width: int) -> Tensors
 
 def _fit_batch_norms(model: PreTrainedModel, call: Tensors) -> None:
     """With their initial statistics, features fade to one value, and every choice is a tie."""
-    for norm in (x for x in model.modules() if isinstance(x, torch.nn.BatchNorm2d)):
-        norm.train().momentum = 1.0
-    model(**call)
-    model.eval()
+
+    def fit(norm: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        variance, mean = torch.var_mean(inputs[0].transpose(0, 1).flatten(1), 1)
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(variance + variance.mean())  # so that no channel magnifies rounding
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if getattr(module, "running_var", None) is not None:  # frozen ones have no common class
+                hooks.enter_context(module.register_forward_pre_hook(fit))
+        model(**call)
