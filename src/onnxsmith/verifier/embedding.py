@@ -78,6 +78,8 @@ class EmbeddedText:
     def _encode(self, encoder: ops.Session, inputs: Mapping[str, Array]) -> None:
         embeds = self._prompt[EMBEDS]
         feeds = feeds_for(encoder, {**inputs, EMBEDS: embeds})
+        for name in filter(lambda name: name.endswith("mask"), feeds):
+            feeds[name] = feeds[name].astype(encoder.tensor_input(name)[0].numpy(), copy=False)
         results = dict(zip(encoder.output_names, encoder.run(feeds)))
         self._prompt[EMBEDS] = results.pop(MERGED_EMBEDS, embeds)
         for name, result in results.items():

@@ -36,6 +36,7 @@ from onnxsmith.verifier.embedding import EMBEDS, FEATURES, MERGED_EMBEDS, TOKEN_
 
 _FILES = {IMAGE: VISION_ENCODER, AUDIO: AUDIO_ENCODER}
 MEDIA_TASKS = {IMAGE: "image-to-text", AUDIO: "audio-text-to-text"}
+_PIXEL_MASK = "pixel_attention_mask"  # where it has each pixel, transformers.js sends booleans
 TEXT_AXES = {0: BATCH, 1: SEQUENCE}
 
 
@@ -116,8 +117,13 @@ class Modality:
             x for x in inspect.signature(features).parameters if x in inputs
         )
 
+        types = {name: x.dtype for name, x in example.inputs.items()}
+        if (mask := example.inputs.get(_PIXEL_MASK)) is not None and mask.ndim > 2:
+            example.inputs[_PIXEL_MASK] = mask.bool()
+
         def encode(inputs: Tensors) -> Tensors:
-            pooled = features(**inputs, return_dict=True).pooler_output
+            given = {name: x.to(types[name]) for name, x in inputs.items()}
+            pooled = features(**given, return_dict=True).pooler_output
             joined = pooled if isinstance(pooled, torch.Tensor) else torch.cat(pooled)
             return {self.kind + FEATURES: joined.reshape(-1, joined.shape[-1])}
 
