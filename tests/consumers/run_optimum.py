@@ -41,8 +41,8 @@ def sentences(kind, folder, method, texts, **options):
     return result.to_dense().tolist()
 
 
-def paint(kind, folder, settings, picture=None, euler=None):
-    pipeline = _load(kind, folder)
+def paint(kind, folder, settings, picture=None, euler=None, use_io_binding=None):
+    pipeline = _load(kind, folder, use_io_binding=use_io_binding)
     if picture:
         settings["image"] = Image.open(picture)
     if euler:

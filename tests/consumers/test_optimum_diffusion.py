@@ -24,8 +24,10 @@ def exported_pipeline(folder, make):
 def test_text_to_image(optimum, tmp_path, make):
     pipeline, folder = exported_pipeline(tmp_path, make)
     settings = SETTINGS | {"height": 24, "width": 40}
-    got = optimum("paint", kind="ORTDiffusionPipeline", folder=folder, settings=settings)
-    assert_close(got, kit.painted(pipeline, **settings))
+    request = {"kind": "ORTDiffusionPipeline", "folder": folder, "settings": settings}
+    for use_io_binding in (False, True):  # the default on a GPU
+        got = optimum("paint", **request, use_io_binding=use_io_binding)
+        assert_close(got, kit.painted(pipeline, **settings))
 
 
 def test_image_to_image_from_a_hub_with_a_scheduler_of_fractional_steps(optimum, hub, tmp_path):
@@ -41,5 +43,5 @@ def test_image_to_image_from_a_hub_with_a_scheduler_of_fractional_steps(optimum,
     settings = {"prompt": "a boat", "num_inference_steps": 6}
     request = {"picture": tmp_path / "picture.png", "euler": tmp_path / "scheduler"}
     request |= {"kind": "ORTPipelineForImage2Image", "folder": "owner/painter"}
-    got = optimum("paint", **request, settings=settings)
+    got = optimum("paint", **request, settings=settings, use_io_binding=True)
     assert_close(got, kit.painted(pipeline, **settings, image=picture))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub.diffusers.methods import Call, Method, TextEncoder
+from onnxsmith.hub.diffusers.methods import VAE, Call, Method, TextEncoder
 from onnxsmith.hub.layout import MODEL
 from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Part, Tensors
 
@@ -25,6 +25,21 @@ def part_for(method: Method, calls: Sequence[Call]) -> tuple[Part, Tensors]:
         inputs = [_with_float_steps(x) for x in inputs]
     example = Example(inputs[0], _dynamic_axes(method, inputs))
     return Part(f"{method.folder}/{MODEL}", method.model, function, example), inputs[-1]
+
+
+def output_labels(method: Method, call: Call) -> dict[str, dict[int, str]]:
+    """The VAE's sizes as formulas with spaces, from which optimum allocates buffers on a GPU."""
+    if method.component != VAE:
+        return {}
+    [(name, output)] = method.outputs(call.result).items()
+    given = method.inputs(call.arguments)[method.first_input]
+    if (given.ndim, output.ndim) != (4, 4):
+        return {}
+    labels = {}
+    for axis, side in ((2, "height"), (3, "width")):
+        old, new = given.shape[axis], output.shape[axis]
+        labels[axis] = f"{new // old} * {side}" if new >= old else f"{side} // {old // new}"
+    return {name: labels}
 
 
 def _require_alike(method: Method, calls: Sequence[Call]) -> None:

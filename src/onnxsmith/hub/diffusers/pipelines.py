@@ -10,7 +10,7 @@ import diffusers
 from onnxsmith.diagnostics import HubError, Verification
 from onnxsmith.exporter import Program
 from onnxsmith.hub.diffusers import companions, running
-from onnxsmith.hub.diffusers.examples import part_for
+from onnxsmith.hub.diffusers.examples import output_labels, part_for
 from onnxsmith.hub.diffusers.methods import DENOISERS, Call, Method, methods_of
 from onnxsmith.hub.diffusers.verification import verify_denoising
 from onnxsmith.hub.parts import Part, Tensors
@@ -42,6 +42,7 @@ class Pipeline(Pretrained):
         made = [part_for(method, own) for method, own in calls.items()]
         self.parts = [part for part, _ in made]
         self._other_inputs = {part.file: inputs for part, inputs in made}
+        self._methods = {part.file: method for part, method in zip(self.parts, calls)}
         taken = running.parameters_of(pipeline)
         if "mask_image" in taken:
             self.task = INPAINTING
@@ -70,8 +71,15 @@ class Pipeline(Pretrained):
         return options, [self._other_inputs[part.file]]
 
     def check(self, graphs: Mapping[str, Path], options: Options) -> Verification:
-        files = {method: graphs[part.file] for method, part in zip(self._calls, self.parts)}
+        files = {method: graphs[file] for file, method in self._methods.items()}
         return verify_denoising(self._pipeline, self._calls, files, options.tolerance)
 
     def finish(self, folder: Path, programs: Mapping[str, Program], options: Options) -> None:
         """Consumers need nothing but the configs."""
+
+    def _export_part(
+        self, part: Part, folder: Path, options: Options, arguments: Mapping[str, object]
+    ) -> Program:
+        method = self._methods[part.file]
+        labels = output_labels(method, self._calls[method][0])
+        return super()._export_part(part, folder, options, {"dynamic_axes": labels, **arguments})
