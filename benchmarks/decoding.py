@@ -23,7 +23,6 @@ import transformers
 
 from onnxsmith import hub
 from onnxsmith.hub.fetching import fetch
-from onnxsmith.hub.transformers.drift import TEXT
 from onnxsmith.verifier.drift import Drift, Meter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +30,7 @@ PRECISIONS = {"fp32": 8, "int8": 16, "int4": 16}  # and how often each graph is 
 CONTEXTS = (16, 1024)
 SECONDS, STEPS, NEW_TOKENS = 40, 3, 32
 PROMPT = "The three largest rivers of Europe are"
-MORE_TEXT = """
+TEXT = """
 A bakery's day starts long before its doors open. The ovens need an hour to heat, and the dough that
 was mixed the evening before has to be weighed, shaped and left to rise again. By six the first
 loaves are cooling on racks by the window, and the smell has reached the bus stop across the road.
@@ -160,7 +159,7 @@ def main(peers, scratch):
     source = fetch(MODEL, None, None, False).root
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    text, prompt = (tokenizer(x, return_tensors="pt").input_ids for x in (TEXT + MORE_TEXT, PROMPT))
+    text, prompt = (tokenizer(x, return_tensors="pt").input_ids for x in (TEXT, PROMPT))
     with torch.no_grad():
         logits = model(text).logits.numpy()
         tokens = model.generate(prompt, max_new_tokens=NEW_TOKENS, do_sample=False)
