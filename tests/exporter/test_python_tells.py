@@ -4,6 +4,7 @@ import contextlib
 import functools
 import linecache
 import logging
+import math
 import numbers
 import warnings
 
@@ -200,10 +201,42 @@ def test_a_suppressed_failure():
     assert refusal(forward, (tensor([[2.0]]),))[0] == "caught-error"
 
 
+@pytest.mark.parametrize("index", [5, -6, (5, 0)])
+def test_a_caught_index_that_is_out_of_range_on_the_example(index):
+    def forward(x):
+        try:
+            return x + x[index]
+        except IndexError:
+            return x
+
+    assert refusal(forward, (randn(3, 2),), **N)[0] == "caught-error"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: math.log(n - 2),
+        lambda n: math.sqrt(n - 5),
+        lambda n: math.isqrt(n - 2),
+        lambda n: math.exp(n),
+        lambda n: (n - 2) ** -1,
+        lambda n: 1 << n - 2,
+    ],
+)
+def test_a_caught_failure_of_arithmetic(function):
+    def forward(x):
+        try:
+            return x * function(len(x))
+        except (ValueError, ArithmeticError):
+            return x
+
+    assert refusal(forward, (randn(3, 2),), **N)[0] == "caught-error"
+
+
 def test_try_around_what_cannot_fail():
     def forward(x):
         try:
-            return (x.sin() * x + 1).sum(0)
+            return (x.sin() * x + math.sqrt(len(x))).sum(0)
         except Exception:
             return x
 

@@ -108,6 +108,23 @@ def is_nonnegative(value: Real) -> bool:
     return value.name in ("sqrt", "abs", "exp")
 
 
+def possible_errors(value: Formula) -> tuple[type[Exception], ...]:
+    """What Python may raise in the formula's last step."""
+    first, last = value.args[0], value.args[-1]
+    if value.name == "sqrt":
+        return () if is_nonnegative(first) else (ValueError,)
+    if value.name in ("log", "log2", "log10", "asin", "acos"):
+        return (ValueError,)
+    if value.name in ("exp", "sinh", "cosh"):
+        return (OverflowError,)
+    if value.name != "pow":
+        return ()
+    errors: list[type[Exception]] = [] if isinstance(last, int | float) else [OverflowError]
+    if not (is_nonnegative(first) and is_nonnegative(last)):
+        errors += [ValueError, ZeroDivisionError]
+    return tuple(errors)
+
+
 class _Ratio(NamedTuple):
     """The float that is nearest to `top / bottom`, where `bottom` is not negative."""
 

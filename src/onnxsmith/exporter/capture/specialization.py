@@ -128,6 +128,9 @@ class SizeQuestions:
             raise Restart(Reason.SPECIAL_CASE)
         certain = shape_env.on_example() and not shape_env.from_data(condition)
         if not shape_env.hint(condition) and (certain or shape_env.is_impossible(condition)):
+            if not shape_env.is_impossible(condition):  # torch raises here, and not at other sizes
+                for error in (RuntimeError, IndexError):
+                    self._recorder.handlers.check_failure(error, "one of torch's checks")
             return False
         self._recorder.require(condition, "PyTorch checks this", self._origins.here(), Cause.TORCH)
         return True

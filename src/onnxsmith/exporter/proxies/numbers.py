@@ -23,7 +23,14 @@ from onnxsmith.exporter.trace.entries import Item
 from onnxsmith.ir import Dim, SymbolicDim, dims
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.evaluation import FUNCTIONS
-from onnxsmith.sizes.formulas import Formulas, Relation, Rounding, formula, is_float
+from onnxsmith.sizes.formulas import (
+    Formulas,
+    Relation,
+    Rounding,
+    formula,
+    is_float,
+    possible_errors,
+)
 from onnxsmith.sizes.printing import format_scalar
 from onnxsmith.sizes.scalars import (
     And,
@@ -167,6 +174,15 @@ class ScalarNode(SymNode):
     is_channels_last_strides_2d = is_channels_last_strides_3d = _layout_unknown
 
 
+def math_function(name: str, *args: Scalar) -> Real:
+    """A function of `math`. It gives NaN or infinity for an error, which none may catch."""
+    result = formula(name, *args)
+    if isinstance(result, Formula) and (listener := active_listener.get()):
+        for error in possible_errors(result):
+            listener.watcher.check_failure(error, name)
+    return result
+
+
 def _arithmetic(name: str, on_dims: Callable[..., Dim]) -> Callable[..., Real]:
     return lambda *args: formula(name, *args) if is_float(*args) else on_dims(*args)
 
@@ -243,12 +259,12 @@ _METHODS: dict[str, Callable[..., object]] = {
     **{name: _arithmetic(name, getattr(operator, name)) for name in ("add", "sub", "neg")},
     "mul": _arithmetic("mul", _product),
     **{name: functools.partial(_whole, name) for name in ("floor", "ceil", "trunc")},
-    **{f"sym_{name}": functools.partial(formula, name) for name in FUNCTIONS},
+    **{f"sym_{name}": functools.partial(math_function, name) for name in FUNCTIONS},
     **dict.fromkeys(
         ["truediv", "int_truediv", "float_truediv"], functools.partial(formula, "truediv")
     ),
     **dict.fromkeys(["floordiv", "int_floordiv"], lambda a, b: a // _divisor(b)),
-    **dict.fromkeys(["pow", "float_pow"], functools.partial(formula, "pow")),
+    **dict.fromkeys(["pow", "float_pow"], functools.partial(math_function, "pow")),
     **{
         f"bitwise_{name.strip('_')}": _specializing(getattr(operator, name))
         for name in ("or_", "xor")
@@ -278,7 +294,6 @@ _METHODS: dict[str, Callable[..., object]] = {
 
 _COMPARING = {"eq", "ne", "ge", "gt", "le", "lt"}
 _DIVIDING = {name for name in _METHODS if name.endswith(("div", "mod"))}
-_PARTIAL = {f"sym_{name}" for name in ("sqrt", "log2", "acos", "asin")}
 
 
 def _method(name: str, function: Callable[..., Any]) -> Callable[..., ScalarNode]:
@@ -291,8 +306,8 @@ def _method(name: str, function: Callable[..., Any]) -> Callable[..., ScalarNode
             result = listener.watcher.compared(result, sys._getframe(1))
         elif name in _DIVIDING and nodes[1].constant is None:
             listener.watcher.check_failure(ZeroDivisionError, "a division")
-        elif name in _PARTIAL:
-            listener.watcher.check_failure(ValueError, name.removeprefix("sym_"))
+        elif name.endswith("shift") and not dims.less_equal(0, operands[1]):
+            listener.watcher.check_failure(ValueError, "a shift")
         return ScalarNode(result)
 
     return method

@@ -25,12 +25,18 @@ from onnxsmith.exporter.capture.python.identity import plain_class, tests_in
 from onnxsmith.exporter.proxies.arrays import TracedArray
 from onnxsmith.exporter.proxies.listener import current_listener
 from onnxsmith.exporter.proxies.lists import TracedList
-from onnxsmith.exporter.proxies.numbers import PLAIN_EXAMPLES, SYMBOLIC, Size, from_torch, to_torch
+from onnxsmith.exporter.proxies.numbers import (
+    PLAIN_EXAMPLES,
+    SYMBOLIC,
+    Size,
+    from_torch,
+    math_function,
+    to_torch,
+)
 from onnxsmith.exporter.proxies.tensors import Traced
 from onnxsmith.exporter.torch_internals import insist, patched, torch
 from onnxsmith.sizes import scalars
 from onnxsmith.sizes.evaluation import FUNCTIONS
-from onnxsmith.sizes.formulas import formula
 
 _NOT_THE_ASKER = (
     *frames.TRACING_PACKAGES,
@@ -151,7 +157,7 @@ def _math_function(name: str, symbolic: Callable[..., object]) -> Callable[..., 
 
 
 def _of_formula(name: str) -> Callable[..., float]:
-    return lambda *args: to_torch(formula(name, *map(from_torch, args)))
+    return lambda *args: to_torch(math_function(name, *map(from_torch, args)))
 
 
 _log = _of_formula("log")

@@ -34,7 +34,7 @@ _TOTAL = {"to", "to_copy", "clone", "alias", "detach", "contiguous", "type_as", 
 _TOTAL |= {"t", "transpose", "permute", "unsqueeze", "flatten", "flip", "sum", "mean", "cumsum"}
 _TOTAL |= {"softmax", "log_softmax", "zeros_like", "ones_like", "full_like", "any", "all", "sort"}
 _TOTAL |= {"tril", "triu", "nonzero", "relu", "gelu", "silu"}
-_ANY_ERROR = (torch.linalg.LinAlgError, IndexError, ZeroDivisionError, ValueError)
+_ANY_ERROR = (torch.linalg.LinAlgError, IndexError, ZeroDivisionError, OverflowError, ValueError)
 _BY_LAST_AXIS = {"linear", "layer_norm", "rms_norm"}
 
 
