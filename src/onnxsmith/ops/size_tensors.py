@@ -63,11 +63,12 @@ class SizeTensors:
             return ir.constant(sizes, DataType.INT64)
         if isinstance(sizes[0], SymbolicDim) and sizes[0] in self._sources:
             value, axis = self._sources[sizes[0]]
-            if axis is not None and (value.shape or ())[axis : axis + len(sizes)] == sizes:
-                end = axis + len(sizes)
+            if axis is None:
+                if len(sizes) == 1:
+                    return op.Unsqueeze(value, [0])
+            # The value's shape may have been given better names since its size was noted.
+            elif (value.shape or ())[axis + 1 : (end := axis + len(sizes))] == sizes[1:]:
                 return op.Shape(value, start=axis or None, end=None if end == value.rank else end)
-            if len(sizes) == 1:
-                return op.Unsqueeze(value, [0])
         if len(sizes) == 1 and isinstance(sizes[0], SymbolicDim):
             return self._computed(sizes[0])
         pieces: list[Value] = []
