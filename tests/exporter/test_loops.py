@@ -11,6 +11,7 @@ from export_kit import check_export, module, op_types
 from torch import nn, randn
 
 import onnxsmith
+from onnxsmith import ops
 from onnxsmith.diagnostics import ExportError, VerificationError
 from onnxsmith.ops import op
 
@@ -251,6 +252,40 @@ def test_layers_with_an_early_exit_are_unrolled():
     model = module(forward, layers=nn.ModuleList(nn.Linear(3, 3) for _ in range(8)))
     kinds = op_types(check_export(model, *[(randn(2, 3),) for _ in range(6)]))
     assert "Loop" not in kinds and kinds.count("If") <= 8
+
+
+def routed_by_name(self, x):
+    result, choices = torch.zeros_like(x), x.argmax(1)
+    for expert in choices.unique():
+        (chosen,) = torch.where(choices == expert)
+        result.index_add_(0, chosen, self.experts[f"expert_{expert}"](x[chosen]))
+    return result
+
+
+def experts(*numbers):
+    return nn.ModuleDict({f"expert_{number}": nn.Linear(3, 3) for number in numbers})
+
+
+def test_a_number_from_the_data_names_a_module():
+    model = module(routed_by_name, experts=experts(2, 0, 1, "01", "shared"))
+    check_export(model, *rows(2, 1, 9, 40), **N)
+
+
+def test_a_size_names_an_entry():
+    def forward(x):
+        scales = {"rows_2": 5, "rows_3": -1, "rows_40": 2}
+        return x * scales[f"rows_{x.shape[0]}"]
+
+    program = check_export(forward, *rows(3, 2, 40), **N)
+    with pytest.raises(Exception, match="input check"):
+        ops.Session(program.model_proto.SerializeToString()).run(program.feeds(rows(4)[0]))
+
+
+def test_a_name_that_is_no_key_fails_as_in_python():
+    model = module(routed_by_name, experts=experts(0, 2))
+    program = check_export(model, (torch.eye(3)[[0, 2]],), (torch.eye(3)[[2, 2, 2]],), **N)
+    with pytest.raises(Exception, match="input check"):
+        ops.Session(program.model_proto.SerializeToString()).run(program.feeds([torch.eye(3)]))
 
 
 def test_super_and_private_names():

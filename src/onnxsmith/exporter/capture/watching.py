@@ -6,20 +6,21 @@ import sys
 from types import CodeType, FrameType
 
 from onnxsmith.diagnostics import ExportError, Location
-from onnxsmith.exporter.capture.control.branching import Branches
+from onnxsmith.exporter.capture.control.branching import MOST_PATHS, Branches
 from onnxsmith.exporter.capture.memory import Memory
 from onnxsmith.exporter.capture.python import frames
 from onnxsmith.exporter.capture.python.builtin_patches import BuiltinPatches
 from onnxsmith.exporter.capture.python.call_graph import named_by_frame
 from onnxsmith.exporter.capture.python.handlers import Handlers
 from onnxsmith.exporter.capture.python.identity import line_with_identity_of_sizes
+from onnxsmith.exporter.capture.python.lookups import numbers_in_keys
 from onnxsmith.exporter.capture.python.texts import Texts
 from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.signals import Abort, Reason, Restart
 from onnxsmith.exporter.capture.specialization import SizeQuestions
 from onnxsmith.exporter.proxies.numbers import Number, from_torch, to_torch
-from onnxsmith.exporter.torch_internals import torch, untraced
-from onnxsmith.ir import Origin
+from onnxsmith.exporter.torch_internals import insist, torch, untraced
+from onnxsmith.ir import Origin, SymbolicDim
 from onnxsmith.sizes.scalars import Condition, Scalar, Truth, opposite
 
 _OPERATORS = "torch.fx.experimental.sym_node"  # which has the comparisons of SymInt and SymFloat
@@ -108,11 +109,11 @@ class Watcher:
         """The plain number, or None if its text is only reported."""
         if self._texts.is_only_reported(sys._getframe(1)):
             return None
-        return (
-            bool(to_torch(scalar))
-            if isinstance(scalar, Condition)
-            else self._sizes.specialize(scalar)
-        )
+        if isinstance(scalar, Condition):
+            return bool(to_torch(scalar))
+        if isinstance(scalar, SymbolicDim) and (numbers := _numbers_in_keys()):
+            return _one_of(to_torch(scalar), numbers)
+        return self._sizes.specialize(scalar)
 
     def plain_number(self, scalar: Scalar) -> float:
         """A number that only goes through `%` into a message need not be specialized."""
@@ -128,10 +129,29 @@ class Watcher:
         if self._texts.is_only_reported(sys._getframe(1)):
             return None
         if (value := self._memory.value_of(tensor)) is None:
+            is_integer = not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+            if spec == "" and tensor.ndim == 0 and is_integer and _numbers_in_keys():
+                return format(tensor.item())
             message = "a tensor that depends on the inputs is made text, and the model uses that"
             raise self._origins.error("escaped-tensor", message, "test the tensor itself")
         with untraced():
             return repr(value) if spec is None else format(value, spec)
+
+
+def _numbers_in_keys() -> list[int]:
+    """Those that the model's running line can look up, if they are few enough to branch on."""
+    frame = next(filter(frames.is_models, frames.outwards(sys._getframe())), None)
+    numbers = numbers_in_keys(frame) if frame else []
+    return numbers if len(numbers) < MOST_PATHS else []
+
+
+def _one_of(number: Number, numbers: list[int]) -> int:
+    """The plain number, by a tree of branches. Any other would be a KeyError."""
+    while len(numbers) > 1:
+        middle = len(numbers) // 2
+        numbers = numbers[:middle] if number < numbers[middle] else numbers[middle:]
+    insist(number == numbers[0], "a key is found")
+    return numbers[0]
 
 
 def _refuse_identity_of_sizes(code: CodeType) -> None:

@@ -1,15 +1,17 @@
-"""What a line of the model is doing when it hashes a size, read from its source."""
+"""What a line of the model is doing when it looks a size up, read from its source."""
 
 from __future__ import annotations
 
 import ast
 import enum
+import re
 from collections.abc import Collection, Mapping, Set
 from types import BuiltinMethodType, FrameType
 from typing import NamedTuple
 
 from onnxsmith.exporter.capture.python import frames
 from onnxsmith.exporter.capture.python.call_graph import CACHE
+from onnxsmith.exporter.torch_internals import torch
 from onnxsmith.language import liveness
 
 _READING = {"get", "pop", "discard", "remove"}
@@ -17,6 +19,9 @@ _STORING = {"setdefault", "add"}
 _KEYLESS = {"clear", "values"}
 _HARMLESS_CALLS = {"size", "keys", "values", "len"}
 _BLIND_TO_ORDER = {"len", "sorted", "min", "max"}
+_KEYED = (dict, torch.nn.ModuleDict, torch.nn.ParameterDict)
+_PLAIN_LOOKUPS = [kind.__getitem__ for kind in _KEYED]
+_NUMBER = "(0|-?[1-9][0-9]*)"
 
 
 class Kind(enum.Enum):
@@ -45,6 +50,18 @@ def lookup_at(frame: FrameType) -> Lookup | None:
         return None
 
 
+def numbers_in_keys(frame: FrameType) -> list[int]:
+    """At a line like `layers[f"expert_{n}"]`, the values of `n` that give a key, in order."""
+    source = frames.source_of(frame.f_code)
+    text = source.expression_at(frames.running_span(frame))
+    if isinstance(text, ast.FormattedValue):
+        text = source.parents[text]
+    try:
+        return _Reader(frame, source).numbers_in_keys(text) if text else []
+    except _Unreadable:
+        return []
+
+
 class _Reader:
     def __init__(self, frame: FrameType, source: frames.Source) -> None:
         self._frame, self._source = frame, source
@@ -66,6 +83,20 @@ class _Reader:
             case ast.Call():
                 return self._call(node)
         return None
+
+    def numbers_in_keys(self, text: ast.AST) -> list[int]:
+        match text, self._source.parents[text]:
+            case ast.JoinedStr(parts), ast.Subscript(container, key, ast.Load()) if key is text:
+                pattern = "".join(map(_as_pattern, parts))
+            case _:
+                return []
+        keys = self._value(container)
+        if not isinstance(keys, _KEYED) or type(keys).__getitem__ not in _PLAIN_LOOKUPS:
+            return []
+        if hasattr(keys, "__missing__") or pattern.count(_NUMBER) != 1:
+            return []
+        matches = (re.fullmatch(pattern, key) for key in keys if isinstance(key, str))
+        return sorted(int(match[1]) for match in matches if match)
 
     def _call(self, call: ast.Call) -> Lookup | None:
         function = self._value(call.func)
@@ -184,6 +215,15 @@ class _Reader:
             return eval(code, {**self._frame.f_globals, **self._frame.f_locals})
         except Exception:
             raise _Unreadable from None
+
+
+def _as_pattern(part: ast.expr) -> str:
+    match part:
+        case ast.Constant(str(text)):
+            return re.escape(text)
+        case ast.FormattedValue(conversion=-1, format_spec=None):
+            return _NUMBER
+    raise _Unreadable
 
 
 def _is_literal(node: ast.expr) -> bool:
