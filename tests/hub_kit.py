@@ -1,5 +1,7 @@
 """Tiny transformers models with random weights, saved to folders."""
 
+import copy
+
 import numpy as np
 import tokenizers
 import torch
@@ -16,13 +18,23 @@ LLAMA = TEXT | {"num_key_value_heads": 1, "head_dim": 8}
 SIDES = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
 BART = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in SIDES.items()}
 BART |= TOKENS | {"d_model": 16, "decoder_start_token_id": 1, "decoder_layers": 2}
+VIT = CORE | {"model_type": "vit", "num_hidden_layers": 1, "image_size": 16, "patch_size": 8}
+_CROSSING = {"is_decoder": True, "add_cross_attention": True}
+_TROCR = {"model_type": "trocr", "d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 2}
+_GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 1, "n_head": 2}
+# Of vision encoder-decoders. The first projects the encoder's result to its own width.
+CAPTIONERS = {
+    name: {"encoder": VIT, "decoder": TOKENS | _CROSSING | decoder, "decoder_start_token_id": 1}
+    | {"pad_token_id": 0, "eos_token_id": 2}
+    for name, decoder in {"trocr": _TROCR | {"decoder_ffn_dim": 24}, "gpt2": _GPT2}.items()
+}
 
 
 def saved(folder, class_name, dtype=torch.float32, shard="1GB", **settings):
     """The model as it loads from `folder`. Its weights are large enough to show a wrong mask."""
     torch.manual_seed(0)
     kind = getattr(transformers, class_name)
-    model = kind(kind.config_class(**settings))
+    model = kind(kind.config_class(**copy.deepcopy(settings)))
     for weight in model.parameters():
         if weight.ndim > 1 and weight.requires_grad:
             weight.data.normal_(0, 1.5 * weight[0].numel() ** -0.5)

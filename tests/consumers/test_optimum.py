@@ -20,7 +20,7 @@ from consumer_kit import (
     sound,
     tokenized,
 )
-from hub_kit import TOKENS, padded_batch, saved
+from hub_kit import CAPTIONERS, TOKENS, padded_batch, saved
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 from sentence_transformers.sentence_transformer import modules
 
@@ -80,6 +80,15 @@ def test_heads_of_another_size_than_optimum_guesses(optimum, exported, tmp_path)
     request = {"kind": "ORTModelForSeq2SeqLM", "folder": exported(tmp_path), "settings": GREEDY}
     got = optimum("generate", **request, tensors={name: x.tolist() for name, x in inputs.items()})
     assert got == model.generate(**inputs, **GREEDY).tolist()
+
+
+@pytest.mark.parametrize("decoder", [pytest.param("trocr", marks=quick), "gpt2"])
+def test_a_vision_encoder_decoder(optimum, exported, tmp_path, decoder):
+    model = saved(tmp_path, "VisionEncoderDecoderModel", **CAPTIONERS[decoder])
+    pixels = torch.randn(3, 3, 16, 16)
+    request = {"kind": "ORTModelForVision2Seq", "folder": exported(tmp_path), "settings": GREEDY}
+    got = optimum("generate", **request, tensors={"pixel_values": pixels.tolist()})
+    assert got == model.generate(pixels, **GREEDY).tolist()
 
 
 def test_whisper(optimum, exported):

@@ -24,6 +24,19 @@ CASES = {
     "ViTForImageClassification": ("image-classification", VIT, PICTURES),
     "ResNetModel": ("feature-extraction", RESNET, {"pixel_values": torch.randn(1, 3, 21, 40)}),
     "Wav2Vec2ForCTC": ("ctc", WAVES, {"input_values": torch.randn(3, 2345)}),
+    "ASTForAudioClassification": (
+        "audio-classification",
+        CORE | {"num_hidden_layers": 1, "num_mel_bins": 16, "max_length": 36},
+        {"input_values": torch.randn(3, 36, 16)},
+    ),
+    "Wav2Vec2BertForCTC": (
+        "ctc",
+        BERT | {"feature_projection_input_dim": 6, "conv_depthwise_kernel_size": 3},
+        {
+            "input_features": torch.randn(3, 7, 6),
+            "attention_mask": padded_batch(False)["attention_mask"],
+        },
+    ),
     "CLIPModel": (
         "zero-shot-image-classification",
         {"text_config": BERT, "vision_config": VIT, "projection_dim": 4},
@@ -67,3 +80,19 @@ def test_a_side_output_without_weights_is_left_out(tmp_path):
     exported = export_pretrained(tmp_path, tmp_path / "out", task="feature-extraction")
     assert list(run(tmp_path / "out/model.onnx", padded_batch(False))) == ["last_hidden_state"]
     assert [d.code for d in exported.diagnostics] == ["untrained-weights"]
+
+
+def test_a_class_that_can_also_generate_fills_masks(tmp_path):
+    settings = {"vocab_size": 64, "emb_dim": 16, "n_layers": 1, "n_heads": 2}
+    model, inputs = saved(tmp_path, "XLMWithLMHeadModel", **settings), padded_batch(False)
+    export_pretrained(tmp_path, tmp_path / "out", task="fill-mask")
+    assert_same(run(tmp_path / "out/model.onnx", inputs), {"logits": model(**inputs).logits})
+
+
+def test_a_task_for_text_leaves_out_the_pictures_that_need_placeholders(tmp_path):
+    text = BERT | {"cls_token_id": 1, "sep_token_id": 2}
+    settings = {"text_config": text, "vision_config": VIT, "pixel_shuffle_factor": 2}
+    model, inputs = saved(tmp_path, "ModernVBertForMaskedLM", **settings), padded_batch(False)
+    exported = export_pretrained(tmp_path, tmp_path / "out")
+    assert any("takes no pixel_values" in x.message for x in exported.diagnostics)
+    assert_same(run(tmp_path / "out/model.onnx", inputs), {"logits": model(**inputs).logits})

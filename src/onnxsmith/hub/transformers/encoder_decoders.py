@@ -7,18 +7,25 @@ all of them in the first step, and none later. That needs no branch, and each we
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
 import torch
-from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+from transformers import PreTrainedModel
+from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
+from onnxsmith.exporter.frontend import isolated
 from onnxsmith.hub.layout import DECODER, ENCODER
-from onnxsmith.hub.parts import BATCH, PAST_WIDTH, SEQUENCE, Example, Part, Tensors
+from onnxsmith.hub.parts import (
+    BATCH,
+    PAST_WIDTH,
+    SEQUENCE,
+    Example,
+    Part,
+    Tensors,
+    warn_of_limit,
+)
 from onnxsmith.hub.transformers.caches import added_to, cache_of, tensors_of
+from onnxsmith.hub.transformers.cross_attention import CrossAttentions
 from onnxsmith.hub.transformers.decoders import (
     NEW,
     ROWS,
@@ -31,64 +38,25 @@ from onnxsmith.hub.transformers.decoders import (
 )
 from onnxsmith.hub.transformers.examples import example_for, random_tokens
 from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.outputs import uncached
 from onnxsmith.verifier.decoding import ENCODER_MASK, PAST_PREFIX
 
-_ENCODED = "encoder_sequence_length"
-# The names under which transformers' attention layers take the encoder's result.
-_ENCODER_STATES = ("key_value_states", "encoder_hidden_states")
+_ENCODED, _HIDDEN = "encoder_sequence_length", "last_hidden_state"
 
 
 def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     model, source = checkpoint.model, example_for(checkpoint)
-    config = model.config.get_text_config(decoder=True)
-    keyword, readers = cache_keyword(model) or "cache", _cross_attentions(model)
-
-    def run(own: DynamicCache, crossed: DynamicCache, **inputs: object) -> ModelOutput:
-        cache = EncoderDecoderCache(own, crossed)
-        cache.is_updated = dict.fromkeys(cache.is_updated, False)  # so each layer appends to it
-        return model(**inputs, **{keyword: cache}, use_cache=True)
-
-    def start(inputs: Tensors) -> Tensors:
-        rows = next(iter(inputs.values())).shape[0]
-        own, crossed = cache_of(config, {}), cache_of(config, {})
-        encoded: list[ModelOutput] = []
-        with model.get_encoder().register_forward_hook(lambda _, __, out: encoded.append(out)):
-            first = torch.zeros(rows, 1, dtype=torch.long)
-            result = run(own, crossed, **inputs, decoder_input_ids=first)
-        hidden = {"logits": result.logits, "last_hidden_state": result.encoder_last_hidden_state}
-        # An encoder that shortens its input may return the mask to go with that.
-        if encoded and (mask := getattr(encoded[-1], "attention_mask", None)) is not None:
-            hidden[ENCODER_MASK] = mask.long()
-        cached = tensors_of(own, "decoder.") | tensors_of(crossed, "encoder.")
-        return hidden | as_present(_by_layer(cached))
-
-    def encode(inputs: Tensors) -> Tensors:
-        outputs = start(inputs)
-        return {x: outputs[x] for x in ("last_hidden_state", ENCODER_MASK) if x in outputs}
-
-    def step(inputs: Tensors) -> Tensors:
-        plain, past = split_inputs(inputs)
-        if is_misjudged:
-            past = {name: x.view(*x.shape[:-1], states[name].shape[-1]) for name, x in past.items()}
-        own, crossed = cache_of(config, past, "decoder."), cache_of(config, past, "encoder.")
-        encoded = BaseModelOutput(plain["encoder_hidden_states"])
-        encoded.attention_mask = mask = plain.get(ENCODER_MASK)
-        masks = {} if mask is None else {"attention_mask": mask}
-        with _skipping(readers, crossed.get_seq_length()):
-            ids = plain["input_ids"]
-            result = run(own, crossed, decoder_input_ids=ids, encoder_outputs=encoded, **masks)
-        logits = result.logits[:, -1:] if last_logits else result.logits
-        cached = tensors_of(own, "decoder.") | added_to(crossed, "encoder.")
-        return {"logits": logits} | as_present(_by_layer(cached))
-
-    states = states_after(checkpoint, start, source.inputs)
-    hidden, example = states.pop("last_hidden_state"), Example()
-    varies = any(len(axes) > 1 for axes in source.axes.values())
-    example.add("input_ids", random_tokens(model, ROWS, NEW), {0: BATCH, 1: SEQUENCE})
-    mask = source.inputs.get("attention_mask")
-    if (shortened := states.pop(ENCODER_MASK, None)) is not None:
-        mask = torch.ones(shortened.shape, dtype=torch.long)
+    graphs = _Graphs(model, last_logits)
+    states = states_after(checkpoint, graphs.start, source.inputs)
+    hidden, mask = states.pop(_HIDDEN), states.pop(ENCODER_MASK, None)
+    if mask is None:
+        mask = source.inputs.get("attention_mask")
+    else:
+        graphs.learn_encoded_class(source.inputs)
+        mask = torch.ones(mask.shape, dtype=torch.long)
         mask[-1, 1:][-2:] = 0
+    example, varies = Example(), any(len(axes) > 1 for axes in source.axes.values())
+    example.add("input_ids", random_tokens(model, ROWS, NEW), {0: BATCH, 1: SEQUENCE})
     if mask is not None:
         label = _ENCODED if mask.shape[1] == hidden.shape[1] else "encoder_input_length"
         example.add(ENCODER_MASK, mask, {0: BATCH} | ({1: label} if varies else {}))
@@ -97,42 +65,108 @@ def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
     add_past(example, states)
     # optimum takes the heads to share the hidden size between them, which T5's need not. Its
     # empty caches then have another head size, and a session would refuse them for a fixed axis.
-    is_misjudged = any(
-        x.ndim == 4 and x.shape[1] * x.shape[3] != config.hidden_size for x in states.values()
-    )
-    for name in states if is_misjudged else ():
-        example.axes[PAST_PREFIX + name][states[name].ndim - 1] = PAST_WIDTH
-    return [Part(ENCODER, model, encode, source), Part(DECODER, model, step, example)]
+    width = graphs.config.hidden_size
+    if any(x.ndim == 4 and x.shape[1] * x.shape[3] != width for x in states.values()):
+        graphs.head_sizes = {name: x.shape[-1] for name, x in states.items()}
+        for name, x in states.items():
+            example.axes[PAST_PREFIX + name][x.ndim - 1] = PAST_WIDTH
+    if not states:
+        warn_of_limit("its decoder keeps no cache, so each step reads the whole text")
+    elif not checkpoint.is_streamed and not graphs.takes_several_tokens(example.inputs):
+        warn_of_limit("it takes one token a call, as the model's cache is not made for more")
+        example.add("input_ids", random_tokens(model, ROWS, 1), {0: BATCH})
+    return [Part(ENCODER, model, graphs.encode, source), Part(DECODER, model, graphs.step, example)]
+
+
+class _Encoded(BaseModelOutput):
+    """An encoder's result, without the extras that some models pass on, such as router logits."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
+class _Graphs:
+    """The functions that become the two graphs."""
+
+    def __init__(self, model: PreTrainedModel, last_logits: bool) -> None:
+        self._model, self._last_logits = model, last_logits
+        self._cross_attentions = CrossAttentions(model)
+        self._encoded_class: type[ModelOutput] = _Encoded
+        self.config = model.config.get_text_config(decoder=True)
+        self.head_sizes: dict[str, int] = {}  # of the caches whose last axis is dynamic
+
+    def encode(self, inputs: Tensors) -> Tensors:
+        encoded = self._run_encoder(inputs)
+        # An encoder that shortens its input may return the mask to go with that.
+        mask = getattr(encoded, "attention_mask", None)
+        return {_HIDDEN: encoded[0]} | ({} if mask is None else {ENCODER_MASK: mask.long()})
+
+    def learn_encoded_class(self, inputs: Tensors) -> None:
+        """Given any other class than its encoder's own, a model may shorten the mask again."""
+        with isolated(), torch.no_grad():
+            encoded = self._run_encoder(inputs)
+        self._encoded_class = type(encoded)
+
+    def _run_encoder(self, inputs: Tensors) -> ModelOutput:
+        """Some models prepare their encoder's input, so the whole one is run."""
+        model, results = self._model, []
+        with model.get_encoder().register_forward_hook(lambda _, __, out: results.append(out)):
+            whole = model(**inputs, decoder_input_ids=_first_token(inputs), **uncached(model))
+        return results[-1] if results else BaseModelOutput(whole.encoder_last_hidden_state)
+
+    def start(self, inputs: Tensors) -> Tensors:
+        """The encoder's outputs, and those of the decoder's first step."""
+        encoded = self.encode(inputs)
+        first = {"input_ids": _first_token(inputs), "encoder_hidden_states": encoded[_HIDDEN]}
+        if (mask := encoded.get(ENCODER_MASK, inputs.get("attention_mask"))) is not None:
+            first[ENCODER_MASK] = mask
+        return encoded | self.step(first)
+
+    def takes_several_tokens(self, inputs: Tensors) -> bool:
+        """With a cache, some decoders refuse more than one, and some let each see the later ones.
+
+        This runs the model, and so also learns how its cross-attention orders its axes.
+        """
+
+        def last_values(call: Tensors, count: int) -> torch.Tensor:
+            with isolated(), torch.no_grad():
+                outputs = self.step(call | {"input_ids": call["input_ids"][:, :count]})
+            return [x for name, x in outputs.items() if ".decoder." in name][-1]
+
+        first = split_inputs(inputs)[0]
+        with self._cross_attentions.finding_axes(first["encoder_hidden_states"].shape[1]):
+            one = last_values(first, 1)
+        try:
+            last_values(inputs, 2)
+            several = last_values(first, NEW)[..., :1, :]
+        except Exception:  # if one token fails too, the trace explains it
+            return False
+        return bool((several - one).abs().max() <= 1e-3 * one.abs().max())
+
+    def step(self, inputs: Tensors) -> Tensors:
+        plain, past = split_inputs(inputs)
+        if self.head_sizes:
+            past = {name: x.view(*x.shape[:-1], self.head_sizes[name]) for name, x in past.items()}
+        own, crossed = (cache_of(self.config, past, side) for side in ("decoder.", "encoder."))
+        cache = EncoderDecoderCache(own, crossed)
+        cache.is_updated = dict.fromkeys(cache.is_updated, False)  # so each layer appends to it
+        encoded = self._encoded_class(last_hidden_state=plain["encoder_hidden_states"])
+        encoded.attention_mask = mask = plain.get(ENCODER_MASK)
+        arguments = {cache_keyword(self._model) or "cache": cache, "use_cache": True}
+        arguments |= {"decoder_input_ids": plain["input_ids"], "encoder_outputs": encoded}
+        arguments |= {} if mask is None else {"attention_mask": mask}
+        with self._cross_attentions.skipping(crossed.get_seq_length()):
+            logits = self._model(**arguments).logits
+        cached = tensors_of(own, "decoder.") | added_to(crossed, "encoder.")
+        logits = logits[:, -1:] if self._last_logits else logits
+        return {"logits": logits} | as_present(_by_layer(cached))
+
+
+def _first_token(inputs: Tensors) -> torch.Tensor:
+    return torch.zeros(next(iter(inputs.values())).shape[0], 1, dtype=torch.long)
 
 
 def _by_layer(cached: Tensors) -> Tensors:
     """optimum feeds a cache by position: each layer's own tensors, and then those it crosses."""
     return dict(sorted(cached.items(), key=lambda item: int(item[0].partition(".")[0])))
-
-
-def _cross_attentions(module: torch.nn.Module) -> dict[torch.nn.Module, str]:
-    """The innermost modules that take the encoder's result, each with its name for that."""
-    found: dict[torch.nn.Module, str] = {}
-    for child in module.children():
-        found |= _cross_attentions(child)
-    taken = inspect.signature(module.forward).parameters
-    name = next((name for name in _ENCODER_STATES if name in taken), None)
-    return found if found or name is None else {module: name}
-
-
-@contextmanager
-def _skipping(readers: dict[torch.nn.Module, str], count: int) -> Iterator[None]:
-    """Within the block, the `readers` see the encoder's result without its first positions."""
-
-    def skip(
-        module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> tuple[tuple[object, ...], dict[str, object]]:
-        call = inspect.signature(module.forward).bind(*args, **kwargs)
-        if (states := call.arguments.get(readers[module])) is not None:
-            call.arguments[readers[module]] = states.narrow(1, count, states.shape[1] - count)
-        return call.args, call.kwargs
-
-    with ExitStack() as stack:
-        for module in readers:
-            stack.enter_context(module.register_forward_pre_hook(skip, with_kwargs=True))
-        yield

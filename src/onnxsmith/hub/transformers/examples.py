@@ -16,21 +16,18 @@ import transformers
 
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.fetching import reading
-from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Tensors
+from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Tensors, warn_of_limit
 from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.hub.transformers.pictures import image
 from onnxsmith.hub.transformers.preprocessors import (
-    has_preprocessor,
     load_preprocessor,
-    noise,
-    tensors_of,
 )
+from onnxsmith.hub.transformers.sounds import audio
 
 _TEXTS = (
     ["A small boat drifted past the old mill.", "It rained all day."],
     ["Yes.", "No.", "Nobody knew why the lights of the harbour had gone out so early that night."],
 )
-_SECONDS = ([0.8, 0.6], [1.3] * 3)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.*", "*.model", "*.spm")
 
 
@@ -43,11 +40,17 @@ def example_for(checkpoint: Checkpoint) -> Example:
     model, example = checkpoint.model, Example()
     taken = parameters_of(model)
     makers = [maker for maker, names in _MAKERS.items() if any(name in taken for name in names)]
+    if (own := _MAKER_OF_TASK.get(checkpoint.task)) in makers and len(makers) > 1:
+        others = [name for x in makers if x is not own for name in _MAKERS[x] if name in taken]
+        warn_of_limit(f"for the task {checkpoint.task}, it takes no {' or '.join(others)}")
+        makers = [own]
     # A model that embeds texts and pictures apart compares each with each.
     apart = len(makers) > 1 and hasattr(model, "get_text_features")
     for maker in makers:
         with reading(checkpoint.folder):
             first, second = maker(checkpoint)
+        if not first:
+            raise _no_example(model)
         batch = f"{maker.__name__.strip('_')}_{BATCH}" if apart else BATCH
         labels: dict[tuple[int, int], str] = {(2, 3): batch}
         for name in (name for name in first if name in taken and name not in example.inputs):
@@ -122,6 +125,8 @@ def _text(checkpoint: Checkpoint) -> Iterable[Tensors]:
 
 def _random_text(model: transformers.PreTrainedModel, batch: int, length: int) -> Tensors:
     ids, mask = random_tokens(model, batch, length), torch.ones(batch, length, dtype=torch.long)
+    if model.config.is_encoder_decoder:  # the encoder may know fewer tokens than the decoder
+        ids %= getattr(model.get_input_embeddings(), "num_embeddings", sys.maxsize)
     config = model.config.get_text_config()
     if isinstance(end := getattr(config, "eos_token_id", None), int) and end < config.vocab_size:
         ids[:, -3] = end  # some heads read the state there
@@ -131,38 +136,13 @@ def _random_text(model: transformers.PreTrainedModel, batch: int, length: int) -
     return inputs | ({"token_type_ids": torch.zeros_like(ids)} if has_types else {})
 
 
-def _audio(checkpoint: Checkpoint) -> Iterable[Tensors]:
-    if not has_preprocessor(checkpoint):
-        return _random_audio(checkpoint.model)
-    extractor = load_preprocessor(transformers.AutoFeatureExtractor, checkpoint)
-    rate, results = extractor.sampling_rate, []
-    # An extractor that pads to a fixed length by default serves a model that needs that length.
-    padding = inspect.signature(extractor.__call__).parameters.get("padding")
-    options = {"padding": True} if padding and not padding.default else {}
-    for batch in _SECONDS:
-        waves = [noise(int(seconds * rate)).numpy() / 10 for seconds in batch]
-        results.append(
-            tensors_of(extractor(waves, sampling_rate=rate, return_tensors="pt", **options))
-        )
-    return results
-
-
-def _random_audio(model: transformers.PreTrainedModel) -> Iterable[Tensors]:
-    """Without a feature extractor, a config tells only of raw sound or of a fixed spectrogram."""
-    config, name = model.config, model.main_input_name
-    if hasattr(config, "conv_stride") and name == "input_values":
-        return [{name: noise(2, 12800)}, {name: noise(3, 20800)}]
-    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        frames = 2 * config.max_source_positions
-        return [{name: noise(rows, config.num_mel_bins, frames)} for rows in (2, 3)]
-    raise _no_example(model)
-
-
 _MAKERS: dict[Callable[[Checkpoint], Iterable[Tensors]], tuple[str, ...]] = {
     _text: ("input_ids",),
     image: ("pixel_values", "pixel_values_videos"),
-    _audio: ("input_values", "input_features"),
+    audio: ("input_values", "input_features"),
 }
+# These models take other data only in place of theirs, or at placeholders in the text.
+_MAKER_OF_TASK = {"fill-mask": _text, "text2text-generation": _text, "speech-to-text": audio}
 
 
 def _no_example(model: transformers.PreTrainedModel) -> HubError:

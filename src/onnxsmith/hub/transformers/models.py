@@ -31,6 +31,7 @@ from onnxsmith.hub.transformers.whole_models import whole_model
 from onnxsmith.options import Options
 
 _OF_ONE_GRAPH = ("examples", "verify_inputs", "input_names", "output_names")
+_RUN_ONCE = ("fill-mask", "ctc")  # though some of their classes have a `generate`
 
 
 def split(source: Source, checkpoint: Checkpoint, request: Request) -> Pretrained:
@@ -42,7 +43,7 @@ def split(source: Source, checkpoint: Checkpoint, request: Request) -> Pretraine
         checkpoint = replace(checkpoint, task=MEDIA_TASKS[modalities[0].kind])
         parts = multimodal_parts(modalities, request.last_logits)
         return Generator(source, checkpoint, parts, MultimodalChecks(modalities))
-    if model.can_generate():
+    if model.can_generate() and checkpoint.task not in _RUN_ONCE:
         parts_of = encoder_decoder if model.config.is_encoder_decoder else decoder_only
         parts = parts_of(checkpoint, request.last_logits)
         return Generator(source, checkpoint, parts, TextChecks(checkpoint, parts[0]))

@@ -1,0 +1,46 @@
+"""Encoder-decoders that differ from T5 and BART in how they are called."""
+
+import numpy as np
+import pytest
+import transformers
+from hub_kit import BART, CAPTIONERS, TOKENS, padded_batch, saved
+
+from onnxsmith.hub import export_pretrained, generate
+
+STEPS = 12
+
+
+def assert_greedy_tokens(folder, model, inputs):
+    wanted = model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=STEPS)
+    np.testing.assert_array_equal(generate(folder, inputs, STEPS), wanted[:, 1:])
+
+
+@pytest.mark.parametrize("decoder", CAPTIONERS)
+def test_a_vision_encoder_decoder(tmp_path, decoder):
+    model = saved(tmp_path, "VisionEncoderDecoderModel", **CAPTIONERS[decoder])
+    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    processor.save_pretrained(tmp_path)
+    exported = export_pretrained(tmp_path, tmp_path / "out")
+    assert exported.task == "image-to-text" and exported.decoding
+    pictures = list(np.random.default_rng(0).integers(0, 256, (3, 20, 50, 3), np.uint8))
+    assert_greedy_tokens(tmp_path / "out", model, processor(pictures, return_tensors="pt"))
+
+
+def test_a_decoder_whose_cache_serves_one_token_and_whose_batch_is_not_first(tmp_path):
+    settings = {name: x for name, x in BART.items() if name != "vocab_size"}
+    settings |= {"src_vocab_size": 64, "tgt_vocab_size": 200}
+    model = saved(tmp_path, "FSMTForConditionalGeneration", **settings)
+    model.generation_config.forced_eos_token_id = None
+    model.generation_config.save_pretrained(tmp_path)
+    exported = export_pretrained(tmp_path, tmp_path / "out")
+    assert any("one token a call" in x.message for x in exported.diagnostics)
+    assert_greedy_tokens(tmp_path / "out", model, padded_batch(False))
+
+
+def test_an_encoder_that_returns_more_than_its_states(tmp_path):
+    settings = TOKENS | {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_experts": 2}
+    settings |= {"num_layers": 1, "num_decoder_layers": 1, "decoder_start_token_id": 0}
+    settings |= {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+    model = saved(tmp_path, "SwitchTransformersForConditionalGeneration", **settings)
+    export_pretrained(tmp_path, tmp_path / "out")
+    assert_greedy_tokens(tmp_path / "out", model, padded_batch(False))
