@@ -1,47 +1,62 @@
-"""The check of an encoder and its decoder: steps with a cache, against one run without."""
+"""The check of an encoder and its decoder, against the logits of transformers' own `generate`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from .building import tokens
 from .checking import Graph, Tensors, next_cache, require_close, require_informative
 from .trial import Check
 
 _ENDS = (2, 3, 4, 5, 11)  # of the steps: a prompt, single tokens, then several at once
+_START = 1
 
 
 def same_decoding(model: PreTrainedModel, calls: Sequence[Tensors]) -> Check:
     """`calls` are inputs for the encoder."""
-    targets = [tokens(len(next(iter(inputs.values()))), _ENDS[-1]) for inputs in calls]
-    wanted = [
-        model(**inputs, decoder_input_ids=ids, use_cache=False).logits
-        for inputs, ids in zip(calls, targets)
-    ]
-    require_informative(*wanted)
+    results = [_generate(model, inputs) for inputs in calls]
+    require_informative(*(logits for _, logits in results))
 
     def check(folder: Path) -> None:
         encoder = Graph(folder / "encoder_model.onnx")
         decoder = Graph(folder / "decoder_model_merged.onnx")
-        for inputs, ids, logits in zip(calls, targets, wanted):
-            require_close("logits", _decode(encoder, decoder, inputs, ids), logits)
+        for inputs, (ids, wanted) in zip(calls, results):
+            for end, got in _decode(encoder, decoder, inputs, ids):
+                require_close(f"the logits of token {end}", got, wanted[:, end - 1])
 
     return check
 
 
-def _decode(encoder: Graph, decoder: Graph, inputs: Tensors, ids: torch.Tensor) -> torch.Tensor:
-    encoded = encoder.run(inputs)
-    feeds = decoder.empty_cache(len(ids))
+def _generate(model: PreTrainedModel, inputs: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+    """A text, and the logits after each token. It is random, as tiny models repeat themselves."""
+    forced = tokens(len(next(iter(inputs.values()))), _ENDS[-1])
+    model.generation_config = GenerationConfig(decoder_start_token_id=_START)
+    result = GenerationMixin.generate(
+        model,
+        **inputs,
+        max_new_tokens=_ENDS[-1],
+        prefix_allowed_tokens_fn=lambda row, text: [int(forced[row, len(text) - 1])],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return result.sequences, torch.stack(result.logits, 1)
+
+
+def _decode(
+    encoder: Graph, decoder: Graph, inputs: Tensors, ids: torch.Tensor
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """For each step, how many tokens the decoder has read, and its last logits."""
+    encoded, cache = encoder.run(inputs), decoder.empty_cache(len(ids))
+    feeds = encoded | {"encoder_hidden_states": encoded["last_hidden_state"]}
     if "attention_mask" in inputs:
-        feeds["encoder_attention_mask"] = inputs["attention_mask"]
-    feeds |= encoded | {"encoder_hidden_states": encoded["last_hidden_state"]}
-    logits = []
-    for piece in ids.tensor_split(_ENDS[:-1], dim=1):
-        outputs = decoder.run(feeds | {"input_ids": piece})
-        feeds |= next_cache(outputs)
-        logits.append(outputs["logits"])
-    return torch.cat(logits, 1)
+        feeds.setdefault("encoder_attention_mask", inputs["attention_mask"])
+    takes_one_token, start = decoder.inputs["input_ids"].shape[1] == 1, 0
+    for end in range(1, _ENDS[-1] + 1) if takes_one_token else _ENDS:
+        outputs = decoder.run(feeds | cache | {"input_ids": ids[:, start:end]})
+        if cache:
+            cache, start = cache | next_cache(outputs), end
+        yield end, outputs["logits"][:, -1]

@@ -120,6 +120,8 @@ class _Shrinker:
             if value < ORDINARY_TOKENS.start:
                 return value
             return self._tokens.setdefault(value, VOCABULARY - 1 - len(self._tokens))
+        if name == "vocab_size" and value is None:
+            return VOCABULARY
         if "suppress_tokens" in name:
             return None
         if _is_count(value) and (count := _look_up(_COUNTS, name)):
