@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -38,3 +39,9 @@ def padded_text(rows: int = 3, length: int = 19, left: bool = False) -> Tensors:
     mask[1:2, 2 * length // 3 :] = 0
     mask = mask.flip(1) if left else mask
     return {"input_ids": tokens(rows, length) * mask, "attention_mask": mask}
+
+
+def pictures(config: PreTrainedConfig, rows: int) -> Tensors:
+    """Of the size that the config names."""
+    size = np.broadcast_to(getattr(config, "image_size", None) or 224, 2).tolist()
+    return {"pixel_values": torch.randn(rows, 3, *size)}

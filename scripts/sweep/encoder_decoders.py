@@ -6,14 +6,27 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from .building import tokens
 from .checking import Graph, Tensors, next_cache, require_close, require_informative
+from .shrinking import tiny_configs
 from .trial import Check
 
 _ENDS = (2, 3, 4, 5, 11)  # of the steps: a prompt, single tokens, then several at once
 _START = 1
+
+
+def pair_configs(model_type: str, encoder: str, decoder: str) -> Iterator[PreTrainedConfig]:
+    """For a class that joins any encoder to any decoder."""
+    for pair in zip(tiny_configs(encoder), tiny_configs(decoder)):
+        yield CONFIG_MAPPING[model_type].from_encoder_decoder_configs(*pair)
 
 
 def same_decoding(model: PreTrainedModel, calls: Sequence[Tensors]) -> Check:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import numpy as np
-import torch
 from transformers import AutoModelForImageClassification, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
-from ..building import saved_model
+from ..building import pictures, saved_model
 from ..single_graphs import same_outputs
 from ..trial import Check, Task
 
@@ -17,8 +15,7 @@ from ..trial import Check, Task
 def prepare(config: PreTrainedConfig, source: Path) -> Check:
     model = saved_model(AutoModelForImageClassification, config, source)
     vision = getattr(config, "vision_config", config)
-    size = np.broadcast_to(getattr(vision, "image_size", None) or 224, 2).tolist()
-    return same_outputs(model, [{"pixel_values": torch.randn(rows, 3, *size)} for rows in (3, 1)])
+    return same_outputs(model, [pictures(vision, rows) for rows in (3, 1)])
 
 
 TASK = Task("image-classification", MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, prepare)

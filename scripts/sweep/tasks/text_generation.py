@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..building import padded_text, saved_model
@@ -26,10 +26,7 @@ def configs(name: str) -> Iterator[PreTrainedConfig]:
 
 
 def prepare(config: PreTrainedConfig, source: Path) -> Check:
-    return same_continuation(saved_model(AutoModelForCausalLM, config, source))
-
-
-def same_continuation(model: PreTrainedModel) -> Check:
+    model = saved_model(AutoModelForCausalLM, config, source)
     prompts = [padded_text(1, 5), padded_text(3, 19, left=True)]
     if "attention_mask" not in inspect.signature(model.forward).parameters:
         prompts[1] = padded_text(1, 19)
