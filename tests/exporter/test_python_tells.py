@@ -233,6 +233,21 @@ def test_a_caught_failure_of_arithmetic(function):
     assert refusal(forward, (randn(3, 2),), **N)[0] == "caught-error"
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: round(n * 5, -1),
+        lambda n: float(np.round(n / 2)),
+        lambda n: ~n,
+        lambda n: -(n > 4) + 3,
+        lambda n: 1 + ((n > 4) ^ (n % 2 == 0)) + (True ^ (n > 2)),
+    ],
+)
+def test_operators_that_torchs_numbers_lack(function):
+    others = [(randn(n),) for n in (1, 2, 4, 5, 6, 7)]
+    check_export(lambda x: x * function(len(x)), (randn(3),), *others, **N)
+
+
 def test_try_around_what_cannot_fail():
     def forward(x):
         try:

@@ -55,6 +55,10 @@ def _isinstance(value: object, kinds: Any) -> bool:
     return isinstance(value, kinds) or (example is not None and isinstance(example, kinds))
 
 
+def _is_bool(value: object) -> bool:
+    return isinstance(value, bool | torch.SymBool)
+
+
 def _len(value: Sized) -> object:
     if type(value) is TracedList:
         return value.length
@@ -170,6 +174,27 @@ _MATH = {
         "isqrt": lambda x: math.floor(_of_formula("sqrt")(x)),
     }.items()
 }
+
+
+def _round_int(number: Size, digits: int | None = None) -> Size:
+    """Torch's own ignores `digits`."""
+    if digits is None or digits >= 0:
+        return number
+    unit: int = 10**-digits
+    return round(number / unit) * unit
+
+
+# Those that Python's numbers have, and torch's lack or get wrong.
+_NUMBER_METHODS: dict[tuple[type, str], Callable[..., object]] = {
+    (torch.SymInt, "__divmod__"): lambda a, b: (a // b, a % b),
+    (torch.SymInt, "__rdivmod__"): lambda b, a: (a // b, a % b),
+    (torch.SymInt, "__invert__"): lambda a: -a - 1,
+    (torch.SymInt, "__round__"): _round_int,
+    (torch.SymFloat, "rint"): lambda a: torch.sym_float(round(a)),  # which np.round looks for
+    (torch.SymBool, "__neg__"): lambda a: a * -1,
+    (torch.SymBool, "__xor__"): lambda a, b: a * 1 != b * 1 if _is_bool(b) else NotImplemented,
+    (torch.SymBool, "__rxor__"): lambda b, a: a * 1 != b * 1 if _is_bool(a) else NotImplemented,
+}
 _HARMLESS = {
     "isinstance": _isinstance,
     "len": _len,
@@ -204,8 +229,8 @@ class BuiltinPatches(ExitStack):
             self.enter_context(patched(kind, name, _MATH[name]))
         for kind in SYMBOLIC:
             self.enter_context(patched(kind, "__format__", lambda n, spec: n.node.formatted(spec)))
-        self.enter_context(patched(torch.SymInt, "__divmod__", lambda a, b: (a // b, a % b)))
-        self.enter_context(patched(torch.SymInt, "__rdivmod__", lambda b, a: (a // b, a % b)))
+        for (kind, name), method in _NUMBER_METHODS.items():
+            self.enter_context(patched(kind, name, method))
         self._shadow(np.isscalar.__globals__, "isinstance", _isinstance)
 
     def prepare(self, source: object) -> None:
