@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from onnxsmith import diagnostics
 from onnxsmith.deliver import Delivery, was_compared
-from onnxsmith.diagnostics import Verification
+from onnxsmith.diagnostics import Verification, VerificationError
 from onnxsmith.exporter import Program
 from onnxsmith.hub.layout import graph_name
 from onnxsmith.hub.parts import Part, Tensors
 from onnxsmith.options import Options
+from onnxsmith.verifier.trials import warn_if_inconclusive
 
 
 class Variant(NamedTuple):
@@ -23,6 +24,17 @@ class Variant(NamedTuple):
     options: Options
     programs: dict[str, Program]
     delivery: Delivery
+
+
+def concluded(verification: Verification, code: str, fix: str) -> Verification:
+    """Record an end-to-end check. A mismatch raises `code`, and a doubt warns with `fix`."""
+    diagnostics.record_verification(verification)
+    warn_if_inconclusive(verification, fix)
+    if verification.mismatch:
+        error = VerificationError(code, str(verification))
+        error.verification = verification
+        raise error
+    return verification
 
 
 class Pretrained(ABC):

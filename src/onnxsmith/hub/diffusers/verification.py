@@ -13,16 +13,17 @@ import diffusers
 import torch
 
 from onnxsmith import diagnostics, ops
-from onnxsmith.diagnostics import Verification, VerificationError
+from onnxsmith.diagnostics import Verification
 from onnxsmith.exporter.frontend import DispatchMode, OpOverload, leaves, to_numpy
 from onnxsmith.hub.diffusers.methods import Arguments, Call, Method
 from onnxsmith.hub.diffusers.running import CHECKED, pictures
 from onnxsmith.hub.parts import warn_of_limit
+from onnxsmith.hub.pretrained import concluded
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.mapping import mapped_session
 from onnxsmith.verifier.running import DEFAULT_SESSION_BYTES, NO_DEFAULT_SESSION
 from onnxsmith.verifier.tolerance import Tolerance
-from onnxsmith.verifier.trials import Expected, Feeds, warn_if_inconclusive
+from onnxsmith.verifier.trials import Expected, Feeds
 
 # Each graph has met the usual tolerance. Guidance multiplies their rounding at every step, so
 # the picture is held to a share that is under half a level of its eight bits.
@@ -73,13 +74,7 @@ def verify_denoising(
         warn_of_limit(f"the pipeline itself reads weights, which the folder lacks: {names}")
     if large:
         verification.notes.append(NO_DEFAULT_SESSION)
-    diagnostics.record_verification(verification)
-    warn_if_inconclusive(verification, "compare a picture with the pipeline's own")
-    if verification.mismatch:
-        error = VerificationError("denoising-differs", str(verification))
-        error.verification = verification
-        raise error
-    return verification
+    return concluded(verification, "denoising-differs", "compare a picture with the pipeline's own")
 
 
 class _WeightWatcher(DispatchMode):

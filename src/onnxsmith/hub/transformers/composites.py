@@ -12,9 +12,10 @@ from typing import NamedTuple, cast
 import torch
 
 from onnxsmith import diagnostics
-from onnxsmith.diagnostics import Verification, VerificationError
+from onnxsmith.diagnostics import Verification
 from onnxsmith.exporter.frontend import DispatchMode, isolated, to_numpy, trace_outputs, variants
 from onnxsmith.hub.parts import FlatModule, Function, Part, Tensors
+from onnxsmith.hub.pretrained import concluded
 from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.ir.tensors import Array
 from onnxsmith.options import Options
@@ -22,7 +23,7 @@ from onnxsmith.targets.precisions import is_word
 from onnxsmith.verifier.archives import read_arrays
 from onnxsmith.verifier.mapping import mapped_session
 from onnxsmith.verifier.running import DEFAULT_SESSION_BYTES
-from onnxsmith.verifier.trials import Expected, Feeds, warn_if_inconclusive
+from onnxsmith.verifier.trials import Expected, Feeds
 
 Arrays = dict[str, Array]
 Run = Callable[[str, Arrays], Arrays]  # a part's outputs, for those of the arrays that it takes
@@ -85,13 +86,9 @@ def verify_routes(
         return dict(zip(session.output_names, outputs))
 
     verification = Verification([_try(route, run, options) for route in routes])
-    diagnostics.record_verification(verification)
-    warn_if_inconclusive(verification, "compare the results with the model's own, on real data")
-    if verification.mismatch:
-        error = VerificationError("parts-differ", str(verification))
-        error.verification = verification
-        raise error
-    return verification
+    return concluded(
+        verification, "parts-differ", "compare the results with the model's own, on real data"
+    )
 
 
 def _try(route: Route, run: Run, options: Options) -> diagnostics.Trial:
