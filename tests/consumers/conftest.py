@@ -35,22 +35,34 @@ def exported(tmp_path_factory):
     return export
 
 
-@pytest.fixture(scope="session")
-def tiny_decoder(tmp_path_factory):
-    """SmolLM2's tokenizer and architecture, with two narrow layers of random weights."""
-    folder = tmp_path_factory.mktemp("tiny_decoder")
+def save_tiny_decoder(folder, model_type, **settings):
+    """SmolLM2's tokenizer and sizes, with two narrow layers of random weights."""
     sizes = {"hidden_size": 96, "head_dim": 16, "intermediate_size": 128, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "initializer_range": 0.1}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(SMOLLM2, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    kind = transformers.CONFIG_MAPPING[model_type]
+    config = kind.from_pretrained(SMOLLM2, **sizes, **settings)
+    config.model_type = model_type
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
     return folder
 
 
-@pytest.fixture(params=[pytest.param("tiny", marks=pytest.mark.quick), "smollm2"])
+@pytest.fixture(scope="session")
+def tiny_decoder(tmp_path_factory):
+    return save_tiny_decoder(tmp_path_factory.mktemp("tiny_decoder"), "llama")
+
+
+@pytest.fixture(scope="session")
+def windowed_decoder(tmp_path_factory):
+    return save_tiny_decoder(tmp_path_factory.mktemp("windowed"), "mistral", sliding_window=4)
+
+
+@pytest.fixture(params=[pytest.param("tiny", marks=pytest.mark.quick), "windowed", "smollm2"])
 def decoder(request):
-    return request.getfixturevalue("tiny_decoder") if request.param == "tiny" else SMOLLM2
+    if request.param == "smollm2":
+        return SMOLLM2
+    return request.getfixturevalue(f"{request.param}_decoder")
 
 
 @pytest.fixture(scope="session")

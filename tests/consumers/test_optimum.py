@@ -59,6 +59,15 @@ def test_a_decoder_from_a_hub_with_external_data(optimum, exported, hub, decoder
     assert got == wanted.tolist()
 
 
+def test_a_sliding_window_with_io_binding(optimum, exported, windowed_decoder):
+    """It binds each output at the full length, which only this target keeps."""
+    request = {"kind": "ORTModelForCausalLM", "texts": TEXTS, "settings": GREEDY}
+    folder = exported(windowed_decoder, target="onnxruntime")
+    inputs = tokenized(windowed_decoder, TEXTS, side="left")
+    wanted = pretrained(windowed_decoder).generate(**inputs, **GREEDY)
+    assert optimum("generate", **request, folder=folder, use_io_binding=True) == wanted.tolist()
+
+
 @quick
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("use_io_binding", [False, True])

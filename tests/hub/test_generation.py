@@ -12,7 +12,7 @@ from onnxsmith.diagnostics import HubError, VerificationError
 from onnxsmith.hub import export_pretrained, generate
 from onnxsmith.hub.generation.decoding import Decoding
 from onnxsmith.hub.parts import Part
-from onnxsmith.hub.transformers import caches
+from onnxsmith.hub.transformers.cache_layouts import CacheLayout
 
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 DECODERS = {
@@ -139,10 +139,11 @@ def test_padding_on_the_right_is_refused(llama):
 
 def test_a_cache_that_is_mishandled_is_caught(tmp_path, monkeypatch):
     saved(tmp_path / "in", "LlamaForCausalLM", **TEXT)
-    plain = caches.cache_of
+    plain = CacheLayout.cache_of
     monkeypatch.setattr(
-        "onnxsmith.hub.transformers.decoders.cache_of",
-        lambda config, past: plain(config, {name: 2 * x for name, x in past.items()}),
+        CacheLayout,
+        "cache_of",
+        lambda layout, past: plain(layout, {name: 2 * x for name, x in past.items()}),
     )
     with pytest.raises(VerificationError, match="logits of step 2"):
         export_pretrained(tmp_path / "in", tmp_path / "out")

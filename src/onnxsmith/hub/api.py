@@ -116,6 +116,7 @@ def export_pretrained(
         with diagnostics.stage("fetch"):
             source = fetch(model, revision, subfolder, trust_remote_code)
         request = Request(tasks, trust_remote_code, stream, widen, last_logits, dynamic_axes or {})
+        request = replace(request, whole_caches=options.target.serves_genai)
         programs: dict[str, Program] = {}
         deliveries: dict[str, Delivery] = {}
         with (

@@ -26,6 +26,7 @@ class Request:
     last_logits: bool = False
     dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     adapter: Adapter | None = None  # to merge into the model
+    whole_caches: bool = False  # whether a layer with a sliding window keeps every position
 
     def require_no_last_logits(self, task: str) -> None:
         if self.last_logits:

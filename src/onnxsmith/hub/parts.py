@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from onnxsmith import diagnostics
-from onnxsmith.diagnostics import ExportError, Level
+from onnxsmith.diagnostics import Level
 from onnxsmith.exporter import Program, export
 from onnxsmith.hub.layout import data_file, graph_name
 from onnxsmith.options import Options
@@ -18,11 +18,9 @@ from onnxsmith.verifier.trials import Feeds
 
 BATCH, SEQUENCE = "batch_size", "sequence_length"
 PAST, PAST_ENCODED = "past_sequence_length", "past_encoder_length"
-PAST_WIDTH = "past_head_size"
+PAST_WIDTH, PAST_WINDOW = "past_head_size", "past_window"
 PROMPT_LENGTH = "prompt_length"
 POINTS, BOXES = "num_points", "num_boxes"
-_MAY_BE_EMPTY = (PAST, PAST_ENCODED, PAST_WIDTH, POINTS, BOXES)
-_FROM_LOOPS = ("frozen-size", "loop-state", "unsupported-write")
 
 
 Tensors = dict[str, torch.Tensor]
@@ -43,18 +41,18 @@ class Part(NamedTuple):
     model: torch.nn.Module  # it owns the weights
     function: Function
     example: Example
-    single: Part | None = None  # of one token a call, for a model that loops over them in Python
+    # Given what its export raised: a part that asks less of the model, if that may help.
+    fallback: Callable[[Exception], Part | None] | None = None
 
     def export(
         self, folder: Path | None, options: Options, arguments: Mapping[str, object]
     ) -> Program:
         try:
             return self._export(folder, options, arguments)
-        except ExportError as error:
-            if error.code not in _FROM_LOOPS or self.single is None:
+        except Exception as error:
+            if self.fallback is None or (simpler := self.fallback(error)) is None:
                 raise
-        warn_of_limit("it takes one token a call, as the model's loop over them cannot be exported")
-        return self.single.export(folder, options, arguments)
+        return simpler.export(folder, options, arguments)
 
     def _export(
         self, folder: Path | None, options: Options, arguments: Mapping[str, Any]
@@ -113,8 +111,5 @@ class FlatModule(torch.nn.Module):
 
 def _dim(label: str) -> torch.export.Dim | str:
     """Few axes are ever empty, which spares the tracer the model's branches for empty inputs."""
-    return (
-        torch.export.Dim(label, min=int(label not in _MAY_BE_EMPTY))
-        if label.isidentifier()
-        else label
-    )
+    may_be_empty = label.startswith("past_") or label in (POINTS, BOXES)
+    return torch.export.Dim(label, min=int(not may_be_empty)) if label.isidentifier() else label

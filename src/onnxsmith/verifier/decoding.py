@@ -73,7 +73,7 @@ class Stepper:
         caches = [name for name in session.input_names if name.startswith(PAST_PREFIX)]
         self._fixed = {name: _empty_cache(session, name, rows) for name in caches} | self._fixed
         self._has_cache = bool(caches)
-        self._masks_the_past = any(name.endswith("key") for name in self._fixed) or not caches
+        self._masks_the_past = not caches or any(0 in self._fixed[x].shape for x in caches)
 
     def step(self, ids: Array, mask: Array | None = None) -> Array:
         """The logits after these further tokens, as [batch, vocabulary]."""

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from onnxsmith.diagnostics import HubError
+from onnxsmith.diagnostics import ExportError, HubError
 from onnxsmith.exporter.frontend import isolated
 from onnxsmith.hub.layout import MODEL
 from onnxsmith.hub.parts import (
@@ -24,14 +26,25 @@ from onnxsmith.hub.parts import (
     Tensors,
     warn_of_limit,
 )
-from onnxsmith.hub.transformers.caches import cache_of, tensors_of
-from onnxsmith.hub.transformers.examples import parameters_of, random_tokens
+from onnxsmith.hub.transformers.cache_layouts import (
+    Blank,
+    CacheLayout,
+    Prompt,
+    UnusableCacheError,
+    learn_layout,
+    outline_of,
+)
+from onnxsmith.hub.transformers.caches import cache_of, token_by_token
+from onnxsmith.hub.transformers.examples import most_tokens, parameters_of, random_tokens
 from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.hub.transformers.outputs import outputs_of, require_trained, uncached
+from onnxsmith.hub.transformers.windows import place_windows, trim_windows
 from onnxsmith.verifier.decoding import PAST_PREFIX, PRESENT_PREFIX, positions
+from onnxsmith.verifier.trials import reason
 
 # The example's sizes: batch, cached positions and new ones.
 ROWS, _OLD, NEW = 2, 5, 3
+_FROM_LOOPS = ("frozen-size", "loop-state", "unsupported-write")
 
 Call = Callable[..., ModelOutput]
 
@@ -75,69 +88,171 @@ def cached_decoder(
 
     `call` stands for the model. It gets those inputs, the cache and `use_cache` as keywords.
     """
-    model = checkpoint.model
-    keyword, config = cache_keyword(model), model.config.get_text_config(decoder=True)
+    return _Decoder(checkpoint, file, inputs_for, last_logits, call or checkpoint.model).part()
 
-    def step(inputs: Tensors) -> Tensors:
-        plain, past = split_inputs(inputs)
-        if keyword is None:
-            return logits_of(model, last_logits, call, **plain, **uncached(model))
-        cache = cache_of(config, past)
-        logits = logits_of(model, last_logits, call, **plain, **{keyword: cache}, use_cache=True)
-        return logits | as_present(tensors_of(cache))
 
-    def single_step(inputs: Tensors) -> Tensors:
-        """Padding must leave the recurrent states alone, which a decoding model does not expect."""
-        outputs = step(inputs)
-        for name, old in as_present(split_inputs(inputs)[1]).items():
-            if "state" in name and "attention_mask" in inputs:
-                is_real = inputs["attention_mask"][:, -1].bool().view(-1, *[1] * (old.ndim - 1))
-                outputs[name] = torch.where(is_real, outputs[name], old)
-        return outputs
+@dataclass
+class _Decoder:
+    checkpoint: Checkpoint
+    file: str
+    inputs_for: Callable[[NewTokens], Example]
+    last_logits: bool
+    call: Call
+    layout: CacheLayout = field(init=False)
 
-    def prompt(states: Tensors, new: int) -> Example:
-        old = _OLD if any(name.endswith("key") for name in states) else 0
-        mask = torch.ones(ROWS, old + new, dtype=torch.long)
+    def part(self) -> Part:
+        model = self.checkpoint.model
+        if _cache_parameter(model) is None:
+            return self._without_cache("the model takes no cache of a standard kind")
+        try:
+            self.layout = learn_layout(self._outline_after, Prompt(ROWS, _OLD), most_tokens(model))
+        except UnusableCacheError as error:
+            return self._without_cache(str(error))
+        if not self.checkpoint.whole_caches:
+            trim_windows(self.layout)
+        example = self.example(NEW)
+        for step in (self.step, self.sequential_step):
+            if not _ignores_a_state(step, example.inputs, self.layout.states):
+                return Part(self.file, model, step, example, self._fallback)
+        return self._with_one_token("the model ignores its state when given more")
+
+    def _fallback(self, error: Exception) -> Part | None:
+        code = error.code if isinstance(error, ExportError) else None
+        if code in _FROM_LOOPS and self.layout.states:
+            return self._with_one_token("the model's loop over them cannot be exported")
+        if code == "hidden-state":
+            return self._without_cache("the model keeps state outside its cache")
+        fails_in_pytorch = not self._runs(self.step, self.example(NEW))
+        if fails_in_pytorch and self._runs(self.whole_text, self.new_inputs(ROWS, 0, NEW)):
+            return self._without_cache(f"the model fails after a cache: {reason(error)}")
+        return None
+
+    def _with_one_token(self, why: str) -> Part:
+        warn_of_limit(f"it takes one token a call, as {why}")
+        return Part(self.file, self.checkpoint.model, self.single_step, self.example(1))
+
+    def _without_cache(self, why: str) -> Part:
+        warn_of_limit(f"each step reads the whole text, as {why}")
+        example = self.new_inputs(ROWS, 0, NEW)
+        if self.checkpoint.missing:
+            states_after(self.checkpoint, self.whole_text, example.inputs)
+        return Part(self.file, self.checkpoint.model, self.whole_text, example)
+
+    def new_inputs(self, rows: int, old: int, new: int) -> Example:
+        mask = torch.ones(rows, old + new, dtype=torch.long)
         mask[-1, : min(2, old + new - 1)] = 0
         axes = {0: BATCH} | ({1: SEQUENCE} if new > 1 else {})
         total = {1: f"{PAST}+{axes.get(1, 1)}"} if old else {}
         places = torch.from_numpy(positions(mask.numpy())[:, old:])
-        example = inputs_for(NewTokens(mask, places, axes, axes | total))
-        add_past(example, states)
+        return self.inputs_for(NewTokens(mask, places, axes, axes | total))
+
+    def example(self, new: int) -> Example:
+        example = self.new_inputs(ROWS, _OLD if self.layout.first_along(PAST) else 0, new)
+        for name, blank in self.layout.blanks.items():
+            tensor = filled(blank, len(example.inputs))
+            example.add(PAST_PREFIX + name, tensor, dict(self.layout.axes[name]))
         return example
 
-    if keyword is None:
-        warn_of_limit("it has no cache of a standard kind, so each step reads the whole text")
-    states = _states_of_one_token(checkpoint, step, prompt({}, 1).inputs)
-    if states is None:
-        states = states_after(checkpoint, step, prompt({}, NEW).inputs)
-    is_recurrent = any("state" in name for name in states)
-    single = Part(file, model, single_step, prompt(states, 1)) if is_recurrent else None
-    if single and _ignores_a_state(step, prompt(states, NEW).inputs):
-        warn_of_limit("it takes one token a call, as the model ignores its state when given more")
-        return single
-    return Part(file, model, step, prompt(states, NEW), single)
+    def whole_text(self, inputs: Tensors) -> Tensors:
+        model = self.checkpoint.model
+        return logits_of(model, self.last_logits, self.call, **inputs, **uncached(model))
+
+    def step(self, inputs: Tensors) -> Tensors:
+        plain, cache = self._split(inputs)
+        logits, cache = self._run(plain, cache)
+        return logits | as_present(self.layout.tensors_of(cache))
+
+    def sequential_step(self, inputs: Tensors) -> Tensors:
+        plain, cache = self._split(inputs)
+        with token_by_token(cache, next(iter(plain.values())).shape[1]):
+            logits, cache = self._run(plain, cache)
+        return logits | as_present(self.layout.tensors_of(cache))
+
+    def single_step(self, inputs: Tensors) -> Tensors:
+        """Padding must leave the recurrent states alone, which a decoding model does not expect."""
+        outputs = self.step(inputs)
+        for name in self.layout.states if "attention_mask" in inputs else ():
+            old, new = inputs[PAST_PREFIX + name], outputs[PRESENT_PREFIX + name]
+            is_real = inputs["attention_mask"][:, -1].bool().view(-1, *[1] * (old.ndim - 1))
+            outputs[PRESENT_PREFIX + name] = torch.where(is_real, new, old)
+        return outputs
+
+    def _split(self, inputs: Tensors) -> tuple[Tensors, object]:
+        plain, past = split_inputs(inputs)
+        cache = self.layout.cache_of(past)
+        if place := self.layout.first_along(PAST):
+            place_windows(cache, past[place[0]].shape[place[1]])
+        return plain, cache
+
+    def _run(self, inputs: Tensors, cache: object) -> tuple[Tensors, object]:
+        """The logits, and the cache that the model returns."""
+        model, results = self.checkpoint.model, []
+        keyword = _cache_parameter(model) or "cache"
+
+        def call(**inputs: object) -> ModelOutput:
+            results.append(self.call(**inputs, **{keyword: cache}, use_cache=True))
+            return results[0]
+
+        logits = logits_of(model, self.last_logits, call, **inputs)
+        returned = getattr(results[0], keyword, None)
+        return logits, cache if returned is None else returned
+
+    def _runs(self, function: Function, example: Example) -> bool:
+        """Whether a real run ends well. There is none unless the weights are at hand."""
+        if self.checkpoint.missing or self.checkpoint.is_streamed:
+            return False
+        with suppress(Exception), isolated(), torch.no_grad():  # a trace explains it
+            function(example.inputs)
+            return True
+        return False
+
+    def _outline_after(self, prompt: Prompt) -> object:
+        checkpoint, model = self.checkpoint, self.checkpoint.model
+        config = model.config.get_text_config(decoder=True)
+        outlines: SimpleQueue[object] = SimpleQueue()  # a trace undoes what is stored in a list
+
+        def start(inputs: Tensors) -> Tensors:
+            # As in `generate`, a model with a cache of its own kind makes that itself.
+            logits, cache = self._run(
+                inputs, cache_of(config, {}) if cache_keyword(model) else None
+            )
+            outlines.put(outline_of(cache))
+            return logits
+
+        example = self.new_inputs(prompt.rows, 0, prompt.length)
+        if not self._runs(start, example):  # which is quicker than a trace
+            states_after(checkpoint, start, example.inputs)
+        return outlines.get_nowait()
 
 
-def _ignores_a_state(step: Callable[[Tensors], Tensors], inputs: Tensors) -> bool:
+def _ignores_a_state(step: Function, inputs: Tensors, states: list[str]) -> bool:
     """Mamba starts from zeros whenever it is given several tokens."""
 
     def outputs(changed: str | None) -> Tensors:
         with torch.no_grad():
             return step({n: x + 1 if n == changed else x.clone() for n, x in inputs.items()})
 
-    plain = outputs(None).values()
-    names = (name for name in inputs if "state" in name)
+    if not states:
+        return False
+    try:
+        plain = outputs(None).values()
+    except Exception:  # the export explains it
+        return False
+    names = (PAST_PREFIX + name for name in states)
     return any(all(map(torch.equal, plain, outputs(name).values())) for name in names)
 
 
+def _cache_parameter(model: PreTrainedModel) -> str | None:
+    return next((x for x in ("cache", "past_key_values") if x in parameters_of(model)), None)
+
+
 def cache_keyword(model: PreTrainedModel) -> str | None:
-    names = [name for name in ("cache", "past_key_values") if name in parameters_of(model)]
-    return names[0] if names and model._supports_default_dynamic_cache() else None
+    """The name under which the model takes a `DynamicCache`, if it does."""
+    return _cache_parameter(model) if model._supports_default_dynamic_cache() else None
 
 
 def logits_of(
-    model: PreTrainedModel, last: bool, call: Call | None = None, **inputs: Any
+    model: PreTrainedModel, last: bool, call: Call | None = None, /, **inputs: Any
 ) -> Tensors:
     """The last logits are those of each row's last token, on whichever side the padding is."""
     call = call or model
@@ -180,24 +295,6 @@ def states_after(checkpoint: Checkpoint, function: Function, inputs: Tensors) ->
     return {name.removeprefix(PRESENT_PREFIX): output.blank for name, output in outputs.items()}
 
 
-def _states_of_one_token(
-    checkpoint: Checkpoint, function: Function, inputs: Tensors
-) -> Tensors | None:
-    """The same from a real run, which is quicker than a trace where the weights are at hand."""
-    if checkpoint.missing or checkpoint.is_streamed:
-        return None
-    try:
-        with isolated(), torch.no_grad():
-            outputs = function(inputs)
-    except Exception:  # the trace explains it
-        return None
-    return {
-        name.removeprefix(PRESENT_PREFIX): torch.empty_like(x, device="meta")
-        for name, x in outputs.items()
-        if name != "logits"
-    }
-
-
 def add_past(example: Example, states: Tensors) -> None:
     for name, blank in states.items():
         axes = {}
@@ -209,7 +306,9 @@ def add_past(example: Example, states: Tensors) -> None:
         example.add(PAST_PREFIX + name, filled(blank, len(example.inputs)), {0: BATCH} | axes)
 
 
-def filled(blank: torch.Tensor, seed: int = 0) -> torch.Tensor:
+def filled(blank: torch.Tensor | Blank, seed: int = 0) -> torch.Tensor:
     """About as large as trained keys. Much smaller ones make a model sensitive to rounding."""
+    if not blank.dtype.is_floating_point:
+        return torch.ones(blank.shape, dtype=blank.dtype)
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(blank.shape, dtype=blank.dtype, generator=generator) * 2

@@ -37,6 +37,7 @@ class Checkpoint:
     is_streamed: bool
     # The axes that the user wants dynamic, besides those that the preprocessors vary.
     dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    whole_caches: bool = False
 
 
 def load(folder: Path, request: Request, weights: Weights, is_backbone: bool = False) -> Checkpoint:
@@ -77,6 +78,7 @@ def load(folder: Path, request: Request, weights: Weights, is_backbone: bool = F
         trust_remote_code=trust_remote_code,
         is_streamed=bool(weights.streamed) and not is_timms(settings),
         dynamic_axes=request.dynamic_axes,
+        whole_caches=request.whole_caches,
     )
 
 

@@ -1,7 +1,8 @@
 """Several steps of decoding, against one run of the model on the whole text.
 
 The export has compared each graph with the module that was traced. This reference has no cache at
-all, so it also shows whether that module handles its cache as the model means it to.
+all, so it also shows whether that module handles its cache as the model means it to. Where
+transformers' own `generate` differs from that run, users are told, and `generate` is the reference.
 """
 
 from __future__ import annotations
@@ -12,18 +13,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, LogitsProcessorList, PreTrainedModel
 
 from onnxsmith import diagnostics, ops
-from onnxsmith.diagnostics import Verification, VerificationError
+from onnxsmith.diagnostics import Level, Trial, Verification, VerificationError
 from onnxsmith.exporter.frontend import DispatchMode, isolated, to_numpy, variants
 from onnxsmith.hub.generation.decoding import Decoding
 from onnxsmith.hub.layout import Graphs
-from onnxsmith.hub.parts import Part
+from onnxsmith.hub.parts import Part, Tensors
 from onnxsmith.hub.transformers.examples import most_tokens, random_tokens
 from onnxsmith.hub.transformers.outputs import uncached
 from onnxsmith.ir.tensors import Array
-from onnxsmith.verifier.decoding import positions
+from onnxsmith.verifier.decoding import PAST_PREFIX, TARGET_IDS, positions
 from onnxsmith.verifier.mapping import mapped_session
 from onnxsmith.verifier.providers import LONG_AXIS, require_agreement
 from onnxsmith.verifier.running import DEFAULT_SESSION_BYTES, NO_DEFAULT_SESSION
@@ -32,6 +33,8 @@ from onnxsmith.verifier.trials import Expected, warn_if_inconclusive
 
 # Where each step ends: a prompt, single tokens, then several at once.
 _ENDS = (4, 5, 6, 8)
+# The logits after the first so many tokens, for each count.
+_Reference = Callable[[PreTrainedModel, Tensors, Sequence[int]], list[torch.Tensor]]
 
 
 def verify_decoding(
@@ -56,26 +59,53 @@ def verify_decoding(
         inputs["position_ids"] = torch.from_numpy(positions(mask.numpy()))
         inputs = {name: x for name, x in inputs.items() if name in first.example.inputs}
 
-    def whole(tensors: list[torch.Tensor], mode: DispatchMode | None = None) -> list[Array]:
-        with isolated(), mode or torch.no_grad():
-            logits = model(**dict(zip(inputs, tensors)), **uncached(model)).logits
-        return [to_numpy(logits[:, end - 1]) for end in ends]
+    load = _loader(model, provider)
 
-    def stepwise(feeds: dict[str, Array], load: Callable[[Path], ops.Session]) -> list[Array]:
+    def stepwise(ends: Sequence[int], feeds: dict[str, Array]) -> list[Array]:
         decoding = Decoding(graphs, feeds, load)
         pieces = (np.split(x.numpy(), ends[:-1], axis=1) for x in (ids, mask))
         return list(map(decoding.step, *pieces))
 
-    tensors = list(inputs.values())
-    expected = Expected(
-        f"{len(ends)} steps of decoding",
-        {name: to_numpy(tensor) for name, tensor in inputs.items()},
-        whole(tensors),
-        [f"logits of step {step}" for step in range(1, len(ends) + 1)],
-        lambda: variants(whole, tensors),
-        tolerance,
-    )
-    return judge_decoding(model, [expected], stepwise, provider)
+    def expect(reference: _Reference, ends: Sequence[int], label: str = "") -> Expected:
+        def run(tensors: list[torch.Tensor], mode: DispatchMode | None = None) -> list[Array]:
+            with isolated(), mode or torch.no_grad():
+                logits = reference(model, dict(zip(inputs, tensors)), ends)
+            return list(map(to_numpy, logits))
+
+        tensors = list(inputs.values())
+        return Expected(
+            f"{len(ends)} steps of decoding{label}",
+            {name: to_numpy(tensor) for name, tensor in inputs.items()},
+            run(tensors),
+            [f"logits of step {step}" for step in range(1, len(ends) + 1)],
+            lambda: variants(run, tensors),
+            tolerance,
+        )
+
+    def against_generate() -> Trial | None:
+        """None if `generate` has no answer, or the same as the run on the whole text."""
+        singly = range(ends[0], ends[-1] + 1)
+        use_cache = any(x.startswith(PAST_PREFIX) for x in load(graphs.decoder).input_names)
+        reference = functools.partial(_generated, use_cache=use_cache)
+        try:
+            expected = expect(reference, singly, ", against generate")
+        except Exception:  # the first mismatch stands
+            return None
+        if (own := expect(_whole_text, singly).compare(expected.outputs)).ok:
+            return None
+        found = next(output for output in own.outputs if not output.ok)
+        diagnostics.report(
+            "generate-differs",
+            "transformers' generate differs from its own run on the whole text, so the graph is "
+            f"compared with generate({use_cache=}): {found.name} {found.problem}",
+            level=Level.WARNING,
+        )
+        return expected.check(functools.partial(stepwise, singly))
+
+    trial = expect(_whole_text, ends).check(functools.partial(stepwise, ends))
+    if not trial.ok and not trial.failure:
+        trial = against_generate() or trial
+    return _verdict(model, [trial], provider)
 
 
 def judge_decoding(
@@ -85,12 +115,25 @@ def judge_decoding(
     provider: str | None,
 ) -> Verification:
     """Raise unless `stepwise` gives what is expected, with sessions that it is told how to load."""
+    load = _loader(model, provider)
+    trials = [each.check(lambda feeds: stepwise(feeds, load)) for each in expected]
+    return _verdict(model, trials, provider)
+
+
+def _fits_default_session(model: PreTrainedModel) -> bool:
     weights = list(model.parameters())
     is_streamed = any(hasattr(weight, "onnx_weight") for weight in weights)
-    optimize = not is_streamed and sum(x.nbytes for x in weights) <= DEFAULT_SESSION_BYTES
-    load = functools.partial(mapped_session, optimize=optimize, provider=provider)
-    verification = Verification([x.check(lambda feeds: stepwise(feeds, load)) for x in expected])
-    if not optimize and not provider:
+    return not is_streamed and sum(x.nbytes for x in weights) <= DEFAULT_SESSION_BYTES
+
+
+def _loader(model: PreTrainedModel, provider: str | None) -> Callable[[Path], ops.Session]:
+    optimize = _fits_default_session(model)
+    return functools.partial(mapped_session, optimize=optimize, provider=provider)
+
+
+def _verdict(model: PreTrainedModel, trials: list[Trial], provider: str | None) -> Verification:
+    verification = Verification(trials)
+    if not _fits_default_session(model) and not provider:
         verification.notes.append(NO_DEFAULT_SESSION)
     diagnostics.record_verification(verification)
     warn_if_inconclusive(verification, "compare the generated text with the model's own")
@@ -101,3 +144,39 @@ def judge_decoding(
         error.verification = verification
         raise error
     return verification
+
+
+def _whole_text(model: PreTrainedModel, inputs: Tensors, ends: Sequence[int]) -> list[torch.Tensor]:
+    logits = model(**inputs, **uncached(model)).logits
+    return [logits[:, end - 1] for end in ends]
+
+
+def _generated(
+    model: PreTrainedModel, inputs: Tensors, ends: Sequence[int], use_cache: bool
+) -> list[torch.Tensor]:
+    """The logits that `generate` computes after a prompt, when it has to choose these tokens."""
+    if model.config.is_encoder_decoder:
+        ids = inputs[TARGET_IDS]
+        prompt = inputs | {TARGET_IDS: ids[:, : ends[0]], "decoder_start_token_id": ids[:, 0]}
+    else:
+        ids = inputs["input_ids"]
+        prompt = {name: x[:, : ends[0]] for name, x in inputs.items() if name != "position_ids"}
+
+    def choose(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        token = ids[:, min(so_far.shape[1], ids.shape[1] - 1), None]
+        return torch.zeros_like(scores).scatter(1, token, 1.0)
+
+    result = GenerationMixin.generate(
+        model,
+        **prompt,
+        logits_processor=LogitsProcessorList([choose]),
+        max_new_tokens=len(ends),
+        do_sample=False,
+        num_beams=1,
+        num_return_sequences=1,
+        eos_token_id=None,
+        use_cache=use_cache,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return list(result.logits)
