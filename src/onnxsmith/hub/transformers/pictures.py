@@ -25,39 +25,50 @@ _CELLS_IN_A_TILE = 4  # along a side. A backbone's strides and windows mostly di
 
 
 def image(checkpoint: Checkpoint) -> Iterable[Tensors]:
-    model = checkpoint.model
+    model, config = checkpoint.model, _vision_config(checkpoint.model.config)
     taken = inspect.signature(model.forward).parameters
+    # A model without patches may name a number of frames for another of its tasks.
+    has_patches = hasattr(config, "patch_size") or hasattr(config, "tubelet_size")
+    frames = getattr(config, "num_frames", None) if has_patches else None
     if "pixel_values" not in taken:
-        return _videos(model.config)
+        return _random("pixel_values_videos", config, [(frames or x,) for x in _FRAMES])
     if has_preprocessor(checkpoint) or hasattr(model.config, "pretrained_cfg"):
-        batches = _processed(checkpoint)
+        batches = _processed(checkpoint, frames)
     else:
-        shapes = enumerate(_shapes(model.config), 2)
-        batches = [{"pixel_values": noise(rows, *shape)} for rows, shape in shapes]
+        batches = _random("pixel_values", config, [(frames,) if frames else ()] * 2)
     for batch in batches if "task_inputs" in taken else ():  # the tokens that name a task
         shape = len(batch["pixel_values"]), model.config.task_seq_len
         batch["task_inputs"] = torch.from_numpy(np.random.default_rng(0).integers(0, 100, shape))
     return batches
 
 
-def _processed(checkpoint: Checkpoint) -> list[Tensors]:
+def _vision_config(config: transformers.PreTrainedConfig) -> transformers.PreTrainedConfig:
+    for part in ("prompt_encoder_config", "vision_config", "image_config", "encoder"):
+        config = getattr(config, part, None) or config
+    return config
+
+
+def _processed(checkpoint: Checkpoint, frames: int | None) -> list[Tensors]:
+    """With `frames`, each item is a video of that length."""
     random = np.random.default_rng(0)
     processor = load_preprocessor(transformers.AutoImageProcessor, checkpoint)
-    batches = [[random.integers(0, 256, (*x, 3), np.uint8) for x in b] for b in _PICTURES]
-    return [tensors_of(processor(images=batch, return_tensors="pt")) for batch in batches]
+
+    def item(size: tuple[int, int]) -> object:
+        pictures = list(random.integers(0, 256, (frames or 1, *size, 3), np.uint8))
+        return pictures if frames else pictures[0]
+
+    return [tensors_of(processor(list(map(item, x)), return_tensors="pt")) for x in _PICTURES]
 
 
-def _videos(config: transformers.PreTrainedConfig) -> list[Tensors]:
-    return [
-        {"pixel_values_videos": noise(rows, frames, *shape)}
-        for rows, frames, shape in zip((2, 3), _FRAMES, _shapes(config))
-    ]
+def _random(
+    name: str, config: transformers.PreTrainedConfig, frames: list[tuple[int, ...]]
+) -> list[Tensors]:
+    shapes = zip((2, 3), frames, _shapes(config))
+    return [{name: noise(rows, *length, *shape)} for rows, length, shape in shapes]
 
 
 def _shapes(config: transformers.PreTrainedConfig) -> list[tuple[int, ...]]:
     """The channels, the height and the width of two pictures, as far as a config tells them."""
-    for part in ("prompt_encoder_config", "vision_config", "encoder"):
-        config = getattr(config, part, None) or config
     channels = getattr(config, "num_channels", 3)
     if size := getattr(config, "image_size", None):
         return [(channels, *np.broadcast_to(size, 2))] * 2
