@@ -26,10 +26,10 @@ def test_each_speaker_has_a_waveform_of_its_own_length(tmp_path):
 
 def test_the_file_draws_noise_as_the_model_does(tmp_path):
     model = saved(tmp_path / "in", "VitsModel", **VITS).requires_grad_(False)
-    (program,) = export_pretrained(tmp_path / "in", tmp_path).programs.values()
+    (program,) = export_pretrained(tmp_path / "in", tmp_path, target="web").programs.values()
     assert program.verification and "same random numbers" in str(program.verification)
     repeated = {name: x[:1].repeat(4000, 1) for name, x in TEXTS.items()}
-    got, wanted = run(tmp_path / "model.onnx", repeated), model(**repeated)
+    got, wanted = run(tmp_path / "onnx/model.onnx", repeated), model(**repeated)
     for values in (lambda x: x["sequence_lengths"].float(), lambda x: x["spectrogram"][:, 0, 0]):
         quartiles = [values(x).quantile(torch.tensor([0.25, 0.5, 0.75])) for x in (got, wanted)]
         spread = float(quartiles[1][2] - quartiles[1][0])

@@ -105,6 +105,7 @@ def export(
         arguments.check_names(input_names=input_names, output_names=output_names)
         arguments.check_destination(f)
         chosen_target = target_named(target)
+        is_opset_named = opset_version is not None
         if opset_version is None:
             opset_version = max(arguments.DEFAULT_OPSET, chosen_target.preferred_opset(precision))
         arguments.check_opset(opset_version)
@@ -141,6 +142,14 @@ def export(
         axes = Axes(signature.inputs, declared)
         with diagnostics.stage("capture"):
             trace = capture(source.model, signature, axes, opset_version, custom, input_checks)
+            can_draw = is_opset_named or opset_version <= arguments.NEWEST_RANDOM_OPSET
+            if not can_draw and any(call.is_random for call in trace.calls):
+                opset_version = arguments.NEWEST_RANDOM_OPSET
+                options = replace(options, opset_version=opset_version)
+                with diagnostics.muted():  # its notes would be the same
+                    trace = capture(
+                        source.model, signature, axes, opset_version, custom, input_checks
+                    )
         keep_merged_weights(source.model, trace)
         assembly = Assembly(
             trace,

@@ -19,6 +19,7 @@ from onnxsmith.exporter.operators.registry import LoweringFunction, OperatorKey,
 from onnxsmith.exporter.torch_internals import OpOverload, OpOverloadPacket, operator_of
 
 LOWEST_OPSET, DEFAULT_OPSET, HIGHEST_OPSET = 11, 20, 28
+NEWEST_RANDOM_OPSET = 21  # in later ones, ONNX Runtime has no kernels for random operators
 
 # The user's own lowerings, by operator.
 Translations = dict[OperatorKey, LoweringFunction]
