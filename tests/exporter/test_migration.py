@@ -1,6 +1,7 @@
 """What code that was written for torch.onnx relies on."""
 
 import inspect
+import operator
 import io
 import types
 
@@ -48,6 +49,20 @@ def test_a_librarys_own_export_goes_through_onnxsmith(tmp_path):
     proto = onnx.load(tmp_path / "m.onnx")
     assert (proto.producer_name, proto.opset_import[0].version) == ("onnxsmith", 17)
     close(programs[0](IMAGE)[0], model(IMAGE))
+
+
+def test_a_block_that_replaced_nothing_says_so():
+    with pytest.warns(UserWarning, match="nothing-replaced"), onnxsmith.replace_torch_onnx():
+        pass
+
+
+def test_a_translation_may_name_types_that_only_a_checker_imports():
+    def relu(x: "TReal") -> "TReal":
+        return onnxsmith.opset20.Max(x, 0)
+
+    table = {torch.ops.aten.relu.default: relu, operator.floordiv: relu}
+    program = onnxsmith.export(nn.ReLU(), IMAGE, custom_translation_table=table)
+    assert program.verification and "Max" in [node.op_type for node in program.model.graph]
 
 
 def test_torch_onnx_is_put_back_after_an_error():

@@ -72,6 +72,8 @@ def checked_opsets(opsets: Mapping[str, int] | None) -> dict[str, int]:
 def checked_translations(table: Mapping[Any, object] | None) -> Translations:
     translations: Translations = {}
     for operator, translation in (table or {}).items():
+        if getattr(operator, "__module__", None) in ("_operator", "math"):
+            continue  # torch.onnx translates arithmetic on sizes, which is algebra here
         operator = operator_of(operator)
         if not isinstance(operator, OpOverload | OpOverloadPacket | str):
             fix = "use a key such as torch.ops.aten.add.Tensor"

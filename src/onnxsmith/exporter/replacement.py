@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from onnxsmith import diagnostics
 from onnxsmith.exporter.api import export
 from onnxsmith.exporter.program import Program
 from onnxsmith.exporter.torch_internals import patched, torch
@@ -28,3 +29,10 @@ def replace_torch_onnx(**options: object) -> Iterator[list[Program]]:
 
     with patched(torch.onnx, "export", replacement):
         yield programs
+    if not programs:
+        diagnostics.report(
+            "nothing-replaced",
+            "nothing called torch.onnx.export, so no file from this block is onnxsmith's",
+            level=diagnostics.Level.WARNING,
+            fix="call onnxsmith.export yourself",
+        )

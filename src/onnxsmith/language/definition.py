@@ -40,7 +40,7 @@ class ScriptDefinition(ABC):
         self.name: str = getattr(function, "__name__", "function").strip("<>")
         self.opset = opset or _LOCAL
         self.default_opset = default_opset or (None if self.opset.domain else self.opset)
-        self.signature = Signature(function, _defining_names())
+        self.signature = Signature(function, _defining_names(), is_traced)
         self.is_callable_by_name = bool(self.opset.domain) and not is_traced and not is_graph
         code = self._code = getattr(function, "__code__", None)
         # Read now: the file may be edited before the function is first used.

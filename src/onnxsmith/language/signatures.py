@@ -40,14 +40,24 @@ class Parameter:
 
 
 class Signature:
-    """`names` resolves annotations that are strings."""
+    """`names` resolves annotations that are strings.
 
-    def __init__(self, function: Callable[..., object], names: Mapping[str, object]) -> None:
+    A traced function may be any code, whose annotations name what only a type checker imports.
+    """
+
+    def __init__(
+        self, function: Callable[..., object], names: Mapping[str, object], is_traced: bool
+    ) -> None:
         self.python = inspect.signature(function)
         known = getattr(inspect.unwrap(function), "__globals__", {})
 
         def resolved(annotation: object) -> object:
-            return eval(annotation, known, names) if isinstance(annotation, str) else annotation
+            try:
+                return eval(annotation, known, names) if isinstance(annotation, str) else annotation
+            except NameError:
+                if not is_traced:
+                    raise
+                return inspect.Parameter.empty
 
         self.parameters: dict[str, Parameter] = {}
         for name, each in self.python.parameters.items():
