@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import transformers
-from hub_kit import BART, CAPTIONERS, TOKENS, padded_batch, saved
+from hub_kit import BART, CAPTIONERS, CORE, TOKENS, padded_batch, saved
 
 from onnxsmith.hub import export_pretrained, generate
 
@@ -44,3 +44,16 @@ def test_an_encoder_that_returns_more_than_its_states(tmp_path):
     model = saved(tmp_path, "SwitchTransformersForConditionalGeneration", **settings)
     export_pretrained(tmp_path, tmp_path / "out")
     assert_greedy_tokens(tmp_path / "out", model, padded_batch(False))
+
+
+def test_a_decoder_that_writes_to_the_encoders_result(tmp_path):
+    sizes = CORE | {"num_hidden_layers": 1, "num_key_value_heads": 2, "hidden_size": 32}
+    encoder = sizes | {"sliding_windows": [[4, 2]]}
+    name = "MoonshineStreamingForConditionalGeneration"
+    model = saved(tmp_path, name, **sizes, **TOKENS, encoder_config=encoder)
+    extractor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
+    extractor.save_pretrained(tmp_path)
+    export_pretrained(tmp_path, tmp_path / "out")
+    waves = [np.sin(np.arange(length) / 7) for length in (3200, 9600)]
+    inputs = extractor(waves, sampling_rate=16000, padding=True, return_tensors="pt")
+    assert_greedy_tokens(tmp_path / "out", model, inputs)

@@ -150,3 +150,15 @@ def test_session_errors_are_short():
     with pytest.raises(OnnxsmithError, match="cannot be reshaped") as caught:
         session.run({"x0": floats(2)})
     assert "onnxruntime::" not in str(caught.value)
+
+
+def test_a_size_is_read_from_an_axis_that_was_renamed_since():
+    rows, count = ir.SymbolicDim("rows"), ir.SymbolicDim("count")
+    x = ir.Value("x", ir.DataType.FLOAT, [rows])
+    graph, imports = ir.Graph([x]), {"": 21}
+    with ops.GraphBuilder(graph, imports):
+        x.shape = (count,)
+        graph.add_output(op.Expand(x, [2, rows]))
+    model = ir.Model(graph, opset_imports=imports, ir_version=ops.ir_version_for(imports))
+    (got,) = ops.Session(model).run({"x": np.arange(3, dtype=np.float32)})
+    assert got.tolist() == [[0, 1, 2]] * 2

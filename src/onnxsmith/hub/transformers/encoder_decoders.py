@@ -7,6 +7,8 @@ all of them in the first step, and none later. That needs no branch, and each we
 
 from __future__ import annotations
 
+import copy
+
 import torch
 from transformers import PreTrainedModel
 from transformers.cache_utils import EncoderDecoderCache
@@ -100,7 +102,7 @@ class _Graphs:
         encoded = self._run_encoder(inputs)
         # An encoder that shortens its input may return the mask to go with that.
         mask = getattr(encoded, "attention_mask", None)
-        return {_HIDDEN: encoded[0]} | ({} if mask is None else {ENCODER_MASK: mask.long()})
+        return {_HIDDEN: encoded[_HIDDEN]} | ({} if mask is None else {ENCODER_MASK: mask.long()})
 
     def learn_encoded_class(self, inputs: Tensors) -> None:
         """Given any other class than its encoder's own, a model may shorten the mask again."""
@@ -110,8 +112,14 @@ class _Graphs:
 
     def _run_encoder(self, inputs: Tensors) -> ModelOutput:
         """Some models prepare their encoder's input, so the whole one is run."""
-        model, results = self._model, []
-        with model.get_encoder().register_forward_hook(lambda _, __, out: results.append(out)):
+        model = self._model
+        results: list[ModelOutput] = []
+
+        def keep(_: torch.nn.Module, __: object, result: ModelOutput) -> None:
+            results.append(copy.copy(result))
+            results[-1][_HIDDEN] = result[0].clone()  # a decoder may write to it
+
+        with model.get_encoder().register_forward_hook(keep):
             whole = model(**inputs, decoder_input_ids=_first_token(inputs), **uncached(model))
         return results[-1] if results else BaseModelOutput(whole.encoder_last_hidden_state)
 
@@ -151,7 +159,7 @@ class _Graphs:
         own, crossed = (cache_of(self.config, past, side) for side in ("decoder.", "encoder."))
         cache = EncoderDecoderCache(own, crossed)
         cache.is_updated = dict.fromkeys(cache.is_updated, False)  # so each layer appends to it
-        encoded = self._encoded_class(last_hidden_state=plain["encoder_hidden_states"])
+        encoded = self._encoded_class(last_hidden_state=plain["encoder_hidden_states"].clone())
         encoded.attention_mask = mask = plain.get(ENCODER_MASK)
         arguments = {cache_keyword(self._model) or "cache": cache, "use_cache": True}
         arguments |= {"decoder_input_ids": plain["input_ids"], "encoder_outputs": encoded}
