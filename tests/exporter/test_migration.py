@@ -1,8 +1,8 @@
 """What code that was written for torch.onnx relies on."""
 
 import inspect
-import operator
 import io
+import operator
 import types
 
 import numpy as np
