@@ -19,9 +19,10 @@ def byte_counter() -> type[tqdm]:
         most = 0  # one bar counts what has arrived, and another what is on disk
 
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"file": io.StringIO(), "mininterval": 0})
+            super().__init__(*args, **options | {"file": io.StringIO()})
 
-        def display(self, *args: object, **options: object) -> None:
+        def update(self, n: float = 1) -> None:
+            super().update(n)
             if self.unit == "B" and self.total:
                 ByteCounter.most = max(ByteCounter.most, int(self.n))
                 tell(f"{decimal(self.most)} of {decimal(max(self.total, self.most))}")

@@ -48,7 +48,8 @@ class Part(NamedTuple):
         self, folder: Path | None, options: Options, arguments: Mapping[str, object]
     ) -> Program:
         try:
-            return self._export(folder, options, arguments)
+            with diagnostics.stage(self.file):
+                return self._export(folder, options, arguments)
         except Exception as error:
             if self.fallback is None or (simpler := self.fallback(error)) is None:
                 raise
