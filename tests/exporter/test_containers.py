@@ -1,7 +1,11 @@
 """The caches of transformers, as inputs and outputs."""
 
+import copy
+
+import pytest
 import torch
 import transformers
+from hub_kit import LLAMA, assert_same, run, saved
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 
 import onnxsmith
@@ -39,3 +43,48 @@ def test_a_copy_of_a_recurrent_cache_shares_no_state():
     copied.has_previous_state[0] = True
     assert (copied.conv_states[0].sum(), layer.conv_states[0].sum()) == (12, 6)
     assert not layer.has_previous_state[0]
+
+
+def call_after(model, count):
+    """The arguments for one more token after a padded prompt."""
+    ids = torch.arange(4, 6 + 2 * count).view(2, -1)
+    mask = torch.ones_like(ids)
+    mask[0, : count // 2] = 0
+    with torch.no_grad():
+        cache = model(ids[:, :-1], attention_mask=mask[:, :-1], use_cache=True).past_key_values
+    return {"input_ids": ids[:, -1:], "attention_mask": mask, "past_key_values": cache}
+
+
+def logits_of(file, call):
+    tensors = {containers.name_of(path): x for path, x in containers.leaves(call)}
+    return run(file, tensors)["logits"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        (
+            "Gemma3ForCausalLM",
+            {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
+        ("MiniMaxForCausalLM", {"num_local_experts": 2}),  # it has tensors beside its layers
+    ],
+)
+def test_a_cache_gives_what_the_model_gives_on_it(tmp_path, name, settings):
+    model = saved(tmp_path, name, **LLAMA | settings)
+    call = call_after(model, 8)
+    onnxsmith.export(model, (), tmp_path / "model.onnx", kwargs=call)
+    assert_same(logits_of(tmp_path / "model.onnx", call), model(**copy.deepcopy(call)).logits)
+
+
+def test_full_windows_alone_do_not_tell_the_position(tmp_path):
+    model = saved(tmp_path, "MistralForCausalLM", **LLAMA, sliding_window=6)
+    with pytest.raises(RuntimeError, match="a full sliding window"):
+        onnxsmith.export(model, kwargs=call_after(model, 8))
+    axes = {f"past_key_values.{n}.{x}": {2: "past"} for n in (0, 1) for x in ("key", "value")}
+    axes["attention_mask"] = {1: "past+1"}
+    file = tmp_path / "model.onnx"
+    onnxsmith.export(model, (), file, kwargs=call_after(model, 3), dynamic_axes=axes)
+    assert_same(logits_of(file, call_after(model, 4)), model(**call_after(model, 4)).logits)
+    with pytest.raises(Exception, match="input check"):
+        logits_of(file, call_after(model, 5))

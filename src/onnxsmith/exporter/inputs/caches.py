@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from onnxsmith.exporter.inputs.containers import (
@@ -18,6 +18,11 @@ from onnxsmith.exporter.torch_internals import torch
 
 if TYPE_CHECKING:
     from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
+
+_FULL_WINDOW = (
+    "a full sliding window does not show how many tokens came before it: "
+    "pass a DynamicCache() without a config, which keeps every position"
+)
 
 
 class Slot(NamedTuple):
@@ -61,7 +66,34 @@ def _encoder_decoder_cache(cache: EncoderDecoderCache) -> Branch:
 
 @register("transformers", "Cache")
 def _cache(cache: Cache) -> Branch:
-    return Branch(dict(enumerate(cache.layers)), lambda new: copy_with(cache, {"layers": new}))
+    others = {CachePart(name): held for name, held in _other_tensors(cache, {"layers"}).items()}
+
+    def rebuild(values: Sequence[object]) -> object:
+        layers, rest = list(values[: len(cache.layers)]), values[len(cache.layers) :]
+        _count_positions(layers)
+        return copy_with(cache, {"layers": layers, **dict(zip(map(str, others), rest))})
+
+    children: dict[Key, object] = dict(enumerate(cache.layers))
+    return Branch(children | others, rebuild)
+
+
+def _other_tensors(owner: object, known: Collection[str]) -> dict[str, object]:
+    return {
+        name: held
+        for name, held in vars(owner).items()
+        if name not in known and not name.startswith("_") and holds_tensor(held)
+    }
+
+
+def _count_positions(layers: Sequence[CacheLayerMixin]) -> None:
+    """A sliding window counts what it has seen, which is no input. A whole layer shows it."""
+    filled = [x for x in layers if getattr(x, "keys", None) is not None and x.keys.ndim > 1]
+    counting = [x for x in filled if type(getattr(x, "cumulative_length", None)) is int]
+    whole = next((x for x in filled if not hasattr(x, "cumulative_length")), None)
+    for layer in counting:
+        layer.cumulative_length = (layer if whole is None else whole).keys.shape[-2]
+        if whole is None and (window := getattr(layer, "sliding_window", None)):
+            torch._check(layer.cumulative_length < window - 1, lambda: _FULL_WINDOW)
 
 
 @register("transformers", "CacheLayerMixin")
@@ -69,9 +101,7 @@ def _cache(cache: Cache) -> Branch:
 def _layer(layer: CacheLayerMixin) -> Branch:
     slots = slots_of(layer)
     known = {slot.attribute for slot in slots.values()}
-    for name, value in vars(layer).items():
-        if name not in known and not name.startswith("_") and holds_tensor(value):
-            slots[name] = Slot(name)
+    slots |= {name: Slot(name) for name in _other_tensors(layer, known)}
 
     def rebuild(values: Sequence[object]) -> object:
         made = copy.copy(layer)
@@ -80,10 +110,6 @@ def _layer(layer: CacheLayerMixin) -> Branch:
                 setattr(made, name, dict(held))
         for slot, value in zip(slots.values(), values):
             slot.write(made, value)
-        # A sliding window counts what it has seen. What it still holds is all that an input shows.
-        keys = getattr(made, "keys", None)
-        if type(getattr(layer, "cumulative_length", None)) is int and keys is not None:
-            made.cumulative_length = keys.shape[-2] if keys.ndim > 1 else 0
         return made
 
     children: dict[Key, object] = {

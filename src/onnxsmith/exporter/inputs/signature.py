@@ -160,8 +160,9 @@ def named_results(result: object) -> list[tuple[str, Any]]:
         if isinstance(leaf, torch.Size):
             leaf = torch.tensor(list(leaf), dtype=torch.int64)
         if isinstance(leaf, (torch.Tensor, *_NUMBERS)):
-            if any(isinstance(key, CachePart) for key in path):
-                start = path.index("past_key_values") + 1 if "past_key_values" in path else -2
+            if parts := [n for n, key in enumerate(path) if isinstance(key, CachePart)]:
+                start = parts[0] - 1 if isinstance(path[parts[0] - 1], int) else parts[0]
+                start = path.index("past_key_values") + 1 if "past_key_values" in path else start
                 path = ("present", *path[start:])
             is_named = bool(path) and isinstance(path[0], str)
             named.append((name_of(path if is_named else ("output", *path)), leaf))

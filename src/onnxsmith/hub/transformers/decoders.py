@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -228,18 +228,20 @@ class _Decoder:
 def _ignores_a_state(step: Function, inputs: Tensors, states: list[str]) -> bool:
     """Mamba starts from zeros whenever it is given several tokens."""
 
-    def outputs(changed: str | None) -> Tensors:
+    def outputs(changed: Collection[str]) -> Tensors:
         with torch.no_grad():
-            return step({n: x + 1 if n == changed else x.clone() for n, x in inputs.items()})
+            return step({n: x + 1 if n in changed else x.clone() for n, x in inputs.items()})
 
     if not states:
         return False
     try:
-        plain = outputs(None).values()
+        plain = outputs(()).values()
     except Exception:  # the export explains it
         return False
-    names = (PAST_PREFIX + name for name in states)
-    return any(all(map(torch.equal, plain, outputs(name).values())) for name in names)
+    kinds: dict[str, list[str]] = {}  # one run tries a state in every layer
+    for name in states:
+        kinds.setdefault(name.lstrip("0123456789"), []).append(PAST_PREFIX + name)
+    return any(all(map(torch.equal, plain, outputs(names).values())) for names in kinds.values())
 
 
 def _cache_parameter(model: PreTrainedModel) -> str | None:
