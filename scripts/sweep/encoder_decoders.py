@@ -19,8 +19,7 @@ from .checking import Graph, Tensors, next_cache, require_close, require_informa
 from .shrinking import tiny_configs
 from .trial import Check
 
-_ENDS = (2, 3, 4, 5, 11)  # of the steps: a prompt, single tokens, then several at once
-_START = 1
+_START, _PROMPT, _STEPS = 1, 3, 9
 
 
 def pair_configs(model_type: str, encoder: str, decoder: str) -> Iterator[PreTrainedConfig]:
@@ -38,21 +37,23 @@ def same_decoding(model: PreTrainedModel, calls: Sequence[Tensors]) -> Check:
         encoder = Graph(folder / "encoder_model.onnx")
         decoder = Graph(folder / "decoder_model_merged.onnx")
         for inputs, (ids, wanted) in zip(calls, results):
-            for end, got in _decode(encoder, decoder, inputs, ids):
-                require_close(f"the logits of token {end}", got, wanted[:, end - 1])
+            for step, got in enumerate(_decode(encoder, decoder, inputs, ids)):
+                require_close(f"the logits of step {step + 1}", got, wanted[:, step])
 
     return check
 
 
 def _generate(model: PreTrainedModel, inputs: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-    """A text, and the logits after each token. It is random, as tiny models repeat themselves."""
-    forced = tokens(len(next(iter(inputs.values()))), _ENDS[-1])
+    """A text, and the logits of each step. It is random, as tiny models repeat themselves."""
+    forced = tokens(len(next(iter(inputs.values()))), _PROMPT + _STEPS)
+    forced[:, 0] = _START
     model.generation_config = GenerationConfig(decoder_start_token_id=_START)
     result = GenerationMixin.generate(
         model,
         **inputs,
-        max_new_tokens=_ENDS[-1],
-        prefix_allowed_tokens_fn=lambda row, text: [int(forced[row, len(text) - 1])],
+        decoder_input_ids=forced[:, :_PROMPT],
+        max_new_tokens=_STEPS,
+        prefix_allowed_tokens_fn=lambda row, text: [int(forced[row, len(text)])],
         output_logits=True,
         return_dict_in_generate=True,
     )
@@ -61,15 +62,15 @@ def _generate(model: PreTrainedModel, inputs: Tensors) -> tuple[torch.Tensor, to
 
 def _decode(
     encoder: Graph, decoder: Graph, inputs: Tensors, ids: torch.Tensor
-) -> Iterator[tuple[int, torch.Tensor]]:
-    """For each step, how many tokens the decoder has read, and its last logits."""
+) -> Iterator[torch.Tensor]:
+    """The logits after the prompt, and after each further token of `ids`."""
     encoded, cache = encoder.run(inputs), decoder.empty_cache(len(ids))
     feeds = encoded | {"encoder_hidden_states": encoded["last_hidden_state"]}
     if "attention_mask" in inputs:
         feeds.setdefault("encoder_attention_mask", inputs["attention_mask"])
-    takes_one_token, start = decoder.inputs["input_ids"].shape[1] == 1, 0
-    for end in range(1, _ENDS[-1] + 1) if takes_one_token else _ENDS:
+    start = 0
+    for end in range(_PROMPT, _PROMPT + _STEPS):
         outputs = decoder.run(feeds | cache | {"input_ids": ids[:, start:end]})
         if cache:
             cache, start = cache | next_cache(outputs), end
-        yield end, outputs["logits"][:, -1]
+        yield outputs["logits"][:, -1]

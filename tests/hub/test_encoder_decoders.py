@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 import transformers
-from hub_kit import BART, CAPTIONERS, CORE, TOKENS, padded_batch, saved
+from hub_kit import BART, CAPTIONERS, CORE, TEXT, TOKENS, padded_batch, saved
 
 from onnxsmith.hub import export_pretrained, generate
 
@@ -12,7 +13,8 @@ STEPS = 12
 
 def assert_greedy_tokens(folder, model, inputs):
     wanted = model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=STEPS)
-    np.testing.assert_array_equal(generate(folder, inputs, STEPS), wanted[:, 1:])
+    start = inputs["decoder_input_ids"].shape[1] if "decoder_input_ids" in inputs else 1
+    np.testing.assert_array_equal(generate(folder, inputs, STEPS), wanted[:, start:])
 
 
 @pytest.mark.parametrize("decoder", CAPTIONERS)
@@ -26,14 +28,33 @@ def test_a_vision_encoder_decoder(tmp_path, decoder):
     assert_greedy_tokens(tmp_path / "out", model, processor(pictures, return_tensors="pt"))
 
 
-def test_a_decoder_whose_cache_serves_one_token_and_whose_batch_is_not_first(tmp_path):
+def test_a_decoder_whose_batch_is_not_its_first_axis(tmp_path):
     settings = {name: x for name, x in BART.items() if name != "vocab_size"}
     settings |= {"src_vocab_size": 64, "tgt_vocab_size": 200}
     model = saved(tmp_path, "FSMTForConditionalGeneration", **settings)
     model.generation_config.forced_eos_token_id = None
     model.generation_config.save_pretrained(tmp_path)
+    export_pretrained(tmp_path, tmp_path / "out")
+    assert_greedy_tokens(tmp_path / "out", model, padded_batch(False))
+
+
+def test_a_decoder_that_takes_several_tokens_only_at_first(tmp_path):
+    sides = {"num_{}_layers": 1, "num_{}_attention_heads": 2, "{}_ffn_dim": 24}
+    settings = {key.format(x): n for key, n in sides.items() for x in ("encoder", "decoder")}
+    settings |= TOKENS | {"hidden_size": 16, "max_position_embeddings": 32}
+    model = saved(tmp_path, "ProphetNetForConditionalGeneration", **settings)
+    export_pretrained(tmp_path, tmp_path / "out")
+    inputs, prompt = padded_batch(False), torch.tensor([[0, 7, 9]] * 3)
+    assert_greedy_tokens(tmp_path / "out", model, inputs | {"decoder_input_ids": prompt})
+
+
+def test_a_decoder_that_keeps_no_cache(tmp_path):
+    bert = TEXT | {"model_type": "bert", "num_hidden_layers": 1}
+    settings = {"encoder": bert, "decoder": dict(bert), "decoder_start_token_id": 1}
+    model = saved(tmp_path, "EncoderDecoderModel", **settings, pad_token_id=0)
     exported = export_pretrained(tmp_path, tmp_path / "out")
-    assert any("one token a call" in x.message for x in exported.diagnostics)
+    assert any("keeps no cache" in x.message for x in exported.diagnostics)
+    model.generation_config.use_cache = False
     assert_greedy_tokens(tmp_path / "out", model, padded_batch(False))
 
 

@@ -11,7 +11,7 @@ import copy
 
 import torch
 from transformers import PreTrainedModel
-from transformers.cache_utils import EncoderDecoderCache
+from transformers.cache_utils import Cache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
@@ -74,9 +74,10 @@ def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
             example.axes[PAST_PREFIX + name][x.ndim - 1] = PAST_WIDTH
     if not states:
         warn_of_limit("its decoder keeps no cache, so each step reads the whole text")
-    elif not checkpoint.is_streamed and not graphs.takes_several_tokens(example.inputs):
-        warn_of_limit("it takes one token a call, as the model's cache is not made for more")
-        example.add("input_ids", random_tokens(model, ROWS, 1), {0: BATCH})
+    elif not checkpoint.is_streamed and not graphs.runs_on(example.inputs):
+        graphs.learn_axes(example.inputs)
+        if not graphs.runs_on(example.inputs):  # some take several tokens only in a first step
+            example.inputs["input_ids"] = random_tokens(model, ROWS, 1)
     return [Part(ENCODER, model, graphs.encode, source), Part(DECODER, model, graphs.step, example)]
 
 
@@ -131,26 +132,20 @@ class _Graphs:
             first[ENCODER_MASK] = mask
         return encoded | self.step(first)
 
-    def takes_several_tokens(self, inputs: Tensors) -> bool:
-        """With a cache, some decoders refuse more than one, and some let each see the later ones.
-
-        This runs the model, and so also learns how its cross-attention orders its axes.
-        """
-
-        def last_values(call: Tensors, count: int) -> torch.Tensor:
-            with isolated(), torch.no_grad():
-                outputs = self.step(call | {"input_ids": call["input_ids"][:, :count]})
-            return [x for name, x in outputs.items() if ".decoder." in name][-1]
-
+    def learn_axes(self, inputs: Tensors) -> None:
+        """Run a first step, to see how cross-attention orders its axes."""
         first = split_inputs(inputs)[0]
-        with self._cross_attentions.finding_axes(first["encoder_hidden_states"].shape[1]):
-            one = last_values(first, 1)
+        length = first["encoder_hidden_states"].shape[1]
+        with self._cross_attentions.finding_axes(length), isolated(), torch.no_grad():
+            self.step(first)
+
+    def runs_on(self, inputs: Tensors) -> bool:
         try:
-            last_values(inputs, 2)
-            several = last_values(first, NEW)[..., :1, :]
-        except Exception:  # if one token fails too, the trace explains it
+            with isolated(), torch.no_grad():
+                self.step(inputs)
+        except Exception:
             return False
-        return bool((several - one).abs().max() <= 1e-3 * one.abs().max())
+        return True
 
     def step(self, inputs: Tensors) -> Tensors:
         plain, past = split_inputs(inputs)
@@ -165,9 +160,11 @@ class _Graphs:
         arguments |= {"decoder_input_ids": plain["input_ids"], "encoder_outputs": encoded}
         arguments |= {} if mask is None else {"attention_mask": mask}
         with self._cross_attentions.skipping(crossed.get_seq_length()):
-            logits = self._model(**arguments).logits
+            result = self._model(**arguments)
+        logits = result.logits[:, -1:] if self._last_logits else result.logits
+        if not any(isinstance(x, Cache) for x in result.values()):  # it is not made to keep one
+            return {"logits": logits}
         cached = tensors_of(own, "decoder.") | added_to(crossed, "encoder.")
-        logits = logits[:, -1:] if self._last_logits else logits
         return {"logits": logits} | as_present(_by_layer(cached))
 
 

@@ -103,7 +103,7 @@ def verify_decoding(
         return expected.check(functools.partial(stepwise, singly))
 
     trial = expect(_whole_text, ends).check(functools.partial(stepwise, ends))
-    if not trial.ok and not trial.failure:
+    if not trial.ok:  # also if a step fails: some models take several tokens only at first
         trial = against_generate() or trial
     return _verdict(model, [trial], provider)
 
