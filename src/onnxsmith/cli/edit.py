@@ -47,7 +47,10 @@ def command(
         Names, typer.Option(metavar="AXIS=N", help="Fix an axis: batch=1, or x[0]=1.")
     ] = None,
     dynamic: Annotated[
-        Names, typer.Option(metavar="AXIS=NAME", help="Free x[0]=batch, or [0]=batch in all.")
+        Names,
+        typer.Option(
+            metavar="AXIS=NAME", help="Make x[0]=batch dynamic, or [0]=batch in every input."
+        ),
     ] = None,
     pin: Annotated[
         Names, typer.Option(metavar="INPUT=VALUE", help="Fix an input to JSON or a .npy file.")
