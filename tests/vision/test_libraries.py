@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 from architecture_kit import IMAGE, count_ifs, images, sharpened
+from export_kit import check_export, op_types
 
 
 @pytest.fixture(autouse=True)
@@ -32,3 +33,21 @@ def test_diffusers_autoencoder():
         up_block_types=("UpDecoderBlock2D",) * 2,
     )
     assert count_ifs(sharpened(model), images(3, (2, 8, 12), (1, 4, 4), (3, 7, 9)), IMAGE) == 0
+
+
+def test_a_unet_that_branches_on_odd_sizes_has_each_layer_once():
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(8, 8),
+        layers_per_block=1,
+        down_block_types=("DownBlock2D",) * 2,
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        cross_attention_dim=8,
+        norm_num_groups=4,
+        attention_head_dim=2,
+    ).eval()
+    pictures = images(4, (2, 8, 12), (1, 7, 9), (3, 6, 5))
+    calls = [(x, torch.tensor(3.0), torch.randn(len(x), 5, 8)) for (x,) in pictures]
+    axes = IMAGE, None, {0: IMAGE[0]}
+    program = check_export(model, *calls, dynamic_shapes=axes, rtol=1e-3, atol=1e-4)
+    layers = sum(isinstance(module, torch.nn.Conv2d) for module in model.modules())
+    assert op_types(program).count("Conv") == layers

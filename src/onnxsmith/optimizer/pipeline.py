@@ -12,6 +12,7 @@ from onnxsmith.diagnostics import OnnxsmithError, RewriteError
 from onnxsmith.ir import Graph, Model, PassResult
 from onnxsmith.ops.inference.spatial import assuming_windows_fit
 from onnxsmith.optimizer import fusions
+from onnxsmith.optimizer.branches import merge_branch_tails
 from onnxsmith.optimizer.constants import declare_constants, lift_constants, merge_duplicate_weights
 from onnxsmith.optimizer.dead_code import remove_dead_code, remove_unused_functions
 from onnxsmith.optimizer.dead_work import SKIP_PADDING_SINCE, DeadWork, keep_outputs
@@ -26,7 +27,13 @@ from onnxsmith.optimizer.workarounds.residuals import keep_residuals_apart
 from onnxsmith.rewriter import Rewriter, Rule
 
 # These work on a whole graph at once. They are skipped, counted and limited as rules are.
-_PASSES = ("merge_duplicate_weights", "recompute_sizes", "push_slices", "pack_tokens")
+_PASSES = (
+    "merge_duplicate_weights",
+    "recompute_sizes",
+    "push_slices",
+    "pack_tokens",
+    "merge_branch_tails",
+)
 # These are only skipped.
 _STEPS = ("attend_by_sequence", "keep_residuals_apart")
 # What a rule raises on a node that breaks its schema.
@@ -139,6 +146,7 @@ class Pipeline(ir.Pass):
             if self.target_fusions.rules:
                 self._fuse_for_target(model)
             _remove_dead_code(model)
+            self._run_pass("merge_branch_tails", partial(merge_branch_tails, model))
             avoid_miscompiles(model)
             self._run_pass("merge_duplicate_weights", merge_weights)
             declare_constants(model.graph)

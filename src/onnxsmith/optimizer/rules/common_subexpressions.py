@@ -38,17 +38,17 @@ def _key(node: Node, seen: State) -> Hashable:
         if value is None or value.const_value is None:
             inputs.append(value)
         else:
-            inputs.append(seen.get(value) or seen.setdefault(value, _frozen(value.const_value)))
-    attributes = node.attributes and frozenset((k, _frozen(v)) for k, v in node.attributes.items())
+            inputs.append(seen.get(value) or seen.setdefault(value, hashable(value.const_value)))
+    attributes = node.attributes and frozenset((k, hashable(v)) for k, v in node.attributes.items())
     symmetric = node.op_type in _SYMMETRIC and not attributes
     outputs = len(node.outputs) > 1 and tuple(value.name == "" for value in node.outputs)
     operands = frozenset(inputs) if symmetric else tuple(inputs)
     return node.graph, node.op_type, operands, attributes or None, outputs
 
 
-def _frozen(data: object) -> Hashable:
+def hashable(data: object) -> Hashable:
     if type(data) is list:
-        return tuple(map(_frozen, data))
+        return tuple(map(hashable, data))
     if isinstance(data, Tensor):
         readable = data.available and data.dtype != DataType.STRING
         if readable and data.size <= _COMPARED_BY_CONTENT:
