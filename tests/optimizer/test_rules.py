@@ -613,7 +613,7 @@ def test_near_miss(name, before, options):
 def test_every_rule_has_a_case_and_a_near_miss():
     elsewhere = (*fusions.STANDARD, *runtime_fusions.PREPARING, *runtime_fusions.RULES)
     passes = ["share_cache", "keep_residuals_apart", "push_slices", "pack_tokens"]
-    passes += ["merge_branch_tails"]
+    passes += ["merge_branch_tails", "check_attention_kernel"]
     passes += ["attend_by_sequence", "spell_out_attention"]  # each is tested in another file
     names = set(rule_names()) - {*passes, *(rule.name for rule in elsewhere)}
     for cases in (FIRES, MISSES):

@@ -144,7 +144,7 @@ class _Plan:
             copier = _Copier(self._merged)
             branches[name] = side = Graph(nodes=copier.nodes(self._unpaired_for(values)), name=name)
             for value in values:
-                side.add_output(copier.value(value))
+                side.add_output(copier.copy_of(value))
         condition, origin = self._node.inputs, self._node.origin
         made = Node("", "If", condition, branches, num_outputs=len(choices), origin=origin)
         for output, choice in zip(made.outputs, choices):
@@ -161,7 +161,11 @@ class _Copier(Cloner):
         self._merged = merged
 
     def value(self, value: Value | None) -> Value | None:
-        return None if value is None else self.values.get(value, self._merged.get(value, value))
+        return None if value is None else self.copy_of(value)
+
+    def copy_of(self, value: Value) -> Value:
+        own = self.values.get(value)
+        return self._merged.get(value, value) if own is None else own
 
 
 def _like_nodes(then: Graph, otherwise: Graph) -> list[tuple[Node, Node]]:
