@@ -107,7 +107,7 @@ def _try(route: Route, run: Run, options: Options) -> diagnostics.Trial:
         whole(tensors),
         list(got),
         lambda: variants(whole, tensors),
-        options.tolerance,
+        replace(options.tolerance, doubts_offsets=False),  # each graph's own check settled those
     )
     return expected.compare(list(got.values()))
 

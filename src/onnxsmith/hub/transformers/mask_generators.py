@@ -30,12 +30,13 @@ def takes_prompts(model: PreTrainedModel) -> bool:
 
 
 def encoder_and_decoder(checkpoint: Checkpoint) -> Split:
+    """The examples are of one picture: at its full size, each takes gigabytes to verify."""
     model, pictures = checkpoint.model, example_for(checkpoint)
+    pictures.inputs = {name: x[:1] for name, x in pictures.inputs.items()}
     encoder = Part(_ENCODER, model, _encoding(model), pictures)
     embedded = outputs_of(checkpoint, encoder.function, pictures.inputs)
     embeddings = {name: noise(*output.blank.shape) for name, output in embedded.items()}
-    pixels = pictures.inputs["pixel_values"]
-    prompts = _prompts(len(pixels), min(pixels.shape[-2:]))
+    prompts = _prompts(min(pictures.inputs["pixel_values"].shape[-2:]))
     points = {name: prompts[name] for name in (_POINTS, _LABELS)}
     decoders = (
         {_DECODER: points, _BOX_DECODER: prompts} if _POSITIONS in embedded else {_DECODER: prompts}
@@ -95,14 +96,14 @@ def _nested(inputs: Tensors) -> dict[str, object]:
     return {**{name: x for name, x in inputs.items() if "." not in name}, **lists}
 
 
-def _prompts(rows: int, side: int) -> Tensors:
-    """Three prompts for each picture, with a box and every kind of label that a processor gives."""
+def _prompts(side: int) -> Tensors:
+    """Two prompts, each with a box and every kind of label that a processor gives."""
     random = np.random.default_rng(0)
-    points, corners = (random.random((rows, 3, n, 2), np.float32) * side for n in (4, 2))
+    points, corners = (random.random((1, 2, n, 2), np.float32) * side for n in (4, 2))
     return {
         _POINTS: torch.from_numpy(points),
-        _LABELS: torch.tensor([1, 0, -1, -10]).repeat(rows, 3, 1),
-        _BOXES: torch.from_numpy(np.sort(corners, 2).reshape(rows, 3, 4)),
+        _LABELS: torch.tensor([1, 0, -1, -10]).repeat(1, 2, 1),
+        _BOXES: torch.from_numpy(np.sort(corners, 2).reshape(1, 2, 4)),
     }
 
 
@@ -121,7 +122,7 @@ def _example(prompts: Tensors, embeddings: Tensors) -> Example:
 def _route(
     model: PreTrainedModel, pictures: Example, prompts: Tensors, decoders: dict[str, Tensors]
 ) -> Route:
-    """One picture goes through the encoder, which is slow, and on to each decoder."""
+    """The picture goes through the encoder, and on to each decoder."""
 
     def by_model(inputs: Tensors) -> Tensors:
         results: Tensors = {}
@@ -134,5 +135,4 @@ def _route(
         feeds = feeds | run(_ENCODER, feeds)
         return {f"{name} of {file}": x for file in decoders for name, x in run(file, feeds).items()}
 
-    inputs = {name: x[:1] for name, x in (pictures.inputs | prompts).items()}
-    return Route("the masks of a picture", inputs, by_model, by_graphs)
+    return Route("the masks of a picture", pictures.inputs | prompts, by_model, by_graphs)
