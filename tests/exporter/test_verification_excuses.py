@@ -8,6 +8,7 @@ from torch import nn, rand, randn
 import onnxsmith
 from onnxsmith import VerificationError, diagnostics, ir, ops
 from onnxsmith.exporter.verification import noise
+from onnxsmith.exporter.verification.cases import Case, replay_of
 from onnxsmith.ops import op
 from onnxsmith.verifier import running
 
@@ -205,3 +206,19 @@ def test_pytorchs_own_error_in_a_constant_group_is_no_fault():
     torch.nn.init.constant_(norm.bias, 0.01)
     program = onnxsmith.export(norm, (x,))
     assert program.verification and (program(x)[0] == norm.bias[0]).all()
+
+
+def test_a_replay_lets_large_values_go_after_their_last_use():
+    def forward(x):
+        first = x.sin()
+        second = first.cos()
+        return second.exp() + first if x.sum() > 0 else second
+
+    x = rand(2**17)
+    trace = onnxsmith.export(forward, (x,)).assembly.trace
+    for given in (-x, x):
+        replay = replay_of(trace, Case("", [given], {}))
+        replay.keep_only(trace.results)
+        torch.testing.assert_close(replay.values(trace.results), [forward(given)])
+    held = [value for values in replay.results.values() for value in values]
+    assert any(value.is_meta for value in held)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from onnxsmith.sizes import evaluation
 from onnxsmith.sizes.scalars import Computed, Leaf, Varying
 
 aten = torch.ops.aten
+_LARGE = 2**16  # elements
 
 # A sequence is a list here. Only these operators ever look at one.
 _SEQUENCE_OPERATORS: dict[str, Callable[..., Any]] = {
@@ -63,6 +65,7 @@ class Interpreter:
         self._inputs = dict(inputs or {})
         self.results: dict[Entry, Sequence[Tensor]] = {}
         self.weights_read: set[Ref] = set()
+        self._readers: Counter[Ref] | None = None  # of each value, that are still to run
         self.most_trips: float = math.inf  # of a loop that has no trip count
         self.most_elements: float = math.inf  # that such a loop may carry
         self.largest_load = 0  # the most elements that one has carried so far
@@ -77,7 +80,30 @@ class Interpreter:
     def values(self, refs: object) -> Any:
         for entry in self._schedule.block(refs, self.results):
             self.results[entry] = self._run(entry)
+            if self._readers is not None:
+                self._release(entry, self._readers)
         return walk(self._known, refs, list)
+
+    def keep_only(self, refs: Sequence[Ref]) -> None:
+        """Let other large values go after their last use, leaving their types and shapes.
+
+        A loop's body reads its operands on each trip, so a trace with a loop keeps everything.
+        """
+        entries = self._schedule.everything(refs)
+        if not any(isinstance(entry, Loop) for entry in entries):
+            self._readers = Counter(refs)
+            self._readers.update(ref for entry in entries for ref in self._record.reads(entry))
+
+    def _release(self, entry: Entry, readers: Counter[Ref]) -> None:
+        for ref in self._record.reads(entry):
+            readers[ref] -= 1
+            if readers[ref] or not ref.producer or ref.producer not in self.results:
+                continue
+            results = list(self.results[ref.producer])
+            value = results[ref.index]
+            if torch.is_tensor(value) and value.is_floating_point() and value.numel() >= _LARGE:
+                results[ref.index] = torch.empty(value.shape, dtype=value.dtype, device="meta")
+                self.results[ref.producer] = results
 
     def _known(self, item: object) -> Any:
         if isinstance(item, Varying):

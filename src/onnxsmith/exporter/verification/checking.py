@@ -228,7 +228,7 @@ class _Verifier:
         return trial.skipped is None
 
     def _compare(self, case: Case, expected: Expected) -> Trial:
-        # A replay holds every inner value, for which a model that is this large leaves no room.
+        # Comparing inside takes further sessions, for which a model this large leaves no room.
         inside = functools.partial(self._steps.probe, case) if self._runtime.optimize else None
         trial = expected.check(self._run, (_Unverifiable,), inside)
         # A class or a flag is often right by chance, so what decides it is compared too.

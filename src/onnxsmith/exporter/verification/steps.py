@@ -106,6 +106,7 @@ class Steps:
         try:
             with self._eager.running():
                 replay = replay_of(self._trace, case)
+                replay.keep_only(results)
                 outputs = [*map(to_numpy, replay.values(results))]
         except Exception:  # blame finds out why
             return None
@@ -162,6 +163,7 @@ class Steps:
         def run(tensors: list[torch.Tensor], mode: DispatchMode) -> list[Array]:
             with self._eager.running(mode):
                 replay = _Steered(self._trace, case._replace(tensors=tensors), steering)
+                replay.keep_only(refs)
                 values = replay.values(refs)
             return [to_numpy(replay.own.get(ref, value)) for ref, value in zip(refs, values)]
 
