@@ -11,7 +11,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Settings:
-    """`like` names the architecture whose processor serves. The others are keyword arguments."""
+    """`like` names the architecture whose processor serves. The dicts are keyword arguments."""
 
     like: str = ""
     config: dict[str, Any] = field(default_factory=dict)
@@ -19,6 +19,7 @@ class Settings:
     vision: dict[str, Any] = field(default_factory=dict)
     processor: dict[str, Any] = field(default_factory=dict)
     pictures: dict[str, Any] = field(default_factory=dict)
+    marker: str = ""  # what stands for a picture in a text, if the processor does not tell
     has_template: bool = True
 
 
@@ -60,12 +61,17 @@ _GEMMA4_PICTURES = {"max_soft_tokens": 70}
 
 SETTINGS = {
     "apertus1p5": Settings(
-        config={"audio_config": {"codebook_dim": 256, "decoder_num_layers": 1}},
+        config={
+            "audio_config": {"codebook_dim": 256, "decoder_num_layers": 1, "codebook_size": 32},
+            "image_token_offset": 448,
+            "audio_token_offset": 480,
+        },
         vision=_VQ | {"codebook_size": 32, "channel_multiplier": [1] * 5},
     ),
     "aria": Settings(
         vision={"image_size": 490, "patch_size": 14},
         pictures={"max_image_size": 490},
+        processor={"size_conversion": {490: 128, 980: 256}},
     ),
     "aya_vision": Settings(processor={"img_size": 112, "patch_size": 28}),
     "blip": Settings(has_template=False),
@@ -81,6 +87,14 @@ SETTINGS = {
     "cohere2_vision": Settings(
         pictures={"patch_size": 4}, config={"alignment_intermediate_size": 64}
     ),
+    "cohere_compass": Settings(
+        text={
+            "rope_parameters": {
+                kind: {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [24, 20, 20]}
+                for kind in ("full_attention", "sliding_attention")
+            }
+        }
+    ),
     "cosmos3_omni": Settings(like="qwen3_vl"),
     "deepseek_ocr2": _OCR,
     "deepseek_vl": Settings(processor={"num_image_tokens": 64}),
@@ -89,16 +103,31 @@ SETTINGS = {
         pictures={"high_res_size": square(128)},
         processor={"num_image_tokens": 64},
     ),
+    "dots3_note": Settings(
+        vision={"adapter_in_dim": 256, "adapter_out_dim": 256},
+        config={"audio_config": {"adapter_out_dim": 256, "adapter_input_size": 256}},
+    ),
     "emu3": Settings(
         config={
-            "vq_config": _VQ | {"codebook_size": 10, "embed_dim": 4, "attn_resolutions": []},
+            "vq_config": _VQ
+            | {"codebook_size": 10, "embed_dim": 4, "attn_resolutions": [], "hidden_size": 32},
             "vocabulary_map": {f"<|visual token {i:06}|>": 400 + i for i in range(10)}
             | {"<|extra_200|>": 399},
         },
         pictures={"spatial_factor": 2, "min_pixels": 16, "max_pixels": 200},
     ),
     "fast_vlm": Settings(like="llava"),
-    "florence2": Settings(has_template=False),
+    "florence2": Settings(
+        pictures={"image_seq_length": 5, "size": square(64), "crop_size": square(64)},
+        vision={
+            "depths": [1, 1, 1, 1],
+            "embed_dim": [16] * 4,
+            "num_heads": [2] * 4,
+            "num_groups": [2] * 4,
+        },
+        has_template=False,
+    ),
+    "fuyu": Settings(has_template=False),
     "gemma3": _GEMMA3,
     "gemma3n": Settings(text={"num_kv_shared_layers": 0}),
     "gemma4": Settings(
@@ -123,16 +152,18 @@ SETTINGS = {
         processor={"downsample_rate": "4/8"},
     ),
     "granite_docling": Settings(processor={"image_seq_len": 4}),
+    "hunyuan_vl": Settings(text={"head_dim": 128}),
     "idefics3": Settings(processor={"image_seq_len": 16}, pictures={"size": {"longest_edge": 512}}),
     "inkling2": Settings(text=_INKLING),
     "inkling2_loop": Settings(text=_INKLING),
     "inkling_mm_model": Settings(text=_INKLING, vision={"n_layers": 2}),
     "instructblip": _BLIP2,
+    "instructblipvideo": _BLIP2,
     "internvl": _INTERNVL,
     "janus": Settings(config={"vq_config": _VQ}, processor={"num_image_tokens": 64}),
     "kimi_k25": Settings(config={"projection_hidden_size": 256}),
     "kosmos-2": Settings(has_template=False),
-    "kosmos-2.5": Settings(has_template=False, pictures={"max_patches": 64}),
+    "kosmos-2.5": Settings(has_template=False),
     "lighton_ocr": Settings(vision={"head_dim": 128}),
     "llama4": Settings(text={"moe_layers": [1]}, vision={"intermediate_size": 1024}),
     "llava_onevision": Settings(processor={"num_image_tokens": 64}),
@@ -143,26 +174,45 @@ SETTINGS = {
         vision={"intermediate_layers_indices": [0], "vision_output_dim": 512},
     ),
     "molmo2": _MOLMO,
-    "molmo3": _MOLMO,
+    "molmo3": Settings(
+        config={"adapter_config": {"vision_feature_layer": [1, 0], "head_dim": 128}},
+        text={"rope_scaling_layers": [0, 1]},
+        vision={"head_dim": 128},
+    ),
     "muse_glimmer": _MUSE,
     "muse_spark": _MUSE,
     "musicflamingo": Settings(like="audioflamingo3"),
+    "nemo_speechlm": Settings(
+        config={
+            "audio_config": {"diarization_config": {"head_config": {"audio_hidden_size": 256}}}
+        },
+        text={"mamba_num_heads": 8, "ssm_state_size": 16, "n_groups": 2},
+    ),
     "nemotron_h_omni": Settings(
         config={"vision_hidden_size": 256},
         text={"mamba_num_heads": 8, "ssm_state_size": 16, "n_groups": 2},
     ),
     "ovis2": Settings(processor={"image_seq_length": 64}),
+    "ovis2_5": Settings(marker="<image>"),
     "paligemma": Settings(pictures={"image_seq_length": 64}, has_template=False),
-    "pp_chart2table": Settings(vision=_GOT, has_template=False),
+    "pix2struct": Settings(
+        pictures={"max_patches": 32}, text={"d_kv": 128}, vision={"d_kv": 128}, has_template=False
+    ),
+    "pp_chart2table": Settings(vision=_GOT, like="got_ocr2", has_template=False),
+    "pp_formulanet": Settings(
+        vision={"decoder_hidden_size": 256, "image_size": 128}, has_template=False
+    ),
     "qianfan_ocr": _INTERNVL,
-    "qwen2_5_omni_thinker": Settings(like="qwen2_5_omni"),
-    "qwen3_omni_moe_thinker": Settings(like="qwen3_omni_moe"),
+    "qwen2_5_omni_thinker": Settings(like="qwen2_5_omni", config={"vision_start_token_id": 600}),
+    "qwen3_omni_moe_thinker": Settings(
+        like="qwen3_omni_moe", config={"vision_start_token_id": 600}
+    ),
     "qwen3_vl_moe": Settings(like="qwen3_vl"),
     "qwen4_exp": Settings(
         text={
             "indexer_n_heads": 2,
             "indexer_kv_heads": 1,
-            "indexer_head_dim": 128,
+            "indexer_head_dim": 256,
             "indexer_budget": 16,
             "indexer_compress_ratio": 4,
         }
@@ -173,7 +223,9 @@ SETTINGS = {
         processor={"image_seq_len": 16},
         pictures={"size": {"longest_edge": 512}},
     ),
-    "step3p7": Settings(pictures={"patch_size": 56}),
+    "step3p7": Settings(
+        pictures={"patch_size": 56, "size": square(112)}, vision={"image_size": 112}
+    ),
     "t5gemma2": Settings(
         config={"encoder": {"mm_tokens_per_image": 16}},
         pictures={"size": square(128)},
@@ -187,5 +239,8 @@ SETTINGS = {
             "semantic_tokenizer_encoder_config": _ENCODERS,
         }
     ),
-    "vipllava": Settings(config={"vision_feature_layers": [-2, -1]}),
+    "vipllava": Settings(
+        config={"vision_feature_layers": [-2, -1]},
+        processor={"vision_feature_select_strategy": "default"},
+    ),
 }

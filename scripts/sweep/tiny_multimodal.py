@@ -51,6 +51,12 @@ SMALL = {
 _GRIDS = ((1, 2), (2, 1), (2, 2), (3, 1), (1, 3))
 _LAYER_COUNTS = ("num_hidden_layers", "depth", "num_layers")
 _FROM_CONFIG = ("num_query_tokens", "vision_feature_select_strategy", "spatial_merge_size")
+# For processors without a chat template: what a text starts with, or None if they write it.
+_MARKERS = {
+    "ChameleonProcessor": "<image>",
+    "GotOcr2Processor": None,
+    "PPFormulaNetProcessor": None,
+}
 _USUAL_PARTS = {
     "image_processor": "CLIPImageProcessor",
     "video_processor": "Qwen2VLVideoProcessor",
@@ -114,11 +120,11 @@ def requests(processor: Any, sizes: list[list[tuple[int, int]]], seconds: list[l
 
 
 def _without_template(processor: Any, rows: list[list[dict[str, Any]]], options: Any) -> Any:
-    """Such processors take one picture for each text, and mark its place themselves."""
     pictures = [item["image"] for row in rows for item in row if "image" in item]
     if len(pictures) != len(rows):
         raise ValueError("it takes one picture for each text")
-    texts = [row[-1]["text"] for row in rows]
+    marker = _MARKERS.get(type(processor).__name__, "")
+    texts = None if marker is None else [marker + row[-1]["text"] for row in rows]
     return processor(images=pictures, text=texts, return_tensors="pt", **options)
 
 
@@ -201,22 +207,29 @@ def _processor(name: str, config: Any) -> Any:
             arguments[part] = _part(getattr(transformers, class_name), changes, config)
     processor = kind(**arguments | own.processor)
     if own.has_template and "chat_template" in taken:
-        processor.chat_template = _template(processor)
+        processor.chat_template = _template(processor, own.marker)
     return processor
 
 
 def _listed(classes: dict[str, Any], names: list[str]) -> str | None:
     found = next((classes[name] for name in names if classes.get(name)), None)
-    return next(iter(found.values())) if isinstance(found, dict) else found
+    return found.get("torchvision") or found["pil"] if isinstance(found, dict) else found
+
+
+def _defaults(kind: Any) -> dict[str, Any]:
+    if hasattr(kind, "font"):  # without which it cannot be described
+        return kind(font=__file__, draw_on_frames=False).to_dict()
+    return kind().to_dict()
 
 
 def _part(kind: Any, changes: dict[str, Any], config: Any) -> Any:
-    default, vision = kind().to_dict(), getattr(config, "vision_config", config)
+    default, vision = _defaults(kind), getattr(config, "vision_config", config)
     known = {
         "patch_size": getattr(vision, "patch_size", None),
         "merge_size": getattr(vision, "spatial_merge_size", None),
         "temporal_patch_size": getattr(vision, "temporal_patch_size", None),
-        "draw_on_frames": False,  # which needs a font
+        "draw_on_frames": False,
+        "font": __file__,  # any file does, as nothing is drawn
         "image_grid_pinpoints": getattr(config, "image_grid_pinpoints", None),
         "feature_size": getattr(getattr(config, "audio_config", None), "num_mel_bins", None),
     }
@@ -243,6 +256,8 @@ def _tokenizer(kind: Any) -> Any:
     names -= {"pad_token", "bos_token", "eos_token", "unk_token", "add_bos_token", "add_eos_token"}
     fixed = dict(re.findall(r"""self\.(\w+_token) = ["']([^"']+)["']$""", code, re.MULTILINE))
     named = {name: fixed.get(name, f"<{name.removesuffix('_token')}>") for name in sorted(names)}
+    if ".image_token.content" in code:  # it adds that token itself
+        named.pop("image_token", None)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
         extra_special_tokens=named,
@@ -254,7 +269,7 @@ def _tokenizer(kind: Any) -> Any:
     return tokenizer
 
 
-def _template(processor: Any) -> str:
+def _template(processor: Any, picture: str) -> str:
     def marker(kind: str, wrapper: str) -> str:
         def token(*names: str) -> str:
             owners = (processor, processor.tokenizer)
@@ -266,7 +281,7 @@ def _template(processor: Any) -> str:
 
     return (
         "<s>{% for message in messages %}{% for item in message.content %}"
-        f"{{% if item.type == 'image' %}}{marker('image', 'vision')}\n"
+        f"{{% if item.type == 'image' %}}{picture or marker('image', 'vision')}\n"
         f"{{% elif item.type == 'audio' %}}{marker('audio', 'audio')}\n"
         "{% else %}{{ item.text }}{% endif %}{% endfor %}{% endfor %}"
     )
