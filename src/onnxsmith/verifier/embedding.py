@@ -17,6 +17,7 @@ from onnxsmith.ir.tensors import Array
 
 EMBEDS, FEATURES, PLACEHOLDERS = "inputs_embeds", "_features", "_placeholders"
 MERGED_EMBEDS = "merged_embeds"
+OPTIONAL = "optional_"  # how an axis is named that is empty if the processor leaves its input out
 TOKEN_TYPES = "token_type_ids"  # how the names of such inputs end
 _OF_TEXT = ("input_ids", "attention_mask", "position_ids", EMBEDS)
 
@@ -77,10 +78,7 @@ class EmbeddedText:
 
     def _encode(self, encoder: ops.Session, inputs: Mapping[str, Array]) -> None:
         embeds = self._prompt[EMBEDS]
-        feeds = feeds_for(encoder, {**inputs, EMBEDS: embeds})
-        for name in filter(lambda name: name.endswith("mask"), feeds):
-            feeds[name] = feeds[name].astype(encoder.tensor_input(name)[0].numpy(), copy=False)
-        results = dict(zip(encoder.output_names, encoder.run(feeds)))
+        results = dict(zip(encoder.output_names, _run(encoder, {**inputs, EMBEDS: embeds})))
         self._prompt[EMBEDS] = results.pop(MERGED_EMBEDS, embeds)
         for name, result in results.items():
             if name in self._prompt:  # each encoder leaves zeros where the others have their values
@@ -92,3 +90,19 @@ class EmbeddedText:
                 message = f"the prompt has {places.sum()} {kind} tokens for {len(result)} features"
                 raise HubError("bad-call", message, fix="make the inputs with the processor")
             embeds[places] = result
+
+
+def _run(encoder: ops.Session, inputs: dict[str, Array]) -> list[Array]:
+    for name in encoder.input_names:
+        dtype, shape = encoder.tensor_input(name)
+        if name in inputs and name.endswith("mask"):
+            inputs[name] = inputs[name].astype(dtype.numpy(), copy=False)
+        elif name not in inputs and str(shape[0]).startswith(OPTIONAL):
+            sizes = [size if isinstance(size, int) else 1 for size in shape[1:]]
+            inputs[name] = np.zeros([0, *sizes], dtype.numpy())
+    feeds = feeds_for(encoder, inputs)
+    takes_one_row = all(encoder.tensor_input(name)[1][0] == 1 for name in feeds)
+    if not takes_one_row or len(counts := {len(x) for x in feeds.values()}) > 1:
+        return encoder.run(feeds)
+    rows = ({name: x[row : row + 1] for name, x in feeds.items()} for row in range(counts.pop()))
+    return [np.concatenate(results) for results in zip(*map(encoder.run, rows))]

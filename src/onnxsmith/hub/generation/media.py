@@ -82,7 +82,8 @@ def processed(
     markers = [str(getattr(processor, f"{kind}_token", None) or "") for kind in (IMAGE, AUDIO)]
     has_media = any(prompt.images or prompt.sounds for prompt in prompts)
     is_marked = any(marker and marker in prompt.text for prompt in prompts for marker in markers)
-    if is_marked or not has_media:
+    is_left_to_it = not processor.chat_template and not any(markers)
+    if is_marked or is_left_to_it or not has_media:
         return _as_written(processor, prompts, options)
     if processor.chat_template:
         batch = processor.apply_chat_template(
@@ -109,7 +110,8 @@ def processed(
 def _as_written(
     processor: transformers.ProcessorMixin, prompts: Sequence[Prompt], options: Mapping[str, object]
 ) -> Tensors:
-    call = partial(processor, text=[x.text for x in prompts], **options, return_tensors="pt")
+    texts = [prompt.text for prompt in prompts]
+    call = partial(processor, text=texts if any(texts) else None, **options, return_tensors="pt")
     if sounds := [sound for prompt in prompts for sound in prompt.sounds]:
         call = partial(call, audio=sounds)
     if not any(prompt.images for prompt in prompts):

@@ -9,17 +9,27 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from transformers import AutoProcessor
 
-from onnxsmith.diagnostics import HubError, OnnxsmithError
+from onnxsmith.diagnostics import ExportError, HubError, OnnxsmithError
 from onnxsmith.exporter.frontend import Path, isolated, rebuilt
 from onnxsmith.hub.fetching import reading
 from onnxsmith.hub.front_end import Request
 from onnxsmith.hub.generation.media import AUDIO, IMAGE, kinds_of, placeholder_of, positions_of
 from onnxsmith.hub.layout import AUDIO_ENCODER, VISION_ENCODER
-from onnxsmith.hub.parts import BATCH, SEQUENCE, Part, Tensors, warn_of_limit
+from onnxsmith.hub.parts import (
+    BATCH,
+    FROM_LOOPS,
+    SEQUENCE,
+    Example,
+    Function,
+    Part,
+    Tensors,
+    warn_of_limit,
+)
 from onnxsmith.hub.transformers.examples import parameters_of
 from onnxsmith.hub.transformers.language_calls import (
     Arguments,
@@ -32,7 +42,7 @@ from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.hub.transformers.outputs import outputs_of, require_trained, uncached
 from onnxsmith.hub.transformers.preprocessors import has_preprocessor, load_preprocessor
 from onnxsmith.hub.transformers.sample_prompts import Samples, samples_of
-from onnxsmith.verifier.embedding import EMBEDS, FEATURES, MERGED_EMBEDS, TOKEN_TYPES
+from onnxsmith.verifier.embedding import EMBEDS, FEATURES, MERGED_EMBEDS, OPTIONAL, TOKEN_TYPES
 
 _FILES = {IMAGE: VISION_ENCODER, AUDIO: AUDIO_ENCODER}
 MEDIA_TASKS = {IMAGE: "image-to-text", AUDIO: "audio-text-to-text"}
@@ -103,7 +113,8 @@ class Modality:
         if self.checkpoint.missing:
             for output in outputs_of(self.checkpoint, part.function, part.example.inputs).values():
                 require_trained(self.checkpoint, output)
-        return part
+        part = part._replace(function=_without_empty_inputs(part))
+        return part._replace(fallback=partial(_of_one_row, part))
 
     def _feature_encoder(self) -> Part | None:
         """The form that transformers.js runs. It serves if features just replace placeholders."""
@@ -208,7 +219,8 @@ def modalities_of(checkpoint: Checkpoint, request: Request) -> list[Modality]:
     found, failures = [], {}
     for kind in (kind for kind in kinds_of(processor) if kind in kinds):
         try:
-            found.append(Modality(checkpoint, kind, samples_of(processor, kind)))
+            samples = samples_of(processor, kind, placeholder_of(model.config, kind))
+            found.append(Modality(checkpoint, kind, samples))
         except OnnxsmithError:
             raise
         except Exception as error:  # a checkpoint may lack a tower that its class can have
@@ -220,6 +232,32 @@ def modalities_of(checkpoint: Checkpoint, request: Request) -> list[Modality]:
     if "video" in model.input_modalities:
         warn_of_limit("it takes no video")
     return found
+
+
+def _without_empty_inputs(part: Part) -> Function:
+    """Where the processor leaves an input out, the graph gets it empty."""
+    axes = part.example.axes
+    optional = [name for name in axes if axes[name].get(0, "").startswith(OPTIONAL)]
+
+    def encode(inputs: Tensors) -> Tensors:
+        empty = [name for name in optional if inputs[name].shape[0] == 0]
+        return part.function({name: x for name, x in inputs.items() if name not in empty})
+
+    return encode
+
+
+def _of_one_row(part: Part, error: Exception) -> Part | None:
+    """For a model whose Python goes through the rows in a way that cannot be traced."""
+    labels = {axes.get(0) for axes in part.example.axes.values()}
+    is_from_loop = isinstance(error, ExportError) and error.code in FROM_LOOPS
+    if not is_from_loop or len(labels) > 1 or None in labels:
+        return None
+    warn_of_limit(f"{part.file} takes one row a call, as the loop over them cannot be exported")
+    example = Example()
+    for name, tensor in part.example.inputs.items():
+        axes = {axis: label for axis, label in part.example.axes[name].items() if axis}
+        example.add(name, tensor[:1], axes)
+    return part._replace(example=example)
 
 
 def _name(path: Path) -> str:

@@ -14,15 +14,18 @@ from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.generation.media import AUDIO, IMAGE, Prompt, processed, sampling_rate
 from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Tensors
 from onnxsmith.hub.transformers.preprocessors import noise
+from onnxsmith.verifier.embedding import OPTIONAL
 
 # A picture's height and width, or a sound's length in tenths of a second.
 Size = tuple[int, ...]
 Batch = list[list[Size]]
-# The first batch is traced and the second is checked. The others only show which axes vary.
+# The first batch is traced, or the third if small pictures lack an input. The second is checked,
+# and the others only show which axes vary.
 _BATCHES: dict[str, list[Batch]] = {
     IMAGE: [
         [[(64, 96)]],
         [[(150, 60)], [(56, 56), (84, 170)]],
+        [[(600, 1000)]],
         [[(700, 1100), (40, 70), (200, 200)], [(1200, 300)], [(90, 900)]],
         [[(500, 400)], [(480, 640)]],
     ],
@@ -45,23 +48,31 @@ class Samples(NamedTuple):
         return example
 
 
-def samples_of(processor: transformers.ProcessorMixin, kind: str) -> Samples:
+def samples_of(processor: transformers.ProcessorMixin, kind: str, token: int | None) -> Samples:
+    """`token` is the model's placeholder for that kind of input."""
     pictures = getattr(processor, "image_processor", None) if kind == IMAGE else None
     untiled = {name: False for name in _TILING if getattr(pictures, name, False)}
+
+    def process(batch: Batch, options: dict[str, bool]) -> Tensors:
+        prompts = _prompts(processor, kind, batch)
+        inputs = processed(processor, prompts, **options)
+        if token is not None and token not in inputs["input_ids"]:  # it writes its own prompts
+            return processed(processor, [x._replace(text="") for x in prompts], **options)
+        return inputs
 
     def inputs_of(batch: Batch, options: dict[str, bool]) -> Tensors:
         """Some processors take one item for each text, and some only one text."""
         for smaller in (batch, [row[:1] for row in batch]):
             with suppress(ValueError, TypeError, RuntimeError):
-                return processed(processor, _prompts(processor, kind, smaller), **options)
-        return processed(processor, _prompts(processor, kind, [batch[-1][:1]]), **options)
+                return process(smaller, options)
+        return process([batch[-1][:1]], options)
 
     batches = [inputs_of(x, untiled if i < 2 else {}) for i, x in enumerate(_BATCHES[kind])]
-    ranks = [{name: x.ndim for name, x in batch.items()} for batch in batches]
-    if varying := [x for each in ranks for x, _ in each.items() ^ ranks[0].items()]:
-        message = f"the processor gives {varying[0]} for some inputs only, or in several forms"
-        raise HubError("model-unsupported", message)
-    return Samples(batches[0], batches[1], _varying_axes(batches))
+    traced = max(batches[0], batches[2], key=len)
+    for name, tensor in (item for batch in batches for item in batch.items()):
+        if name not in traced or tensor.ndim != traced[name].ndim:
+            raise HubError("model-unsupported", f"the processor gives {name} in several forms")
+    return Samples(traced, batches[1], _varying_axes(batches, traced))
 
 
 def _prompts(processor: transformers.ProcessorMixin, kind: str, batch: Batch) -> list[Prompt]:
@@ -75,18 +86,21 @@ def _prompts(processor: transformers.ProcessorMixin, kind: str, batch: Batch) ->
     return [Prompt(text, sounds=row) for text, row in zip(_TEXTS, sounds)]
 
 
-def _varying_axes(batches: Sequence[Tensors]) -> dict[str, dict[int, str]]:
+def _varying_axes(batches: Sequence[Tensors], names: Iterable[str]) -> dict[str, dict[int, str]]:
     """Axes that have equal sizes in every batch get one name."""
 
     def sizes_of(name: str) -> list[Size]:
-        return list(zip(*(batch[name].shape for batch in batches)))
+        return list(zip(*(batch[name].shape for batch in batches if name in batch)))
 
     labels = dict(zip(sizes_of("input_ids"), (BATCH, SEQUENCE)))
-    return {
+    axes = {
         name: {
             axis: labels.setdefault(sizes, f"{name}_{axis}")
             for axis, sizes in enumerate(sizes_of(name))
             if len(set(sizes)) > 1
         }
-        for name in batches[0]
+        for name in names
     }
+    for name in (name for name in axes if not all(name in batch for batch in batches)):
+        axes[name][0] = f"{OPTIONAL}{name}_0"
+    return axes
