@@ -4,6 +4,8 @@ import pytest
 import torch
 from export_kit import check_export
 
+import onnxsmith
+
 
 def packed(*grids):
     return torch.randn(sum(height * width for height, width in grids), 4), torch.tensor(grids)
@@ -45,3 +47,37 @@ def test_the_count_of_a_dynamic_shape():
     check_export(
         is_blank, (torch.zeros(2, 3, 4),), (other,), dynamic_shapes=({0: "n", 1: "h", 2: "w"},)
     )
+
+
+def test_a_list_of_one_item_for_each_picture():
+    def with_defaults(patches, grids):
+        details = [None] * len(grids)
+        rows = []
+        for index in range(len(grids)):
+            rows.append(patches[index] if details[index] is None else details[index])
+        return torch.stack(rows), torch.stack([patches[0]] * len(grids))
+
+    check(with_defaults)
+
+
+def test_a_scaled_size_that_is_rounded_to_digits():
+    def cropped(patches, grids):
+        height, width = grids[0].tolist()
+        return patches[: int(round(height * (0.3 / width) / 0.1, 7))]
+
+    check(cropped)
+
+
+def test_each_picture_is_resized():
+    def halved(patches, grids):
+        pictures = []
+        for picture, (height, width) in zip(patches.split(grids.prod(1).tolist()), grids):
+            planes = picture.view(1, height, width, 4).permute(0, 3, 1, 2)
+            size = height // 2, width // 2
+            smaller = torch.nn.functional.interpolate(planes, size=size, mode="bilinear")
+            pictures.append(smaller.permute(0, 2, 3, 1).reshape(-1, 4))
+        return torch.cat(pictures)
+
+    check(halved)
+    axes = {0: "patches"}, {0: "pictures"}
+    assert onnxsmith.export(halved, packed((2, 4)), dynamic_shapes=axes).verification.compared

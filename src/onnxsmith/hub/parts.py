@@ -14,6 +14,7 @@ from onnxsmith.diagnostics import Level
 from onnxsmith.exporter import Program, export
 from onnxsmith.hub.layout import data_file, graph_name
 from onnxsmith.options import Options
+from onnxsmith.verifier.embedding import OPTIONAL
 from onnxsmith.verifier.trials import Feeds
 
 BATCH, SEQUENCE = "batch_size", "sequence_length"
@@ -21,6 +22,7 @@ PAST, PAST_ENCODED = "past_sequence_length", "past_encoder_length"
 PAST_WIDTH, PAST_WINDOW = "past_head_size", "past_window"
 PROMPT_LENGTH = "prompt_length"
 POINTS, BOXES = "num_points", "num_boxes"
+FROM_LOOPS = ("frozen-size", "loop-state", "unsupported-write")  # codes of errors
 
 
 Tensors = dict[str, torch.Tensor]
@@ -112,5 +114,5 @@ class FlatModule(torch.nn.Module):
 
 def _dim(label: str) -> torch.export.Dim | str:
     """Few axes are ever empty, which spares the tracer the model's branches for empty inputs."""
-    may_be_empty = label.startswith("past_") or label in (POINTS, BOXES)
+    may_be_empty = label.startswith(("past_", OPTIONAL)) or label in (POINTS, BOXES)
     return torch.export.Dim(label, min=int(not may_be_empty)) if label.isidentifier() else label

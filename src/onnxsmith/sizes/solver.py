@@ -24,19 +24,25 @@ def solve(truths: Sequence[Truth], hints: Sizes, *, expect_none: bool = False) -
 
     With `expect_none`, samples have been tried already, and are not tried again.
     """
+    if (answer := by_algebra(truths, hints)) is not Outcome.UNKNOWN:
+        return answer
     whole = scalars.conjunction(*truths)
-    if isinstance(whole, bool):
-        return {} if whole else Outcome.IMPOSSIBLE
     conditions = [part for part in scalars.conjuncts(whole) if not isinstance(part, bool)]
-    if evaluation.holds(whole, evaluation.at(hints)):
-        return {symbol: hints[symbol] for symbol in scalars.free_symbols(whole)}
-    if _refuted_by_algebra(whole):
-        return Outcome.IMPOSSIBLE
     if not expect_none and (case := next(Samples(conditions, hints).nearest(), None)):
         return case
     from onnxsmith.sizes import smt
 
     return smt.decide(conditions)
+
+
+def by_algebra(truths: Sequence[Truth], hints: Sizes) -> Answer:
+    """The same without a search. The only witness that it tries is the hints."""
+    whole = scalars.conjunction(*truths)
+    if isinstance(whole, bool):
+        return {} if whole else Outcome.IMPOSSIBLE
+    if evaluation.holds(whole, evaluation.at(hints)):
+        return {symbol: hints[symbol] for symbol in scalars.free_symbols(whole)}
+    return Outcome.IMPOSSIBLE if _refuted_by_algebra(whole) else Outcome.UNKNOWN
 
 
 def _refuted_by_algebra(truth: Truth) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -221,15 +221,25 @@ class ShapeEnv:
             answer = self._answers[key]
             if isinstance(answer, Outcome) or not all(map(self.hint, key)):
                 return answer
-        answer = self._answers[key] = solver.solve(key, self.hints, expect_none=expect_none)
+        answer = self._answers[key] = self._answer(key, expect_none)
         if answer is Outcome.IMPOSSIBLE:
             self._check_bounds_needed(facts, truth)
         return answer
 
+    def _answer(self, truths: Sequence[Truth], expect_none: bool = False) -> Answer:
+        if any(map(self._has_floats_of_data, truths)):
+            return solver.by_algebra(truths, self.hints)
+        return solver.solve(truths, self.hints, expect_none=expect_none)
+
+    def _has_floats_of_data(self, truth: Truth) -> bool:
+        """Z3 learns how floats round case by case, and data has no bounds to end that."""
+        leaves = (leaf for leaf in scalars.leaves(truth) if isinstance(leaf, Symbol))
+        return any(scalars.derivation(leaf) and self.from_data(leaf.dim) for leaf in leaves)
+
     def _check_bounds_needed(self, facts: list[Condition], truth: Truth) -> None:
         for bound in [fact for fact in facts if fact in self.bounds and fact not in self.checks]:
             others = [fact for fact in facts if fact != bound or fact in self.path.sides]
-            if solver.solve([*others, truth], self.hints) is Outcome.IMPOSSIBLE:
+            if self._answer([*others, truth]) is Outcome.IMPOSSIBLE:
                 facts = others
             else:
                 self.checks[bound] = bound_check(bound)

@@ -17,6 +17,7 @@ from onnxsmith.exporter.frontend import isolated
 from onnxsmith.hub.layout import MODEL
 from onnxsmith.hub.parts import (
     BATCH,
+    FROM_LOOPS,
     PAST,
     PAST_ENCODED,
     SEQUENCE,
@@ -44,7 +45,6 @@ from onnxsmith.verifier.trials import reason
 
 # The example's sizes: batch, cached positions and new ones.
 ROWS, _OLD, NEW = 2, 5, 3
-_FROM_LOOPS = ("frozen-size", "loop-state", "unsupported-write")
 
 Call = Callable[..., ModelOutput]
 
@@ -118,7 +118,7 @@ class _Decoder:
 
     def _fallback(self, error: Exception) -> Part | None:
         code = error.code if isinstance(error, ExportError) else None
-        if code in _FROM_LOOPS and self.layout.states:
+        if code in FROM_LOOPS and self.layout.states:
             return self._with_one_token("the model's loop over them cannot be exported")
         if code == "hidden-state":
             return self._without_cache("the model keeps state outside its cache")

@@ -41,13 +41,14 @@ from onnxsmith.hub.transformers.decoders import (
 from onnxsmith.hub.transformers.examples import example_for, random_tokens
 from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.hub.transformers.outputs import uncached
+from onnxsmith.hub.transformers.sample_prompts import prompt_example
 from onnxsmith.verifier.decoding import ENCODER_MASK, PAST_PREFIX
 
 _ENCODED, _HIDDEN = "encoder_sequence_length", "last_hidden_state"
 
 
 def encoder_decoder(checkpoint: Checkpoint, last_logits: bool) -> list[Part]:
-    model, source = checkpoint.model, example_for(checkpoint)
+    model, source = checkpoint.model, prompt_example(checkpoint) or example_for(checkpoint)
     graphs = _Graphs(model, last_logits)
     states = states_after(checkpoint, graphs.start, source.inputs)
     hidden, mask = states.pop(_HIDDEN), states.pop(ENCODER_MASK, None)

@@ -220,9 +220,15 @@ def modalities_of(checkpoint: Checkpoint, request: Request) -> list[Modality]:
     for kind in (kind for kind in kinds_of(processor) if kind in kinds):
         try:
             samples = samples_of(processor, kind, placeholder_of(model.config, kind))
-            found.append(Modality(checkpoint, kind, samples))
-        except OnnxsmithError:
-            raise
+            modality = Modality(checkpoint, kind, samples)
+            if found:  # the first kind is of use without this one, so it is traced for a trial
+                encoder = modality.encoder()
+                outputs_of(checkpoint, encoder.function, encoder.example.inputs)
+            found.append(modality)
+        except OnnxsmithError as error:
+            if not found:
+                raise
+            failures[kind] = error.diagnostics[0].message
         except Exception as error:  # a checkpoint may lack a tower that its class can have
             failures[kind] = f"transformers fails on a sample {kind} input with {error!r}"
     if not found:

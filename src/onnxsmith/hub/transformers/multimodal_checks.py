@@ -18,6 +18,7 @@ from onnxsmith.hub.generation.media import completed
 from onnxsmith.hub.layout import Graphs
 from onnxsmith.hub.parts import Tensors
 from onnxsmith.hub.transformers.examples import random_tokens
+from onnxsmith.hub.transformers.language_calls import not_split
 from onnxsmith.hub.transformers.modalities import Modality
 from onnxsmith.hub.transformers.verification import judge_decoding
 from onnxsmith.ir.tensors import Array
@@ -69,8 +70,11 @@ class MultimodalChecks:
             with isolated(), mode or torch.no_grad():
                 return _generated(self._model, dict(zip(inputs, tensors)))[0]
 
-        with isolated(), torch.no_grad():
-            outputs, chosen = _generated(self._model, inputs)
+        try:
+            with isolated(), torch.no_grad():
+                outputs, chosen = _generated(self._model, inputs)
+        except Exception as error:
+            raise not_split(f"transformers fails on a batch of them with {error!r}") from error
         return Expected(
             f"{_STEPS} steps of decoding after {modality.kind} inputs",
             {name: to_numpy(tensor) for name, tensor in inputs.items()} | {_CHOSEN: chosen},

@@ -11,9 +11,19 @@ import transformers
 from PIL import Image
 
 from onnxsmith.diagnostics import HubError
-from onnxsmith.hub.generation.media import AUDIO, IMAGE, Prompt, processed, sampling_rate
+from onnxsmith.hub.fetching import reading
+from onnxsmith.hub.generation.media import (
+    AUDIO,
+    IMAGE,
+    Prompt,
+    placeholder_of,
+    processed,
+    sampling_rate,
+)
 from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Tensors
-from onnxsmith.hub.transformers.preprocessors import noise
+from onnxsmith.hub.transformers.examples import parameters_of
+from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.preprocessors import has_preprocessor, load_preprocessor, noise
 from onnxsmith.verifier.embedding import OPTIONAL
 
 # A picture's height and width, or a sound's length in tenths of a second.
@@ -60,19 +70,42 @@ def samples_of(processor: transformers.ProcessorMixin, kind: str, token: int | N
             return processed(processor, [x._replace(text="") for x in prompts], **options)
         return inputs
 
-    def inputs_of(batch: Batch, options: dict[str, bool]) -> Tensors:
-        """Some processors take one item for each text, and some only one text."""
-        for smaller in (batch, [row[:1] for row in batch]):
-            with suppress(ValueError, TypeError, RuntimeError):
-                return process(smaller, options)
-        return process([batch[-1][:1]], options)
+    def takes_several() -> bool:
+        """Some processors refuse a second item for a text, and some give it no tokens."""
+        row = _BATCHES[kind][1][1]
+        with suppress(ValueError, TypeError, RuntimeError):
+            one, two = (process([x], untiled)["input_ids"] for x in (row[:1], row))
+            return bool(two.numel() > one.numel())
+        return False
 
+    def inputs_of(batch: Batch, options: dict[str, bool]) -> Tensors:
+        """Some processors take only one text."""
+        batch = [row[:most] for row in batch]
+        with suppress(ValueError, TypeError, RuntimeError):
+            return process(batch, options)
+        return process(batch[-1:], options)
+
+    most = None if takes_several() else 1
     batches = [inputs_of(x, untiled if i < 2 else {}) for i, x in enumerate(_BATCHES[kind])]
     traced = max(batches[0], batches[2], key=len)
+    if traced is not batches[0]:  # then tiles are not just more pictures
+        batches[:2] = [inputs_of(batch, {}) for batch in _BATCHES[kind][:2]]
     for name, tensor in (item for batch in batches for item in batch.items()):
         if name not in traced or tensor.ndim != traced[name].ndim:
             raise HubError("model-unsupported", f"the processor gives {name} in several forms")
     return Samples(traced, batches[1], _varying_axes(batches, traced))
+
+
+def prompt_example(checkpoint: Checkpoint) -> Example | None:
+    """For a model that puts pictures in its text, whose tokenizer alone makes no valid input."""
+    token, taken = placeholder_of(checkpoint.model.config, IMAGE), parameters_of(checkpoint.model)
+    if token is None or "pixel_values" not in taken or not has_preprocessor(checkpoint):
+        return None
+    with reading(checkpoint.folder):
+        processor = load_preprocessor(transformers.AutoProcessor, checkpoint)
+        samples = samples_of(processor, IMAGE, token)
+    two_rows = samples._replace(traced=samples.checked)
+    return two_rows.example(name for name in taken if name in samples.checked)
 
 
 def _prompts(processor: transformers.ProcessorMixin, kind: str, batch: Batch) -> list[Prompt]:

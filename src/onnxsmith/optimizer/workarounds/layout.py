@@ -65,6 +65,23 @@ def pad_every_axis(node: Node, match: Match) -> bool | None:
     return True
 
 
+@rule.on("Resize", since=18)
+def resize_every_axis(node: Node, match: Match) -> bool | None:
+    """TransposeOptimizer reorders a Resize's sizes as if it had no `axes`."""
+    x, sizes, axes = node.inputs[0], node.input(3), node.attributes.get("axes")
+    is_plain = node.attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if x is None or not x.rank or sizes is None or axes is None or node.input(1) is not None:
+        return None
+    if not is_plain or not follows_transpose(x, match):
+        return None
+    places = list(range(x.rank))
+    for place, axis in enumerate(axes, x.rank):
+        places[axis] = place
+    node.replace_input_with(3, op.Gather(op.Concat(op.Shape(x), sizes, axis=0), places))
+    del node.attributes["axes"]
+    return True
+
+
 @rule.on("Conv", since=7)
 def keep_padded_kernel(node: Node) -> bool | None:
     """PadFusion takes a padded weight for a padded input."""
@@ -80,5 +97,6 @@ RULES = [
     keep_gathered_range,
     empty_before_expanding,
     pad_every_axis,
+    resize_every_axis,
     keep_padded_kernel,
 ]

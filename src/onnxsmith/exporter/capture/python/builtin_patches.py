@@ -176,6 +176,10 @@ _MATH = {
 }
 
 
+_TORCH_ROUND, _TORCH_TIMES = torch.SymFloat.__round__, torch.SymInt.__rmul__  # type: ignore[attr-defined]
+_MOST_DIGITS = 15
+
+
 def _round_int(number: Size, digits: int | None = None) -> Size:
     """Torch's own ignores `digits`."""
     if digits is None or digits >= 0:
@@ -184,12 +188,34 @@ def _round_int(number: Size, digits: int | None = None) -> Size:
     return round(number / unit) * unit
 
 
+def _round_float(number: torch.SymFloat, digits: int | None = None) -> object:
+    """Python rounds the exact decimal. Away from a tie, the scaled float rounds the same way."""
+    if digits is None or not 0 <= digits <= _MOST_DIGITS:
+        return _TORCH_ROUND(number, digits)
+    scaled = number * 10.0**digits
+    whole = round(scaled)
+    is_clear = (abs(scaled - whole) < 0.499) & (abs(scaled) < 2.0**40)
+    insist(is_clear, "a number that is rounded to digits is not near a tie")
+    return whole / 10.0**digits
+
+
+def _repeated(count: torch.SymInt, items: object) -> object:
+    """`items * count`. A list of one item has that at any length."""
+    if type(items) is not list or len(items) != 1:
+        return _TORCH_TIMES(count, items)
+    (item,), length = items, torch.sym_max(count, 0)
+    lists = current_listener().lists
+    return lists.generated(length, lambda _: item, lambda: [item] * int(length))
+
+
 # Those that Python's numbers have, and torch's lack or get wrong.
 _NUMBER_METHODS: dict[tuple[type, str], Callable[..., object]] = {
     (torch.SymInt, "__divmod__"): lambda a, b: (a // b, a % b),
     (torch.SymInt, "__rdivmod__"): lambda b, a: (a // b, a % b),
     (torch.SymInt, "__invert__"): lambda a: -a - 1,
     (torch.SymInt, "__round__"): _round_int,
+    (torch.SymInt, "__rmul__"): _repeated,
+    (torch.SymFloat, "__round__"): _round_float,
     (torch.SymFloat, "rint"): lambda a: torch.sym_float(round(a)),  # which np.round looks for
     (torch.SymBool, "__neg__"): lambda a: a * -1,
     (torch.SymBool, "__xor__"): lambda a, b: a * 1 != b * 1 if _is_bool(b) else NotImplemented,
