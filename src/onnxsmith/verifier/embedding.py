@@ -69,7 +69,9 @@ class EmbeddedText:
                 rest = self._embedded(later)
             found[name] = np.concatenate([prompt[:, start:end], rest], 1)
         if (positions := self._positions) is not None:
-            following = positions[..., -1:] + np.arange(1, end - self._length + 1)
+            following = positions[..., -1:] + np.arange(
+                1, end - self._length + 1, dtype=positions.dtype
+            )
             found["position_ids"] = np.concatenate([positions, following], -1)[..., start:end]
         return found
 

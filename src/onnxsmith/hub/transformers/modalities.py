@@ -216,7 +216,8 @@ def modalities_of(checkpoint: Checkpoint, request: Request) -> list[Modality]:
         raise HubError("bad-call", "each axis that the model's processor varies is dynamic already")
     with reading(checkpoint.folder):
         processor = load_preprocessor(AutoProcessor, checkpoint)
-    found, failures = [], {}
+    found: list[Modality] = []
+    failures: dict[str, str] = {}
     for kind in (kind for kind in kinds_of(processor) if kind in kinds):
         try:
             samples = samples_of(processor, kind, placeholder_of(model.config, kind))

@@ -61,7 +61,9 @@ def _decoder(modalities: Sequence[Modality], last_logits: bool) -> Part:
         if "position_ids" in taken:
             extra = first.positions.shape[:-2]
             axes = {axis + len(extra): label for axis, label in new.axes.items()}
-            example.add("position_ids", new.positions.repeat(*extra, 1, 1), axes)
+            example.add(
+                "position_ids", new.positions.repeat(*extra, 1, 1).to(first.positions), axes
+            )
         return example
 
     def step(**inputs: Any) -> ModelOutput:

@@ -188,7 +188,7 @@ def _round_int(number: Size, digits: int | None = None) -> Size:
     return round(number / unit) * unit
 
 
-def _round_float(number: torch.SymFloat, digits: int | None = None) -> object:
+def _round_float(number: float, digits: int | None = None) -> object:
     """Python rounds the exact decimal. Away from a tie, the scaled float rounds the same way."""
     if digits is None or not 0 <= digits <= _MOST_DIGITS:
         return _TORCH_ROUND(number, digits)
