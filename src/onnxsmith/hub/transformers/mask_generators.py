@@ -75,10 +75,13 @@ def _decoding(model: PreTrainedModel) -> Function:
     def decode(inputs: Tensors) -> Tensors:
         """The model has the positions itself. An empty prompt is one that is not given."""
         arguments = _nested({name: x for name, x in inputs.items() if name != _POSITIONS})
-        if _BOXES in inputs and inputs[_BOXES].shape[1] == 0:
-            arguments[_BOXES] = None
-        elif _BOXES in inputs and inputs[_POINTS].shape[2] == 0:
+        points, labels, boxes = inputs[_POINTS], inputs[_LABELS], inputs.get(_BOXES)
+        if boxes is not None and boxes.shape[1] == 0:
+            boxes = arguments[_BOXES] = None
+        if boxes is not None and points.shape[2] == 0:
             arguments[_POINTS] = arguments[_LABELS] = None
+        else:
+            torch._check(labels.shape[1] == points.shape[1], lambda: "each point needs a label")
         return _masks(model, arguments)
 
     return decode
