@@ -129,12 +129,20 @@ def test_a_cache_that_does_not_work_gives_a_graph_without_one(tmp_path, name, se
 def test_where_generate_differs_from_the_whole_text_the_graph_follows_generate(tmp_path):
     """Without `is_decoder`, each token sees the later ones too."""
     model = saved(tmp_path / "in", "BertLMHeadModel", **TEXT | ONE_LAYER | {"is_decoder": False})
-    with pytest.warns(OnnxsmithWarning, match="generate differs from its own run"):
+    with pytest.warns(OnnxsmithWarning, match="differs from its own run on the whole text"):
         exported = export_pretrained(tmp_path / "in", tmp_path / "out")
     assert "against generate" in exported.decoding.trials[0].label
     inputs = padded_batch(True)
     wanted = model.generate(**inputs, max_new_tokens=4, do_sample=False)
     np.testing.assert_array_equal(generate(exported.folder, inputs, 4), wanted[:, 7:])
+
+
+def test_a_graph_without_a_cache_tells_of_a_cached_generate_that_differs(tmp_path):
+    """With a state, RWKV mixes the rows of a batch."""
+    model = saved(tmp_path / "in", "RwkvForCausalLM", **TOKENS, hidden_size=8, num_hidden_layers=2)
+    with pytest.warns(OnnxsmithWarning, match=r"the graph follows generate\(use_cache=False\)"):
+        exported = export_pretrained(tmp_path / "in", tmp_path / "out")
+    assert_decodes(model, exported.folder)
 
 
 def test_a_graph_that_follows_neither_is_refused(tmp_path):

@@ -72,7 +72,7 @@ class Stepper:
         self.is_stepwise = session.tensor_input(session.input_names[0])[1][1:2] == [1]
         caches = [name for name in session.input_names if name.startswith(PAST_PREFIX)]
         self._fixed = {name: _empty_cache(session, name, rows) for name in caches} | self._fixed
-        self._has_cache = bool(caches)
+        self.has_cache = bool(caches)
         self._masks_the_past = not caches or any(0 in self._fixed[x].shape for x in caches)
 
     def step(self, ids: Array, mask: Array | None = None) -> Array:
@@ -89,7 +89,7 @@ class Stepper:
     def feeds(self, ids: Array, mask: Array) -> dict[str, Array]:
         """Take further tokens, and give the decoder's inputs for them."""
         self._ids, self._mask = np.hstack([self._ids, ids]), np.hstack([self._mask, mask])
-        new = slice(-ids.shape[1] if self._has_cache else None, None)
+        new = slice(-ids.shape[1] if self.has_cache else None, None)
         given = {
             "input_ids": self._ids[:, new],
             "attention_mask": self._mask if self._masks_the_past else self._mask[:, new],

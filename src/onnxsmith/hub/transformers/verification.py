@@ -24,7 +24,7 @@ from onnxsmith.hub.parts import Part, Tensors
 from onnxsmith.hub.transformers.examples import most_tokens, random_tokens
 from onnxsmith.hub.transformers.outputs import uncached
 from onnxsmith.ir.tensors import Array
-from onnxsmith.verifier.decoding import PAST_PREFIX, TARGET_IDS, positions
+from onnxsmith.verifier.decoding import TARGET_IDS, positions
 from onnxsmith.verifier.mapping import mapped_session
 from onnxsmith.verifier.providers import LONG_AXIS, require_agreement
 from onnxsmith.verifier.running import DEFAULT_SESSION_BYTES, NO_DEFAULT_SESSION
@@ -60,9 +60,12 @@ def verify_decoding(
         inputs = {name: x for name, x in inputs.items() if name in first.example.inputs}
 
     load = _loader(model, provider)
+    has_cache = True  # until the graph is loaded
 
     def stepwise(ends: Sequence[int], feeds: dict[str, Array]) -> list[Array]:
+        nonlocal has_cache
         decoding = Decoding(graphs, feeds, load)
+        has_cache = decoding.has_cache
         pieces = (np.split(x.numpy(), ends[:-1], axis=1) for x in (ids, mask))
         return list(map(decoding.step, *pieces))
 
@@ -82,29 +85,32 @@ def verify_decoding(
             tolerance,
         )
 
-    def against_generate() -> Trial | None:
-        """None if `generate` has no answer, or the same as the run on the whole text."""
-        singly = range(ends[0], ends[-1] + 1)
-        use_cache = any(x.startswith(PAST_PREFIX) for x in load(graphs.decoder).input_names)
+    singly = range(ends[0], ends[-1] + 1)
+
+    def odd_generate(use_cache: bool, consequence: str) -> Expected | None:
+        """What `generate` computes, if it runs and differs from the run on the whole text."""
         reference = functools.partial(_generated, use_cache=use_cache)
         try:
             expected = expect(reference, singly, ", against generate")
-        except Exception:  # the first mismatch stands
+        except Exception:
             return None
         if (own := expect(_whole_text, singly).compare(expected.outputs)).ok:
             return None
         found = next(output for output in own.outputs if not output.ok)
         diagnostics.report(
             "generate-differs",
-            "transformers' generate differs from its own run on the whole text, so the graph is "
-            f"compared with generate({use_cache=}): {found.name} {found.problem}",
+            f"transformers' generate({use_cache=}) differs from its own run on the whole text "
+            f"({found.name} {found.problem}), {consequence}",
             level=Level.WARNING,
         )
-        return expected.check(functools.partial(stepwise, singly))
+        return expected
 
     trial = expect(_whole_text, ends).check(functools.partial(stepwise, ends))
-    if not trial.ok:  # also if a step fails: some models take several tokens only at first
-        trial = against_generate() or trial
+    # Also if a step fails: some models take several tokens only at first.
+    if not trial.ok and (odd := odd_generate(has_cache, "so the graph must follow generate")):
+        trial = odd.check(functools.partial(stepwise, singly))
+    if not has_cache and not provider and trial.ok:
+        odd_generate(True, "and the graph follows generate(use_cache=False)")
     return _verdict(model, [trial], provider)
 
 
