@@ -18,7 +18,7 @@ from onnxsmith.exporter.capture.python.texts import Texts
 from onnxsmith.exporter.capture.recorder import Recorder
 from onnxsmith.exporter.capture.signals import Abort, Reason, Restart
 from onnxsmith.exporter.capture.specialization import SizeQuestions
-from onnxsmith.exporter.proxies.numbers import Number, from_torch, to_torch
+from onnxsmith.exporter.proxies.numbers import Number, Size, from_torch, to_torch
 from onnxsmith.exporter.torch_internals import insist, torch, untraced
 from onnxsmith.ir import Origin, SymbolicDim
 from onnxsmith.sizes.scalars import Condition, Scalar, Truth, opposite
@@ -145,7 +145,7 @@ def _numbers_in_keys() -> list[int]:
     return numbers if len(numbers) < MOST_PATHS else []
 
 
-def _one_of(number: Number, numbers: list[int]) -> int:
+def _one_of(number: Size, numbers: list[int]) -> int:
     """The plain number, by a tree of branches. Any other would be a KeyError."""
     while len(numbers) > 1:
         middle = len(numbers) // 2
