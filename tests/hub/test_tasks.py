@@ -96,3 +96,9 @@ def test_a_task_for_text_leaves_out_the_pictures_that_need_placeholders(tmp_path
     exported = export_pretrained(tmp_path, tmp_path / "out")
     assert any("takes no pixel_values" in x.message for x in exported.diagnostics)
     assert_same(run(tmp_path / "out/model.onnx", inputs), {"logits": model(**inputs).logits})
+
+
+def test_of_several_classes_for_a_task_the_saved_one_is_taken(tmp_path):
+    model = saved(tmp_path, "DeiTForImageClassificationWithTeacher", **VIT)
+    export_pretrained(tmp_path, tmp_path / "out", task="image-classification")
+    assert_same(run(tmp_path / "out/model.onnx", PICTURES)["logits"], model(**PICTURES).logits)

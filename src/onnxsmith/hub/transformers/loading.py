@@ -153,7 +153,8 @@ def _class_of(
             return get_class_from_dynamic_module(reference, folder)
         if type(config) in (classes := _classes(ending)):
             found = classes[type(config)]
-            return found[0] if isinstance(found, tuple) else found
+            options = found if isinstance(found, tuple) else (found,)
+            return next((x for x in options if x.__name__ == saved), options[0])
     message = f"transformers has no {task or FEATURES} class for {config.model_type} models"
     raise HubError("model-unsupported", message)
 
