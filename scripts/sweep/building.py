@@ -12,11 +12,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from .checking import Tensors
 from .shrinking import ORDINARY_TOKENS
 
-_MOST_WEIGHTS = 60_000_000
+_MOST_WEIGHTS = 70_000_000
 
 
 def saved_model(auto_class: Any, config: PreTrainedConfig, folder: Path) -> PreTrainedModel:
     """A model with random weights, as it loads from `folder`."""
+    config.architectures = config.architectures or []  # which picks one of several classes
     with torch.device("meta"):
         count = auto_class.from_config(config).num_parameters()
     if count > _MOST_WEIGHTS:

@@ -33,14 +33,14 @@ _NOT_DEPTH = r"\w*(conv|feat_extract|shared|dense|nextn|mtp|adapter|encoder_bloc
 _WIDTH = (
     r"\w*(hidden|embed|emb|embedding|intermediate|ffn|ff|mlp|proj|projection|model|output|head)"
     r"(_hidden)?_(size|dim|dims|sizes)|\w*(d_model|d_ff|d_kv|d_inner|lora_rank|n_embd|n_inner)"
-    r"|dim|dff|conv_dim|rotary_dim|tdnn_dim|\w*(codevector|attention)_dim|\w*_width|width"
+    r"|dim|dff|d_latents|conv_dim|rotary_dim|tdnn_dim|\w*(codevector|attention)_dim|\w*_width|width"
 )
 _NOT_WIDTH = r"\w*(image|patch|window|kernel|input|max|conv|grid)_width"
 _COUNTS = {  # which do not depend on a width
     r"\w*vocab_size\w*": VOCABULARY,
     r"(moe_)?(n|num)_(local_|routed_)?experts": 4,
     r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|num_selected_experts": 2,
-    r"n_group|topk_group|first_k_dense_replace": 1,
+    r"n_group|topk_group|n_shared_experts|first_k_dense_replace": 1,
     r"sliding_window": 8,
 }
 _SMALL = {
@@ -59,7 +59,8 @@ def tiny_configs(model_type: str, **settings: Any) -> Iterator[PreTrainedConfig]
 
 
 def shrunk(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
-    rules = [_to_small_sizes, *(partial(_divided, factor) for factor in (16, 8, 4, 1))]
+    divisions = (partial(_divided, factor) for factor in (16, 8, 4, 1))
+    rules = [_to_small_sizes, _with_all_sizes, *divisions]
     seen: list[Settings] = []
     errors: list[Exception] = []
     for keeps_layers in (False, True):
@@ -80,6 +81,13 @@ def _to_small_sizes(name: str, value: Any) -> Any:
     if _is_count(value) and not re.fullmatch(_NOT_WIDTH, name):
         return _look_up(_SMALL, name) or value
     return _divided(8, name, value)
+
+
+def _with_all_sizes(name: str, value: Any) -> Any:
+    """A default of None mostly means that a size is derived, but some models need it given."""
+    if value is None:
+        return _look_up(_COUNTS, name) or _look_up(_SMALL, name)
+    return _to_small_sizes(name, value)
 
 
 def _divided(factor: int, name: str, value: Any) -> Any:

@@ -13,6 +13,8 @@ from ..trial import Check, Task
 
 
 def prepare(config: PreTrainedConfig, source: Path) -> Check:
+    if hasattr(config, "default_language"):
+        config.default_language = config.languages[0]
     model = saved_model(AutoModelForMaskedLM, config, source)
     return same_outputs(model, [padded_text(3, 19), padded_text(1, 70)])
 

@@ -16,10 +16,18 @@ from ..shrinking import tiny_configs
 from ..trial import Check, Task
 
 _STEPS = 4
+# Defaults that no model can be built from, or that leave a hybrid without attention.
+_SETTINGS: dict[str, dict[str, object]] = {
+    "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+    "xmod": {"default_language": "en_XX"},
+}
 
 
 def configs(name: str) -> Iterator[PreTrainedConfig]:
-    for config in tiny_configs(name):
+    for config in tiny_configs(name, **_SETTINGS.get(name, {})):
         if hasattr(config, "is_decoder"):
             config.is_decoder = True
         yield config
