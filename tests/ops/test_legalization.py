@@ -1,5 +1,7 @@
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -141,6 +143,18 @@ def test_the_table_of_sure_kernels_matches_the_runtime(opset):
                 x for kernel in found for x in kernel.get(formal.type_variable, formal.dtypes)
             }
             assert dtypes & formal.dtypes <= served, name
+
+
+def test_the_runtime_has_each_kernel_of_the_stored_table():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/make_kernel_table.py"))
+    installed = script["kernel_table"]()
+    for name, stored in kernels._kernel_table().items():
+        for first, _, constraints in stored:
+            served = [types for since, _, types in installed[name] if since == first]
+            assert any(
+                all(set(types) <= set(each[variable]) for variable, types in constraints.items())
+                for each in served
+            ), (name, first)
 
 
 def test_ordinary_graphs_need_no_runtime(tmp_path):

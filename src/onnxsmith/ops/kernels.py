@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from functools import cache
-from typing import Protocol, TypeAlias
+from importlib.resources import files
+from typing import TypeAlias
 
 from onnxsmith.ir import DataType
 from onnxsmith.ops.schemas import TENSOR_TYPES, OpSignature, Parameter, signature
@@ -13,16 +15,9 @@ RUNTIME_DOMAIN = "com.microsoft"  # of ONNX Runtime's own operators
 Kernel: TypeAlias = dict[str, frozenset[DataType]]  # the types for each type variable
 
 
-class _KernelDefinition(Protocol):
-    """An entry of the runtime's registry."""
-
-    version_range: tuple[int, int]
-    type_constraints: dict[str, list[str]]
-
-
 _F32 = {DataType.FLOAT}
 _INTS = {DataType.INT32, DataType.INT64}
-# What every supported runtime has from opset 13 on. It spares most exports the runtime's import.
+# What every supported runtime has from opset 13 on. It spares most exports the full table.
 SURE_KERNELS: dict[str, set[DataType]] = {
     name: dtypes
     for names, dtypes in (
@@ -64,28 +59,25 @@ def kernels(name: str, since_version: int) -> list[Kernel]:
     return [
         {
             variable: frozenset(TENSOR_TYPES[x] for x in types if x in TENSOR_TYPES)
-            for variable, types in kernel.type_constraints.items()
+            for variable, types in constraints.items()
         }
-        for kernel in _registry().get(name, ())
-        if _serves(kernel.version_range, since_version)
+        for first, last, constraints in _kernel_table().get(name, ())
+        if _serves(first, last, since_version)
     ]
 
 
-def _serves(versions: tuple[int, int], since_version: int) -> bool:
-    first, last = versions
+def _serves(first: int, last: int, since_version: int) -> bool:
     # A kernel without an end was written before any later schema, and does not serve it.
     return first == since_version or first < since_version <= last < 2**31 - 1
 
 
 @cache
-def _registry() -> dict[str, list[_KernelDefinition]]:
-    from onnxruntime.capi import _pybind_state
+def _kernel_table() -> dict[str, list[tuple[int, int, dict[str, list[str]]]]]:
+    """That of the oldest supported runtime, from scripts/make_kernel_table.py.
 
-    found: dict[str, list[_KernelDefinition]] = {}
-    for kernel in _pybind_state.get_all_opkernel_def():
-        if kernel.provider == "CPUExecutionProvider" and not kernel.domain:
-            found.setdefault(kernel.op_name, []).append(kernel)
-    return found
+    The installed one is not asked: a build for GPUs crashes on that, unless TensorRT is there too.
+    """
+    return json.loads(files(__package__).joinpath("cpu_kernels.json").read_text("utf-8"))
 
 
 def runnable_opset(name: str, version: int) -> int | None:

@@ -23,6 +23,7 @@ from onnxsmith.exporter.torch_internals import (
 from onnxsmith.exporter.trace.record import contiguous_strides
 
 functional = torch.nn.functional
+_ON_THE_CPU = torch.empty(0, device="cpu")
 
 
 def _varies(data: object) -> bool:
@@ -159,6 +160,13 @@ def _without_surplus_axes(value: Tensor, target: Tensor, index: object) -> Tenso
             insist(size == 1, "an assigned tensor has more axes than its place")
             value = value[0]
     return value
+
+
+@overrides(*(getattr(torch.Tensor, name).__get__ for name in ("device", "is_cuda", "is_cpu")))
+def _placement(tracer: Tracing, function: Callable[[Tensor], object], tensor: Tensor) -> object:
+    """Traced tensors are on the CPU, so the weights on a GPU must seem to be there too."""
+    is_elsewhere = type(tensor) is not Traced and tensor.device.type not in ("cpu", "meta")
+    return function(_ON_THE_CPU if is_elsewhere else tensor)
 
 
 @overrides(torch.Tensor.is_contiguous)
