@@ -51,6 +51,13 @@ def test_towers_without_one_also_give_their_states_at_any_size(tmp_path):
     assert_same(got, {"image_embeds": wanted.pooler_output, **wanted})
 
 
+def test_a_detector_on_towers_takes_several_texts_for_a_picture(tmp_path):
+    model = saved(tmp_path / "in", "OwlViTForObjectDetection", **CLIP | {"projection_dim": 16})
+    export_pretrained(tmp_path / "in", tmp_path)
+    inputs = TEXTS | {"pixel_values": torch.randn(1, 3, 16, 16)}
+    assert_same(run(tmp_path / "model.onnx", inputs)["logits"], model(**inputs).logits)
+
+
 def test_a_tower_that_is_not_what_the_model_runs_is_refused(tmp_path, monkeypatch):
     def other_features(self, pixel_values):
         return self.vision_model(pixel_values.flip(-1))

@@ -44,8 +44,10 @@ def example_for(checkpoint: Checkpoint) -> Example:
         others = [name for x in makers if x is not own for name in _MAKERS[x] if name in taken]
         warn_of_limit(f"for the task {checkpoint.task}, it takes no {' or '.join(others)}")
         makers = [own]
-    # A model that embeds texts and pictures apart compares each with each.
-    apart = len(makers) > 1 and hasattr(model, "get_text_features")
+    # A model that embeds texts and pictures apart compares each with each, and a detector that is
+    # built on one takes several texts for each picture.
+    embedder = model.base_model if checkpoint.task == "zero-shot-object-detection" else model
+    apart = len(makers) > 1 and hasattr(embedder, "get_text_features")
     for maker in makers:
         with reading(checkpoint.folder):
             first, second = maker(checkpoint)
