@@ -139,6 +139,7 @@ SETTINGS = {
     "glm46v": Settings(text=_GLM),
     "glm4v": Settings(text=_GLM),
     "glm4v_moe": Settings(like="glm4v"),
+    "glm5_next": Settings(text={"linear_num_heads": 2, "linear_head_dim": 16, "index_n_heads": 2}),
     "glm_ocr": Settings(like="glm46v", text=_GLM),
     "glmga": Settings(like="glm46v", text=_GLM),
     "got_ocr2": Settings(vision=_GOT, has_template=False),
@@ -194,9 +195,7 @@ SETTINGS = {
     "ovis2": Settings(processor={"image_seq_length": 64}),
     "ovis2_5": Settings(marker="<image>"),
     "paligemma": Settings(pictures={"image_seq_length": 64}, has_template=False),
-    "pix2struct": Settings(
-        pictures={"max_patches": 32}, text={"d_kv": 128}, vision={"d_kv": 128}, has_template=False
-    ),
+    "pix2struct": Settings(text={"d_kv": 128}, vision={"d_kv": 128}, has_template=False),
     "pp_chart2table": Settings(vision=_GOT, like="got_ocr2", has_template=False),
     "pp_formulanet": Settings(
         vision={"decoder_hidden_size": 256, "image_size": 128}, has_template=False

@@ -55,6 +55,7 @@ _FROM_CONFIG = ("num_query_tokens", "vision_feature_select_strategy", "spatial_m
 _MARKERS = {
     "ChameleonProcessor": "<image>",
     "GotOcr2Processor": None,
+    "Pix2StructProcessor": None,
     "PPFormulaNetProcessor": None,
 }
 _USUAL_PARTS = {

@@ -47,7 +47,10 @@ def trial_sizes(
     for fit in dict.fromkeys(_fits(sizes, shapes, symbols)):
         if fit is True:
             continue
-        if isinstance(found := shape_env.solve(scalars.conjunction(fit, *not_empty)), dict):
+        wanted = scalars.conjunction(fit, *not_empty)
+        # Sizes from data are guesses, which need not take the path.
+        found = solver.solve([wanted], hints) if data else shape_env.solve(wanted)
+        if isinstance(found, dict):
             yield hints.with_(found)
 
 

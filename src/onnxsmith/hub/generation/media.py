@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -157,7 +158,9 @@ def completed(
     found = dict(inputs)
     if needs_positions and "position_ids" not in inputs:
         with torch.device("meta"):  # positions come from no weight
-            model = getattr(transformers, config.architectures[0])(config)
+            model = transformers.AutoModelForImageTextToText.from_config(
+                copy.deepcopy(config), trust_remote_code=False
+            )
         tensors = {name: torch.tensor(x) for name, x in inputs.items()}
         found["position_ids"] = positions_of(model, tensors).numpy()
     for kind in (IMAGE, AUDIO):

@@ -140,7 +140,7 @@ def _random_text(model: transformers.PreTrainedModel, batch: int, length: int) -
 
 _MAKERS: dict[Callable[[Checkpoint], Iterable[Tensors]], tuple[str, ...]] = {
     _text: ("input_ids",),
-    image: ("pixel_values", "pixel_values_videos"),
+    image: ("pixel_values", "pixel_values_videos", "flattened_patches"),
     audio: ("input_values", "input_features"),
 }
 # These models take other data only in place of theirs, or at placeholders in the text.

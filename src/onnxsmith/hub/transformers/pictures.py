@@ -30,6 +30,8 @@ def image(checkpoint: Checkpoint) -> Iterable[Tensors]:
     # A model without patches may name a number of frames for another of its tasks.
     has_patches = hasattr(config, "patch_size") or hasattr(config, "tubelet_size")
     frames = getattr(config, "num_frames", None) if has_patches else None
+    if "flattened_patches" in taken:  # which only a processor can make
+        return _processed(checkpoint, None)
     if "pixel_values" not in taken:
         return _random("pixel_values_videos", config, [(frames or x,) for x in _FRAMES])
     if has_preprocessor(checkpoint) or hasattr(model.config, "pretrained_cfg"):

@@ -75,7 +75,7 @@ def samples_of(processor: transformers.ProcessorMixin, kind: str, token: int | N
         row = _BATCHES[kind][1][1]
         with suppress(ValueError, TypeError, RuntimeError):
             one, two = (process([x], untiled)["input_ids"] for x in (row[:1], row))
-            return bool(two.numel() > one.numel())
+            return one.shape != two.shape
         return False
 
     def inputs_of(batch: Batch, options: dict[str, bool]) -> Tensors:

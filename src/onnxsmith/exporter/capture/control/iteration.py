@@ -92,6 +92,29 @@ class Iteration:
             return Items(len(value), pick, lambda: value, False, checks, (value,))
         return self._mapped(value) if isinstance(value, Generator) else None
 
+    def rows_of(self, table: object) -> Items | None:
+        """The items of a list of numbers, or of tuples or lists of them, for a traced index."""
+        if type(table) not in (list, tuple, TracedList) or is_dynamic(table):
+            return None
+        assert isinstance(table, list | tuple)
+        lists = [row for row in table if type(row) is list]
+        rows = [*map(tuple, lists)] if len(lists) == len(table) else list(table)
+        if not rows or not _is_table(rows):
+            return None
+        watches = [self._watch(each) for each in (table, *lists) if isinstance(each, list)]
+
+        def row(index: Size) -> object:
+            found = _row_of(rows, index)
+            if lists and isinstance(found, tuple):  # a write to this copy would be lost
+                watches.append(self._watch(found := list(found)))
+            return found
+
+        def check() -> None:
+            for watch in watches:
+                watch()
+
+        return Items(len(rows), row, lambda: table, checks=(check,))
+
     def _watch(self, items: list[object]) -> Callable[[], None]:
         parts = parts_of(items)
 

@@ -93,9 +93,16 @@ class Statements:
         can_roll = items is not None and items.is_uniform and statement.site not in self._unrolled
         if items and self.iteration.is_dynamic(items):
             return self._for_loop(statement, items, body)
-        if items and can_roll and statement.site in self._rolled:
+
+        def rollable() -> Items | None:
+            """A table's numbers stay plain, unless the trips over it do not join."""
+            if statement.site in self._unrolled:
+                return None
+            return items if can_roll else self.iteration.rows_of(iterable)
+
+        if statement.site in self._rolled and (rows := rollable()):
             with self._or_unrolled(statement.site):
-                return self._for_loop(statement, items, body, is_static=True)
+                return self._for_loop(statement, rows, body, is_static=True)
 
         def trip(item: object) -> None:
             if statement.looping:
@@ -107,7 +114,7 @@ class Statements:
         for number, item in enumerate(iterable, 1):
             site, roots = statement.part("trip"), [item]
             self._scoped(statement, site, lambda: trip(item), statement.between_trips, roots)  # noqa: B023
-            if can_roll and self.branches.open_branches > crowded:  # its trips do not join
+            if self.branches.open_branches > crowded and rollable():  # its trips do not join
                 self._roll(statement.site)
             if isinstance(looping := statement.looping, torch.SymBool) and items:
                 left = None if items.length is None else items.length - number
