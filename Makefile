@@ -9,6 +9,7 @@ OPTIMUM_VENV := .venv-optimum
 CONSUMERS := $(VENV)/genai-installed $(OPTIMUM_VENV)/installed tests/consumers/node_modules/.package-lock.json
 NEWEST_BIN := $(NEWEST_VENV)/$(SCRIPTS)
 DIFFUSION_TESTS := tests/consumers/test_optimum_diffusion.py
+MULTIMODAL_TASKS := image-text-to-text audio-text-to-text
 
 .PHONY: demo test lint test-operators test-vision test-consumers test-consumers-quick test-torches benchmarks sweep
 
@@ -42,8 +43,12 @@ test-consumers: $(CONSUMERS) $(NEWEST_VENV)/vision-installed
 test-torches: test test-vision
 	$(MAKE) test VENV=$(NEWEST_VENV) TORCH="$(NEWEST_TORCH)"
 
-sweep: $(VENV)/installed
-	$(BIN)/python -m scripts.sweep $(ARGS)
+# The processors of these tasks need torchvision. The first run skips them.
+sweep: $(VENV)/installed $(NEWEST_VENV)/vision-installed
+	$(if $(filter $(MULTIMODAL_TASKS),$(ARGS)),$(NEWEST_BIN),$(BIN))/python -m scripts.sweep $(ARGS)
+	for task in $(if $(ARGS),,$(MULTIMODAL_TASKS)); do \
+	  $(NEWEST_BIN)/python -m scripts.sweep $$task || exit; \
+	done
 
 benchmarks: $(VENV)/installed
 	$(BIN)/python -m pip install -q -e ".[peers]"

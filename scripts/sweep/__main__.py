@@ -8,6 +8,7 @@ import pkgutil
 import sys
 import warnings
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from . import results, tasks
@@ -51,6 +52,9 @@ def sweep(task_name: str, cli: argparse.Namespace) -> bool:
     from .trial import try_architecture  # which imports torch, as --page need not
 
     task = importlib.import_module(f"{tasks.__name__}.{task_name.replace('-', '_')}").TASK
+    if task.needs and not find_spec(task.needs):
+        print(f"{task_name}: skipped, as it needs {task.needs}", flush=True)
+        return True
     if unknown := [name for name in cli.names if name not in task.architectures]:
         sys.exit(f"{task_name} has no architecture {', '.join(unknown)}")
     for module in _SLOW_IMPORTS:

@@ -30,7 +30,7 @@ def task_for(name: str, classes: dict[str, str], hears: bool) -> Task:
     def configs(architecture: str) -> Iterator[PreTrainedConfig]:
         yield tiny_config(architecture, classes[architecture])
 
-    return Task(name, classes, partial(_prepare, hears=hears), configs)
+    return Task(name, classes, partial(_prepare, hears=hears), configs, needs="torchvision")
 
 
 def _prepare(config: PreTrainedConfig, source: Path, hears: bool) -> Check:

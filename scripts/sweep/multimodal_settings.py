@@ -109,11 +109,17 @@ SETTINGS = {
     "emu3": Settings(
         config={
             "vq_config": _VQ
-            | {"codebook_size": 10, "embed_dim": 4, "attn_resolutions": [], "hidden_size": 32},
+            | {
+                "codebook_size": 10,
+                "embed_dim": 4,
+                "attn_resolutions": [],
+                "channel_multiplier": [1] * 4,
+                "hidden_size": 32,
+            },
             "vocabulary_map": {f"<|visual token {i:06}|>": 400 + i for i in range(10)}
             | {"<|extra_200|>": 399},
         },
-        pictures={"spatial_factor": 2, "min_pixels": 16, "max_pixels": 200},
+        pictures={"min_pixels": 256, "max_pixels": 4096},
     ),
     "fast_vlm": Settings(like="llava"),
     "florence2": Settings(

@@ -33,6 +33,7 @@ class Task:
     architectures: Collection[str]
     prepare: Callable[[PreTrainedConfig, Path], Check]
     configs: Callable[[str], Iterable[PreTrainedConfig]] = tiny_configs
+    needs: str | None = None  # a package without which the task is skipped
 
 
 def try_architecture(task: Task, name: str, folder: Path) -> Iterator[Result]:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from export_kit import check_export, op_types
+from transformers.image_processing_utils import select_best_resolution
 
 import onnxsmith
 
@@ -83,20 +84,11 @@ def test_each_picture_is_resized():
     assert onnxsmith.export(halved, packed((2, 4)), dynamic_shapes=axes).verification.compared
 
 
-def best_fit(size, choices):
-    best, least = None, float("inf")
-    for height, width in choices:
-        scale = min(height / size[0], width / size[1])
-        wasted = height * width - int(size[0] * scale) * int(size[1] * scale)
-        if wasted < least or (wasted == least and height > width):
-            best, least = (height, width), wasted
-    return best
-
-
-CHOICES = [[height, width] for height in (2, 4, 6) for width in (2, 4, 6)]
-
-
 def test_a_search_through_a_table_of_resolutions():
+    choices = [[height, width] for height in range(2, 14, 2) for width in range(2, 14, 2)]
+
+    def best(size):
+        return torch.tensor(select_best_resolution(size.tolist(), choices))
+
     sizes = [(torch.tensor(size),) for size in [(3, 5), (9, 3), (4, 4), (1, 7), (20, 13)]]
-    program = check_export(lambda size: torch.tensor(best_fit(size.tolist(), CHOICES)), *sizes)
-    assert "Loop" in op_types(program)
+    assert "Loop" in op_types(check_export(best, *sizes))
