@@ -1,9 +1,11 @@
 """Vision-language and audio-language models, against transformers' own `generate`."""
 
 import functools
+import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
 import soundfile
 import torch
 import transformers
@@ -148,6 +150,16 @@ def test_the_text_part_alone(source, tmp_path):
     assert np.array_equal(generate(tmp_path, inputs, **GREEDY), new_tokens(source("llava"), inputs))
     with pytest.raises(HubError, match="does not take pixel_values"):
         generate(tmp_path, requests(processor_of(tmp_path), [[(40, 40)]], []))
+
+
+@pytest.mark.parametrize("lost", ["embed_tokens", "multi_modal_projector"])
+def test_weights_that_the_checkpoint_lacks_are_refused(source, tmp_path, lost):
+    shutil.copytree(source("llava"), tmp_path / "in")
+    weights = safetensors.torch.load_file(tmp_path / "in/model.safetensors")
+    kept = {name: x.clone() for name, x in weights.items() if lost not in name}
+    safetensors.torch.save_file(kept, tmp_path / "in/model.safetensors", {"format": "pt"})
+    with pytest.raises(HubError, match=f"lacks weights.*{lost}"):
+        export_pretrained(tmp_path / "in", tmp_path / "out")
 
 
 def test_cross_attention_is_refused(source, tmp_path):

@@ -39,7 +39,7 @@ from onnxsmith.hub.transformers.language_calls import (
     tensors_in,
 )
 from onnxsmith.hub.transformers.loading import Checkpoint
-from onnxsmith.hub.transformers.outputs import outputs_of, require_trained, uncached
+from onnxsmith.hub.transformers.outputs import outputs_of, require_all_trained, uncached
 from onnxsmith.hub.transformers.preprocessors import has_preprocessor, load_preprocessor
 from onnxsmith.hub.transformers.sample_prompts import Samples, samples_of
 from onnxsmith.verifier.embedding import EMBEDS, FEATURES, MERGED_EMBEDS, OPTIONAL, TOKEN_TYPES
@@ -110,9 +110,7 @@ class Modality:
 
     def encoder(self) -> Part:
         part = self._feature_encoder() or self._prompt_encoder()
-        if self.checkpoint.missing:
-            for output in outputs_of(self.checkpoint, part.function, part.example.inputs).values():
-                require_trained(self.checkpoint, output)
+        require_all_trained(self.checkpoint, part)
         part = part._replace(function=_without_empty_inputs(part))
         return part._replace(fallback=partial(_of_one_row, part))
 

@@ -20,6 +20,7 @@ from onnxsmith.hub.parts import Example, Part, Tensors
 from onnxsmith.hub.transformers.decoders import NEW, ROWS, NewTokens, cached_decoder, filled
 from onnxsmith.hub.transformers.examples import parameters_of, random_tokens
 from onnxsmith.hub.transformers.modalities import TEXT_AXES, Modality
+from onnxsmith.hub.transformers.outputs import require_all_trained
 from onnxsmith.verifier.embedding import EMBEDS
 
 
@@ -29,6 +30,7 @@ def multimodal_parts(modalities: Sequence[Modality], last_logits: bool) -> list[
     example = Example()
     example.add("input_ids", random_tokens(model, ROWS, NEW), TEXT_AXES)
     embedding = Part(EMBEDDING, model, lambda x: {EMBEDS: embedded(x["input_ids"])}, example)
+    require_all_trained(modalities[0].checkpoint, embedding)
     encoders = [modality.encoder() for modality in modalities]
     return [*encoders, embedding, _decoder(modalities, last_logits)]
 
@@ -37,7 +39,9 @@ def _decoder(modalities: Sequence[Modality], last_logits: bool) -> Part:
     first = modalities[0]
     checkpoint, call = first.checkpoint, first.call
     if call.gives_logits:
-        checkpoint = replace(checkpoint, model=call.module)
+        path = next(name for name, x in checkpoint.model.named_modules() if x is call.module)
+        missing = {name.removeprefix(f"{path}.") for name in checkpoint.missing}
+        checkpoint = replace(checkpoint, model=call.module, missing=missing)
     model, taken = checkpoint.model, parameters_of(checkpoint.model)
     carried: Tensors = {}
     samples = {EMBEDS: call.arguments[EMBEDS]}

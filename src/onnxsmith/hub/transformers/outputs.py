@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from onnxsmith import diagnostics
 from onnxsmith.diagnostics import HubError
 from onnxsmith.exporter.frontend import TracedOutput, trace_outputs
-from onnxsmith.hub.parts import FlatModule, Function, Tensors
+from onnxsmith.hub.parts import FlatModule, Function, Part, Tensors
 from onnxsmith.hub.transformers.examples import parameters_of
 from onnxsmith.hub.transformers.loading import Checkpoint
 
@@ -27,6 +27,12 @@ def require_trained(checkpoint: Checkpoint, output: TracedOutput) -> None:
             f"{checkpoint.task}: {diagnostics.format_value(sorted(output.weights))}",
             fix="choose the task that it was trained for",
         )
+
+
+def require_all_trained(checkpoint: Checkpoint, part: Part) -> None:
+    if checkpoint.missing:
+        for output in outputs_of(checkpoint, part.function, part.example.inputs).values():
+            require_trained(checkpoint, output)
 
 
 def uncached(model: PreTrainedModel) -> dict[str, bool]:
