@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import ModelOutput
 
 from ..building import padded_text, saved_model
 from ..checking import Graph, Tensors, next_cache, require_close, require_informative
@@ -38,21 +39,24 @@ def prepare(config: PreTrainedConfig, source: Path) -> Check:
     prompts = [padded_text(1, 5), padded_text(3, 19, left=True)]
     if "attention_mask" not in inspect.signature(model.forward).parameters:
         prompts[1] = padded_text(1, 19)
-    options = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "max_new_tokens": _STEPS}
-    results = [
-        model.generate(**prompt, **options, output_logits=True, return_dict_in_generate=True)
-        for prompt in prompts
-    ]
+    results = [_generate(model, prompt) for prompt in prompts]
     require_informative(*(logits for result in results for logits in result.logits))
 
     def check(folder: Path) -> None:
         graph = Graph(folder / "model.onnx")
         for prompt, result in zip(prompts, results):
+            if not graph.empty_cache(1):  # in transformers, the two ways may differ
+                result = _generate(model, prompt, use_cache=False)
             steps = _decode(graph, prompt, result.sequences)
             for step, (wanted, got) in enumerate(zip(result.logits, steps), 1):
                 require_close(f"the logits of step {step}", got, wanted)
 
     return check
+
+
+def _generate(model: PreTrainedModel, prompt: Tensors, **settings: object) -> ModelOutput:
+    settings |= {"do_sample": False, "num_beams": 1, "eos_token_id": None, "max_new_tokens": _STEPS}
+    return model.generate(**prompt, **settings, output_logits=True, return_dict_in_generate=True)
 
 
 def _decode(graph: Graph, prompt: Tensors, ids: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -62,7 +66,7 @@ def _decode(graph: Graph, prompt: Tensors, ids: torch.Tensor) -> Iterator[torch.
     mask[:, :length] = prompt["attention_mask"]
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     cache, start = graph.empty_cache(rows), 0
-    masks_the_past = not cache or any(name.endswith("key") for name in cache)
+    masks_the_past = not cache or any(0 in x.shape for x in cache.values())
     takes_one_token = graph.inputs["input_ids"].shape[1] == 1
     for end in range(1 if takes_one_token else length, ids.shape[1]):
         text = {
