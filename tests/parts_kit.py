@@ -45,7 +45,8 @@ VITS |= {"prior_encoder_num_wavenet_layers": 1, "posterior_encoder_num_wavenet_l
 VOCODER = _UPSAMPLING | {"model_in_dim": 6, "normalize_before": False}
 FASTSPEECH = {"vocab_size": 64, "hidden_size": 8, "num_mel_bins": 6}
 FASTSPEECH |= {"encoder_layers": 1, "decoder_layers": 1}
-FASTSPEECH |= {f"{side}_linear_units": 8 for side in ("encoder", "decoder")}
+# With a narrow encoder, verification could afford the branch for over 5,000 tokens, and be slow.
+FASTSPEECH |= {"encoder_linear_units": 2**17, "decoder_linear_units": 8}
 FASTSPEECH |= {"speech_decoder_postnet_layers": 1, "speech_decoder_postnet_units": 8}
 for predictor in ("duration", "energy", "pitch"):
     FASTSPEECH |= {f"{predictor}_predictor_layers": 1, f"{predictor}_predictor_channels": 8}
