@@ -78,3 +78,9 @@ def test_a_decoder_that_writes_to_the_encoders_result(tmp_path):
     waves = [np.sin(np.arange(length) / 7) for length in (3200, 9600)]
     inputs = extractor(waves, sampling_rate=16000, padding=True, return_tensors="pt")
     assert_greedy_tokens(tmp_path / "out", model, inputs)
+
+
+def test_one_that_fills_masks_has_the_same_two_graphs(tmp_path):
+    saved(tmp_path, "BartForConditionalGeneration", **BART)
+    exported = export_pretrained(tmp_path, tmp_path / "out", task="fill-mask", verify=False)
+    assert list(exported.programs) == ["encoder_model.onnx", "decoder_model_merged.onnx"]

@@ -43,7 +43,8 @@ def split(source: Source, checkpoint: Checkpoint, request: Request) -> Pretraine
         checkpoint = replace(checkpoint, task=MEDIA_TASKS[modalities[0].kind])
         parts = multimodal_parts(modalities, request.last_logits)
         return Generator(source, checkpoint, parts, MultimodalChecks(modalities))
-    if model.can_generate() and checkpoint.task not in _RUN_ONCE:
+    is_run_once = checkpoint.task in _RUN_ONCE and not model.config.is_encoder_decoder
+    if model.can_generate() and not is_run_once:
         parts_of = encoder_decoder if model.config.is_encoder_decoder else decoder_only
         parts = parts_of(checkpoint, request.last_logits)
         return Generator(source, checkpoint, parts, TextChecks(checkpoint, parts[0]))
