@@ -121,7 +121,11 @@ SETTINGS = {
         },
         pictures={"min_pixels": 256, "max_pixels": 4096},
     ),
-    "fast_vlm": Settings(like="llava"),
+    "fast_vlm": Settings(
+        like="llava",
+        vision={"architecture": "fastvit_t8", "hidden_size": 768},
+        processor={"patch_size": 32},
+    ),
     "florence2": Settings(
         pictures={"image_seq_length": 5, "size": square(64), "crop_size": square(64)},
         vision={
@@ -201,6 +205,15 @@ SETTINGS = {
     "ovis2": Settings(processor={"image_seq_length": 64}),
     "ovis2_5": Settings(marker="<image>"),
     "paligemma": Settings(pictures={"image_seq_length": 64}, has_template=False),
+    "perception_lm": Settings(
+        config={"projector_pooling_ratio": 2},
+        vision={
+            "architecture": "vit_pe_core_tiny_patch16_384",
+            "model_args": {"embed_dim": 192, "depth": 1, "img_size": [64, 64], "global_pool": ""},
+        },
+        processor={"patch_size": 16},
+        pictures={"tile_size": 64, "max_num_tiles": 4},
+    ),
     "pix2struct": Settings(text={"d_kv": 128}, vision={"d_kv": 128}, has_template=False),
     "pp_chart2table": Settings(vision=_GOT, like="got_ocr2", has_template=False),
     "pp_formulanet": Settings(
@@ -228,7 +241,9 @@ SETTINGS = {
         pictures={"size": {"longest_edge": 512}},
     ),
     "step3p7": Settings(
-        pictures={"patch_size": 56, "size": square(112)}, vision={"image_size": 112}
+        text={"sliding_window": 24},
+        pictures={"patch_size": 224, "size": square(224)},
+        vision={"image_size": 224},
     ),
     "t5gemma2": Settings(
         config={"encoder": {"mm_tokens_per_image": 16}},
