@@ -38,6 +38,8 @@ _BATCHES: dict[str, list[Batch]] = {
         [[(600, 1000)]],
         [[(700, 1100), (40, 70), (200, 200)], [(1200, 300)], [(90, 900)]],
         [[(500, 400)], [(480, 640)]],
+        # Some processors stack only pictures with as many tiles, so each shape also comes alone.
+        *([[size]] for size in [(48, 48), (240, 120), (100, 310)]),
     ],
     AUDIO: [[[(12,)]], [[(21,)], [(9,), (16,)]], [[(330,), (5,), (40,)], [(70,)], [(25,)]]],
 }
