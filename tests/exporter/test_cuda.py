@@ -14,7 +14,7 @@ SEQUENCES = {"dynamic_shapes": ({0: "batch", 1: "length"},)}
 class Recurrent(nn.Linear):
     def forward(self, x):
         assert x.device == self.weight.device and x.is_cuda == self.weight.is_cuda
-        state = torch.zeros(len(x), 8, device=self.weight.device)
+        state = torch.zeros(len(x), 8, dtype=x.dtype, device=self.weight.device)
         for step in x.unbind(1):
             state = (super().forward(state) + step).tanh()
         return state * 2 if state.sum() > 0 else state + torch.arange(8, device=x.device)

@@ -503,3 +503,20 @@ def test_the_operator_inside_the_body_is_blamed(keep, tmp_path):
         onnxsmith.export(
             forward, *rows(3), **N, custom_translation_table=wrong, artifacts_dir=tmp_path
         )
+
+
+def test_a_loop_beside_asserts_that_pytest_has_rewritten():
+    def forward(x):
+        assert x.ndim == 2 and len(x) < 100, "a short table"
+        total = x.new_zeros(3)
+        for row in x:
+            assert row.shape == (3,)
+            if total.sum() > 0:
+                total = total / 2
+                assert total.ndim == 1
+            total = total + row
+        assert total.dtype == x.dtype
+        return total
+
+    others = [(torch.randn(rows, 3),) for rows in (1, 9)]
+    check_export(forward, (torch.randn(4, 3),), *others, dynamic_shapes=({0: "n"},))

@@ -169,8 +169,8 @@ def scoped_code(code: CodeType, runtime: ModuleType) -> CodeType | None:
     is no source, or the source is not that of the code, or its statements cannot be moved.
     """
     with collector_paused():
-        tree = _matching_definition(code)
-        if tree is None or not can_scope(tree, code):
+        tree, as_written = _matching_definition(code) or (None, code)
+        if tree is None or not can_scope(tree, as_written):
             return None
         try:
             rewrite_as_scopes(tree, code)
@@ -192,14 +192,30 @@ def with_constant(code: CodeType, is_old: Callable[[object], bool], new: object)
     return code if is_same else code.replace(co_consts=tuple(constants))
 
 
-def _matching_definition(code: CodeType) -> ast.FunctionDef | None:
-    """The file may have been edited since it was imported, and a line may have several lambdas."""
+def _matching_definition(code: CodeType) -> tuple[ast.FunctionDef, CodeType] | None:
+    """The function's tree, and the code of that.
+
+    The file may have been edited since it was imported, and a line may have several lambdas.
+    """
     trees = _lambdas_on_line(code) if code.co_name == "<lambda>" else [definition(code)]
     for tree in filter(None, trees):
         with suppress(SyntaxError):
-            if _outline(_compile(tree, code, set(code.co_freevars))) == _outline(code):
-                return tree
+            compiled = _compile(tree, code, set(code.co_freevars))
+            ignored = _lines_of_asserts(tree) if _is_from_pytest(code) else set()
+            if _outline(compiled, ignored) == _outline(code, ignored):
+                return tree, compiled
     return None
+
+
+def _is_from_pytest(code: CodeType) -> bool:
+    """pytest compiles each `assert` of a test file into code of its own, which acts the same."""
+    inner = (x for x in code.co_consts if isinstance(x, CodeType))
+    return "@pytest_ar" in code.co_names or any(map(_is_from_pytest, inner))
+
+
+def _lines_of_asserts(tree: ast.FunctionDef) -> set[int]:
+    asserts = (node for node in ast.walk(tree) if isinstance(node, ast.Assert))
+    return {line for x in asserts for line in range(x.lineno, (x.end_lineno or x.lineno) + 1)}
 
 
 def _lambdas_on_line(code: CodeType) -> Iterator[ast.FunctionDef | None]:
@@ -213,12 +229,14 @@ def _lambdas_on_line(code: CodeType) -> Iterator[ast.FunctionDef | None]:
                 yield ast.copy_location(made, node)
 
 
-def _outline(code: CodeType) -> list[object]:
+def _outline(code: CodeType, ignored_lines: set[int]) -> list[object]:
     """What code does, without the details that depend on the module around it."""
     steps: list[object] = []
     for step in dis.get_instructions(code):
+        if step.positions and step.positions.lineno in ignored_lines:
+            continue
         if isinstance(step.argval, CodeType):
-            steps.append(_outline(step.argval))
+            steps.append(_outline(step.argval, ignored_lines))
         elif step.opcode in dis.hasconst:
             is_set = isinstance(step.argval, frozenset)
             is_name = isinstance(step.argval, str) and "<locals>" in step.argval  # of a class
