@@ -10,7 +10,7 @@ from transformers import DynamicCache
 from onnxsmith.diagnostics import OnnxsmithWarning, VerificationError
 from onnxsmith.hub import export_pretrained, generate
 from onnxsmith.hub.generation.decoding import Decoding
-from onnxsmith.hub.transformers.cache_layouts import (
+from onnxsmith.hub.transformers.decoding.cache_layouts import (
     Prompt,
     UnusableCacheError,
     learn_layout,

@@ -12,7 +12,7 @@ from onnxsmith.diagnostics import HubError, VerificationError
 from onnxsmith.hub import export_pretrained, generate
 from onnxsmith.hub.generation.decoding import Decoding
 from onnxsmith.hub.parts import Part
-from onnxsmith.hub.transformers.cache_layouts import CacheLayout
+from onnxsmith.hub.transformers.decoding.cache_layouts import CacheLayout
 
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 DECODERS = {

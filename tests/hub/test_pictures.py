@@ -5,8 +5,8 @@ import torch
 import transformers
 from hub_kit import CORE
 
-from onnxsmith.hub.transformers.examples import example_for
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.examples import example_for
 
 VIT = CORE | {"image_size": 16, "patch_size": 8}
 

@@ -9,7 +9,7 @@ from onnxsmith.diagnostics import HubError
 from onnxsmith.hub import export_pretrained, generate, shards
 from onnxsmith.hub.front_end import Request
 from onnxsmith.hub.streaming import Streamed
-from onnxsmith.hub.transformers import loading
+from onnxsmith.hub.transformers.checkpoints import loading
 
 MODELS = {
     "LlamaForCausalLM": LLAMA | {"tie_word_embeddings": True},

@@ -17,7 +17,7 @@ from onnxsmith.hub.adapters.bases import with_base
 from onnxsmith.hub.fetching import fetch
 from onnxsmith.hub.front_end import Request
 from onnxsmith.hub.streaming import Streamed
-from onnxsmith.hub.transformers import loading
+from onnxsmith.hub.transformers.checkpoints import loading
 
 TIED = "LlamaForCausalLM", LLAMA | {"tie_word_embeddings": True}
 GEMMA = "Gemma2ForCausalLM", LLAMA  # its embedding scales what it looks up

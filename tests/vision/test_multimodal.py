@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPI
 
 from onnxsmith.diagnostics import HubError, VerificationError
 from onnxsmith.hub import export_pretrained, generate
-from onnxsmith.hub.transformers.language_calls import LanguageCall
+from onnxsmith.hub.transformers.multimodal.language_calls import LanguageCall
 from scripts.sweep.tiny_multimodal import requests, save_tiny, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::onnxsmith.diagnostics.OnnxsmithWarning")

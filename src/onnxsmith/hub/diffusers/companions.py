@@ -14,7 +14,7 @@ from onnxsmith.diagnostics import Level
 from onnxsmith.hub.diffusers.loading import SAFETY_CHECKER
 from onnxsmith.hub.diffusers.methods import Method
 from onnxsmith.hub.fetching import PIPELINE_INDEX, components_of, read_json, write_json
-from onnxsmith.hub.transformers.companions import save_tokenizer
+from onnxsmith.hub.transformers.consumers.companions import save_tokenizer
 
 
 def write_companions(

@@ -17,7 +17,7 @@ from onnxsmith.hub.fetching import (
     read_json,
     reading,
 )
-from onnxsmith.hub.transformers.loading import check_supported, remote_code_refused
+from onnxsmith.hub.transformers.checkpoints.loading import check_supported, remote_code_refused
 
 SAFETY_CHECKER = "safety_checker"
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}

@@ -34,7 +34,7 @@ def load(source: Source, request: Request) -> Iterator[Pretrained]:
         with diagnostics.stage("import"), collector_paused():
             from onnxsmith.hub.quiet import quietly
             from onnxsmith.hub.sentence_transformers.embedders import Embedder, sentence_model
-            from onnxsmith.hub.transformers import loading
+            from onnxsmith.hub.transformers.checkpoints import loading
         with quietly():
             with diagnostics.stage("load"):
                 backbone = replace(request, tasks=[pipeline.backbone.task])

@@ -26,9 +26,9 @@ from onnxsmith.hub.sentence_transformers.modules import (
 )
 from onnxsmith.hub.sentence_transformers.pipeline import Pipeline, unsupported
 from onnxsmith.hub.tasks import FEATURES, RANKING
-from onnxsmith.hub.transformers.decoders import logits_of
-from onnxsmith.hub.transformers.examples import example_for, tokenizer_of
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.decoding.decoders import logits_of
+from onnxsmith.hub.transformers.inputs.examples import example_for, tokenizer_of
 from onnxsmith.hub.transformers.models import Model
 from onnxsmith.hub.transformers.outputs import outputs_of, require_trained, uncached
 

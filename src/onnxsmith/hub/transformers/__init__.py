@@ -25,7 +25,8 @@ def load(source: Source, request: Request) -> Iterator[Pretrained]:
     with shards.opened(source.model, request.stream) as weights:
         with diagnostics.stage("import"), collector_paused():
             from onnxsmith.hub.quiet import quietly
-            from onnxsmith.hub.transformers import loading, models
+            from onnxsmith.hub.transformers import models
+            from onnxsmith.hub.transformers.checkpoints import loading
         with quietly():
             with diagnostics.stage("load"):
                 checkpoint = loading.load(source.model, request, weights)

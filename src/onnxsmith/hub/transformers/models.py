@@ -16,18 +16,25 @@ from onnxsmith.hub.front_end import Request
 from onnxsmith.hub.layout import FLOAT, MODEL, repeat_in_subfolder
 from onnxsmith.hub.parts import Part, Tensors
 from onnxsmith.hub.pretrained import Pretrained, Variant
-from onnxsmith.hub.transformers import companions, composites, drift, genai, transformers_js
-from onnxsmith.hub.transformers.decoders import decoder_only
-from onnxsmith.hub.transformers.dual_encoders import with_towers
-from onnxsmith.hub.transformers.encoder_decoders import encoder_decoder
-from onnxsmith.hub.transformers.generator_jobs import Checks, FloatJob, QuantizedJob, TextChecks
-from onnxsmith.hub.transformers.loading import Checkpoint
-from onnxsmith.hub.transformers.mask_generators import encoder_and_decoder, takes_prompts
-from onnxsmith.hub.transformers.modalities import MEDIA_TASKS, modalities_of
-from onnxsmith.hub.transformers.multimodal import multimodal_parts
-from onnxsmith.hub.transformers.multimodal_checks import MultimodalChecks
-from onnxsmith.hub.transformers.speech_synthesis import makes_sound, synthesizer
-from onnxsmith.hub.transformers.whole_models import whole_model
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.consumers import companions, genai, transformers_js
+from onnxsmith.hub.transformers.decoding import drift
+from onnxsmith.hub.transformers.decoding.decoders import decoder_only
+from onnxsmith.hub.transformers.decoding.encoder_decoders import encoder_decoder
+from onnxsmith.hub.transformers.decoding.generator_jobs import (
+    Checks,
+    FloatJob,
+    QuantizedJob,
+    TextChecks,
+)
+from onnxsmith.hub.transformers.multimodal.checks import MultimodalChecks
+from onnxsmith.hub.transformers.multimodal.graphs import multimodal_parts
+from onnxsmith.hub.transformers.multimodal.modalities import MEDIA_TASKS, modalities_of
+from onnxsmith.hub.transformers.one_pass import composites
+from onnxsmith.hub.transformers.one_pass.dual_encoders import with_towers
+from onnxsmith.hub.transformers.one_pass.mask_generators import encoder_and_decoder, takes_prompts
+from onnxsmith.hub.transformers.one_pass.speech_synthesis import makes_sound, synthesizer
+from onnxsmith.hub.transformers.one_pass.whole_models import whole_model
 from onnxsmith.options import Options
 
 _OF_ONE_GRAPH = ("examples", "verify_inputs", "input_names", "output_names")

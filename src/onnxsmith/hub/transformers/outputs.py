@@ -8,8 +8,8 @@ from onnxsmith import diagnostics
 from onnxsmith.diagnostics import HubError
 from onnxsmith.exporter.frontend import TracedOutput, trace_outputs
 from onnxsmith.hub.parts import FlatModule, Function, Part, Tensors
-from onnxsmith.hub.transformers.examples import parameters_of
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.examples import parameters_of
 
 
 def outputs_of(

@@ -14,10 +14,10 @@ from onnxsmith.diagnostics import HubError, Level
 from onnxsmith.hub.fetching import Source, inside, read_json, reading, write_json
 from onnxsmith.hub.folders import CUSTOMARY_FILES
 from onnxsmith.hub.tasks import FEATURES
-from onnxsmith.hub.transformers.examples import tokenizer_of
-from onnxsmith.hub.transformers.loading import Checkpoint
-from onnxsmith.hub.transformers.preprocessors import has_preprocessor, load_preprocessor
-from onnxsmith.hub.transformers.timm_models import add_labels, is_timms
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.checkpoints.timm_models import add_labels, is_timms
+from onnxsmith.hub.transformers.inputs.examples import tokenizer_of
+from onnxsmith.hub.transformers.inputs.preprocessors import has_preprocessor, load_preprocessor
 
 _OF_THE_LOADING = ("is_local", "local_files_only")
 

@@ -16,7 +16,7 @@ from onnxsmith.diagnostics import Verification
 from onnxsmith.exporter.frontend import DispatchMode, isolated, to_numpy, trace_outputs, variants
 from onnxsmith.hub.parts import FlatModule, Function, Part, Tensors
 from onnxsmith.hub.pretrained import concluded
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
 from onnxsmith.ir.tensors import Array
 from onnxsmith.options import Options
 from onnxsmith.targets.precisions import is_word

@@ -21,9 +21,13 @@ from onnxsmith.hub.generation.media import (
     sampling_rate,
 )
 from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Tensors
-from onnxsmith.hub.transformers.examples import parameters_of
-from onnxsmith.hub.transformers.loading import Checkpoint
-from onnxsmith.hub.transformers.preprocessors import has_preprocessor, load_preprocessor, noise
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.examples import parameters_of
+from onnxsmith.hub.transformers.inputs.preprocessors import (
+    has_preprocessor,
+    load_preprocessor,
+    noise,
+)
 from onnxsmith.verifier.embedding import OPTIONAL
 
 # A picture's height and width, or a sound's length in tenths of a second.

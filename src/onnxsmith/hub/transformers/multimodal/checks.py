@@ -17,10 +17,10 @@ from onnxsmith.hub.generation.decoding import Decoding
 from onnxsmith.hub.generation.media import completed
 from onnxsmith.hub.layout import Graphs
 from onnxsmith.hub.parts import Tensors
-from onnxsmith.hub.transformers.examples import random_tokens
-from onnxsmith.hub.transformers.language_calls import not_split
-from onnxsmith.hub.transformers.modalities import Modality
-from onnxsmith.hub.transformers.verification import judge_decoding
+from onnxsmith.hub.transformers.decoding.verification import judge_decoding
+from onnxsmith.hub.transformers.inputs.examples import random_tokens
+from onnxsmith.hub.transformers.multimodal.language_calls import not_split
+from onnxsmith.hub.transformers.multimodal.modalities import Modality
 from onnxsmith.ir.tensors import Array
 from onnxsmith.options import Options
 from onnxsmith.targets.precisions import NO_CALIBRATION, bad_option

@@ -30,18 +30,18 @@ from onnxsmith.hub.parts import (
     Tensors,
     warn_of_limit,
 )
-from onnxsmith.hub.transformers.examples import parameters_of
-from onnxsmith.hub.transformers.language_calls import (
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.examples import parameters_of
+from onnxsmith.hub.transformers.inputs.preprocessors import has_preprocessor, load_preprocessor
+from onnxsmith.hub.transformers.inputs.sample_prompts import Samples, samples_of
+from onnxsmith.hub.transformers.multimodal.language_calls import (
     Arguments,
     LanguageCall,
     not_split,
     observe,
     tensors_in,
 )
-from onnxsmith.hub.transformers.loading import Checkpoint
 from onnxsmith.hub.transformers.outputs import outputs_of, require_all_trained, uncached
-from onnxsmith.hub.transformers.preprocessors import has_preprocessor, load_preprocessor
-from onnxsmith.hub.transformers.sample_prompts import Samples, samples_of
 from onnxsmith.verifier.embedding import EMBEDS, FEATURES, MERGED_EMBEDS, OPTIONAL, TOKEN_TYPES
 
 _FILES = {IMAGE: VISION_ENCODER, AUDIO: AUDIO_ENCODER}

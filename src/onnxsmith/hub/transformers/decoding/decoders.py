@@ -27,7 +27,8 @@ from onnxsmith.hub.parts import (
     Tensors,
     warn_of_limit,
 )
-from onnxsmith.hub.transformers.cache_layouts import (
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.decoding.cache_layouts import (
     Blank,
     CacheLayout,
     Prompt,
@@ -35,11 +36,10 @@ from onnxsmith.hub.transformers.cache_layouts import (
     learn_layout,
     outline_of,
 )
-from onnxsmith.hub.transformers.caches import cache_of, token_by_token
-from onnxsmith.hub.transformers.examples import most_tokens, parameters_of, random_tokens
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.decoding.caches import cache_of, token_by_token
+from onnxsmith.hub.transformers.decoding.windows import place_windows, trim_windows
+from onnxsmith.hub.transformers.inputs.examples import most_tokens, parameters_of, random_tokens
 from onnxsmith.hub.transformers.outputs import outputs_of, require_trained, uncached
-from onnxsmith.hub.transformers.windows import place_windows, trim_windows
 from onnxsmith.verifier.decoding import PAST_PREFIX, PRESENT_PREFIX, positions
 from onnxsmith.verifier.trials import reason
 

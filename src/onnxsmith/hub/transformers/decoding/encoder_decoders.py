@@ -26,9 +26,10 @@ from onnxsmith.hub.parts import (
     Tensors,
     warn_of_limit,
 )
-from onnxsmith.hub.transformers.caches import added_to, cache_of, tensors_of
-from onnxsmith.hub.transformers.cross_attention import CrossAttentions
-from onnxsmith.hub.transformers.decoders import (
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.decoding.caches import added_to, cache_of, tensors_of
+from onnxsmith.hub.transformers.decoding.cross_attention import CrossAttentions
+from onnxsmith.hub.transformers.decoding.decoders import (
     NEW,
     ROWS,
     add_past,
@@ -38,10 +39,9 @@ from onnxsmith.hub.transformers.decoders import (
     split_inputs,
     states_after,
 )
-from onnxsmith.hub.transformers.examples import example_for, random_tokens
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.examples import example_for, random_tokens
+from onnxsmith.hub.transformers.inputs.sample_prompts import prompt_example
 from onnxsmith.hub.transformers.outputs import uncached
-from onnxsmith.hub.transformers.sample_prompts import prompt_example
 from onnxsmith.verifier.decoding import ENCODER_MASK, PAST_PREFIX
 
 _ENCODED, _HIDDEN = "encoder_sequence_length", "last_hidden_state"

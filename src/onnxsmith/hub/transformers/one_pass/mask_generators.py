@@ -11,11 +11,11 @@ import torch
 from transformers import PreTrainedModel
 
 from onnxsmith.hub.parts import BATCH, BOXES, POINTS, Example, Function, Part, Tensors
-from onnxsmith.hub.transformers.composites import Arrays, Route, Run, Split
-from onnxsmith.hub.transformers.examples import example_for, parameters_of
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.examples import example_for, parameters_of
+from onnxsmith.hub.transformers.inputs.preprocessors import noise
+from onnxsmith.hub.transformers.one_pass.composites import Arrays, Route, Run, Split
 from onnxsmith.hub.transformers.outputs import outputs_of, require_trained
-from onnxsmith.hub.transformers.preprocessors import noise
 
 _ENCODER, _DECODER = "vision_encoder.onnx", "prompt_encoder_mask_decoder.onnx"
 _BOX_DECODER = "prompt_encoder_mask_decoder_with_boxes.onnx"

@@ -21,7 +21,7 @@ from onnxsmith.exporter.frontend import DispatchMode, isolated, to_numpy, varian
 from onnxsmith.hub.generation.decoding import Decoding
 from onnxsmith.hub.layout import Graphs
 from onnxsmith.hub.parts import Part, Tensors
-from onnxsmith.hub.transformers.examples import most_tokens, random_tokens
+from onnxsmith.hub.transformers.inputs.examples import most_tokens, random_tokens
 from onnxsmith.hub.transformers.outputs import uncached
 from onnxsmith.ir.tensors import Array
 from onnxsmith.verifier.decoding import TARGET_IDS, positions

@@ -17,12 +17,12 @@ import transformers
 from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.fetching import reading
 from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Tensors, warn_of_limit
-from onnxsmith.hub.transformers.loading import Checkpoint
-from onnxsmith.hub.transformers.pictures import image
-from onnxsmith.hub.transformers.preprocessors import (
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.pictures import image
+from onnxsmith.hub.transformers.inputs.preprocessors import (
     load_preprocessor,
 )
-from onnxsmith.hub.transformers.sounds import audio
+from onnxsmith.hub.transformers.inputs.sounds import audio
 
 _TEXTS = (
     ["A small boat drifted past the old mill.", "It rained all day."],

@@ -11,8 +11,8 @@ import torch
 from transformers.cache_utils import Cache
 
 from onnxsmith.hub.parts import PAST, PAST_WINDOW
-from onnxsmith.hub.transformers.cache_layouts import CacheLayout
-from onnxsmith.hub.transformers.caches import AttentionLayer
+from onnxsmith.hub.transformers.decoding.cache_layouts import CacheLayout
+from onnxsmith.hub.transformers.decoding.caches import AttentionLayer
 
 
 def trim_windows(layout: CacheLayout) -> None:

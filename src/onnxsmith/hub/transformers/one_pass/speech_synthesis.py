@@ -9,11 +9,11 @@ from onnxsmith.diagnostics import HubError
 from onnxsmith.hub.layout import MODEL
 from onnxsmith.hub.parts import BATCH, SEQUENCE, Example, Part, Tensors
 from onnxsmith.hub.tasks import SPEECH
-from onnxsmith.hub.transformers.examples import parameters_of
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.examples import parameters_of
+from onnxsmith.hub.transformers.inputs.preprocessors import noise
+from onnxsmith.hub.transformers.one_pass.whole_models import whole_model
 from onnxsmith.hub.transformers.outputs import outputs_of, require_trained
-from onnxsmith.hub.transformers.preprocessors import noise
-from onnxsmith.hub.transformers.whole_models import whole_model
 
 _SPECTROGRAM = "spectrogram"
 _TOKENS, _FRAMES = 13, 11

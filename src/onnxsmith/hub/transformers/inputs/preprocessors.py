@@ -10,7 +10,7 @@ import transformers
 
 from onnxsmith.hub.fetching import read_json
 from onnxsmith.hub.parts import Tensors
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
 
 
 def has_preprocessor(checkpoint: Checkpoint) -> bool:

@@ -17,9 +17,15 @@ from transformers.utils import ModelOutput
 from onnxsmith.exporter.frontend import isolated
 from onnxsmith.hub.layout import DECODER, EMBEDDING
 from onnxsmith.hub.parts import Example, Part, Tensors
-from onnxsmith.hub.transformers.decoders import NEW, ROWS, NewTokens, cached_decoder, filled
-from onnxsmith.hub.transformers.examples import parameters_of, random_tokens
-from onnxsmith.hub.transformers.modalities import TEXT_AXES, Modality
+from onnxsmith.hub.transformers.decoding.decoders import (
+    NEW,
+    ROWS,
+    NewTokens,
+    cached_decoder,
+    filled,
+)
+from onnxsmith.hub.transformers.inputs.examples import parameters_of, random_tokens
+from onnxsmith.hub.transformers.multimodal.modalities import TEXT_AXES, Modality
 from onnxsmith.hub.transformers.outputs import require_all_trained
 from onnxsmith.verifier.embedding import EMBEDS
 

@@ -14,10 +14,10 @@ from onnxsmith.diagnostics import Verification
 from onnxsmith.exporter import Program
 from onnxsmith.hub.layout import Graphs, data_file, graph_name
 from onnxsmith.hub.parts import Part
-from onnxsmith.hub.transformers.drift import for_generator, text_for_generator
-from onnxsmith.hub.transformers.half_caches import keep_caches_in_half
-from onnxsmith.hub.transformers.loading import Checkpoint
-from onnxsmith.hub.transformers.verification import verify_decoding
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.decoding.drift import for_generator, text_for_generator
+from onnxsmith.hub.transformers.decoding.half_caches import keep_caches_in_half
+from onnxsmith.hub.transformers.decoding.verification import verify_decoding
 from onnxsmith.ir import Model
 from onnxsmith.options import Options
 from onnxsmith.targets.precisions import is_word

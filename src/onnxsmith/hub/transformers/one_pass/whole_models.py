@@ -11,8 +11,8 @@ from onnxsmith import diagnostics
 from onnxsmith.diagnostics import Level
 from onnxsmith.hub.layout import MODEL
 from onnxsmith.hub.parts import BATCH, Example, Part, Tensors
-from onnxsmith.hub.transformers.examples import example_for, parameters_of, random_tokens
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.examples import example_for, parameters_of, random_tokens
 from onnxsmith.hub.transformers.outputs import outputs_of, require_trained, uncached
 
 _RESIZES = "interpolate_pos_encoding"  # without it, a ViT takes pictures of one size

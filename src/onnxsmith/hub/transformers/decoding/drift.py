@@ -13,8 +13,8 @@ import torch
 from onnxsmith.exporter.frontend import from_numpy, to_numpy
 from onnxsmith.hub.calibration import PASSAGE_TOKENS, Call, Preprocessor, first_tokens, read_raw
 from onnxsmith.hub.parts import PROMPT_LENGTH, Part
-from onnxsmith.hub.transformers.examples import most_tokens, random_tokens, tokenizer_of
-from onnxsmith.hub.transformers.loading import Checkpoint
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.examples import most_tokens, random_tokens, tokenizer_of
 from onnxsmith.ir.tensors import Array
 from onnxsmith.options import Options
 from onnxsmith.targets.precisions import INTEGER_BITS, NO_CALIBRATION
@@ -74,7 +74,7 @@ def text_for_generator(checkpoint: Checkpoint, first: Part) -> Call:
 
 def _sentences() -> list[str]:
     return (
-        files("onnxsmith.hub.transformers")
+        files("onnxsmith.hub.transformers.decoding")
         .joinpath("sample_text.txt")
         .read_text("utf-8")
         .splitlines()

@@ -10,9 +10,9 @@ import torch
 
 from onnxsmith.exporter.frontend import trace_outputs
 from onnxsmith.hub.parts import BATCH, Example, FlatModule, Part, Tensors
-from onnxsmith.hub.transformers.composites import Arrays, Route, Run, Split
-from onnxsmith.hub.transformers.loading import Checkpoint
-from onnxsmith.hub.transformers.whole_models import settings_for
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.one_pass.composites import Arrays, Route, Run, Split
+from onnxsmith.hub.transformers.one_pass.whole_models import settings_for
 
 
 class _Tower(NamedTuple):

@@ -20,8 +20,8 @@ from onnxsmith.hub.front_end import Request
 from onnxsmith.hub.shards import Weights
 from onnxsmith.hub.streaming import Streamed
 from onnxsmith.hub.tasks import FEATURES, TASKS
-from onnxsmith.hub.transformers.adapting import adapt
-from onnxsmith.hub.transformers.timm_models import is_timms, load_timm
+from onnxsmith.hub.transformers.checkpoints.adapting import adapt
+from onnxsmith.hub.transformers.checkpoints.timm_models import is_timms, load_timm
 
 if TYPE_CHECKING:
     from transformers.models.auto.auto_factory import _LazyAutoMapping

@@ -16,7 +16,7 @@ from transformers.cache_utils import Cache
 
 from onnxsmith.exporter.frontend import Path, slots_of
 from onnxsmith.hub.parts import BATCH, PAST, Tensors
-from onnxsmith.hub.transformers.caches import adapt
+from onnxsmith.hub.transformers.decoding.caches import adapt
 
 _LEAVES = (torch.Tensor, torch.SymInt, PreTrainedConfig)
 

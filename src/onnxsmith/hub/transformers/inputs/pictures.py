@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from onnxsmith.hub.parts import Tensors
-from onnxsmith.hub.transformers.loading import Checkpoint
-from onnxsmith.hub.transformers.preprocessors import (
+from onnxsmith.hub.transformers.checkpoints.loading import Checkpoint
+from onnxsmith.hub.transformers.inputs.preprocessors import (
     has_preprocessor,
     load_preprocessor,
     noise,

@@ -1,0 +1,1 @@
+"""Loading a checkpoint as a PyTorch model."""

@@ -1,0 +1,1 @@
+"""The files that other libraries read beside the graphs."""

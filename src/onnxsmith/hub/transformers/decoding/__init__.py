@@ -1,0 +1,1 @@
+"""Models that generate text: their graphs, their caches and the checks of both."""

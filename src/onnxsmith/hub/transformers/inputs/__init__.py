@@ -1,0 +1,1 @@
+"""The example inputs of each kind of data, and their dynamic axes."""

@@ -1,0 +1,1 @@
+"""Language models that also read pictures or sounds."""

@@ -1,0 +1,1 @@
+"""Models that are run once for each input, as one graph or several."""
