@@ -95,3 +95,23 @@ def test_running_statistics_in_inputs_are_updated_only_through_clones():
     with pytest.raises(ExportError, match="running statistics that are model inputs"):
         check_export(normalize, example)
     check_export(lambda x, *running: normalize(x, *(each.clone() for each in running)), example)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: y.expand(3, -1, -1)[0],
+        lambda y: y[None].expand(2, -1, -1).transpose(0, 1)[:, 0],
+        lambda y: y.broadcast_to(2, *y.shape)[0, :1],
+        lambda y: torch.broadcast_tensors(y, y.new_ones(2, 1, 1))[0][0],
+        lambda y: y.unfold(1, 3, 1)[:, 0],
+        lambda y: y.as_strided((2, 3), (1, 1))[0],
+    ],
+)
+def test_a_write_to_one_copy_of_a_repeated_element(view):
+    def forward(x):
+        y = x.clone()
+        view(y).mul_(2).add_(1)
+        return y
+
+    check_export(forward, (torch.randn(2, 5),), (torch.randn(4, 5),), dynamic_shapes=({0: "n"},))

@@ -24,6 +24,11 @@ from onnxsmith.exporter.trace.entries import Meta, Ref
 from onnxsmith.exporter.trace.interpreter import Interpreter
 from onnxsmith.ir import dims
 
+# The views that are known to show no element twice, unlike `expand` and `unfold`.
+_ONE_TO_ONE = {*SAME_ORDER, aten.view_as_complex, aten.view_as_real, aten.real, aten.imag}
+_ONE_TO_ONE |= {aten.transpose, aten.t, aten.permute, aten.conj, aten._conj, aten.diagonal}
+_ONE_TO_ONE |= {aten.slice, aten.select, aten.narrow, aten.unbind, aten.split, aten.chunk}
+
 
 class Memory:
     """Which value each traced tensor has now. `names` has the name of each weight, by its id."""
@@ -155,7 +160,13 @@ class Memory:
             known = [each.weight for each in self.weights.values() if each.weight is not None]
             self._share_memory(root.weight, known)
             self._written_weights[id(root.weight)] = root.weight
-        for step, source in zip(traced.steps[::-1], self.views_leading_to(traced)[-2::-1]):
+        steps, sources = traced.steps, self.views_leading_to(traced)
+        repeating = (i for i, x in enumerate(steps) if x.operator.overloadpacket not in _ONE_TO_ONE)
+        if (first := next(repeating, None)) is not None:
+            # An element can be there twice, and its unwritten copy must not come back too.
+            value = self._scattered(steps[first:], sources[first], value)
+            steps = steps[:first]
+        for step, source in reversed(list(zip(steps, sources))):
             value = self._written_back(step, source, value)
         if value.meta is not root.ref.meta:  # the memory keeps its layout
             value = self._recorder.with_meta(value, root.ref.meta)
@@ -202,10 +213,7 @@ class Memory:
             return self._one(aten.complex.default, value, self._one(aten.imag.default, source))
         if family is aten.imag:
             return self._one(aten.complex.default, self._one(aten.real.default, source), value)
-        if value.meta.dtype != source.meta.dtype:
-            raise self._recorder.origins.error(
-                "unsupported-write", "a write goes through a view of another dtype"
-            )
+        self._require_one_dtype(source, value)
         if family in SAME_ORDER:
             return self._one(aten.reshape.default, value, sizes)
         if family in (aten.transpose, aten.t, aten.conj, aten._conj):
@@ -213,9 +221,22 @@ class Memory:
         if family in (aten.slice, aten.select):
             inverse = aten.slice_scatter if family is aten.slice else aten.select_scatter
             return self._one(inverse.default, source, value, *args)
-        # Any other view: take the same view of the elements' numbers, and scatter to those.
+        return self._scattered([step], source, value)
+
+    def _require_one_dtype(self, source: Ref, value: Ref) -> None:
+        if value.meta.dtype != source.meta.dtype:
+            raise self._recorder.origins.error(
+                "unsupported-write", "a write goes through a view of another dtype"
+            )
+
+    def _scattered(self, steps: Iterable[Step], source: Ref, value: Ref) -> Ref:
+        """For any views: take the same ones of the elements' numbers, and scatter to those."""
+        self._require_one_dtype(source, value)
+        sizes = source.meta.dims
         numbers = self._one(aten.arange.default, dims.product(sizes))
-        places = self._take(step, self._one(aten.reshape.default, numbers, sizes))
+        places = self._one(aten.reshape.default, numbers, sizes)
+        for step in steps:
+            places = self._take(step, places)
         flat = [self._one(aten.reshape.default, ref, (-1,)) for ref in (source, places, value)]
         return self._one(
             aten.reshape.default, self._one(aten.scatter.src, flat[0], 0, *flat[1:]), sizes
