@@ -115,3 +115,14 @@ def test_a_write_to_one_copy_of_a_repeated_element(view):
         return y
 
     check_export(forward, (torch.randn(2, 5),), (torch.randn(4, 5),), dynamic_shapes=({0: "n"},))
+
+
+def test_a_reshape_of_an_axis_that_repeats_only_at_other_sizes():
+    def forward(x):
+        rows = x[0].clone()
+        repeated = rows.expand(len(x), -1)
+        flat = repeated.reshape(-1)  # a view of one row, and a copy of several
+        rows.zero_()
+        return flat + 1
+
+    check_export(forward, (torch.randn(1, 4),), (torch.randn(3, 4),), dynamic_shapes=({0: "n"},))

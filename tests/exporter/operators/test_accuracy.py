@@ -257,3 +257,10 @@ class Excited(nn.Module):
 def test_a_float32_model_has_only_portable_types(kind, sizes, axes):
     x = torch.randn(sizes)
     assert not unportable_types(check_export(kind().eval(), (x,), dynamic_shapes=(axes,)))
+
+
+def test_a_factor_whose_product_is_whole_only_after_rounding():
+    def forward(x):
+        return F.interpolate(x, scale_factor=1.4, mode="linear") @ torch.ones(7, 2)
+
+    check_export(forward, (torch.randn(1, 3, 5),), optimize=False)

@@ -145,7 +145,10 @@ def _resize_factor(axis: _Axis) -> float | None:
     if (exact := axis.exact_factor) is not None or not isinstance(axis.factor, float):
         return exact
     if isinstance(axis.size, int):
-        agrees = int(np.float32(axis.size) * np.float32(axis.factor)) == axis.length != axis.size
+        # The kernel multiplies in float32, and shape inference in float64.
+        stored = np.float32(axis.factor)
+        lengths = {int(np.float32(axis.size) * stored), int(axis.size * float(stored))}
+        agrees = lengths == {axis.length} and axis.length != axis.size
     else:
         agrees = (axis.factor * 256).is_integer() and not 1 < axis.factor < 2
     return axis.factor if agrees else None
