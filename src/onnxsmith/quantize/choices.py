@@ -29,6 +29,10 @@ class Choices:
         suits = not has_cache(model) and (has_data or not generates)
         suits = suits and options.favors_integer_activations
         self.rounds_inputs = options.precision == "int8" and (asked != "float" if asked else suits)
+        # MatMulNBits rounds its input in blocks, and 8-bit weights have room for the outliers.
+        self.smooths_blocks = options.precision == "int8" and not (
+            has_cache(model) or self.rounds_inputs
+        )
         self._may_be_static = self.rounds_inputs and asked != "dynamic"
         # In ONNX Runtime, finding the range takes no time to speak of, and nothing is clipped.
         self.has_static_products = has_data and (

@@ -145,7 +145,8 @@ class IntegerPlan:
         """Smooth and round the products that read `x`."""
         samples = seen.take_samples()
         on_integers = [layer for layer in self._readers[x] if self._forms[layer].matrix.whole_rows]
-        if own := [layer for layer in on_integers if layer.node in self._products]:
+        smoothed = self._readers[x] if self._choices.smooths_blocks else on_integers
+        if own := [layer for layer in smoothed if layer.node in self._products]:
             self._smooth(x, own, seen, samples)
         feedbacks: dict[int, Feedback] = {}
         for layer in self._readers[x]:
