@@ -1,6 +1,7 @@
 """Folders of the target web in transformers.js under Node, against PyTorch."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from consumer_kit import (
@@ -83,14 +84,20 @@ def test_a_decoder(run, decoder):
 
 @pytest.mark.parametrize("device", ["cpu", "webgpu"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_each_precision_of_a_decoder_on_a_padded_batch(run, tiny_decoder, dtype, device):
+def test_each_precision_of_a_decoder_on_a_padded_batch(run, exported, tiny_decoder, dtype, device):
     settings = GREEDY | {"max_new_tokens": 3}
     loading = {"precision": PRECISIONS, "dtype": dtype, "device": device}
     reply = run("text-generation", tiny_decoder, TEXTS, settings, **loading)
     feeds = {name: x for name, x in tensors(reply["feeds"]).items() if "past" not in name}
     wanted = pretrained(tiny_decoder)(**feeds).logits[:, -1].detach()
     got = tensors(reply["outputs"])["logits"][:, -1]
-    assert (got - wanted).norm() / wanted.norm() < DTYPES[dtype]
+    limit = DTYPES[dtype]
+    if dtype == "q4":  # random weights lose too much at 4 bits for PyTorch to tell anything
+        folder = exported(tiny_decoder, target="web", precision=PRECISIONS)
+        session = onnxruntime.InferenceSession(folder / "onnx/model_q4.onnx")
+        given = {name: x.numpy() for name, x in tensors(reply["feeds"]).items()}
+        wanted, limit = torch.from_numpy(session.run(["logits"], given)[0][:, -1]), 0.05
+    assert (got - wanted).norm() / wanted.norm() < limit
 
 
 @quick
